@@ -1,0 +1,36 @@
+//! Why a question about the heap has no answer.
+
+use tospace_protocol::{Address, Error, ErrorKind};
+use tospace_target::{Interrupted, ReadError};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum HeapError {
+    #[error(transparent)]
+    Unreadable(#[from] ReadError),
+    /// Bytes were read, and make no sense.
+    #[error("the runtime's data at {address} makes no sense: {what}")]
+    Damaged { address: Address, what: String },
+    /// The text gives the cause and the remedy.
+    #[error("{0}")]
+    Unsupported(String),
+    #[error("{0}: ask again when the collection has ended")]
+    InCollection(String),
+    #[error("there is no object at {0}: ask for the status of that address")]
+    NoObject(Address),
+    #[error(transparent)]
+    Interrupted(#[from] Interrupted),
+}
+
+impl From<HeapError> for Error {
+    fn from(error: HeapError) -> Self {
+        let kind = match error {
+            HeapError::Unreadable(_) => ErrorKind::Unreadable,
+            HeapError::Damaged { .. } => ErrorKind::Damaged,
+            HeapError::Unsupported(_) => ErrorKind::Unsupported,
+            HeapError::InCollection(_) => ErrorKind::InCollection,
+            HeapError::NoObject(_) => ErrorKind::NoObject,
+            HeapError::Interrupted(why) => return why.into(),
+        };
+        Self::new(kind, error)
+    }
+}

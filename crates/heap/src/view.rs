@@ -1,0 +1,242 @@
+//! What a runtime says about one still moment of its heap.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use tospace_protocol::{Address, Field, Root};
+use tospace_target::Memory;
+
+use crate::HeapError;
+
+/// A heap that is standing still. Workers share it.
+///
+/// A *cell* is a run of bytes that parses as one thing: an object, a forwarder or filler. An object's *address* is
+/// what the program's pointers decode to, which is [`Shape::header_before`] bytes into its cell.
+pub trait HeapView: Send + Sync {
+    fn memory(&self) -> &dyn Memory;
+
+    fn shape(&self) -> Shape;
+
+    /// In address order, and disjoint.
+    fn spaces(&self) -> &[Space];
+
+    /// Every run of cells, in address order and disjoint. What they leave out of a space is free, or dead if the space
+    /// is [`Role::Vacated`].
+    fn extents(&self) -> Result<&[Extent], HeapError>;
+
+    /// One decoder for each worker, so that its caches need no lock.
+    fn decoder(&self) -> Box<dyn Decoder + '_>;
+
+    /// The start of a cell at or shortly before `address`, in its extent, if the runtime's own tables know of one.
+    fn cell_before(&self, _address: Address) -> Option<Address> {
+        None
+    }
+
+    /// Where a header word leads, if it has the form of a forwarding word and the address is in the word itself.
+    fn forwarding_word(&self, _word: u64) -> Option<Address> {
+        None
+    }
+
+    /// Where the bytes at a dead object's address lead, if they still look like a forwarder.
+    fn stale_forwarding(&self, _object: Address) -> Option<Address> {
+        None
+    }
+
+    /// Type names, and all that can be known without reading the target again. It outlives the pause.
+    fn types(&self) -> Arc<dyn Types>;
+
+    /// Fields or elements by index, and how many there are in all. The engine adds `type_name` and `text` to pointers.
+    fn fields(&self, object: &Object, indices: Range<u64>) -> Result<(Vec<Field>, u64), HeapError>;
+
+    /// A string, a boxed value or the like, as the runtime's language would print it, in about `limit` characters.
+    fn text(&self, _object: &Object, _limit: usize) -> Result<Option<String>, HeapError> {
+        Ok(None)
+    }
+
+    /// Every root that holds a pointer. The engine drops conservative ones that lead to no object.
+    fn roots(&self) -> Result<RootSet, HeapError>;
+
+    /// The collector's record of old-to-young pointers, if it keeps one and it should be whole at this moment.
+    fn remembered(&self) -> Result<Option<Box<dyn Remembered + '_>>, HeapError> {
+        Ok(None)
+    }
+
+    /// Where the collector's own structures are.
+    fn descriptors(&self) -> BTreeMap<String, Address>;
+
+    /// What a reader must know about counts of this heap.
+    fn notes(&self) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+/// How all of a heap's cells and pointers are laid out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    /// Cell sizes are multiples of this power of two.
+    pub alignment: u64,
+    /// Bytes from a cell's start to its object's address.
+    pub header_before: u64,
+    /// The most bytes from a cell's start that a decoder looks at in its `head`.
+    pub head_bytes: usize,
+    pub pointers: Encoding,
+    /// True if a pointer field may rightly point outside every space.
+    pub foreign_pointers: bool,
+}
+
+/// How a slot holds a pointer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Encoding {
+    /// Bytes in a slot: 4 or 8.
+    pub width: u8,
+    /// A slot holds a pointer if its bits under `tag_mask` equal `tag`, and the rest are not all zero.
+    pub tag_mask: u64,
+    pub tag: u64,
+    pub shift: u8,
+    pub base: u64,
+}
+
+impl Encoding {
+    pub const PLAIN: Self = Self { width: 8, tag_mask: 0, tag: 0, shift: 0, base: 0 };
+
+    /// The address that a slot holds; `None` for null or an immediate.
+    #[inline]
+    pub fn decode(&self, slot: u64) -> Option<Address> {
+        let bits = slot & !self.tag_mask;
+        (slot & self.tag_mask == self.tag && bits != 0).then(|| Address(self.base.wrapping_add(bits << self.shift)))
+    }
+}
+
+/// A range of addresses that the collector manages. Several may share a name, as regions or chunks do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Space {
+    pub name: Arc<str>,
+    pub range: Range<Address>,
+    /// The allocation mark.
+    pub top: Address,
+    /// Bytes in use.
+    pub used: u64,
+    pub role: Role,
+}
+
+/// What the collector is doing with a space or an extent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// No collection under way concerns it.
+    Settled,
+    /// The collection under way may move or free its objects. Forwarders lie here.
+    Condemned,
+    /// The collection under way copied its objects here.
+    Copies,
+    /// From-space outside an analysis. It has no extents, and its memory is dead.
+    Vacated,
+}
+
+/// Cells that follow each other with no gap, from the start of `range` to its end.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Extent {
+    pub range: Range<Address>,
+    pub role: Role,
+    pub parse: Parse,
+}
+
+/// How far an extent's bytes can be trusted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Parse {
+    Whole,
+    /// A thread allocates at its end, so its last cell may not have a header yet, or its fields their first values.
+    OpenEnded,
+    /// It cannot be parsed at this moment, for the reason given.
+    Unknown(&'static str),
+}
+
+/// A small number for a type, dense from 0, which a scheme never reuses for another type.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TypeId(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Object {
+    pub address: Address,
+    /// Of the whole cell.
+    pub size: u64,
+    pub type_id: TypeId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cell {
+    pub size: u64,
+    pub kind: CellKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CellKind {
+    Object(TypeId),
+    /// The old copy of a moved object; [`Decoder::forwardee`] says where it went.
+    Forwarder(TypeId),
+    /// Padding or a free block.
+    Filler,
+    /// An object that the collector has found dead and not yet swept. Its fields mean nothing.
+    Garbage,
+}
+
+/// Bytes that are no cell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BadCell {
+    Header,
+    Size,
+}
+
+/// Pointer slots that follow each other in an object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slots {
+    /// From the object's address.
+    pub offset: u64,
+    pub count: u64,
+    /// True if they do not keep their targets alive.
+    pub weak: bool,
+}
+
+/// Parses cells. `head` is the target's bytes from the cell's start: [`Shape::head_bytes`] of them at least, with zeros
+/// past the extent's end. They are untrusted, and may not be a cell at all. A decoder may read the target on a miss in
+/// its caches, but should remember a failure too.
+///
+/// The walker's loop is compiled into each implementation, so mark `cell` `#[inline]` and keep its usual path short.
+pub trait Decoder {
+    fn cell(&mut self, start: Address, head: &[u8]) -> Result<Cell, BadCell>;
+
+    /// The address of the copy that a forwarder's cell leads to.
+    fn forwardee(&mut self, start: Address, head: &[u8]) -> Option<Address>;
+
+    /// Appends an object's pointer slots.
+    fn slots(&mut self, object: &Object, head: &[u8], into: &mut Vec<Slots>);
+
+    /// Appends the objects that this one keeps alive through no slot, as an instance does its class.
+    fn implied(&mut self, _object: &Object, _head: &[u8], _into: &mut Vec<Address>) {}
+
+    /// Whether a pointer may rightly lead to `pointer`, inside `object`.
+    fn allows_interior(&mut self, _object: &Object, _pointer: Address) -> bool {
+        false
+    }
+}
+
+/// Names for the types that decoders have handed out.
+pub trait Types: Send + Sync {
+    fn name(&self, type_id: TypeId) -> Arc<str>;
+
+    /// The field or element, as `[3]`, that covers an offset from an object's address.
+    fn field_at(&self, object: &Object, offset: u64) -> Option<String>;
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RootSet {
+    pub roots: Vec<Root>,
+    /// False if some kind of root could not be listed.
+    pub complete: bool,
+}
+
+/// A card table or a remembered set.
+pub trait Remembered: Sync {
+    /// True if `slot` of `holder`, which points to `value`, must be on record and is not.
+    fn lacks(&self, holder: &Object, slot: Address, value: Address) -> bool;
+}

@@ -1,0 +1,1 @@
+//! The census, recorder, baselines and diffs of native memory.

@@ -1,0 +1,1 @@
+//! What tospace knows of HotSpot, OCaml and described VMs.

@@ -1,0 +1,1 @@
+//! One target and its clients: the tospace method table.

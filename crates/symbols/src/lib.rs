@@ -1,0 +1,1 @@
+//! ELF symbols, DWARF and unwinding for a tospace target.

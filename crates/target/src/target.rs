@@ -1,0 +1,73 @@
+//! What a live process and a core have in common.
+
+use std::fmt;
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::{Address, Memory, Registers};
+
+/// A kernel thread id, as tospace's own PID namespace sees it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ThreadId(pub u32);
+
+impl fmt::Display for ThreadId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A thread that is standing still.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Thread {
+    pub id: ThreadId,
+    pub registers: Registers,
+}
+
+/// One range of the target's address space.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Mapping {
+    pub range: Range<Address>,
+    pub readable: bool,
+    pub writable: bool,
+    pub executable: bool,
+    pub shared: bool,
+    /// The file as the target names it, without any ` (deleted)`. Read it through [`Target::open_mapped`].
+    pub path: Option<PathBuf>,
+    pub file_offset: u64,
+    /// The kernel's name for a mapping that has no file, such as `[heap]`.
+    pub label: Option<String>,
+}
+
+/// The bytes of a whole file.
+pub type MappedFile = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+/// A live process or a core. Any thread may read it; only a tracer stops it.
+pub trait Target: Memory {
+    fn pid(&self) -> u32;
+
+    /// False for a core.
+    fn is_live(&self) -> bool;
+
+    /// The mappings now, in address order.
+    fn mappings(&self) -> io::Result<Vec<Mapping>>;
+
+    /// The file that is really behind a mapping, even if its path now names another one or none.
+    fn open_mapped(&self, mapping: &Mapping) -> io::Result<MappedFile>;
+
+    /// A file by its path on the target's file system: a separate debug file, say.
+    fn open_path(&self, path: &Path) -> io::Result<MappedFile>;
+
+    /// An entry of the auxiliary vector.
+    fn auxv(&self, key: u64) -> Option<u64>;
+
+    fn thread_ids(&self) -> io::Result<Vec<ThreadId>>;
+
+    fn thread_name(&self, thread: ThreadId) -> Option<String>;
+
+    /// The id by which the target knows one of its threads, which differs in another PID namespace.
+    fn inner_thread_id(&self, thread: ThreadId) -> u32 {
+        thread.0
+    }
+}

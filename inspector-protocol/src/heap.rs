@@ -1,0 +1,280 @@
+//! Spaces, status, instances, fields, histograms and verification.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crate::{Address, Handle, params, results, words};
+
+words! {
+    /// Where the collector is in its cycle.
+    pub enum Phase {
+        /// The runtime has no heap yet.
+        Starting,
+        #[default]
+        Mutating,
+        /// The collector is finding what lives; forwarders exist.
+        Analyzing,
+        /// The verdict is in, and the collector is freeing or sliding.
+        Reclaiming,
+    }
+
+    pub enum ObjectStatus {
+        /// Not yet found dead by the collector.
+        Live,
+        /// The old copy of a moved object.
+        Forwarder,
+        Dead,
+        /// A collection that could have touched the object went by unobserved.
+        Lost,
+        #[default]
+        Unknown,
+    }
+
+    pub enum MemoryStatus {
+        Live,
+        Free,
+        Dead,
+        /// Outside the heap.
+        #[default]
+        None,
+    }
+
+    pub enum FindingKind {
+        #[default]
+        BadHeader,
+        BadSize,
+        /// A pointer into from-space.
+        StalePointer,
+        /// A pointer into free memory.
+        FreePointer,
+        /// A pointer into the middle of an object.
+        InteriorPointer,
+        /// A pointer to nothing in the heap.
+        WildPointer,
+        /// A forwarder outside a collection.
+        LeftoverForwarder,
+        BadRoot,
+        /// An old-to-young pointer that the card table or remembered set lacks.
+        MissingBarrier,
+        /// Native code used a value after a collection without having registered it.
+        UnregisteredValue,
+        /// Native code left a block's fields unset.
+        UninitializedBlock,
+    }
+
+    pub enum DumpFormat {
+        #[default]
+        Core,
+        Hprof,
+        Parquet,
+    }
+}
+
+params! {
+    pub struct AddressesParams {
+        pub addresses: Vec<Address>,
+        /// The `gc` of the result that the addresses came from.
+        pub gc: Option<u64>,
+    }
+
+    pub struct AddressParams {
+        pub address: Address,
+        pub gc: Option<u64>,
+    }
+
+    /// Give `type` or `root`.
+    pub struct FindParams {
+        #[serde(rename = "type")]
+        pub type_name: Option<String>,
+        /// The name of a root, such as `Shop.orders`: finds the object that it holds.
+        pub root: Option<String>,
+        pub limit: Option<u64>,
+        /// Also makes handles, in the same pause.
+        #[serde(default)]
+        pub hold: bool,
+    }
+
+    /// Give `handle` or `address`.
+    pub struct ReadObjectParams {
+        pub handle: Option<Handle>,
+        pub address: Option<Address>,
+        pub gc: Option<u64>,
+        /// The index of the first field or element.
+        pub start: Option<u64>,
+        /// 100 unless given.
+        pub count: Option<u64>,
+    }
+
+    pub struct PathParams {
+        pub path: PathBuf,
+    }
+
+    pub struct DumpParams {
+        pub path: PathBuf,
+        #[serde(default)]
+        pub format: DumpFormat,
+        /// Blanks strings, arrays and numbers, and keeps the graph.
+        #[serde(default)]
+        pub redact: bool,
+    }
+}
+
+results! {
+    pub struct HeapState {
+        pub phase: Phase,
+        pub gc_started: u64,
+        pub gc_completed: u64,
+        pub spaces: Vec<SpaceInfo>,
+        /// Where the collector's own structures are.
+        pub descriptors: BTreeMap<String, Address>,
+    }
+
+    pub struct SpaceInfo {
+        pub name: Arc<str>,
+        pub start: Address,
+        /// The allocation mark. Where a space fills downwards, the used part lies above it.
+        pub top: Address,
+        pub end: Address,
+        /// Bytes in use.
+        pub used: u64,
+    }
+
+    pub struct Statuses {
+        pub statuses: Vec<AddressStatus>,
+    }
+
+    pub struct AddressStatus {
+        pub address: Address,
+        pub object: ObjectStatus,
+        pub memory: MemoryStatus,
+        /// The space, or outside the heap the mapping.
+        pub space: Option<Arc<str>>,
+        /// The address of the object around `address`.
+        pub origin: Option<Address>,
+        /// From `origin`; negative in a header that precedes it.
+        pub offset: Option<i64>,
+        pub field: Option<String>,
+        #[serde(rename = "type")]
+        pub type_name: Option<Arc<str>>,
+        pub size: Option<u64>,
+        /// Where a forwarder's object is now.
+        pub forwarded_to: Option<Address>,
+        /// Where `address` leads, read as a forwarding word.
+        pub forwarding_word_to: Option<Address>,
+        /// Where a forwarding word that survives in dead memory leads. It is evidence, not proof.
+        pub stale_forwarding_to: Option<Address>,
+        /// The held object that once had this address.
+        pub was: Option<Was>,
+        /// Why `object` is `unknown`.
+        pub reason: Option<String>,
+    }
+
+    pub struct Was {
+        pub handle: Handle,
+        /// The collection in which the object left.
+        pub gc: u64,
+        /// Where it is now; absent if it is dead or lost.
+        pub address: Option<Address>,
+    }
+
+    /// Bytes of the heap that an answer could not take in.
+    pub struct Gap {
+        pub start: Address,
+        pub bytes: u64,
+        pub reason: String,
+    }
+
+    pub struct Found {
+        pub addresses: Vec<Address>,
+        pub handles: Option<Vec<Handle>>,
+        /// False if part of the heap could not be searched. Reaching `limit` does not make it false.
+        pub complete: bool,
+        pub gaps: Vec<Gap>,
+    }
+
+    pub struct Object {
+        pub address: Address,
+        #[serde(rename = "type")]
+        pub type_name: Arc<str>,
+        pub size: u64,
+        /// The value as the runtime's language would print it, for strings, boxed values and the like.
+        pub text: Option<String>,
+        /// How many fields or elements there are in all.
+        pub total: u64,
+        pub fields: Vec<Field>,
+    }
+
+    pub struct Field {
+        /// `[3]` for an element.
+        pub name: String,
+        pub offset: i64,
+        pub size: u64,
+        /// A pointer is an address or null. An integer past 2^53, or a float that is not finite, is a string.
+        pub value: serde_json::Value,
+        /// True if `value` is a pointer to an object, or null in its place.
+        pub pointer: bool,
+        /// The type of the object pointed to, else the field's own.
+        #[serde(rename = "type")]
+        pub type_name: Option<Arc<str>>,
+        /// The `text` of the object pointed to, cut short.
+        pub text: Option<String>,
+    }
+
+    pub struct Histogram {
+        /// Most bytes first.
+        pub types: Vec<TypeCount>,
+        pub complete: bool,
+        #[serde(default)]
+        pub gaps: Vec<Gap>,
+        /// What a reader must know about this runtime's counts.
+        #[serde(default)]
+        pub notes: Vec<String>,
+    }
+
+    /// In `heap.compare`, `count` and `bytes` are signed differences.
+    pub struct TypeCount {
+        #[serde(rename = "type")]
+        pub type_name: Arc<str>,
+        pub count: i64,
+        pub bytes: i64,
+    }
+
+    pub struct Verified {
+        pub findings: Vec<Finding>,
+        /// False if part of the heap could not be checked, or findings were left out.
+        pub complete: bool,
+        pub gaps: Vec<Gap>,
+        pub objects: u64,
+    }
+
+    pub struct Finding {
+        pub kind: FindingKind,
+        /// The object that holds the bad word; for a root, the root's own slot.
+        pub holder: Option<Address>,
+        pub holder_type: Option<Arc<str>>,
+        pub offset: Option<i64>,
+        /// The field's name, or the root's.
+        pub field: Option<String>,
+        pub value: Option<Address>,
+        /// The last sound object before the holder.
+        pub neighbour: Option<Address>,
+        pub message: String,
+        /// From `check.run`: who did it.
+        pub culprit: Option<crate::Culprit>,
+        /// From `check.run`: the native function at fault.
+        pub function: Option<String>,
+        pub file: Option<String>,
+        pub line: Option<u32>,
+        /// How to mend it.
+        pub remedy: Option<String>,
+    }
+
+    pub struct Dumped {
+        pub path: PathBuf,
+        pub format: DumpFormat,
+        pub bytes: u64,
+        pub complete: bool,
+        pub paused_ms: f64,
+    }
+}

@@ -1,0 +1,65 @@
+//! Wire types, framing and a client for the tospace protocol: JSON-RPC 2.0 with `Content-Length` framing.
+//!
+//! The types here are also the vocabulary of the engine, so that an answer is built once and never converted.
+//! Their doc comments become the descriptions in the OpenRPC document.
+
+mod address;
+mod check;
+mod error;
+mod graph;
+mod heap;
+pub mod limits;
+pub mod methods;
+mod native;
+mod refs;
+mod target;
+
+pub use address::{Address, ParseAddressError};
+pub use check::*;
+pub use error::{Error, ErrorKind};
+pub use graph::*;
+pub use heap::*;
+pub use native::*;
+pub use refs::*;
+pub use target::*;
+
+/// Rises only when a client written against an earlier value would break.
+pub const PROTOCOL_VERSION: u32 = 1;
+
+/// Declares params: camelCase, and a misspelt member is an error rather than a silent default.
+macro_rules! params {
+    ($($item:item)*) => {$(
+        #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+        #[serde(rename_all = "camelCase", deny_unknown_fields)]
+        $item
+    )*};
+}
+
+/// Declares results and their parts: camelCase, and open to new members.
+macro_rules! results {
+    ($($item:item)*) => {$(
+        #[serde_with::skip_serializing_none]
+        #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+        #[serde(rename_all = "camelCase")]
+        $item
+    )*};
+}
+
+/// Declares closed sets of words: kebab-case on the wire, and printed the same way.
+macro_rules! words {
+    ($($(#[$meta:meta])* pub enum $name:ident $body:tt)*) => {$(
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+        #[serde(rename_all = "kebab-case")]
+        $(#[$meta])*
+        pub enum $name $body
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                serde::Serialize::serialize(self, f)
+            }
+        }
+    )*};
+}
+
+pub(crate) use {params, results, words};

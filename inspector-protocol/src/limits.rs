@@ -1,0 +1,12 @@
+//! The limits past which a request is refused at once.
+
+/// Bytes in the body of one frame sent to the server.
+pub const FRAME_BYTES: usize = 64 << 20;
+/// Bytes in one `memory.read`.
+pub const READ_BYTES: u64 = 16 << 20;
+/// Handles that one client holds.
+pub const HANDLES: usize = 4_000_000;
+/// Fields or elements in one `object.read`.
+pub const FIELDS: u64 = 100_000;
+/// Addresses kept in one object's history.
+pub const HISTORY: usize = 16;

@@ -1,0 +1,186 @@
+//! `initialize`, `target.*` and `memory.read`.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use crate::{Address, Phase, params, results, words};
+
+params! {
+    /// No params.
+    pub struct Empty {}
+
+    pub struct AttachParams {
+        pub pid: u32,
+        /// The path of a TOML description of the target's VM.
+        pub description: Option<PathBuf>,
+        /// The longest that a request may pause the target on its own account.
+        pub max_pause_ms: Option<u64>,
+    }
+
+    pub struct LaunchParams {
+        pub program: PathBuf,
+        #[serde(default)]
+        pub args: Vec<String>,
+        /// Variables added to the server's environment.
+        #[serde(default)]
+        pub env: BTreeMap<String, String>,
+        pub cwd: Option<PathBuf>,
+        pub description: Option<PathBuf>,
+        /// Preloads the native-memory recorder in this mode.
+        pub track: Option<crate::TrackMode>,
+    }
+
+    pub struct OpenCoreParams {
+        pub path: PathBuf,
+        pub executable: Option<PathBuf>,
+        /// A folder that holds the files of the machine that the core came from.
+        pub sysroot: Option<PathBuf>,
+        pub description: Option<PathBuf>,
+    }
+
+    pub struct StopAtParams {
+        /// Replaces the set of phases on entering which the target is paused for this client.
+        pub phases: Vec<Phase>,
+    }
+
+    pub struct ThreadParams {
+        pub thread: u32,
+    }
+
+    pub struct ReadMemoryParams {
+        pub address: Address,
+        pub length: u64,
+    }
+
+    pub struct CancelParams {
+        /// The id of the request to cancel.
+        pub id: serde_json::Value,
+    }
+}
+
+words! {
+    pub enum StopReason {
+        /// The collector entered a phase named in `target.stopAt`.
+        #[default]
+        Phase,
+        /// The program wrote a watched field.
+        Watch,
+    }
+}
+
+results! {
+    /// A result with no members.
+    pub struct Done {}
+
+    pub struct Initialized {
+        pub protocol_version: u32,
+        /// The version of tospace.
+        pub version: String,
+        /// The session's target, if it already has one.
+        pub target: Option<TargetInfo>,
+    }
+
+    pub struct TargetInfo {
+        pub pid: u32,
+        /// False for a core.
+        pub live: bool,
+        /// Null where no runtime is known.
+        #[serialize_always]
+        pub runtime: Option<String>,
+        #[serialize_always]
+        pub version: Option<String>,
+        #[serialize_always]
+        pub collector: Option<String>,
+        pub capabilities: Capabilities,
+    }
+
+    pub struct Capabilities {
+        /// Questions about the heap can be answered.
+        pub heap: bool,
+        /// Handles follow their objects through collections.
+        pub follow: bool,
+        /// How many watchpoints fit.
+        pub watchpoints: u32,
+        /// For each capability that is missing, why.
+        pub missing: BTreeMap<String, String>,
+    }
+
+    pub struct Threads {
+        pub threads: Vec<ThreadInfo>,
+    }
+
+    pub struct ThreadInfo {
+        pub id: u32,
+        pub name: String,
+    }
+
+    pub struct Backtrace {
+        /// Innermost first.
+        pub frames: Vec<Frame>,
+        /// False if the stack goes on past the last frame.
+        pub complete: bool,
+    }
+
+    #[derive(Eq, PartialOrd, Ord, Hash)]
+    pub struct Frame {
+        pub pc: Option<Address>,
+        pub function: Option<String>,
+        pub module: Option<String>,
+        pub file: Option<String>,
+        pub line: Option<u32>,
+    }
+
+    pub struct MemoryBytes {
+        pub hex: String,
+    }
+
+    /// The target is now paused for this client, until it calls `target.resume`.
+    pub struct Stopped {
+        pub reason: StopReason,
+        pub thread: u32,
+        pub phase: Option<Phase>,
+        pub gc: Option<u64>,
+        /// For `watch`: the watchpoint that was hit.
+        pub watch: Option<crate::Watch>,
+        /// For `watch`: the writer's stack.
+        pub frames: Option<Vec<Frame>>,
+    }
+
+    pub struct Exited {
+        /// The exit status, where tospace could learn it.
+        pub status: Option<i32>,
+        /// The signal that ended the process.
+        pub signal: Option<i32>,
+        /// True if the process lives on, and runs another program.
+        pub exec: Option<bool>,
+    }
+
+    pub struct Progress {
+        /// The id of the request.
+        pub id: serde_json::Value,
+        pub stage: String,
+        pub done: u64,
+        /// Zero if unknown.
+        pub total: u64,
+    }
+}
+
+/// A result that was taken from a still target.
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(rename = "{T}At")]
+pub struct At<T> {
+    #[serde(flatten)]
+    pub answer: T,
+    /// The count of collections started. Pass it back to be refused if objects may have moved since.
+    pub gc: u64,
+    /// How long this request paused the target; zero if it was still already.
+    pub paused_ms: f64,
+}
+
+impl<T> std::ops::Deref for At<T> {
+    type Target = T;
+    fn deref(&self) -> &T {
+        &self.answer
+    }
+}

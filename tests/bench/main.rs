@@ -1,0 +1,14 @@
+//! Every figure in the manual: `cargo bench`, or `cargo bench -- NAME…` for some groups. Run it on a quiet machine.
+
+const GROUPS: &[(&str, fn())] = &[
+    // Keep these in the order of the manual's tables.
+];
+
+fn main() {
+    let asked: Vec<String> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
+    for (name, group) in GROUPS.iter().filter(|(name, _)| asked.is_empty() || asked.iter().any(|it| it == name)) {
+        println!("\n### {name}\n");
+        tospace_testkit::bench::heading();
+        group();
+    }
+}

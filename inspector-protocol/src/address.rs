@@ -132,9 +132,13 @@ impl schemars::JsonSchema for Address {
 
 #[cfg(test)]
 mod tests {
+    use proptest::test_runner::{Config, RngSeed};
+
     use super::*;
 
     proptest::proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), ..Config::default() })]
+
         #[test]
         fn wire_form_is_the_standard_hexadecimal_one(bits: u64, shift in 0..64u32) {
             let address = Address(bits >> shift);

@@ -5,17 +5,22 @@
 
 mod address;
 mod check;
+mod client;
 mod error;
+pub mod frame;
 mod graph;
 mod heap;
 pub mod limits;
+pub mod message;
 pub mod methods;
 mod native;
+pub mod openrpc;
 mod refs;
 mod target;
 
 pub use address::{Address, ParseAddressError};
 pub use check::*;
+pub use client::{Client, Notice, Pending, Reply, decode};
 pub use error::{Error, ErrorKind};
 pub use graph::*;
 pub use heap::*;

@@ -114,6 +114,8 @@ results! {
         pub moved: Vec<Move>,
         pub died: Vec<Handle>,
         pub lost: Vec<Handle>,
+        /// How many earlier notifications were left out because the client read too slowly. `ref.get` is still right.
+        pub skipped: Option<u64>,
     }
 
     pub struct Move {

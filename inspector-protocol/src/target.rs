@@ -13,7 +13,7 @@ params! {
         pub pid: u32,
         /// The path of a TOML description of the target's VM.
         pub description: Option<PathBuf>,
-        /// The longest that a request may pause the target on its own account.
+        /// The longest that the target may be paused at a time. Past it, the target is resumed.
         pub max_pause_ms: Option<u64>,
     }
 

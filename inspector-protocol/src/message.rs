@@ -1,0 +1,97 @@
+//! JSON-RPC 2.0 messages.
+
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use crate::{Error, ErrorKind};
+
+/// Any message, with its payload not yet parsed.
+#[derive(Debug, Deserialize)]
+#[serde(expecting = "one JSON-RPC message, as an object")]
+pub struct Message {
+    /// `None` in a notification.
+    #[serde(default, deserialize_with = "present")]
+    pub id: Option<Value>,
+    pub method: Option<String>,
+    pub params: Option<Box<RawValue>>,
+    pub result: Option<Box<RawValue>>,
+    pub error: Option<WireError>,
+}
+
+/// Tells a null member from an absent one.
+fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Value>, D::Error> {
+    Value::deserialize(deserializer).map(Some)
+}
+
+impl Message {
+    pub fn parse(body: &[u8]) -> Result<Self, Error> {
+        let invalid = |cause: &dyn std::fmt::Display| {
+            Error::new(ErrorKind::InvalidRequest, format!("the frame is not a JSON-RPC message: {cause}"))
+        };
+        let is_json = || serde_json::from_slice::<serde::de::IgnoredAny>(body);
+        if body.trim_ascii_start().starts_with(b"[") && is_json().is_ok() {
+            return Err(invalid(&"batches are not supported, so send one request a frame"));
+        }
+        serde_json::from_slice(body).map_err(|error| match is_json() {
+            Ok(_) => invalid(&error),
+            Err(error) => Error::new(ErrorKind::ParseError, format!("the frame is not JSON: {error}")),
+        })
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct WireError {
+    code: i32,
+    message: String,
+    data: ErrorData,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct ErrorData {
+    kind: ErrorKind,
+}
+
+impl From<WireError> for Error {
+    fn from(error: WireError) -> Self {
+        Self { kind: error.data.kind, message: error.message }
+    }
+}
+
+#[serde_with::skip_serializing_none]
+#[derive(Serialize)]
+struct Outgoing<'a, T: ?Sized> {
+    jsonrpc: &'static str,
+    id: Option<&'a Value>,
+    method: Option<&'a str>,
+    params: Option<&'a T>,
+    result: Option<&'a T>,
+    error: Option<WireError>,
+}
+
+impl<'a, T: Serialize + ?Sized> Outgoing<'a, T> {
+    fn new(id: Option<&'a Value>) -> Self {
+        Self { jsonrpc: "2.0", id, method: None, params: None, result: None, error: None }
+    }
+
+    /// Fails only on a path that is not UTF-8.
+    fn encode(&self) -> Result<Vec<u8>, Error> {
+        serde_json::to_vec(self).map_err(|error| Error::new(ErrorKind::InvalidParams, error))
+    }
+}
+
+/// The body of a request or, with no id, of a notification.
+pub fn request(id: Option<&Value>, method: &str, params: &(impl Serialize + ?Sized)) -> Result<Vec<u8>, Error> {
+    Outgoing { method: Some(method), params: Some(params), ..Outgoing::new(id) }.encode()
+}
+
+/// The body of a response.
+pub fn success(id: &Value, result: &impl Serialize) -> Result<Vec<u8>, Error> {
+    Outgoing { result: Some(result), ..Outgoing::new(Some(id)) }.encode()
+}
+
+/// The body of an error response.
+pub fn failure(id: &Value, Error { kind, message }: Error) -> Vec<u8> {
+    let error = WireError { code: kind.code(), message, data: ErrorData { kind } };
+    Outgoing::<()> { error: Some(error), ..Outgoing::new(Some(id)) }.encode().expect("an error is plain text")
+}

@@ -1,14 +1,20 @@
 //! A process or a core: memory, threads, stops and breakpoints.
 
+#![allow(unsafe_code)]
+
 mod arch;
+mod error;
 mod fake;
 mod job;
 mod memory;
+mod process;
 mod target;
 
 pub use arch::Registers;
+pub use error::ProcessError;
 pub use fake::FakeTarget;
 pub use job::{Interrupted, Job};
 pub use memory::{Memory, ReadError};
+pub use process::Process;
 pub use target::{MappedFile, Mapping, Target, Thread, ThreadId};
 pub use tospace_protocol::Address;

@@ -50,6 +50,11 @@ pub trait Target: Memory {
     /// False for a core.
     fn is_live(&self) -> bool;
 
+    /// Where `/proc` describes a live target's memory. It is not `/proc/PID` once the main thread has exited.
+    fn proc_dir(&self) -> Option<PathBuf> {
+        None
+    }
+
     /// The mappings now, in address order.
     fn mappings(&self) -> io::Result<Vec<Mapping>>;
 

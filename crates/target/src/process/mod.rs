@@ -1,0 +1,193 @@
+//! A live process, read without stopping it.
+
+mod access;
+mod files;
+mod gather;
+mod maps;
+mod status;
+
+use std::io::{self, IoSliceMut};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::{fs, process};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+pub(crate) use access::refusal;
+pub(crate) use status::Status;
+
+use crate::{Address, MappedFile, Mapping, Memory, ProcessError, ReadError, Target, ThreadId};
+
+/// A live process. Reading it neither stops nor traces it.
+#[derive(Debug)]
+pub struct Process {
+    pid: u32,
+    pidfd: OwnedFd,
+    /// The thread through which memory is reached: the main one, until that exits before the others.
+    doorway: AtomicU32,
+    /// The file behind each mapping that was last listed, by its start.
+    files: Mutex<FxHashMap<Address, maps::FileId>>,
+}
+
+impl Process {
+    /// Checks that the process may be read. The id of any of its threads will do.
+    pub fn open(id: u32) -> Result<Arc<Self>, ProcessError> {
+        let status = Status::of(id).map_err(|_| ProcessError::NoSuchProcess(id))?;
+        let pid = status.number("Tgid");
+        if pid == process::id() {
+            return Err(ProcessError::OwnProcess(id));
+        }
+        // SAFETY: the call takes no pointer.
+        let pidfd = match Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) }) {
+            Err(Errno::ESRCH) => return Err(ProcessError::NoSuchProcess(id)),
+            outcome => outcome.map_err(ProcessError::system("watch the process, which takes Linux 5.3"))?,
+        };
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd as i32) };
+        let process = Self { pid, pidfd, doorway: AtomicU32::new(pid), files: Mutex::default() };
+        match process.read_spans(&[RemoteIoVec { base: 0, len: 1 }], &mut [0]) {
+            Ok(_) | Err(Errno::EFAULT) => Ok(Arc::new(process)),
+            Err(Errno::ESRCH) if status.number("Kthread") == 1 => Err(ProcessError::KernelThread(pid)),
+            Err(Errno::ESRCH) => Err(ProcessError::Exited(pid)),
+            Err(Errno::EPERM | Errno::EACCES) => Err(refusal(pid, ThreadId(process.doorway.load(Relaxed)))),
+            Err(errno) => Err(ProcessError::system("read the process's memory")(errno)),
+        }
+    }
+
+    /// True once every thread has ended.
+    pub fn has_exited(&self) -> bool {
+        poll(&mut [PollFd::new(self.pidfd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+    }
+
+    pub(crate) fn pidfd(&self) -> BorrowedFd<'_> {
+        self.pidfd.as_fd()
+    }
+
+    /// Every thread that the kernel lists, ended ones too.
+    pub(crate) fn tasks(&self) -> io::Result<Vec<ThreadId>> {
+        let entries = fs::read_dir(format!("/proc/{}/task", self.pid))?;
+        Ok(entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(ThreadId)).collect())
+    }
+
+    /// An ending thread gives up its memory, and with it this link, some time before it is a zombie.
+    fn has_memory(&self, thread: u32) -> bool {
+        let link = fs::read_link(format!("/proc/{}/task/{thread}/exe", self.pid));
+        !link.is_err_and(|error| error.kind() == io::ErrorKind::NotFound || error.raw_os_error() == Some(libc::ESRCH))
+    }
+
+    /// A thread that has not ended.
+    pub(crate) fn doorway(&self) -> Option<u32> {
+        let last = self.doorway.load(Relaxed);
+        if self.has_memory(last) {
+            return Some(last);
+        }
+        let next = self.tasks().ok()?.into_iter().find(|thread| self.has_memory(thread.0))?.0;
+        self.doorway.store(next, Relaxed);
+        Some(next)
+    }
+
+    pub(crate) fn directory(&self) -> io::Result<PathBuf> {
+        let ended = || io::Error::new(io::ErrorKind::NotFound, ProcessError::Exited(self.pid));
+        let thread = self.doorway().filter(|_| !self.has_exited()).ok_or_else(ended)?;
+        Ok(format!("/proc/{thread}").into())
+    }
+
+    /// Gives the bytes read, which stop short at the first page that is not there.
+    fn read_spans(&self, spans: &[RemoteIoVec], into: &mut [u8]) -> nix::Result<usize> {
+        let mut thread = self.doorway.load(Relaxed);
+        loop {
+            match process_vm_readv(Pid::from_raw(thread as i32), &mut [IoSliceMut::new(into)], spans) {
+                Err(Errno::ESRCH) => thread = self.doorway().filter(|&next| next != thread).ok_or(Errno::ESRCH)?,
+                outcome => return outcome,
+            }
+        }
+    }
+}
+
+impl Memory for Process {
+    fn read(&self, mut address: Address, mut into: &mut [u8]) -> Result<(), ReadError> {
+        while !into.is_empty() {
+            let span = RemoteIoVec { base: address.0 as usize, len: into.len() };
+            let read = self.read_spans(&[span], into).ok().filter(|&read| read > 0).ok_or(ReadError { address })?;
+            address += read as u64;
+            into = &mut into[read..];
+        }
+        Ok(())
+    }
+
+    fn gather(&self, addresses: &[Address], width: usize, into: &mut [u8]) -> Result<(), ReadError> {
+        gather::gather(self, addresses, width, into)
+    }
+}
+
+impl Target for Process {
+    fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    fn is_live(&self) -> bool {
+        true
+    }
+
+    fn proc_dir(&self) -> Option<PathBuf> {
+        self.directory().ok()
+    }
+
+    fn mappings(&self) -> io::Result<Vec<Mapping>> {
+        let listed = maps::read(&self.directory()?)?;
+        let files = listed.iter().filter(|(mapping, _)| mapping.path.is_some());
+        *self.files.lock() = files.map(|(mapping, id)| (mapping.range.start, *id)).collect();
+        Ok(listed.into_iter().map(|(mapping, _)| mapping).collect())
+    }
+
+    fn open_mapped(&self, mapping: &Mapping) -> io::Result<MappedFile> {
+        let Mapping { range, label, path, .. } = mapping;
+        if label.as_deref() == Some("[vdso]") {
+            return Ok(Arc::new(
+                self.bytes(range.start, (range.end - range.start) as usize).map_err(io::Error::other)?,
+            ));
+        }
+        let id = self.files.lock().get(&range.start).copied();
+        let (path, id) = path.as_deref().zip(id).ok_or(io::ErrorKind::NotFound)?;
+        let file = files::behind(&self.directory()?, mapping, path, id).ok_or_else(|| {
+            let message = format!(
+                "the {} that the target maps was deleted or replaced, or is not readable: run tospace as root to reach it",
+                path.display()
+            );
+            io::Error::new(io::ErrorKind::NotFound, message)
+        })?;
+        Ok(Arc::new(file))
+    }
+
+    fn open_path(&self, path: &Path) -> io::Result<MappedFile> {
+        Ok(Arc::new(files::by_path(&self.directory()?, path)?))
+    }
+
+    fn auxv(&self, key: u64) -> Option<u64> {
+        let bytes = fs::read(self.directory().ok()?.join("auxv")).ok()?;
+        let entries = bytes.as_chunks::<8>().0.as_chunks::<2>().0;
+        entries.iter().find(|[found, _]| *found == key.to_le_bytes()).map(|[_, value]| u64::from_le_bytes(*value))
+    }
+
+    fn thread_ids(&self) -> io::Result<Vec<ThreadId>> {
+        let mut threads = self.tasks()?;
+        threads.retain(|thread| thread.0 != self.pid || self.has_memory(thread.0));
+        Ok(threads)
+    }
+
+    fn thread_name(&self, thread: ThreadId) -> Option<String> {
+        let name = fs::read(format!("/proc/{}/task/{thread}/comm", self.pid)).ok()?;
+        Some(String::from_utf8_lossy(name.strip_suffix(b"\n")?).into_owned())
+    }
+
+    fn inner_thread_id(&self, thread: ThreadId) -> u32 {
+        Status::of(thread).ok().and_then(|status| status.numbers("NSpid").last()).unwrap_or(thread.0)
+    }
+}

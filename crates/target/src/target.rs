@@ -4,9 +4,8 @@ use std::fmt;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use crate::{Address, Memory, Registers};
+use crate::{Address, MappedFile, Memory, Registers};
 
 /// A kernel thread id, as tospace's own PID namespace sees it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -39,9 +38,6 @@ pub struct Mapping {
     /// The kernel's name for a mapping that has no file, such as `[heap]`.
     pub label: Option<String>,
 }
-
-/// The bytes of a whole file.
-pub type MappedFile = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
 /// A live process or a core. Any thread may read it; only a tracer stops it.
 pub trait Target: Memory {

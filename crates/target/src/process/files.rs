@@ -6,12 +6,11 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use memmap2::Mmap;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 
 use super::maps::{self, FileId};
-use crate::{Address, Mapping};
+use crate::{Address, MappedFile, Mapping};
 
 /// Names a file without opening it, since opening a device or a FIFO can block or have effects.
 fn locate(path: &Path) -> io::Result<File> {
@@ -29,21 +28,19 @@ fn locate_in_root(proc_dir: &Path, path: &Path) -> io::Result<File> {
     }
 }
 
-fn map(located: File) -> io::Result<Mmap> {
+fn map(located: File) -> io::Result<MappedFile> {
     if !located.metadata()?.is_file() {
         return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file"));
     }
-    let file = File::open(format!("/proc/self/fd/{}", located.as_raw_fd()))?;
-    // SAFETY: the mapping is only read, as untrusted bytes. Programs and libraries are replaced, not rewritten in place.
-    unsafe { Mmap::map(&file) }
+    MappedFile::map(&File::open(format!("/proc/self/fd/{}", located.as_raw_fd()))?)
 }
 
-pub(super) fn by_path(proc_dir: &Path, path: &Path) -> io::Result<Mmap> {
+pub(super) fn by_path(proc_dir: &Path, path: &Path) -> io::Result<MappedFile> {
     map(locate_in_root(proc_dir, path)?)
 }
 
 /// `map_files` takes `CAP_SYS_ADMIN`. Without it, every other way to the file is tried, and checked against `id`.
-pub(super) fn behind(proc_dir: &Path, mapping: &Mapping, path: &Path, id: FileId) -> Option<Mmap> {
+pub(super) fn behind(proc_dir: &Path, mapping: &Mapping, path: &Path, id: FileId) -> Option<MappedFile> {
     let link = format!("map_files/{:x}-{:x}", mapping.range.start.0, mapping.range.end.0);
     let checked = |located: io::Result<File>| located.and_then(map).ok().filter(|file| identify(file) == Some(id));
     let held_open = || {
@@ -62,7 +59,7 @@ pub(super) fn behind(proc_dir: &Path, mapping: &Mapping, path: &Path, id: FileId
 }
 
 /// What our own `maps` says of a file, which is what the target's says on every file system.
-fn identify(file: &Mmap) -> Option<FileId> {
+fn identify(file: &MappedFile) -> Option<FileId> {
     let start = Address(file.as_ptr() as u64);
     let own = maps::read(Path::new("/proc/self")).ok()?;
     own.into_iter().find_map(|(mapping, id)| mapping.range.contains(&start).then_some(id))

@@ -150,9 +150,7 @@ impl Target for Process {
     fn open_mapped(&self, mapping: &Mapping) -> io::Result<MappedFile> {
         let Mapping { range, label, path, .. } = mapping;
         if label.as_deref() == Some("[vdso]") {
-            return Ok(Arc::new(
-                self.bytes(range.start, (range.end - range.start) as usize).map_err(io::Error::other)?,
-            ));
+            return Ok(self.bytes(range.start, (range.end - range.start) as usize).map_err(io::Error::other)?.into());
         }
         let id = self.files.lock().get(&range.start).copied();
         let (path, id) = path.as_deref().zip(id).ok_or(io::ErrorKind::NotFound)?;
@@ -163,11 +161,11 @@ impl Target for Process {
             );
             io::Error::new(io::ErrorKind::NotFound, message)
         })?;
-        Ok(Arc::new(file))
+        Ok(file)
     }
 
     fn open_path(&self, path: &Path) -> io::Result<MappedFile> {
-        Ok(Arc::new(files::by_path(&self.directory()?, path)?))
+        files::by_path(&self.directory()?, path)
     }
 
     fn auxv(&self, key: u64) -> Option<u64> {

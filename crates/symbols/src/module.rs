@@ -1,0 +1,192 @@
+//! A program or library as it is loaded in the target.
+
+use std::fmt;
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use object::read::elf::{SectionHeader, Sym};
+use object::{LittleEndian as LE, elf};
+use tospace_target::{Address, Mapping, Target};
+
+use crate::debug_file;
+use crate::elf::{Elf, Reader};
+use crate::symbol_table::{self, Entry, SymbolTable};
+
+/// A named function or variable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Symbol<'a> {
+    /// As the file spells it, mangled.
+    pub name: &'a str,
+    /// Where it is in the target.
+    pub address: Address,
+    pub size: u64,
+}
+
+/// A section of a module's file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Section<'a> {
+    /// Where it is in the target, if it is loaded.
+    pub address: Address,
+    pub size: u64,
+    /// The bytes in the file: not relocated, not decompressed, and none for `.bss`.
+    pub data: &'a [u8],
+}
+
+/// A loaded ELF file. Each part is read when it is first needed.
+pub struct Module {
+    target: Arc<dyn Target>,
+    /// The mapping of the file's start.
+    pub(crate) mapping: Mapping,
+    name: String,
+    range: Range<Address>,
+    bias: u64,
+    file: OnceLock<io::Result<Elf>>,
+    debug_file: OnceLock<Option<Elf>>,
+    symtab: OnceLock<Option<SymbolTable>>,
+    dynsym: OnceLock<Option<SymbolTable>>,
+    dwarf: OnceLock<Option<Arc<gimli::Dwarf<Reader>>>>,
+}
+
+impl Module {
+    pub(crate) fn new(target: Arc<dyn Target>, mapping: Mapping, range: Range<Address>, bias: u64) -> Self {
+        let file_name = mapping.path.as_deref().and_then(Path::file_name).map(|name| name.to_string_lossy().into());
+        Self {
+            target,
+            name: file_name.or_else(|| mapping.label.clone()).unwrap_or_default(),
+            mapping,
+            range,
+            bias,
+            file: OnceLock::new(),
+            debug_file: OnceLock::new(),
+            symtab: OnceLock::new(),
+            dynsym: OnceLock::new(),
+            dwarf: OnceLock::new(),
+        }
+    }
+
+    /// The file's name, without its folder.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The path on the target's file system.
+    pub fn path(&self) -> &Path {
+        self.mapping.path.as_deref().unwrap_or(Path::new(&self.name))
+    }
+
+    /// What to add to an address in the file to get the address in the target.
+    pub fn bias(&self) -> u64 {
+        self.bias
+    }
+
+    /// From the first loaded byte to the end of `.bss`.
+    pub fn range(&self) -> Range<Address> {
+        self.range.clone()
+    }
+
+    pub fn build_id(&self) -> Option<&[u8]> {
+        self.file()?.build_id()
+    }
+
+    /// Why the module has no symbols at all, if its file is not to be had. The message names the remedy.
+    pub fn file_error(&self) -> Option<&io::Error> {
+        self.opened().as_ref().err()
+    }
+
+    /// Whether local symbols are known, from the file or from its debug file.
+    pub fn has_symtab(&self) -> bool {
+        self.symtab().is_some()
+    }
+
+    /// A symbol by its mangled name; a global one before a local one. Thread-local variables are left out.
+    pub fn symbol(&self, name: &str) -> Option<Symbol<'_>> {
+        self.exported(name).or_else(|| {
+            let table = self.table()?;
+            let entry = table.named(name.as_bytes())?;
+            self.placed(table.name(entry), entry)
+        })
+    }
+
+    /// A symbol by the GNU hash table alone, which makes a miss cheap.
+    pub fn exported(&self, name: &str) -> Option<Symbol<'_>> {
+        let (name, entry) = symbol_table::exported(self.file()?, name.as_bytes())?;
+        self.placed(name, entry)
+    }
+
+    /// Every symbol, in the file's order.
+    pub fn symbols(&self) -> impl Iterator<Item = Symbol<'_>> {
+        let table = self.table().into_iter();
+        table.flat_map(|table| table.placed().filter_map(|(_, entry)| self.placed(table.name(entry), entry)))
+    }
+
+    /// The symbol whose extent holds `address`. One with no size reaches to the next, if it is a function.
+    pub fn symbol_at(&self, address: Address) -> Option<Symbol<'_>> {
+        let table = self.table()?;
+        let probe = address.0.wrapping_sub(self.bias);
+        let entry = table.at(probe)?;
+        let start = entry.st_value(LE);
+        let same_section = || {
+            let holds = |section: &elf::SectionHeader64<LE>, at: u64| at.wrapping_sub(section.sh_addr(LE)) < section.sh_size(LE);
+            let sections = self.file().map(Elf::sections).unwrap_or_default();
+            sections.iter().any(|it| it.sh_addr(LE) != 0 && holds(it, start) && holds(it, probe))
+        };
+        let reaches = || self.has_symtab() && entry.st_type() == elf::STT_FUNC && same_section();
+        self.placed(table.name(entry), entry).filter(|symbol| symbol.size > 0 || start == probe || reaches())
+    }
+
+    pub fn section(&self, name: &str) -> Option<Section<'_>> {
+        let file = self.file()?;
+        let section = file.section(name)?;
+        let address = Address(section.sh_addr(LE)) + self.bias;
+        Some(Section { address, size: section.sh_size(LE), data: section.data(LE, &*file.0).ok()? })
+    }
+
+    /// The debug information, from the file or its debug file. Its addresses lack the [`bias`](Self::bias).
+    pub fn dwarf(&self) -> Option<&Arc<gimli::Dwarf<Reader>>> {
+        let load = || {
+            let file = self.file().filter(|file| file.has_dwarf());
+            let file = file.or_else(|| self.debug_file().filter(|file| file.has_dwarf()))?;
+            let mut dwarf = file.dwarf();
+            if let Some(supplement) = debug_file::supplement(&*self.target, self.path(), file) {
+                dwarf.set_sup(supplement.dwarf());
+            }
+            Some(Arc::new(dwarf))
+        };
+        self.dwarf.get_or_init(load).as_ref()
+    }
+
+    fn opened(&self) -> &io::Result<Elf> {
+        self.file.get_or_init(|| self.target.open_mapped(&self.mapping).map(Elf))
+    }
+
+    pub(crate) fn file(&self) -> Option<&Elf> {
+        self.opened().as_ref().ok()
+    }
+
+    pub(crate) fn debug_file(&self) -> Option<&Elf> {
+        self.debug_file.get_or_init(|| debug_file::find(&*self.target, self.path(), self.file()?)).as_ref()
+    }
+
+    fn symtab(&self) -> Option<&SymbolTable> {
+        let of = |file: Option<&Elf>| SymbolTable::new(file?, elf::SHT_SYMTAB);
+        self.symtab.get_or_init(|| of(self.file()).or_else(|| of(self.debug_file()))).as_ref()
+    }
+
+    /// The fullest table there is.
+    fn table(&self) -> Option<&SymbolTable> {
+        self.symtab().or_else(|| self.dynsym.get_or_init(|| SymbolTable::new(self.file()?, elf::SHT_DYNSYM)).as_ref())
+    }
+
+    fn placed<'a>(&self, name: &'a [u8], entry: &Entry) -> Option<Symbol<'a>> {
+        let address = Address(entry.st_value(LE)) + self.bias;
+        Some(Symbol { name: str::from_utf8(name).ok()?, address, size: entry.st_size(LE) })
+    }
+}
+
+impl fmt::Debug for Module {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {:?}", self.name, self.range)
+    }
+}

@@ -1,0 +1,98 @@
+//! The programs and libraries that a target has loaded.
+
+use std::sync::Arc;
+
+use object::LittleEndian as LE;
+use object::elf::PT_LOAD;
+use object::read::elf::{FileHeader, ProgramHeader};
+use parking_lot::RwLock;
+use tospace_target::{Address, Mapping, Target};
+
+use crate::Module;
+use crate::elf::Header;
+
+const PAGE: u64 = 4096;
+/// The auxiliary vector's key for the program's entry point.
+const AT_ENTRY: u64 = 9;
+
+/// A target's modules, as of the first question or the last [`refresh`](Self::refresh).
+pub struct Modules {
+    target: Arc<dyn Target>,
+    /// In address order.
+    loaded: RwLock<Option<Arc<[Arc<Module>]>>>,
+}
+
+impl Modules {
+    /// Reads nothing yet.
+    pub fn new(target: Arc<dyn Target>) -> Arc<Self> {
+        Arc::new(Self { target, loaded: RwLock::new(None) })
+    }
+
+    pub fn target(&self) -> &Arc<dyn Target> {
+        &self.target
+    }
+
+    /// Reads the mappings again. Modules that are still loaded keep what they have parsed, and so do all once the
+    /// process has ended.
+    pub fn refresh(&self) {
+        let mut loaded = self.loaded.write();
+        let mappings = self.target.mappings().unwrap_or_default();
+        if mappings.is_empty() {
+            return;
+        }
+        let known = loaded.take().unwrap_or_default();
+        let mut found: Vec<Arc<Module>> = Vec::new();
+        for (index, mapping) in mappings.iter().enumerate() {
+            let names_image = mapping.path.is_some() || mapping.label.as_deref() == Some("[vdso]");
+            let inside_last = found.last().is_some_and(|last| last.range().contains(&mapping.range.start));
+            if names_image && mapping.file_offset == 0 && !mapping.shared && !inside_last {
+                let same = known.iter().find(|module| module.mapping == *mapping).cloned();
+                found.extend(same.or_else(|| self.load(&mappings[index..]).map(Arc::new)));
+            }
+        }
+        *loaded = Some(found.into());
+    }
+
+    /// The module that starts at the first of `mappings`. An ELF file that is mapped as data is none.
+    fn load(&self, mappings: &[Mapping]) -> Option<Module> {
+        let first = mappings.first()?;
+        let mut own = mappings.iter().filter(|it| it.path.is_some() || it.range == first.range);
+        let code = own.by_ref().take_while(|it| it.path == first.path).find(|it| it.executable)?;
+        let page = self.target.bytes(first.range.start, PAGE as usize).ok()?;
+        let headers = Header::parse(&*page).ok()?.program_headers(LE, &*page).ok()?;
+        let loads = || headers.iter().filter(|header| header.p_type(LE) == PT_LOAD);
+        let bias = first.range.start.0.wrapping_sub(loads().next()?.p_vaddr(LE) & !(PAGE - 1));
+        let end = loads().map(|load| Address(load.p_vaddr(LE)) + load.p_memsz(LE) + bias).max()?;
+        let range = first.range.start..end;
+        range.contains(&code.range.start).then(|| Module::new(self.target.clone(), first.clone(), range, bias))
+    }
+
+    fn list(&self) -> Arc<[Arc<Module>]> {
+        if self.loaded.read().is_none() {
+            self.refresh();
+        }
+        self.loaded.read().clone().unwrap_or_default()
+    }
+
+    /// In address order.
+    pub fn all(&self) -> Vec<Arc<Module>> {
+        self.list().to_vec()
+    }
+
+    /// The main program.
+    pub fn executable(&self) -> Option<Arc<Module>> {
+        self.at(Address(self.target.auxv(AT_ENTRY)?))
+    }
+
+    /// The first module whose file name starts with `prefix`.
+    pub fn named(&self, prefix: &str) -> Option<Arc<Module>> {
+        self.list().iter().find(|module| module.name().starts_with(prefix)).cloned()
+    }
+
+    /// The module whose code or data holds `address`.
+    pub fn at(&self, address: Address) -> Option<Arc<Module>> {
+        let list = self.list();
+        let before = &list[..list.partition_point(|module| module.range().start <= address)];
+        before.last().filter(|module| module.range().contains(&address)).cloned()
+    }
+}

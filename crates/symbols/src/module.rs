@@ -128,7 +128,9 @@ impl Module {
         let entry = table.at(probe)?;
         let start = entry.st_value(LE);
         let same_section = || {
-            let holds = |section: &elf::SectionHeader64<LE>, at: u64| at.wrapping_sub(section.sh_addr(LE)) < section.sh_size(LE);
+            let holds = |section: &elf::SectionHeader64<LE>, at: u64| {
+                at.wrapping_sub(section.sh_addr(LE)) < section.sh_size(LE)
+            };
             let sections = self.file().map(Elf::sections).unwrap_or_default();
             sections.iter().any(|it| it.sh_addr(LE) != 0 && holds(it, start) && holds(it, probe))
         };

@@ -59,7 +59,7 @@ pub fn cc(source: &str, flags: &[&str]) -> PathBuf {
     built(&sources, (source, flags), build).join(name)
 }
 
-fn files_beside(path: &Path, extension: &str) -> impl Iterator<Item = PathBuf> {
+pub(crate) fn files_beside(path: &Path, extension: &str) -> impl Iterator<Item = PathBuf> {
     let mut files: Vec<_> = fs::read_dir(path.parent().unwrap()).unwrap().map(|entry| entry.unwrap().path()).collect();
     files.retain(|file| file.extension().is_some_and(|found| found == extension));
     files.sort();

@@ -7,6 +7,7 @@ mod build;
 mod cli;
 mod server;
 mod subject;
+pub mod vms;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};

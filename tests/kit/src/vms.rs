@@ -1,0 +1,68 @@
+//! The test VMs. Each executable has its description beside it, so tospace needs no flag.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::build::files_beside;
+use crate::{Subject, built, output_of, repo, unhex};
+
+/// A built VM. Its statements are in `test-vms/NAME/README.md`.
+pub struct Vm {
+    pub executable: PathBuf,
+    pub description: PathBuf,
+}
+
+impl Vm {
+    fn build(name: &str, mut sources: Vec<PathBuf>, compile: impl FnOnce(&Path) -> Command) -> Self {
+        let file_name = format!("{name}.tospace.toml");
+        let description = repo("test-vms").join(name).join(&file_name);
+        sources.push(description.clone());
+        let folder = built(&sources, name, |out| {
+            output_of(&mut compile(&out.join(name)));
+            fs::copy(&description, out.join(&file_name)).unwrap();
+        });
+        Self { executable: folder.join(name), description: folder.join(file_name) }
+    }
+
+    pub fn command(&self, args: &[&str]) -> Command {
+        let mut command = Command::new(&self.executable);
+        command.args(args);
+        command
+    }
+
+    /// Starts it, and waits until it is ready for statements.
+    pub fn start(&self, args: &[&str]) -> Subject {
+        Subject::ready(&mut self.command(args))
+    }
+}
+
+/// The interpreter with a Cheney collector, in Rust.
+pub fn semispace() -> Vm {
+    let (main, args) = (repo("test-vms/semispace/src/main.rs"), repo("test-vms/semispace/rustc.args"));
+    Vm::build("semispace", files_beside(&main, "rs").chain([args.clone()]).collect(), |out| {
+        let mut rustc = Command::new("rustc");
+        rustc.arg(format!("@{}", args.display())).arg(&main).arg("-o").arg(out);
+        rustc
+    })
+}
+
+impl Subject {
+    /// Has a VM run statements that print nothing.
+    #[track_caller]
+    pub fn run(&mut self, statements: &str) {
+        assert_eq!(self.ask(statements), "ok", "{statements}");
+    }
+
+    /// The address of an expression's object, as the VM itself prints it.
+    #[track_caller]
+    pub fn address_of(&mut self, expression: &str) -> u64 {
+        unhex(&self.ask(&format!("address({expression})")))
+    }
+
+    /// The addresses in the slots of an expression's object, with 0 for nil.
+    #[track_caller]
+    pub fn addresses_in(&mut self, expression: &str) -> Vec<u64> {
+        self.ask(&format!("addresses({expression})")).split(' ').map(unhex).collect()
+    }
+}

@@ -17,6 +17,11 @@ pub enum HeapError {
     InCollection(String),
     #[error("there is no object at {0}: ask for the status of that address")]
     NoObject(Address),
+    /// The text names the type or root, and those like it.
+    #[error("{0}")]
+    UnknownType(String),
+    #[error("{0}")]
+    UnknownRoot(String),
     #[error(transparent)]
     Interrupted(#[from] Interrupted),
 }
@@ -29,6 +34,8 @@ impl From<HeapError> for Error {
             HeapError::Unsupported(_) => ErrorKind::Unsupported,
             HeapError::InCollection(_) => ErrorKind::InCollection,
             HeapError::NoObject(_) => ErrorKind::NoObject,
+            HeapError::UnknownType(_) => ErrorKind::UnknownType,
+            HeapError::UnknownRoot(_) => ErrorKind::UnknownField,
             HeapError::Interrupted(why) => return why.into(),
         };
         Self::new(kind, error)

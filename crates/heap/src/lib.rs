@@ -3,10 +3,21 @@
 //! A runtime supplies facts through [`HeapScheme`] (collections) and [`HeapView`] (one still moment).
 //! Everything else here is written once, and names no runtime.
 
+mod census;
 mod error;
+mod locate;
+mod names;
 mod scheme;
+mod status;
+#[cfg(test)]
+mod toy;
 mod view;
+pub mod walk;
 
+pub use census::{Census, find, find_root, growth, histogram};
 pub use error::HeapError;
+pub use locate::{Located, Marks, locate};
+pub use names::suggest;
 pub use scheme::*;
+pub use status::{mapping_name, read_object, status_at};
 pub use view::*;

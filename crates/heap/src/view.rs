@@ -8,6 +8,7 @@ use tospace_protocol::{Address, Field, Root};
 use tospace_target::Memory;
 
 use crate::HeapError;
+use crate::walk::{Entry, Scanned, Window, scan_cells, scan_slots};
 
 /// A heap that is standing still. Workers share it.
 ///
@@ -25,7 +26,7 @@ pub trait HeapView: Send + Sync {
     /// is [`Role::Vacated`].
     fn extents(&self) -> Result<&[Extent], HeapError>;
 
-    /// One decoder for each worker, so that its caches need no lock.
+    /// One decoder for each worker, so that its caches need no lock. Even a question about one address makes one.
     fn decoder(&self) -> Box<dyn Decoder + '_>;
 
     /// The start of a cell at or shortly before `address`, in its extent, if the runtime's own tables know of one.
@@ -127,7 +128,11 @@ pub enum Role {
     Settled,
     /// The collection under way may move or free its objects. Forwarders lie here.
     Condemned,
-    /// The collection under way copied its objects here.
+    /// The collection under way copied its objects here, and nothing else is here.
+    ///
+    /// Each of them is counted at its forwarder, and this extent is left out, so a copy that is half made does no harm.
+    /// Those forwarders must therefore lie in condemned extents, with their type and size. Copies that lie among older
+    /// objects, or whose forwarders are gone, are `Settled`: they are counted, and their forwarders are not.
     Copies,
     /// From-space outside an analysis. It has no extents, and its memory is dead.
     Vacated,
@@ -147,6 +152,8 @@ pub enum Parse {
     Whole,
     /// A thread allocates at its end, so its last cell may not have a header yet, or its fields their first values.
     OpenEnded,
+    /// Its cells parse, but the collector is rewriting their pointers, for the reason given.
+    Rewriting(&'static str),
     /// It cannot be parsed at this moment, for the reason given.
     Unknown(&'static str),
 }
@@ -172,7 +179,8 @@ pub struct Cell {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CellKind {
     Object(TypeId),
-    /// The old copy of a moved object; [`Decoder::forwardee`] says where it went.
+    /// The old copy of a moved object; [`Decoder::forwardee`] says where it went. An object that forwards to itself,
+    /// or that is yet to be moved, is an `Object`.
     Forwarder(TypeId),
     /// Padding or a free block.
     Filler,
@@ -218,6 +226,16 @@ pub trait Decoder {
     fn allows_interior(&mut self, _object: &Object, _pointer: Address) -> bool {
         false
     }
+
+    /// The walker's inner loop, which is here so that it is compiled together with [`Decoder::cell`].
+    fn scan_cells(&mut self, window: &Window, from: Address, until: Address, into: &mut [Entry]) -> Scanned {
+        scan_cells(self, window, from, until, into)
+    }
+
+    /// The same for [`Decoder::slots`]: the slots of every object among `entries`, and where each entry's slots end.
+    fn scan_slots(&mut self, window: &Window, entries: &[Entry], slots: &mut Vec<Slots>, ends: &mut Vec<usize>) {
+        scan_slots(self, window, entries, slots, ends);
+    }
 }
 
 /// Names for the types that decoders have handed out.
@@ -226,6 +244,11 @@ pub trait Types: Send + Sync {
 
     /// The field or element, as `[3]`, that covers an offset from an object's address.
     fn field_at(&self, object: &Object, offset: u64) -> Option<String>;
+
+    /// Every type that the runtime has, instances or none, if it can list them. Asked only when a search finds nothing.
+    fn names(&self) -> Option<Vec<Arc<str>>> {
+        None
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -238,5 +261,17 @@ pub struct RootSet {
 /// A card table or a remembered set.
 pub trait Remembered: Sync {
     /// True if `slot` of `holder`, which points to `value`, must be on record and is not.
+    /// It is not asked about pointers that stay within one extent.
     fn lacks(&self, holder: &Object, slot: Address, value: Address) -> bool;
+}
+
+/// The item of a sorted, disjoint list whose range holds `address`.
+pub(crate) fn holding<T>(items: &[T], address: Address, range: impl Fn(&T) -> &Range<Address>) -> Option<&T> {
+    items.get(items.partition_point(|item| range(item).end <= address)).filter(|item| range(item).start <= address)
+}
+
+impl dyn HeapView + '_ {
+    pub fn space_at(&self, address: Address) -> Option<&Space> {
+        holding(self.spaces(), address, |space| &space.range)
+    }
 }

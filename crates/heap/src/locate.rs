@@ -1,0 +1,156 @@
+//! The cell around an address, found by walking from a known start.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+
+use parking_lot::RwLock;
+use tospace_protocol::Address;
+use tospace_target::Job;
+
+use crate::view::holding;
+use crate::walk::{Batch, Span, walk};
+use crate::{CellKind, Extent, HeapError, HeapView, Object, Role};
+
+/// One cell start is remembered for so many bytes.
+const CARD: u64 = 2048;
+/// Cards in one entry of the map.
+const SHEET: u64 = 256;
+const UNMARKED: u16 = u16::MAX;
+/// Walking this far costs about as much as starting afresh.
+const NEAR: u64 = 4 << 10;
+/// Walking this far costs about as much as asking the runtime's tables.
+const FAR: u64 = 32 << 10;
+
+/// What is at an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Located {
+    /// `role` is that of the object's extent.
+    Object { object: Object, role: Role },
+    /// The old copy of a moved object, and where the new one is.
+    Forwarder { object: Object, to: Option<Address> },
+    /// An object that the collector has found dead and not yet swept.
+    Garbage,
+    /// Filler, or the part of a space that holds no cell.
+    Free,
+    /// From-space outside an analysis.
+    Vacated,
+    /// In no space.
+    Outside,
+    /// Among cells that cannot be parsed, for the reason given.
+    Unknown(&'static str),
+}
+
+/// What is at each address, in one pass. To ask again in the same pause, keep [`Marks`].
+pub fn locate(view: &dyn HeapView, addresses: &[Address], job: &Job) -> Result<Vec<Located>, HeapError> {
+    Marks::default().locate(view, addresses, job)
+}
+
+/// Sparse cell starts that earlier walks of one view came by. They take 0.1% of the bytes walked.
+#[derive(Debug, Default)]
+pub struct Marks {
+    /// For each card, the offset of a cell that starts in it.
+    sheets: RwLock<BTreeMap<u64, Box<[u16; SHEET as usize]>>>,
+}
+
+/// What one stretch of a walk came by.
+#[derive(Default)]
+struct Seen {
+    /// By index into the sorted addresses.
+    answers: Vec<(usize, Located)>,
+    marks: Vec<Address>,
+}
+
+impl Marks {
+    /// What is at each address of the view that these marks belong to.
+    pub fn locate(&self, view: &dyn HeapView, addresses: &[Address], job: &Job) -> Result<Vec<Located>, HeapError> {
+        let mut sorted: Vec<(Address, usize)> = addresses.iter().copied().zip(0..).collect();
+        sorted.sort_unstable();
+        let extents = view.extents()?;
+        let mut answers = vec![Located::Outside; addresses.len()];
+        let mut spans: Vec<Span> = Vec::new();
+        sorted.retain(|&(address, index)| {
+            let extent = holding(extents, address, |extent| &extent.range);
+            match (extent, view.space_at(address)) {
+                (Some(extent), _) => self.plan(view, extent, address, &mut spans),
+                (None, Some(space)) if space.role == Role::Vacated => answers[index] = Located::Vacated,
+                (None, Some(_)) => answers[index] = Located::Free,
+                (None, None) => {}
+            }
+            extent.is_some()
+        });
+        let walked = walk(view, spans, (job, "finding objects"), Seen::default, |seen, batch| {
+            seen.note(batch, &sorted);
+            ControlFlow::Continue(())
+        })?;
+        for &(address, index) in &sorted {
+            let unparsed = holding(&walked.unparsed, address, |unparsed| &unparsed.range);
+            answers[index] = Located::Unknown(unparsed.map_or("the runtime's tables disagree", |it| it.cause.reason()));
+        }
+        for seen in walked.parts {
+            seen.answers.into_iter().for_each(|(place, located)| answers[sorted[place].1] = located);
+            self.keep(&seen.marks);
+        }
+        Ok(answers)
+    }
+
+    /// Makes the spans reach an address, which is not below those that they reach already.
+    fn plan<'a>(&self, view: &dyn HeapView, extent: &'a Extent, address: Address, spans: &mut Vec<Span<'a>>) {
+        let open = spans.last_mut().filter(|span| std::ptr::eq(span.extent, extent));
+        let floor = open.as_ref().map_or(extent.range.start, |span| span.until - 1);
+        let mut start = if address - floor > NEAR || open.is_none() { self.before(address, floor) } else { floor };
+        if address - start > FAR {
+            start = view.cell_before(address).filter(|cell| (start..=address).contains(cell)).unwrap_or(start);
+        }
+        match open {
+            Some(span) if start - floor <= NEAR => span.until = address + 1,
+            _ => spans.push(Span { extent, start, until: address + 1 }),
+        }
+    }
+
+    /// The last mark in `floor..=address`, or else `floor`.
+    fn before(&self, address: Address, floor: Address) -> Address {
+        let (sheets, last) = (self.sheets.read(), address.0 / CARD);
+        let cards = sheets.range(floor.0 / CARD / SHEET..=last / SHEET).rev().flat_map(|(&sheet, offsets)| {
+            let count = SHEET.min(last - sheet * SHEET + 1) as usize;
+            offsets[..count].iter().enumerate().rev().map(move |(card, &offset)| (sheet * SHEET + card as u64, offset))
+        });
+        let marks = cards.filter(|&(_, offset)| offset != UNMARKED);
+        let mut marks = marks.map(|(card, offset)| Address(card * CARD + u64::from(offset)));
+        marks.find(|&mark| mark <= address).map_or(floor, |mark| mark.max(floor))
+    }
+
+    fn keep(&self, marks: &[Address]) {
+        let mut sheets = self.sheets.write();
+        for run in marks.chunk_by(|one, next| one.0 / CARD / SHEET == next.0 / CARD / SHEET) {
+            let sheet = sheets.entry(run[0].0 / CARD / SHEET).or_insert_with(|| Box::new([UNMARKED; SHEET as usize]));
+            for mark in run {
+                let offset = &mut sheet[(mark.0 / CARD % SHEET) as usize];
+                *offset = (*offset).min((mark.0 % CARD) as u16);
+            }
+        }
+    }
+}
+
+impl Seen {
+    fn note(&mut self, batch: &mut Batch<'_>, sorted: &[(Address, usize)]) {
+        let entries = batch.entries;
+        let mut card = self.marks.last().map_or(u64::MAX, |mark| mark.0 / CARD);
+        for entry in entries {
+            if entry.start.0 / CARD != card {
+                card = entry.start.0 / CARD;
+                self.marks.push(entry.start);
+            }
+        }
+        let first = sorted.partition_point(|&(address, _)| address < entries[0].start);
+        for (place, &(address, _)) in sorted.iter().enumerate().skip(first) {
+            let Some(entry) = entries.get(entries.partition_point(|entry| entry.end() <= address)) else { break };
+            let located = match (entry.kind, entry.object(&batch.shape())) {
+                (CellKind::Forwarder(_), Some(object)) => Located::Forwarder { object, to: batch.forwardee(entry) },
+                (_, Some(object)) => Located::Object { object, role: batch.extent.role },
+                (CellKind::Garbage, None) => Located::Garbage,
+                (_, None) => Located::Free,
+            };
+            self.answers.push((place, located));
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! What is at an address, and what an object holds.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use tospace_protocol::{self as wire, Address, AddressStatus, MemoryStatus, ObjectStatus};
+use tospace_target::{Job, Mapping, Target};
+
+use crate::view::holding;
+use crate::{HeapError, HeapView, Located, Marks};
+
+/// Characters of an object's own text, and of the text of one that it points to.
+const TEXT: usize = 10_000;
+const SHORT_TEXT: usize = 80;
+
+/// The status of each address. An interior address answers for the object around it.
+pub fn status_at(
+    view: &dyn HeapView,
+    marks: &Marks,
+    target: &dyn Target,
+    addresses: &[Address],
+    job: &Job,
+) -> Result<Vec<AddressStatus>, HeapError> {
+    let located = marks.locate(view, addresses, job)?;
+    let mappings = if located.contains(&Located::Outside) { target.mappings().unwrap_or_default() } else { Vec::new() };
+    let (types, mut names) = (view.types(), FxHashMap::default());
+    let status = |(&address, located): (&Address, Located)| {
+        let (object, memory) = match located {
+            Located::Object { .. } => (ObjectStatus::Live, MemoryStatus::Live),
+            Located::Forwarder { .. } => (ObjectStatus::Forwarder, MemoryStatus::Live),
+            Located::Garbage | Located::Vacated => (ObjectStatus::Dead, MemoryStatus::Dead),
+            Located::Free => (ObjectStatus::Dead, MemoryStatus::Free),
+            Located::Outside => (ObjectStatus::Dead, MemoryStatus::None),
+            Located::Unknown(_) => (ObjectStatus::Unknown, MemoryStatus::Live),
+        };
+        let space = view.space_at(address).map(|space| space.name.clone());
+        let space = space.or_else(|| holding(&mappings, address, |mapping| &mapping.range).map(mapping_name));
+        // Any number can have the form of a forwarding word: it is one only if it leads into the heap.
+        let forwarding_word_to = view.forwarding_word(address.0).filter(|&to| view.space_at(to).is_some());
+        let mut status = AddressStatus { address, object, memory, space, forwarding_word_to, ..Default::default() };
+        if let Located::Object { object, .. } | Located::Forwarder { object, .. } = located {
+            let offset = (address - object.address) as i64;
+            status.origin = Some(object.address);
+            status.offset = Some(offset);
+            status.field = (offset > 0).then(|| types.field_at(&object, offset as u64)).flatten();
+            status.type_name = Some(names.entry(object.type_id).or_insert_with(|| types.name(object.type_id)).clone());
+            status.size = Some(object.size);
+        }
+        match located {
+            Located::Forwarder { to, .. } => status.forwarded_to = to,
+            Located::Unknown(why) => status.reason = Some(why.into()),
+            Located::Garbage | Located::Vacated | Located::Free => {
+                status.stale_forwarding_to = view.stale_forwarding(address).filter(|&to| view.space_at(to).is_some());
+            }
+            Located::Object { .. } | Located::Outside => {}
+        }
+        status
+    };
+    Ok(addresses.iter().zip(located).map(status).collect())
+}
+
+/// A mapping's file, or the kernel's name for it.
+pub fn mapping_name(mapping: &Mapping) -> Arc<str> {
+    let path = mapping.path.as_deref().map(|path| path.to_string_lossy());
+    path.as_deref().or(mapping.label.as_deref()).unwrap_or("[anonymous]").into()
+}
+
+/// `count` fields or elements, from index `start`, of the object around an address. A forwarder answers for its copy.
+pub fn read_object(
+    view: &dyn HeapView,
+    marks: &Marks,
+    address: Address,
+    start: u64,
+    count: u64,
+    job: &Job,
+) -> Result<wire::Object, HeapError> {
+    let object = match current(view, marks, &[address], job)?[0] {
+        Located::Object { object, .. } => object,
+        Located::Unknown(why) => {
+            return Err(HeapError::Unsupported(format!("what is at {address} cannot be known now: {why}")));
+        }
+        _ => return Err(HeapError::NoObject(address)),
+    };
+    let (mut fields, total) = view.fields(&object, start..start.saturating_add(count))?;
+    let pointers = fields.iter_mut().filter(|field| field.pointer);
+    let pointers = pointers.filter_map(|field| Some((field.value.as_str()?.parse::<Address>().ok()?, field)));
+    let (values, pointers): (Vec<_>, Vec<_>) = pointers.unzip();
+    let types = view.types();
+    for (field, located) in pointers.into_iter().zip(current(view, marks, &values, job)?) {
+        job.check()?;
+        if let Located::Object { object, .. } = located {
+            field.type_name = Some(types.name(object.type_id));
+            // A neighbour that cannot be read does not spoil this object.
+            field.text = view.text(&object, SHORT_TEXT).ok().flatten();
+        }
+    }
+    let (type_name, text) = (types.name(object.type_id), view.text(&object, TEXT).ok().flatten());
+    Ok(wire::Object { address: object.address, type_name, size: object.size, text, total, fields })
+}
+
+/// What is at each address, with each forwarder replaced by its copy.
+fn current(view: &dyn HeapView, marks: &Marks, addresses: &[Address], job: &Job) -> Result<Vec<Located>, HeapError> {
+    let mut located = marks.locate(view, addresses, job)?;
+    for located in &mut located {
+        if let Located::Forwarder { object, to: Some(address) } = *located {
+            *located = Located::Object { object: crate::Object { address, ..object }, role: crate::Role::Copies };
+        }
+    }
+    Ok(located)
+}

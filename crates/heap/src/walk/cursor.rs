@@ -1,0 +1,168 @@
+//! One worker's way through a run of cells, and past the bytes that are none.
+
+use std::ops::ControlFlow;
+
+use tospace_protocol::Address;
+use tospace_target::{Interrupted, ReadError};
+
+use super::batch::Scratch;
+use super::{Batch, Cause, Entry, Progress, Span, Unparsed, WINDOW, Window};
+use crate::{BadCell, CellKind, Decoder, Extent, HeapView, Parse};
+
+const PAGE: u64 = 4096;
+/// Entries in a batch: few enough to stay in the first-level cache.
+const BATCH: u64 = 512;
+/// So many cells in a row are taken for real ones.
+const CONVINCING: usize = 8;
+/// A guess starts this far before the place it is for, as a false run of cells soon falls in with the true one.
+const RUN_UP: u64 = 4096;
+/// How far a guess looks for a run of cells.
+const SEARCH: u64 = 32 << 10;
+
+pub(super) struct Cursor<'a> {
+    view: &'a dyn HeapView,
+    progress: &'a Progress<'a>,
+    decoder: Box<dyn Decoder + 'a>,
+    window: Window,
+    /// For looking ahead without losing the window.
+    probe: Window,
+    scratch: Scratch,
+    entries: Vec<Entry>,
+}
+
+impl<'a> Cursor<'a> {
+    pub(super) fn new(view: &'a dyn HeapView, progress: &'a Progress<'a>) -> Self {
+        let shape = view.shape();
+        let (window, probe, scratch) = (Window::new(shape), Window::new(shape), Scratch::new(shape));
+        Self { view, progress, decoder: view.decoder(), window, probe, scratch, entries: Vec::new() }
+    }
+
+    /// Visits the cells that start in a span, and gives the start of the first one past it.
+    pub(super) fn walk(
+        &mut self,
+        span: Span<'_>,
+        unparsed: &mut Vec<Unparsed>,
+        mut visit: impl FnMut(&mut Batch<'_>) -> ControlFlow<()>,
+    ) -> Result<ControlFlow<(), Address>, Interrupted> {
+        let Span { extent, start: mut next, until } = span;
+        if let Parse::Unknown(why) = extent.parse {
+            unparsed.push(Unparsed { range: extent.range.clone(), cause: Cause::Unknown(why) });
+            return Ok(ControlFlow::Continue(extent.range.end));
+        }
+        let (memory, end, head) = (self.view.memory(), extent.range.end, self.window.shape.head_bytes as u64);
+        let wanted = (until.0.saturating_sub(next.0) / 32 + 1).min(BATCH) as usize;
+        let blank = Entry { start: Address::NULL, size: 0, kind: CellKind::Filler };
+        self.entries.resize(wanted.max(self.entries.len()), blank);
+        let mut reach = WINDOW;
+        while next < until {
+            if !self.window.has_head(next, end) {
+                let length = reach.min(until - next);
+                self.progress.advance(length)?;
+                reach = WINDOW.min(reach * 4);
+                // What could be read is parsed first; the failure comes up again at the first cell that it touches.
+                let _ = self.window.fill(memory, next, length + head, end);
+            }
+            let cause = if self.window.has_head(next, end) {
+                let scanned = self.decoder.scan_cells(&self.window, next, until, &mut self.entries);
+                let entries = &self.entries[..scanned.count];
+                next = scanned.next;
+                if let Some(last) = entries.last() {
+                    // Where cells are large, most of a full window would go unread.
+                    reach = if last.size >= WINDOW / 8 { PAGE } else { reach };
+                    let (decoder, window, scratch) = (&mut *self.decoder, &self.window, &mut self.scratch);
+                    if visit(&mut Batch { extent, entries, memory, decoder, window, scratch }).is_break() {
+                        return Ok(ControlFlow::Break(()));
+                    }
+                }
+                scanned.bad.map(Cause::Bad)
+            } else {
+                Some(Cause::Unreadable)
+            };
+            if let Some(cause) = cause {
+                let skipped = self.skip(extent, next, cause)?;
+                next = skipped.range.end;
+                unparsed.push(skipped);
+            }
+        }
+        Ok(ControlFlow::Continue(next))
+    }
+
+    /// The bytes to leave out at a place that holds no cell. It depends on the heap alone, not on how a walk was split.
+    #[cold]
+    fn skip(&mut self, extent: &Extent, start: Address, cause: Cause) -> Result<Unparsed, Interrupted> {
+        let end = extent.range.end;
+        let from = start + self.window.shape.alignment;
+        if extent.parse == Parse::OpenEnded && cause != Cause::Unreadable {
+            // What follows is either the new object's stale contents, or objects beyond damage. Nothing tells which.
+            let cause = match self.search(extent, from, end, false)? {
+                Some(_) => Cause::Unknown("a thread is allocating here, and a header is missing"),
+                None => Cause::Unborn,
+            };
+            return Ok(Unparsed { range: start..end, cause });
+        }
+        Ok(Unparsed { range: start..self.search(extent, from, end, true)?.unwrap_or(end), cause })
+    }
+
+    /// A likely start for the first cell at or past `place`.
+    pub(super) fn guess(&mut self, extent: &Extent, place: Address) -> Result<Option<Address>, Interrupted> {
+        let from = place - RUN_UP.min(place - extent.range.start);
+        let known = self.view.cell_before(place).filter(|cell| (extent.range.start..=place).contains(cell));
+        let mut next = match known {
+            Some(known) => Some(known),
+            None => self.search(extent, from, extent.range.end.min(from + SEARCH), true)?,
+        };
+        while let Some(start) = next.filter(|&start| start < place) {
+            next = self.after(extent, start, false).ok().and_then(Result::ok);
+        }
+        Ok(next)
+    }
+
+    /// The first place in `from..until` where a convincing run of cells starts, or, if `short_tail`, any run that ends
+    /// with the extent.
+    fn search(
+        &mut self,
+        extent: &Extent,
+        from: Address,
+        until: Address,
+        short_tail: bool,
+    ) -> Result<Option<Address>, Interrupted> {
+        let mut start = from;
+        while start < until {
+            self.progress.job.check()?;
+            let mut next = match self.after(extent, start, false) {
+                Ok(next) => next.ok(),
+                Err(error) => {
+                    start += (error.address - start).min(PAGE);
+                    start += PAGE - start.0 % PAGE;
+                    continue;
+                }
+            };
+            let mut cells = 1;
+            while let Some(cell) = next.filter(|&cell| cells < CONVINCING && cell < extent.range.end) {
+                next = self.after(extent, cell, true).ok().and_then(Result::ok);
+                cells += 1;
+            }
+            if next.is_some() && (cells == CONVINCING || short_tail) {
+                return Ok(Some(start));
+            }
+            start += self.window.shape.alignment;
+        }
+        Ok(None)
+    }
+
+    /// The end of the cell at `start`. Looking `ahead` leaves the window where it is.
+    fn after(&mut self, extent: &Extent, start: Address, ahead: bool) -> Result<Result<Address, BadCell>, ReadError> {
+        let end = extent.range.end;
+        let window = if ahead && !self.window.has_head(start, end) { &mut self.probe } else { &mut self.window };
+        if !window.has_head(start, end) {
+            let length = if ahead { PAGE / 8 } else { 4 * PAGE } + window.shape.head_bytes as u64;
+            let outcome = window.fill(self.view.memory(), start, length, end);
+            if !window.has_head(start, end) {
+                outcome?;
+            }
+        }
+        let mut entry = [Entry { start, size: 0, kind: CellKind::Filler }];
+        let scanned = self.decoder.scan_cells(window, start, start + 1, &mut entry);
+        Ok(scanned.bad.map_or(Ok(scanned.next), Err))
+    }
+}

@@ -10,3 +10,7 @@ pub const HANDLES: usize = 4_000_000;
 pub const FIELDS: u64 = 100_000;
 /// Addresses kept in one object's history.
 pub const HISTORY: usize = 16;
+/// Findings in one `heap.verify`.
+pub const FINDINGS: usize = 1000;
+/// Words listed in one `heap.holders`.
+pub const HOLDERS: usize = 100_000;

@@ -8,9 +8,11 @@ mod error;
 mod locate;
 mod names;
 mod scheme;
+mod starts;
 mod status;
 #[cfg(test)]
 mod toy;
+mod verify;
 mod view;
 pub mod walk;
 
@@ -20,4 +22,5 @@ pub use locate::{Located, Marks, locate};
 pub use names::suggest;
 pub use scheme::*;
 pub use status::{mapping_name, read_object, status_at};
+pub use verify::verify;
 pub use view::*;

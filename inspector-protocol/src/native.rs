@@ -11,6 +11,14 @@ words! {
         Exact,
         Off,
     }
+
+    pub enum ProfileFormat {
+        /// A gzipped `profile.proto`.
+        #[default]
+        Pprof,
+        /// One line for each stack, outermost frame first, and then its bytes.
+        Folded,
+    }
 }
 
 params! {
@@ -22,6 +30,9 @@ params! {
     pub struct TrackParams {
         #[serde(default)]
         pub mode: TrackMode,
+        /// Goes ahead in a process whose seccomp filter cannot be shown to allow the recorder's system calls.
+        #[serde(default)]
+        pub trust_seccomp: bool,
     }
 
     /// Give `name`, to keep the baseline in the session, or `path`.
@@ -37,6 +48,12 @@ params! {
         pub path: Option<PathBuf>,
     }
 
+    pub struct ExportParams {
+        pub path: PathBuf,
+        #[serde(default)]
+        pub format: ProfileFormat,
+    }
+
     pub struct NameParams {
         pub name: String,
     }
@@ -49,10 +66,14 @@ results! {
         pub rss: Option<i64>,
         #[serialize_always]
         pub unaccounted: Option<i64>,
+        /// Bytes in swap, which `rss` leaves out.
+        pub swapped: Option<i64>,
         pub threads: i64,
         #[serialize_always]
         pub classes: Option<i64>,
         pub malloc: MallocTotals,
+        /// What the recorder has seen, while it runs.
+        pub tracked: Option<Tracked>,
         pub lost_records: i64,
         pub categories: Vec<Category>,
         pub map: Option<Vec<Region>>,
@@ -64,11 +85,38 @@ results! {
 
     pub struct MallocTotals {
         pub allocator: String,
-        /// Null under an allocator that cannot be walked.
+        /// Blocks with their headers. Null under an allocator that cannot be walked.
         #[serialize_always]
         pub in_use: Option<i64>,
+        /// Free but resident. In a core, all that is free.
         #[serialize_always]
         pub free: Option<i64>,
+        /// All that is free and not yet given back, resident or not.
+        pub free_committed: Option<i64>,
+        pub blocks: Option<i64>,
+        /// The part of `inUse` that has mappings of its own.
+        pub mapped: Option<i64>,
+        pub arenas: Option<i64>,
+        /// Blocks in use, smallest first.
+        pub sizes: Option<Vec<SizeClass>>,
+    }
+
+    /// Blocks whose size, with its header, is from `min` to `max`.
+    #[derive(Copy)]
+    pub struct SizeClass {
+        pub min: u64,
+        pub max: u64,
+        pub bytes: i64,
+        pub count: i64,
+    }
+
+    /// Live blocks that were allocated since tracking began, at the sizes asked for.
+    pub struct Tracked {
+        /// `sampled` if any figure is an estimate.
+        pub mode: TrackMode,
+        pub bytes: i64,
+        pub count: i64,
+        pub peak_bytes: i64,
     }
 
     pub struct Category {
@@ -98,6 +146,7 @@ results! {
     }
 
     pub struct Site {
+        pub category: String,
         pub bytes: i64,
         pub count: i64,
         /// Innermost first.
@@ -105,6 +154,7 @@ results! {
     }
 
     pub struct RegionSite {
+        pub category: String,
         pub reserved: i64,
         pub committed: i64,
         pub frames: Vec<Frame>,
@@ -121,7 +171,19 @@ results! {
         pub rss: Option<i64>,
     }
 
+    pub struct Exported {
+        pub path: PathBuf,
+        pub sites: u64,
+    }
+
     pub struct Baselines {
         pub baselines: Vec<BaselineInfo>,
+    }
+}
+
+impl std::ops::AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.bytes = self.bytes.saturating_add(other.bytes);
+        self.count = self.count.saturating_add(other.count);
     }
 }

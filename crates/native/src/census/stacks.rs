@@ -1,0 +1,81 @@
+//! Finding the stacks of a running process, through the C library's thread control blocks.
+
+use rustc_hash::FxHashSet;
+use tospace_symbols::Modules;
+use tospace_target::{Address, Mapping, Memory};
+
+use crate::facts::{Label, category};
+use crate::{PAGE, Span, length, overlap};
+
+/// The auxiliary vector's keys for the loader's base, and for some bytes on the main thread's stack.
+const AT_BASE: u64 = 7;
+pub(crate) const AT_RANDOM: u64 = 25;
+/// The offsets in glibc's `struct pthread` of its place in a list, and of the thread's id.
+const LIST: u64 = 0x2c0;
+const THREAD_ID: u64 = 0x2d0;
+/// The words of a control block that are searched for the bounds of its stack.
+const SEARCHED: usize = 256;
+const MOST_THREADS: usize = 1 << 17;
+
+/// The words in the writable data of the loader and the thread library, which hold the heads of the lists of stacks.
+pub(super) fn loader_words(modules: &Modules, mappings: &[Mapping]) -> Vec<Address> {
+    let target = modules.target();
+    let loader = target.auxv(AT_BASE).and_then(|base| modules.at(Address(base)));
+    let mut words = Vec::new();
+    for module in loader.into_iter().chain(modules.named("libpthread")) {
+        for data in mappings.iter().filter(|it| it.writable).map(|it| overlap(&it.range, &module.range())) {
+            let found = target.words(data.start, (length(&data).min(1 << 20) / 8) as usize);
+            words.extend(found.unwrap_or_default().into_iter().map(Address).filter(|word| word.0 >= PAGE));
+        }
+    }
+    words
+}
+
+/// Every stack with its guard, those that wait for reuse too.
+pub(super) fn stacks(modules: &Modules, mappings: &[Mapping], loader_words: &[Address]) -> Vec<Label> {
+    let target = modules.target();
+    let holding = |address: Address| {
+        let mapping = mappings[..mappings.partition_point(|it| it.range.start <= address)].last()?;
+        Some(mapping).filter(|it| it.range.contains(&address) && it.writable && it.path.is_none())
+    };
+    let main = target.auxv(AT_RANDOM).and_then(|address| holding(Address(address)));
+    let mut labels: Vec<_> =
+        main.iter().map(|it| Label::new(it.range.clone(), category::THREAD_STACKS, "main")).collect();
+
+    let mut waiting: Vec<_> = loader_words.iter().map(|&link| link - LIST).collect();
+    // Without such lists, a control block is still at the top of a mapping that has a guard below it.
+    let guarded = mappings.windows(2).filter(|it| !it[0].readable && it[0].range.end == it[1].range.start);
+    for mapping in guarded.map(|it| &it[1]).filter(|it| it.writable && it.path.is_none() && loader_words.is_empty()) {
+        let page = mapping.range.end - PAGE;
+        let words = target.words(page, (PAGE / 8) as usize).unwrap_or_default();
+        waiting.extend((page.0..).step_by(8).zip(words).filter(|(at, word)| at == word).map(|(at, _)| Address(at)));
+    }
+    let mut seen = FxHashSet::default();
+    while let Some(block) = waiting.pop().filter(|_| labels.len() < MOST_THREADS) {
+        let Some(mapping) = holding(block).filter(|_| seen.insert(block)) else { continue };
+        let Some(words) = control_block(&**target, block, mapping) else { continue };
+        let links = words.iter().skip((LIST / 8) as usize).take(2);
+        waiting.extend(links.map(|&link| Address(link) - LIST));
+        let name = match words.get((THREAD_ID / 8) as usize).map(|&word| word as i32) {
+            Some(id) if id > 0 => format!("thread {id}"),
+            _ => "kept for reuse".into(),
+        };
+        labels.extend(bounds(block, &words).map(|span| Label::new(span, category::THREAD_STACKS, name)));
+    }
+    labels
+}
+
+/// On x86-64 a control block starts with its own address.
+fn control_block(memory: &dyn Memory, block: Address, mapping: &Mapping) -> Option<Vec<u64>> {
+    let words = memory.words(block, SEARCHED.min(((mapping.range.end - block) / 8) as usize)).ok()?;
+    (words.first() == Some(&block.0)).then_some(words)
+}
+
+/// The start and the size of the stack are two words in a row, and the control block is at its top.
+fn bounds(block: Address, words: &[u64]) -> Option<Span> {
+    words.windows(2).find_map(|pair| {
+        let span = Address(pair[0])..Address(pair[0].checked_add(pair[1])?);
+        let aligned = pair[0] != 0 && (pair[0] | pair[1]) % 64 == 0;
+        (aligned && span.contains(&block) && span.end - block < 16 * PAGE && pair[1] >= 4 * PAGE).then_some(span)
+    })
+}

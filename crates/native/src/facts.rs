@@ -1,0 +1,69 @@
+//! What a runtime says about its native memory.
+
+use std::ops::Range;
+
+use tospace_protocol::{Address, Frame, Tally};
+
+/// The names of the categories that are not particular to one runtime.
+pub mod category {
+    pub const MANAGED_HEAP: &str = "managed heap";
+    pub const CLASSES: &str = "classes";
+    pub const THREAD_STACKS: &str = "thread stacks";
+    pub const CODE: &str = "code";
+    pub const GC: &str = "GC";
+    pub const FILES: &str = "files";
+    pub const STATIC_DATA: &str = "static data";
+    pub const SHARED_MEMORY: &str = "shared memory";
+    pub const LOADER: &str = "loader";
+    pub const MALLOC_IN_USE: &str = "malloc in use";
+    pub const MALLOC_FREE: &str = "malloc free";
+    pub const POOLED_CHUNKS: &str = "pooled free chunks";
+    pub const TRACKING: &str = "tracking";
+}
+
+/// A runtime's knowledge of its own native memory.
+pub trait NativeFacts: Send + Sync {
+    /// Reads the runtime's tables. The target may be running, so bound every list, and leave out what cannot be read.
+    fn facts(&self) -> Facts;
+
+    /// The category of a tracked block that has no tag, from its stack, innermost frame first.
+    fn categorize(&self, _frames: &[Frame]) -> Option<&'static str> {
+        None
+    }
+}
+
+/// One reading of a runtime's tables.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Facts {
+    /// Where two overlap, the earlier wins. They may lie inside malloc blocks, and need no alignment.
+    pub labels: Vec<Label>,
+    /// Like `labels`, but they apply only to memory that nothing else names.
+    pub fallbacks: Vec<Label>,
+    pub classes: Option<u64>,
+    pub counters: Vec<Counter>,
+    /// What a reader must know about these figures.
+    pub notes: Vec<String>,
+}
+
+/// A range of addresses, reserved or in use, and what it is for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Label {
+    pub range: Range<Address>,
+    pub category: String,
+    /// Shown in the region map.
+    pub name: Option<String>,
+}
+
+impl Label {
+    pub fn new(range: Range<Address>, category: &str, name: impl Into<String>) -> Self {
+        Self { range, category: category.into(), name: Some(name.into()) }
+    }
+}
+
+/// What the runtime itself has counted of one category's use of malloc.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Counter {
+    pub category: String,
+    pub malloc: Option<Tally>,
+    pub arena: Option<Tally>,
+}

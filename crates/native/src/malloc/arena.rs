@@ -1,0 +1,135 @@
+//! Finding glibc's arenas and their heaps by their shape, since release builds name none of them.
+
+use tospace_target::{Address, Memory};
+
+use super::walk::{FLAGS, Heap};
+use crate::{PAGE, Span, length};
+
+/// `malloc_state` holds this many pairs of list heads. The last is never used.
+const BINS: usize = 127;
+/// Offsets from `bins`, which are the same in every version.
+const TOP: i64 = -16;
+const NEXT: u64 = BINS as u64 * 16 + 16;
+/// The offset of `bins` since `have_fastchunks` was added, which is its greatest.
+const LONGEST_HEAD: u64 = 112;
+const FASTBINS: u64 = 10;
+const NONCONTIGUOUS: u32 = 2;
+/// A secondary heap is aligned to its greatest size: the usual one, or four huge pages.
+const HEAP_SIZES: [u64; 3] = [64 << 20, 8 << 20, 4 << 30];
+const MOST_ARENAS: usize = 1 << 14;
+const MOST_HEAPS: usize = 1 << 16;
+
+/// All that malloc has taken from the kernel, but for mapped chunks.
+#[derive(Debug, Default)]
+pub(super) struct Arenas {
+    pub count: usize,
+    /// In address order.
+    pub heaps: Vec<Heap>,
+    /// The first chunk and the chunk size of each fastbin that has one.
+    pub fastbins: Vec<(Address, u64)>,
+    /// Malloc's own count of the bytes in mapped chunks.
+    pub mapped_bytes: Option<u64>,
+    /// False if some heap could not be found.
+    pub complete: bool,
+}
+
+/// What differs between versions of `malloc_state`.
+#[derive(Clone, Copy)]
+struct Layout {
+    bins: u64,
+    system_mem: u64,
+}
+
+impl Arenas {
+    /// Searches the writable data of the C library. There is no arena before the first call of malloc.
+    pub fn find(memory: &dyn Memory, data: &Span) -> Option<Self> {
+        let words = memory.words(data.start, (length(data) / 8) as usize).ok()?;
+        let mut candidates = (0..words.len()).filter(|&index| is_bins(&words[index..], data.start + index as u64 * 8));
+        let (layout, ring) = candidates.find_map(|index| ring(memory, data.start + index as u64 * 8))?;
+        let mut this = Self { count: ring.len(), complete: true, ..Self::default() };
+        let (&main, others) = ring.split_last()?;
+        let sbrk_base = this.add_main(memory, layout, main);
+        this.complete &= sbrk_base.is_some();
+        for &arena in others {
+            this.complete &= this.add_secondary(memory, layout, arena).is_some();
+        }
+        for &arena in ring.iter().filter(|_| layout.bins > FASTBINS * 8) {
+            let heads = memory.words((arena + layout.bins).offset(TOP) - FASTBINS * 8, FASTBINS as usize);
+            let heads = heads.unwrap_or_default().into_iter().map(Address).zip((32..).step_by(16));
+            this.fastbins.extend(heads.filter(|(head, _)| !head.is_null()));
+        }
+        this.heaps.sort_by_key(|heap| heap.chunks.start);
+        // In `malloc_par`, `sbrk_base` follows the bytes in mapped chunks and their peak.
+        this.mapped_bytes = words.windows(3).find_map(|it| {
+            let fits = it[0] <= it[1] && (it[0] | it[1]) % PAGE == 0 && Some(Address(it[2])) == sbrk_base;
+            fits.then_some(it[0])
+        });
+        Some(this)
+    }
+
+    /// Gives the heap's first byte.
+    fn add_main(&mut self, memory: &dyn Memory, layout: Layout, arena: Address) -> Option<Address> {
+        let extent = || {
+            let state = memory.words(arena, (layout.system_mem / 8) as usize + 1).ok()?;
+            let top = Address(state[(layout.bins / 8) as usize - 2]);
+            if (state[0] >> 32) as u32 & NONCONTIGUOUS != 0 {
+                return None;
+            }
+            let end = top.checked_add(memory.u64(top + 8).ok()? & !FLAGS)?;
+            Some(Address(end.0.checked_sub(*state.last()?)?)..end)
+        };
+        // The top of a running process moves between the two reads, so wait for two answers that agree.
+        let answers: Vec<_> = (0..8).filter_map(|_| extent().filter(|span| span.end.0 % PAGE == 0)).collect();
+        let span = answers.iter().find(|it| answers.iter().filter(|other| other.start == it.start).count() > 1)?;
+        let chunks = Address(span.start.0.checked_next_multiple_of(16)?)..span.end;
+        self.heaps.push(Heap { reserved: span.clone(), chunks, secondary: false });
+        Some(span.start)
+    }
+
+    fn add_secondary(&mut self, memory: &dyn Memory, layout: Layout, arena: Address) -> Option<()> {
+        let top = memory.u64((arena + layout.bins).offset(TOP)).ok()?;
+        let owned = |size: &u64| memory.pointer(Address(top & !(size - 1))) == Ok(arena);
+        let reservation = HEAP_SIZES.into_iter().find(owned)?;
+        // The arena itself follows the header of its first heap.
+        let header = arena.0 % reservation;
+        let mut start = Address(top & !(reservation - 1));
+        while !start.is_null() {
+            let &[owner, previous, size] = &memory.words(start, 3).ok()?[..] else { return None };
+            let is_new = || self.heaps.len() < MOST_HEAPS && self.heaps.iter().all(|it| it.reserved.start != start);
+            if owner != arena.0 || size > reservation || !start.0.is_multiple_of(reservation) || !is_new() {
+                return None;
+            }
+            let first = if previous == 0 { header + layout.system_mem + 16 } else { header };
+            let chunks = start + first.next_multiple_of(16)..start + size;
+            self.heaps.push(Heap { reserved: start..start.checked_add(reservation)?, chunks, secondary: true });
+            start = Address(previous);
+        }
+        Some(())
+    }
+}
+
+/// An empty bin points to itself, taken for the links of a chunk. Any other holds two chunks.
+fn is_bins(words: &[u64], at: Address) -> bool {
+    let is_empty = |bin: usize| words.get(bin * 2..bin * 2 + 2) == Some(&[(at + bin as u64 * 16 - 16).0; 2]);
+    let is_linked = |bin: usize| words[bin * 2] != 0 && words[bin * 2 + 1] != 0;
+    is_empty(BINS - 1) && !is_empty(BINS) && (0..BINS).all(is_linked)
+}
+
+/// Follows `next` from the main arena's bins, and gives every arena with the main one last. Where the ring closes
+/// shows how much of the structure precedes `bins`.
+fn ring(memory: &dyn Memory, main_bins: Address) -> Option<(Layout, Vec<Address>)> {
+    // `attached_threads` came in before `system_mem`, and is never as large as a heap.
+    let after_links = NEXT + 16;
+    let system_mem = after_links + if memory.u64(main_bins + after_links).ok()? < 1 << 16 { 8 } else { 0 };
+    [LONGEST_HEAD, LONGEST_HEAD - 8, 24].into_iter().find_map(|bins| {
+        let main = main_bins - bins;
+        let mut arenas = vec![memory.pointer(main_bins + NEXT).ok()?];
+        while let Some(&last) = arenas.last().filter(|&&last| last != main) {
+            if arenas.len() > MOST_ARENAS || last.0 % PAGE > 64 {
+                return None;
+            }
+            arenas.push(memory.pointer(last + bins + NEXT).ok()?);
+        }
+        Some((Layout { bins, system_mem: bins + system_mem }, arenas))
+    })
+}

@@ -5,6 +5,7 @@
 
 mod census;
 mod error;
+mod holders;
 mod locate;
 mod names;
 mod scheme;
@@ -18,6 +19,7 @@ pub mod walk;
 
 pub use census::{Census, find, find_root, growth, histogram};
 pub use error::HeapError;
+pub use holders::{Needle, holders};
 pub use locate::{Located, Marks, locate};
 pub use names::suggest;
 pub use scheme::*;

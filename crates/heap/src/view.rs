@@ -274,4 +274,13 @@ impl dyn HeapView + '_ {
     pub fn space_at(&self, address: Address) -> Option<&Space> {
         holding(self.spaces(), address, |space| &space.range)
     }
+
+    /// What a decoder is to be shown of one cell. It costs a read.
+    pub(crate) fn head(&self, start: Address) -> Option<Vec<u8>> {
+        let room = holding(self.extents().ok()?, start, |extent| &extent.range)?.range.end - start;
+        let mut head = vec![0; self.shape().head_bytes];
+        let length = head.len().min(room as usize);
+        self.memory().read(start, &mut head[..length]).ok()?;
+        Some(head)
+    }
 }

@@ -143,10 +143,7 @@ impl<'a> Judge<'a> {
     /// The last object whose cell starts at or before an address.
     fn object_before(&self, address: Address) -> Option<Object> {
         let start = self.starts.at_or_before(address)?;
-        let room = holding(self.extents, start, |extent| &extent.range)?.range.end - start;
-        let mut head = vec![0; self.shape.head_bytes];
-        self.view.memory().read(start, &mut head[..self.shape.head_bytes.min(room as usize)]).ok()?;
-        let cell = self.view.decoder().cell(start, &head).ok()?;
+        let cell = self.view.decoder().cell(start, &self.view.head(start)?).ok()?;
         Entry { start, size: cell.size, kind: cell.kind }.object(&self.shape)
     }
 

@@ -4,7 +4,7 @@
 pub const FRAME_BYTES: usize = 64 << 20;
 /// Bytes in one `memory.read`.
 pub const READ_BYTES: u64 = 16 << 20;
-/// Handles that one client holds.
+/// Handles in one session.
 pub const HANDLES: usize = 4_000_000;
 /// Fields or elements in one `object.read`.
 pub const FIELDS: u64 = 100_000;

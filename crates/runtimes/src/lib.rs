@@ -1,1 +1,32 @@
 //! What tospace knows of HotSpot, OCaml and described VMs.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use tospace_heap::{HeapError, HeapScheme, Identity};
+use tospace_protocol::Error;
+use tospace_symbols::{ManagedFrames, Modules};
+
+/// A runtime that was recognised in a target.
+pub trait Runtime: Send + Sync {
+    fn identity(&self) -> Identity;
+
+    /// A new scheme for its heap, or why heap questions are refused.
+    fn scheme(&self) -> Result<Box<dyn HeapScheme>, HeapError>;
+
+    /// Names and steps over the frames of its generated code.
+    fn frames(&self) -> Option<Arc<dyn ManagedFrames>> {
+        None
+    }
+}
+
+type Detector = fn(&Arc<Modules>) -> Result<Option<Arc<dyn Runtime>>, HeapError>;
+
+/// The runtimes that are recognised with no description.
+const DETECTORS: &[Detector] = &[];
+
+/// The runtime in a target, if there is one that tospace knows or that `description` describes.
+pub fn detect(modules: &Arc<Modules>, description: Option<&Path>) -> Result<Option<Arc<dyn Runtime>>, Error> {
+    let _ = description;
+    Ok(DETECTORS.iter().find_map(|detect| detect(modules).transpose()).transpose()?)
+}

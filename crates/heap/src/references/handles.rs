@@ -1,0 +1,131 @@
+//! Handles: the strong holders of references, each with its owner.
+
+use std::fmt::Write;
+use std::rc::Rc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use slotmap::{Key, KeyData, SlotMap};
+use tospace_protocol::Handle;
+
+use super::reference::Reference;
+
+slotmap::new_key_type! {
+    /// A handle, before it is spelled for a client.
+    pub struct HandleKey;
+}
+
+/// A client or a watchpoint. One object has one handle for each owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Owner(u32);
+
+impl Owner {
+    /// An owner unlike any other.
+    pub fn fresh() -> Self {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+/// Spells the keys of one table as `h7`, `h7.1` once the slot is reused, and `h7.1.2` in a later table, so that a
+/// handle to an earlier target is never taken for one to this target.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Spelling {
+    pub table: u32,
+}
+
+impl Spelling {
+    pub fn spell(self, key: HandleKey) -> Handle {
+        let bits = key.data().as_ffi();
+        let (index, reuses) = (bits as u32, bits >> 33);
+        let mut text = format!("h{index}");
+        let _ = match (reuses, self.table) {
+            (0, 0) => Ok(()),
+            (_, 0) => write!(text, ".{reuses}"),
+            (_, table) => write!(text, ".{reuses}.{table}"),
+        };
+        Handle(text)
+    }
+
+    pub fn parse(self, handle: &Handle) -> Option<HandleKey> {
+        let mut parts = handle.0.strip_prefix('h')?.split('.');
+        let mut number = || parts.next().map_or(Some(0), |part| part.parse::<u32>().ok());
+        let (index, reuses, table) = (number()?, number()?, number()?);
+        let key = KeyData::from_ffi(u64::from(reuses) << 33 | u64::from(index));
+        (table == self.table && parts.next().is_none()).then(|| key.into())
+    }
+}
+
+struct Slot {
+    reference: Rc<Reference>,
+    owner: Owner,
+    /// Orders two handles by age, modulo 2^32.
+    serial: u32,
+    /// The next handle of the same reference.
+    next: Option<HandleKey>,
+}
+
+#[derive(Default)]
+pub(super) struct HandleTable {
+    slots: SlotMap<HandleKey, Slot>,
+    serial: u32,
+}
+
+impl HandleTable {
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub fn reserve(&mut self, count: usize) {
+        self.slots.reserve(count);
+    }
+
+    pub fn get(&self, owner: Owner, key: HandleKey) -> Option<&Rc<Reference>> {
+        self.slots.get(key).filter(|slot| slot.owner == owner).map(|slot| &slot.reference)
+    }
+
+    pub fn of(&self, reference: &Reference) -> impl Iterator<Item = (Owner, HandleKey)> {
+        std::iter::successors(reference.handles.get(), |&key| self.slots[key].next)
+            .map(|key| (self.slots[key].owner, key))
+    }
+
+    pub fn owned_by(&self, owner: Owner) -> impl Iterator<Item = (HandleKey, &Rc<Reference>)> {
+        self.slots.iter().filter(move |(_, slot)| slot.owner == owner).map(|(key, slot)| (key, &slot.reference))
+    }
+
+    /// The owner's oldest handle of a reference. It has several only after a merge.
+    pub fn oldest(&self, owner: Owner, reference: &Reference) -> Option<HandleKey> {
+        let age = |key: &HandleKey| self.serial.wrapping_sub(self.slots[*key].serial);
+        self.of(reference).filter(|&(holder, _)| holder == owner).map(|(_, key)| key).max_by_key(age)
+    }
+
+    pub fn hold(&mut self, owner: Owner, reference: Rc<Reference>) -> HandleKey {
+        if let Some(key) = self.oldest(owner, &reference) {
+            return key;
+        }
+        self.serial = self.serial.wrapping_add(1);
+        self.slots.insert_with_key(|key| {
+            let next = reference.handles.replace(Some(key));
+            Slot { reference, owner, serial: self.serial, next }
+        })
+    }
+
+    pub fn release(&mut self, key: HandleKey) {
+        let Some(slot) = self.slots.get(key) else { return };
+        let before = self.of(&slot.reference).map(|(_, other)| other).find(|&it| self.slots[it].next == Some(key));
+        match before {
+            Some(before) => self.slots[before].next = slot.next,
+            None => slot.reference.handles.set(slot.next),
+        }
+        self.slots.remove(key);
+    }
+
+    /// Gives every handle of `from` to `into`: both turned out to be one object.
+    pub fn merge(&mut self, from: &Reference, into: &Rc<Reference>) {
+        let mut next = from.handles.take();
+        while let Some(key) = next {
+            let slot = &mut self.slots[key];
+            slot.reference = into.clone();
+            next = std::mem::replace(&mut slot.next, into.handles.replace(Some(key)));
+        }
+    }
+}

@@ -40,7 +40,10 @@ impl Verdicts for Box<dyn HeapScheme> {
 type Batch = Vec<(Address, Rc<Reference>)>;
 
 /// Sorts a batch, and asks for one answer for each address.
-fn ask<T>(batch: &mut Batch, question: impl FnOnce(&[Address]) -> Result<Vec<T>, HeapError>) -> Result<Vec<T>, Rc<str>> {
+fn ask<T>(
+    batch: &mut Batch,
+    question: impl FnOnce(&[Address]) -> Result<Vec<T>, HeapError>,
+) -> Result<Vec<T>, Rc<str>> {
     if batch.is_empty() {
         return Ok(Vec::new());
     }
@@ -103,7 +106,9 @@ impl References {
     /// Asks for the fates of a batch, and brings each reference's state and address up to date. It touches no map.
     fn judge(&mut self, batch: &mut Batch, runtime: &mut dyn Verdicts) {
         let (fates, why) = match ask(batch, |addresses| runtime.fates_of(addresses)) {
-            Ok(fates) => (fates, "it was first held after the collector had passed the point that tells its fate".into()),
+            Ok(fates) => {
+                (fates, "it was first held after the collector had passed the point that tells its fate".into())
+            }
             Err(why) => (vec![Fate::Unknowable; batch.len()], why),
         };
         for ((address, reference), fate) in batch.iter().zip(fates) {

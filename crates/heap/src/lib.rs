@@ -10,7 +10,6 @@ mod locate;
 mod names;
 mod references;
 mod scheme;
-mod starts;
 mod status;
 #[cfg(test)]
 mod toy;

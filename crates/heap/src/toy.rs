@@ -116,6 +116,10 @@ impl Decoder for Parser {
         Ok(Cell { size: header >> 32, kind })
     }
 
+    fn known_cell(&self, start: Address, head: &[u8]) -> Option<Cell> {
+        Parser.cell(start, head).ok().filter(|_| !start.0.is_multiple_of(37))
+    }
+
     fn forwardee(&mut self, _: Address, head: &[u8]) -> Option<Address> {
         Some(Address(word(head, 1)))
     }

@@ -213,6 +213,15 @@ pub struct Slots {
 pub trait Decoder {
     fn cell(&mut self, start: Address, head: &[u8]) -> Result<Cell, BadCell>;
 
+    /// What [`Decoder::cell`] gives, where the caches alone can tell, and stray bytes seldom pass for such a cell.
+    ///
+    /// With it the walker follows several runs of cells at once, and so hides the wait for each size. That pays if
+    /// nearly every cell is answered here, with no branch on its type.
+    #[inline]
+    fn known_cell(&self, _start: Address, _head: &[u8]) -> Option<Cell> {
+        None
+    }
+
     /// The address of the copy that a forwarder's cell leads to.
     fn forwardee(&mut self, start: Address, head: &[u8]) -> Option<Address>;
 

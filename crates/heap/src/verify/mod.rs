@@ -1,22 +1,30 @@
-//! All the damage to a heap. One walk finds where objects start, and a second checks every pointer against that.
+//! All the damage to a heap.
+//!
+//! One walk notes where objects start and where pointers lead, in two bitmaps. If the second lies within the first, no
+//! field is at fault. Only otherwise does a second walk look for the holders.
 
 mod judge;
+mod starts;
+mod targets;
 #[cfg(test)]
 mod tests;
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 
 use tospace_protocol::{Address, Finding, Gap, Verified, limits};
 use tospace_target::Job;
 
 use self::judge::Judge;
-use crate::starts::Starts;
-use crate::walk::{Batch, Cause, Entry, Unparsed, gaps, walk};
-use crate::{CellKind, Extent, HeapError, HeapView, Parse, Remembered, Role};
+use self::starts::Starts;
+use self::targets::Targets;
+use crate::walk::{Batch, Cause, Entry, Pointer, Unparsed, gaps, walk};
+use crate::{CellKind, Extent, HeapError, HeapView, Object, Parse, Remembered, Role};
 
 /// What the first walk finds in one stretch.
-struct Cells {
+struct Survey {
     starts: Starts,
+    /// True if some pointer needs a closer look, whatever the bitmaps say.
+    doubtful: bool,
     objects: u64,
     leftovers: Vec<(Entry, Option<Address>)>,
 }
@@ -30,14 +38,19 @@ struct Pointers {
 
 /// Checks every header, pointer field and exact root. Findings about cells come first, then roots, then fields.
 ///
-/// It takes two bits of memory at most for each unit of the heap's alignment, which is 3% where that is 8 bytes.
+/// It takes two bits of memory for each unit of the heap's alignment, which is 3% where that is 8 bytes.
 pub fn verify(view: &dyn HeapView, job: &Job) -> Result<Verified, HeapError> {
-    let (extents, alignment) = (view.extents()?, view.shape().alignment);
-    let begin = || Cells { starts: Starts::new(alignment), objects: 0, leftovers: Vec::new() };
-    let mut walked = walk(view, extents, (job, "checking headers"), begin, note_cells)?;
-    let objects = walked.parts.iter().map(|cells| cells.objects).sum();
-    let leftovers: Vec<_> = walked.parts.iter_mut().flat_map(|cells| cells.leftovers.drain(..)).collect();
-    let starts = Starts::join(alignment, extents, walked.parts.into_iter().map(|cells| cells.starts));
+    let (extents, alignment, remembered) = (view.extents()?, view.shape().alignment, view.remembered()?);
+    let targets = Targets::new(alignment, extents);
+    let begin = || Survey { starts: Starts::new(alignment), doubtful: false, objects: 0, leftovers: Vec::new() };
+    // A part that is dropped leaves false targets behind, which costs the second walk and nothing else.
+    let walked = walk(view, extents, (job, "checking the heap"), begin, |survey, batch| {
+        survey.note_cells(batch);
+        survey.note_pointers(view, &targets, remembered.as_deref(), batch);
+        ControlFlow::Continue(())
+    })?;
+    let Survey { starts, doubtful, objects, leftovers } = walked.parts.into_iter().fold(begin(), Survey::join);
+    let doubtful = doubtful || !targets.lie_in(&starts);
     let judge = Judge::new(view, extents, starts, &walked.unparsed);
 
     let bad_cells = walked.unparsed.iter().filter_map(|unparsed| judge.bad_cell(unparsed));
@@ -45,11 +58,13 @@ pub fn verify(view: &dyn HeapView, job: &Job) -> Result<Verified, HeapError> {
     let mut findings: Vec<_> = bad_cells.chain(leftovers).take(limits::FINDINGS + 1).collect();
     let unlisted_roots = check_roots(view, extents, &judge, &mut findings)?;
 
-    let remembered = view.remembered()?;
-    let trusted = extents.iter().filter(|extent| matches!(extent.parse, Parse::Whole | Parse::OpenEnded));
-    let checked = walk(view, trusted, (job, "checking pointers"), Pointers::default, |part, batch| {
-        check_pointers(&judge, remembered.as_deref(), part, batch)
-    })?;
+    let checked = walk(
+        view,
+        if doubtful { extents } else { &[] },
+        (job, "finding holders"),
+        Pointers::default,
+        |part, batch| check_pointers(&judge, remembered.as_deref(), part, batch),
+    )?;
 
     let mut unchecked = walked.unparsed.clone();
     unchecked.extend(extents.iter().filter_map(|extent| match extent.parse {
@@ -71,25 +86,65 @@ pub fn verify(view: &dyn HeapView, job: &Job) -> Result<Verified, HeapError> {
     Ok(Verified { findings, complete: gaps.is_empty(), gaps, objects })
 }
 
-fn note_cells(cells: &mut Cells, batch: &mut Batch<'_>) -> ControlFlow<()> {
-    let (mut objects, mut forwarders) = (0, 0);
-    let pointed_to = batch.entries.iter().filter(|entry| {
-        let (object, forwarder) = (matches!(entry.kind, CellKind::Object(_)), is_forwarder(entry));
-        objects += u64::from(object);
-        forwarders += u64::from(forwarder);
-        object | forwarder
-    });
-    cells.starts.extend(pointed_to.map(|entry| entry.start));
-    cells.objects += objects;
-    if forwarders > 0 && batch.extent.role != Role::Condemned && cells.leftovers.len() <= limits::FINDINGS {
-        let leftovers = batch.entries.iter().filter(|entry| is_forwarder(entry));
-        cells.leftovers.extend(leftovers.map(|entry| (*entry, batch.forwardee(entry))));
+impl Survey {
+    fn note_cells(&mut self, batch: &mut Batch<'_>) {
+        self.starts.add(batch.entries);
+        let objects = batch.entries.iter().filter(|entry| matches!(entry.kind, CellKind::Object(_))).count();
+        self.objects += objects as u64;
+        let may_have_leftovers = objects < batch.entries.len() && batch.extent.role != Role::Condemned;
+        if may_have_leftovers && self.leftovers.len() <= limits::FINDINGS {
+            let leftovers = batch.entries.iter().filter(|entry| matches!(entry.kind, CellKind::Forwarder(_)));
+            self.leftovers.extend(leftovers.map(|entry| (*entry, batch.forwardee(entry))));
+        }
     }
-    ControlFlow::Continue(())
+
+    fn note_pointers(
+        &mut self,
+        view: &dyn HeapView,
+        targets: &Targets,
+        remembered: Option<&(dyn Remembered + '_)>,
+        batch: &mut Batch<'_>,
+    ) {
+        if self.doubtful {
+            return;
+        }
+        keep_trusted(batch);
+        let (shape, own, mut add) = (batch.shape(), batch.extent.range.clone(), targets.adder());
+        let outcome = batch.pointers(|_, holder, pointer| {
+            if !add(pointer.value - shape.header_before) {
+                self.doubtful |= !shape.foreign_pointers || view.space_at(pointer.value).is_some();
+            } else if is_unrecorded(remembered, &own, holder, pointer) {
+                self.doubtful = true;
+            }
+        });
+        self.doubtful |= outcome.is_err();
+    }
+
+    fn join(mut self, mut later: Self) -> Self {
+        self.starts.append(later.starts);
+        self.leftovers.append(&mut later.leftovers);
+        Self { doubtful: self.doubtful | later.doubtful, objects: self.objects + later.objects, ..self }
+    }
 }
 
-fn is_forwarder(entry: &Entry) -> bool {
-    matches!(entry.kind, CellKind::Forwarder(_))
+/// Leaves in a batch only the cells whose pointers should be right.
+fn keep_trusted(batch: &mut Batch<'_>) {
+    let entries = batch.entries;
+    batch.entries = match (batch.extent.parse, entries.split_last()) {
+        (Parse::OpenEnded, Some((last, earlier))) if last.end() == batch.extent.range.end => earlier,
+        (Parse::Rewriting(_), _) => &[],
+        _ => entries,
+    };
+}
+
+#[inline]
+fn is_unrecorded(
+    remembered: Option<&(dyn Remembered + '_)>,
+    own: &Range<Address>,
+    holder: &Object,
+    pointer: Pointer,
+) -> bool {
+    !own.contains(&pointer.value) && remembered.is_some_and(|record| record.lacks(holder, pointer.slot, pointer.value))
 }
 
 /// Gives a gap if the roots should have been there to check, and were not.
@@ -126,22 +181,18 @@ fn check_pointers(
     part: &mut Pointers,
     batch: &mut Batch<'_>,
 ) -> ControlFlow<()> {
-    let (extent, last) = (batch.extent, batch.entries[batch.entries.len() - 1]);
-    if extent.parse == Parse::OpenEnded && last.end() == extent.range.end {
-        batch.entries = &batch.entries[..batch.entries.len() - 1];
-    }
-    let (own, findings) = (extent.range.clone(), &mut part.findings);
+    let (own, findings) = (batch.extent.range.clone(), &mut part.findings);
+    let end = batch.entries.last().map_or(own.end, Entry::end);
+    keep_trusted(batch);
     let outcome = batch.pointers(|_, holder, pointer| {
         if !judge.is_object(pointer.value) {
             judge.field(holder, pointer, findings);
-        } else if !own.contains(&pointer.value)
-            && remembered.is_some_and(|record| record.lacks(holder, pointer.slot, pointer.value))
-        {
+        } else if is_unrecorded(remembered, &own, holder, pointer) {
             judge.missing_barrier(holder, pointer, findings);
         }
     });
     if let Err(error) = outcome {
-        part.unread.push(Unparsed { range: error.address..last.end(), cause: Cause::Unreadable });
+        part.unread.push(Unparsed { range: error.address..end, cause: Cause::Unreadable });
     }
     if findings.len() > limits::FINDINGS { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
 }

@@ -6,12 +6,11 @@ use tospace_protocol::Address;
 use tospace_target::{Interrupted, ReadError};
 
 use super::batch::Scratch;
+use super::scan::BATCH;
 use super::{Batch, Cause, Entry, Progress, Span, Unparsed, WINDOW, Window};
 use crate::{BadCell, CellKind, Decoder, Extent, HeapView, Parse};
 
 const PAGE: u64 = 4096;
-/// Entries in a batch: few enough to stay in the first-level cache.
-const BATCH: u64 = 512;
 /// So many cells in a row are taken for real ones.
 const CONVINCING: usize = 8;
 /// A guess starts this far before the place it is for, as a false run of cells soon falls in with the true one.
@@ -50,7 +49,7 @@ impl<'a> Cursor<'a> {
             return Ok(ControlFlow::Continue(extent.range.end));
         }
         let (memory, end, head) = (self.view.memory(), extent.range.end, self.window.shape.head_bytes as u64);
-        let wanted = (until.0.saturating_sub(next.0) / 32 + 1).min(BATCH) as usize;
+        let wanted = BATCH.min(until.0.saturating_sub(next.0) as usize / 16 + 1);
         let blank = Entry { start: Address::NULL, size: 0, kind: CellKind::Filler };
         self.entries.resize(wanted.max(self.entries.len()), blank);
         let mut reach = WINDOW;

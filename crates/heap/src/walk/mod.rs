@@ -6,6 +6,7 @@
 
 mod batch;
 mod cursor;
+mod scan;
 #[cfg(test)]
 mod tests;
 mod window;
@@ -20,8 +21,9 @@ use tospace_target::{Interrupted, Job};
 
 pub use self::batch::{Batch, Pointer};
 use self::cursor::Cursor;
-pub use self::window::{Entry, Scanned, Window};
-pub(crate) use self::window::{scan_cells, scan_slots};
+pub use self::scan::Scanned;
+pub(crate) use self::scan::{scan_cells, scan_slots};
+pub use self::window::{Entry, Window};
 use crate::{BadCell, Extent, HeapError, HeapView, Parse};
 
 /// Bytes read at once: enough to hide the cost of the call, and few enough to stay in the second-level cache.

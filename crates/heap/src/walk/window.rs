@@ -1,9 +1,9 @@
-//! A reused buffer of target bytes, and the loops over it that are compiled into each decoder.
+//! A reused buffer of target bytes, and the cells found in it.
 
 use tospace_protocol::Address;
 use tospace_target::{Memory, ReadError};
 
-use crate::{BadCell, CellKind, Decoder, Object, Shape, Slots};
+use crate::{CellKind, Object, Shape};
 
 /// A copy of part of one extent.
 pub struct Window {
@@ -12,7 +12,7 @@ pub struct Window {
     /// The first `length` bytes are the target's, or the zeros that stand for what lies past the extent.
     buffer: Vec<u8>,
     length: usize,
-    extent_end: Address,
+    pub(super) extent_end: Address,
 }
 
 impl Window {
@@ -73,59 +73,4 @@ impl Entry {
         let (CellKind::Object(type_id) | CellKind::Forwarder(type_id)) = self.kind else { return None };
         Some(Object { address: self.start + shape.header_before, size: self.size, type_id })
     }
-}
-
-/// How far a scan got.
-pub struct Scanned {
-    pub(super) count: usize,
-    /// Where the next cell starts.
-    pub(super) next: Address,
-    /// What is wrong with the bytes at `next`, if that is what ended the scan.
-    pub(super) bad: Option<BadCell>,
-}
-
-/// Parses the cells that start in `from..until`, as far as the window has their heads and `into` has room.
-#[inline]
-pub(crate) fn scan_cells<D: Decoder + ?Sized>(
-    decoder: &mut D,
-    window: &Window,
-    from: Address,
-    until: Address,
-    into: &mut [Entry],
-) -> Scanned {
-    let bytes = window.from(from);
-    let stop = (bytes.len() + 1).saturating_sub(window.shape.head_bytes.max(1)).min((until - from) as usize);
-    let (room, misaligned) = (window.extent_end - from, window.shape.alignment - 1);
-    let (mut offset, mut count, mut bad) = (0, 0, None);
-    while offset < stop && count < into.len() {
-        let start = from + offset as u64;
-        match decoder.cell(start, &bytes[offset..]) {
-            Ok(cell) if cell.size.wrapping_sub(1) < room - offset as u64 && cell.size & misaligned == 0 => {
-                into[count] = Entry { start, size: cell.size, kind: cell.kind };
-                offset += cell.size as usize;
-                count += 1;
-            }
-            outcome => {
-                bad = Some(outcome.err().unwrap_or(BadCell::Size));
-                break;
-            }
-        }
-    }
-    Scanned { count, next: from + offset as u64, bad }
-}
-
-#[inline]
-pub(crate) fn scan_slots<D: Decoder + ?Sized>(
-    decoder: &mut D,
-    window: &Window,
-    entries: &[Entry],
-    slots: &mut Vec<Slots>,
-    ends: &mut Vec<usize>,
-) {
-    ends.extend(entries.iter().map(|entry| {
-        if let (CellKind::Object(_), Some(object)) = (entry.kind, entry.object(&window.shape)) {
-            decoder.slots(&object, window.from(entry.start), slots);
-        }
-        slots.len()
-    }));
 }

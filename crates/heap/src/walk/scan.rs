@@ -1,0 +1,154 @@
+//! The loops over a window that are compiled into each decoder.
+//!
+//! A cell's start is known only when the last one's size is, so a plain loop spends its time waiting for two loads.
+//! Here a block of the window is cut into lanes that advance in step. As with tasks, a lane starts at a guess, and
+//! counts only if the lane before it ends there.
+
+use std::ops::Range;
+
+use tospace_protocol::Address;
+
+use super::{Entry, Window};
+use crate::{BadCell, Cell, CellKind, Decoder, Slots};
+
+const LANES: usize = 4;
+const LANE_BYTES: usize = if cfg!(test) { 128 } else { 4096 };
+const LANE_CELLS: usize = LANE_BYTES / 16;
+/// How far a lane looks for its first cell.
+const LANE_SEARCH: usize = LANE_BYTES / 8;
+/// Entries in a batch: few enough to stay in the first-level cache.
+pub(super) const BATCH: usize = LANES * LANE_CELLS;
+
+/// How far a scan got.
+pub struct Scanned {
+    pub(super) count: usize,
+    /// Where the next cell starts.
+    pub(super) next: Address,
+    /// What is wrong with the bytes at `next`, if that is what ended the scan.
+    pub(super) bad: Option<BadCell>,
+}
+
+/// Parses cells that start in `from..until`: at least one, if the window has its head.
+#[inline]
+pub(crate) fn scan_cells<D: Decoder + ?Sized>(
+    decoder: &mut D,
+    window: &Window,
+    from: Address,
+    until: Address,
+    into: &mut [Entry],
+) -> Scanned {
+    let bytes = window.from(from);
+    let stop = (bytes.len() + 1).saturating_sub(window.shape.head_bytes.max(1)).min((until - from) as usize);
+    let block = Block { bytes, from, room: window.extent_end - from, alignment: window.shape.alignment as usize };
+    let lanes = into.first_chunk_mut().filter(|_| stop >= LANES * LANE_BYTES);
+    let Some((starts, into)) = lanes.and_then(|into| Some((block.lane_starts(decoder)?, into))) else {
+        return block.scan(decoder, 0..stop, into);
+    };
+    let ends = std::array::from_fn(|lane| starts.get(lane + 1).copied().unwrap_or(LANES * LANE_BYTES));
+    let (reached, rounds) = block.scan_in_step(decoder, starts, ends, into);
+    let mut scanned = Scanned { count: 0, next: from, bad: None };
+    for lane in 0..LANES {
+        if scanned.next != from + starts[lane] as u64 || scanned.bad.is_some() {
+            break;
+        }
+        into.copy_within(lane * LANE_CELLS..lane * LANE_CELLS + rounds, scanned.count);
+        let count = scanned.count + rounds;
+        scanned = block.scan(decoder, reached[lane]..ends[lane], &mut into[count..(lane + 1) * LANE_CELLS]);
+        scanned.count += count;
+    }
+    scanned
+}
+
+/// A window's bytes from the start of a cell. Offsets count from there.
+#[derive(Clone, Copy)]
+struct Block<'a> {
+    bytes: &'a [u8],
+    from: Address,
+    /// Bytes to the extent's end.
+    room: u64,
+    alignment: usize,
+}
+
+impl Block<'_> {
+    #[inline]
+    fn fits(&self, offset: usize, cell: &Cell) -> bool {
+        cell.size.wrapping_sub(1) < self.room - offset as u64 && cell.size & (self.alignment as u64 - 1) == 0
+    }
+
+    #[inline]
+    fn known<D: Decoder + ?Sized>(&self, decoder: &D, offset: usize) -> Option<Entry> {
+        let start = self.from + offset as u64;
+        let cell = decoder.known_cell(start, self.bytes.get(offset..)?).filter(|cell| self.fits(offset, cell))?;
+        Some(Entry { start, size: cell.size, kind: cell.kind })
+    }
+
+    #[inline]
+    fn lane_starts<D: Decoder + ?Sized>(&self, decoder: &D) -> Option<[usize; LANES]> {
+        let mut starts = [0; LANES];
+        for (lane, start) in starts.iter_mut().enumerate().skip(1) {
+            let mut offsets = (lane * LANE_BYTES..lane * LANE_BYTES + LANE_SEARCH).step_by(self.alignment);
+            *start = offsets.find(|&offset| self.known(decoder, offset).is_some())?;
+        }
+        Some(starts)
+    }
+
+    /// Advances all lanes until one of them ends or meets a cell that is not known. Gives where each got to, and how
+    /// many cells each has.
+    #[inline(never)]
+    fn scan_in_step<D: Decoder + ?Sized>(
+        self,
+        decoder: &D,
+        mut offsets: [usize; LANES],
+        ends: [usize; LANES],
+        into: &mut [Entry; BATCH],
+    ) -> ([usize; LANES], usize) {
+        for round in 0..LANE_CELLS {
+            let mut next = offsets;
+            for lane in 0..LANES {
+                let entry = if offsets[lane] < ends[lane] { self.known(decoder, offsets[lane]) } else { None };
+                let Some(entry) = entry else { return (offsets, round) };
+                into[lane * LANE_CELLS + round] = entry;
+                next[lane] += entry.size as usize;
+            }
+            offsets = next;
+        }
+        (offsets, LANE_CELLS)
+    }
+
+    /// Parses the cells that start in a range, as far as `into` has room.
+    #[inline(never)]
+    fn scan<D: Decoder + ?Sized>(self, decoder: &mut D, range: Range<usize>, into: &mut [Entry]) -> Scanned {
+        let (mut offset, mut count, mut bad) = (range.start, 0, None);
+        while offset < range.end && count < into.len() {
+            let start = self.from + offset as u64;
+            match decoder.cell(start, &self.bytes[offset..]) {
+                Ok(cell) if self.fits(offset, &cell) => {
+                    into[count] = Entry { start, size: cell.size, kind: cell.kind };
+                    offset += cell.size as usize;
+                    count += 1;
+                }
+                outcome => {
+                    bad = Some(outcome.err().unwrap_or(BadCell::Size));
+                    break;
+                }
+            }
+        }
+        Scanned { count, next: self.from + offset as u64, bad }
+    }
+}
+
+#[inline]
+pub(crate) fn scan_slots<D: Decoder + ?Sized>(
+    decoder: &mut D,
+    window: &Window,
+    entries: &[Entry],
+    slots: &mut Vec<Slots>,
+    ends: &mut Vec<usize>,
+) {
+    ends.extend(entries.iter().map(|entry| {
+        if let (CellKind::Object(_), Some(object)) = (entry.kind, entry.object(&window.shape)) {
+            decoder.slots(&object, window.from(entry.start), slots);
+        }
+        slots.len()
+    }));
+}

@@ -1,5 +1,9 @@
 //! What is particular to x86-64.
 
+mod context;
+
+pub(crate) use context::{BREAKPOINT, Context, DEBUG_REGISTERS};
+
 use crate::Address;
 
 /// A thread's general registers, indexed by their DWARF numbers.

@@ -35,6 +35,8 @@ pub enum ProcessError {
     ThreadStuck { thread: ThreadId, name: String },
     #[error("the target has no thread {0} that is standing still")]
     NoSuchThread(ThreadId),
+    #[error("thread {0} cannot run, because the process is stopped: send it SIGCONT first")]
+    JobStopped(ThreadId),
     #[error("{0}")]
     TrapsUnavailable(String),
     #[error("no debug register is left for {0}: a thread has four, so remove a watchpoint")]
@@ -69,7 +71,7 @@ impl From<ProcessError> for Error {
             MissingCapability { .. } => ErrorKind::MissingCapability,
             Yama { .. } => ErrorKind::PtraceRestricted,
             AlreadyTraced { .. } => ErrorKind::AlreadyTraced,
-            ThreadStuck { .. } => ErrorKind::ThreadStuck,
+            ThreadStuck { .. } | JobStopped(_) => ErrorKind::ThreadStuck,
             NoSuchThread(_) => ErrorKind::NoSuchThread,
             KernelThread(_) | TrapsUnavailable(_) => ErrorKind::Unsupported,
             TooManyTraps(_) => ErrorKind::LimitExceeded,

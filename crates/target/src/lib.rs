@@ -11,6 +11,7 @@ mod memory;
 mod output;
 mod process;
 mod target;
+mod tracer;
 
 pub use arch::Registers;
 pub use error::ProcessError;
@@ -22,3 +23,4 @@ pub use output::{write_failed, write_private};
 pub use process::Process;
 pub use target::{Mapping, Target, Thread, ThreadId};
 pub use tospace_protocol::Address;
+pub use tracer::{Event, Tracer, Trap, TrapKind, Waker};

@@ -25,6 +25,10 @@ impl Status {
         self.numbers(field).next().unwrap_or(0)
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.text("State").starts_with(['Z', 'X'])
+    }
+
     /// A set of signals or capabilities.
     pub fn mask(&self, field: &str) -> u64 {
         u64::from_str_radix(self.text(field), 16).unwrap_or(0)

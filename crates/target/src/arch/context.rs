@@ -1,0 +1,54 @@
+//! A stopped thread's registers, as ptrace exchanges them.
+
+use libc::user_regs_struct;
+
+use crate::{Address, Registers};
+
+/// The breakpoint instruction, `int3`. It traps with the pc just past it.
+pub(crate) const BREAKPOINT: u8 = 0xcc;
+/// Debug registers in each thread, shared by breakpoints and watchpoints.
+pub(crate) const DEBUG_REGISTERS: usize = 4;
+/// With this flag set, the next instruction does not trigger a debug register's breakpoint.
+const RESUME_FLAG: u64 = 1 << 16;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Context(pub user_regs_struct);
+
+impl Context {
+    /// In the order of [`Registers::general`].
+    fn general(&mut self) -> [&mut u64; 17] {
+        let user_regs_struct {
+            rax, rdx, rcx, rbx, rsi, rdi, rbp, rsp, r8, r9, r10, r11, r12, r13, r14, r15, rip, ..
+        } = &mut self.0;
+        [rax, rdx, rcx, rbx, rsi, rdi, rbp, rsp, r8, r9, r10, r11, r12, r13, r14, r15, rip]
+    }
+
+    pub fn registers(mut self) -> Registers {
+        Registers { general: self.general().map(|register| *register), thread_pointer: Address(self.0.fs_base) }
+    }
+
+    pub fn set_registers(&mut self, registers: &Registers) {
+        if registers.pc() != self.pc() {
+            // Or the kernel would restart an interrupted system call from the new place.
+            self.0.orig_rax = u64::MAX;
+            self.0.eflags &= !RESUME_FLAG;
+        }
+        self.general().into_iter().zip(registers.general).for_each(|(register, value)| *register = value);
+        self.0.fs_base = registers.thread_pointer.0;
+    }
+
+    pub fn pc(&self) -> Address {
+        Address(self.0.rip)
+    }
+
+    /// Puts the thread at a breakpoint that it has hit, and must not hit again when it goes on.
+    pub fn stand_at(&mut self, breakpoint: Address) {
+        self.0.rip = breakpoint.0;
+        self.0.eflags |= RESUME_FLAG;
+    }
+
+    /// Whether the thread last entered the kernel by a system call, not by an interrupt or a trap.
+    pub fn is_in_syscall(&self) -> bool {
+        self.0.orig_rax != u64::MAX
+    }
+}

@@ -1,0 +1,106 @@
+//! Writing to a process, and ordinary breakpoints in a launched one.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use rustc_hash::FxHashMap;
+
+use crate::arch::BREAKPOINT;
+use crate::{Address, ProcessError, ReadError};
+
+/// `/proc/ID/mem`, which writes to read-only pages too. It is tied to one program, so nothing goes astray after an exec.
+pub(super) struct Image(File);
+
+impl Image {
+    pub fn open(proc_dir: &Path) -> io::Result<Self> {
+        let path = proc_dir.join("mem");
+        // Where /proc is mounted read-only, all that needs no write still works.
+        File::options().read(true).write(true).open(&path).or_else(|_| File::open(&path)).map(Self)
+    }
+
+    /// True once the process has ended, or runs another program.
+    pub fn is_gone(&self) -> bool {
+        self.0.read_at(&mut [0], 0).is_ok_and(|read| read == 0)
+    }
+
+    pub fn byte(&self, address: Address) -> Result<u8, ProcessError> {
+        let mut byte = [0];
+        self.0.read_exact_at(&mut byte, address.0).map_err(|_| ReadError { address })?;
+        Ok(byte[0])
+    }
+
+    pub fn write(&self, address: Address, bytes: &[u8]) -> Result<(), ProcessError> {
+        self.0.write_all_at(bytes, address.0).map_err(|_| ProcessError::Unwritable(address))
+    }
+}
+
+struct Site {
+    original: u8,
+    /// The traps at this address.
+    users: u32,
+}
+
+/// Breakpoint instructions. A site is remembered after its removal, since a thread's trap may still be on its way.
+#[derive(Default)]
+pub(super) struct Breakpoints {
+    sites: FxHashMap<Address, Site>,
+    armed: usize,
+}
+
+impl Breakpoints {
+    pub fn any_armed(&self) -> bool {
+        self.armed > 0
+    }
+
+    pub fn any_known(&self) -> bool {
+        !self.sites.is_empty()
+    }
+
+    pub fn is_armed(&self, address: Address) -> bool {
+        self.sites.get(&address).is_some_and(|site| site.users > 0)
+    }
+
+    pub fn is_known(&self, address: Address) -> bool {
+        self.sites.get(&address).is_some_and(|site| site.users > 0 || site.original != BREAKPOINT)
+    }
+
+    pub fn add(&mut self, image: &Image, address: Address) -> Result<(), ProcessError> {
+        if !self.is_armed(address) {
+            let original = image.byte(address)?;
+            image.write(address, &[BREAKPOINT])?;
+            self.sites.insert(address, Site { original, users: 0 });
+        }
+        self.sites.entry(address).and_modify(|site| site.users += 1);
+        self.armed += 1;
+        Ok(())
+    }
+
+    pub fn remove(&mut self, image: &Image, address: Address) {
+        let Some(site) = self.sites.get_mut(&address).filter(|site| site.users > 0) else { return };
+        site.users -= 1;
+        self.armed -= 1;
+        if site.users == 0 {
+            self.lift(image, address);
+        }
+    }
+
+    /// Puts the program's own byte back, unless the code has been unmapped or replaced.
+    pub fn lift(&self, image: &Image, address: Address) {
+        if let (Some(site), Ok(BREAKPOINT)) = (self.sites.get(&address), image.byte(address)) {
+            let _ = image.write(address, &[site.original]);
+        }
+    }
+
+    /// Undoes [`Self::lift`].
+    pub fn lower(&self, image: &Image, address: Address) {
+        if self.is_armed(address) {
+            let _ = image.write(address, &[BREAKPOINT]);
+        }
+    }
+
+    pub fn known(&self) -> impl Iterator<Item = Address> {
+        self.sites.keys().copied()
+    }
+}

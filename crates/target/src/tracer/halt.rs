@@ -1,0 +1,166 @@
+//! Taking hold of threads, and waiting until they stand still.
+
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+
+use super::ptrace::{self, Report, Request};
+use super::tracee::Tracee;
+use super::{Result, Tracer};
+use crate::process::{Status, refusal};
+use crate::{ProcessError, Target, ThreadId};
+
+/// How long a thread may stay in an uninterruptible wait before the others are released.
+const STUCK: Duration = Duration::from_secs(1);
+/// How long any other thread may take: it only lacks a processor, or is in a long system call.
+const SLOW: Duration = Duration::from_secs(30);
+/// How long a wait lasts before we look for a cause that nothing announces.
+const GLANCE: Duration = Duration::from_millis(10);
+
+impl Tracer {
+    pub(super) fn options(&self) -> libc::c_int {
+        let always = libc::PTRACE_O_TRACECLONE | libc::PTRACE_O_TRACEEXEC | libc::PTRACE_O_TRACESYSGOOD;
+        let forks = libc::PTRACE_O_TRACEFORK | libc::PTRACE_O_TRACEVFORK | libc::PTRACE_O_TRACEVFORKDONE;
+        if self.child.is_some() { always | forks | libc::PTRACE_O_EXITKILL } else { always }
+    }
+
+    /// Traces these threads, without stopping them. Those that have ended are left out. True if any is new.
+    pub(super) fn seize(&mut self, threads: &[ThreadId]) -> Result<bool> {
+        let new: Vec<_> = threads.iter().filter(|thread| !self.tracees.contains_key(thread)).collect();
+        let before = self.tracees.len();
+        let _reaper = (!new.is_empty() && before + new.len() > 1).then(|| self.start_reaper());
+        for &thread in new {
+            match Request::Seize.send(thread, self.options()) {
+                Err(Errno::ESRCH) => continue,
+                Err(_) if has_ended(thread) => continue,
+                // It is ours already if a traced thread has just started it.
+                Err(_) if Request::Interrupt.send(thread, 0).is_err() => {
+                    return Err(refusal(self.process.pid(), thread));
+                }
+                _ => self.tracees.insert(thread, Tracee::default()),
+            };
+        }
+        Ok(self.tracees.len() > before)
+    }
+
+    /// Seizing blocks while the process is in an exec, and the exec waits until the threads that it killed are reaped
+    /// by their tracer. Until the result is dropped, another thread does that.
+    fn start_reaper(&self) -> Sender<()> {
+        let (keep_alive, done) = channel();
+        let process = self.process.clone();
+        let reap = move || {
+            while done.recv_timeout(GLANCE) == Err(RecvTimeoutError::Timeout) {
+                let threads = process.tasks().unwrap_or_default().into_iter().filter(|it| it.0 != process.pid());
+                let ended = |&thread: &_| {
+                    matches!(ptrace::peek(Some(thread)), Some((_, Report::Exited(_) | Report::Killed(_))))
+                };
+                threads.filter(ended).for_each(ptrace::reap);
+            }
+        };
+        // Without the thread, only that rare meeting with an exec is lost.
+        let _ = std::thread::Builder::new().name("reaper".into()).spawn(reap);
+        keep_alive
+    }
+
+    /// Traces and stops every thread. The caller has set `still`.
+    pub(super) fn halt_all(&mut self) -> Result<()> {
+        loop {
+            self.halt(&self.ids())?;
+            // Threads that stand still start no others, so a listing that shows no new one is whole. The kernel's
+            // listing can skip a thread while another ends, which its count reveals.
+            let listed = self.process.tasks().unwrap_or_default();
+            let count = Status::of(self.process.pid()).map_or(0, |status| status.number("Threads") as usize);
+            let has_new = self.seize(&listed)?;
+            let all_stand = self.tracees.values().all(|tracee| tracee.stop.is_some());
+            let all_known = listed.iter().all(|it| self.tracees.contains_key(it) || *it == self.main_thread());
+            if self.exit.is_some() || (self.tracees.is_empty() && self.notice_exit()) {
+                return Err(self.gone());
+            }
+            if !has_new && all_stand && listed.len() == count && !self.tracees.is_empty() {
+                // A thread that ended unseen may have started another after the listing.
+                if all_known || self.process.tasks().is_ok_and(|again| again == listed) {
+                    return Ok(());
+                }
+            }
+            if !has_new {
+                self.serve_one();
+                std::thread::yield_now();
+            }
+        }
+    }
+
+    /// Stops traced threads, which the caller has given a reason to stay.
+    pub(super) fn halt(&mut self, threads: &[ThreadId]) -> Result<()> {
+        let runs = |tracee: &Tracee| tracee.stop.is_none();
+        threads.iter().filter(|it| self.tracees.get(it).is_some_and(runs)).for_each(|&thread| interrupt(thread));
+        self.serve_while(threads, |_, tracee| runs(tracee))
+    }
+
+    /// Detaches from the running threads that no trap needs.
+    pub(super) fn shed(&mut self) -> Result<()> {
+        let is_spare = |tracer: &Self, thread, tracee: &Tracee| tracee.stop.is_none() && !tracer.needs(thread);
+        let spare = self.tracees.iter().filter(|(thread, tracee)| is_spare(self, **thread, tracee));
+        let spare: Vec<_> = spare.map(|(&thread, _)| thread).collect();
+        self.halt(&spare)
+    }
+
+    /// Serves all threads for as long as any of these is `awaited`.
+    pub(super) fn serve_while(&mut self, threads: &[ThreadId], awaited: impl Fn(&Self, &Tracee) -> bool) -> Result<()> {
+        let start = Instant::now();
+        let (mut waiting, mut next_glance) = (threads.to_vec(), GLANCE);
+        loop {
+            // To ask about one thread costs the same however many there are; to ask about any does not.
+            waiting.retain(|&thread| {
+                let is_awaited = |tracer: &Self| tracer.tracees.get(&thread).is_some_and(|it| awaited(tracer, it));
+                if is_awaited(self) {
+                    self.serve(thread);
+                }
+                is_awaited(self)
+            });
+            if waiting.is_empty() {
+                return Ok(());
+            }
+            if !self.serve_one() {
+                self.sleep(GLANCE);
+            }
+            let waited = start.elapsed();
+            if waited >= next_glance {
+                next_glance = waited + GLANCE;
+                waiting.iter().try_for_each(|&thread| self.glance_at(thread, waited))?;
+            }
+        }
+    }
+
+    /// Finds out why a thread has not stopped. A main thread's end is not reported while other threads live, and an
+    /// exec gives its id to a thread that we may not be tracing.
+    fn glance_at(&mut self, thread: ThreadId, waited: Duration) -> Result<()> {
+        if self.serve(thread) || self.tracees.get(&thread).is_none_or(|tracee| tracee.stop.is_some()) {
+            return Ok(());
+        }
+        let status = Status::of(thread).ok().filter(|status| !status.has_ended() && status.number("TracerPid") != 0);
+        match status {
+            None => self.forget(thread),
+            Some(status) if waited > if status.text("State").starts_with('D') { STUCK } else { SLOW } => {
+                return Err(ProcessError::ThreadStuck { thread, name: status.text("Name").to_owned() });
+            }
+            Some(_) => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn sleep(&mut self, limit: Duration) {
+        if self.doorbell.sleep(self.exit.is_none().then(|| self.process.pidfd()), limit) {
+            self.notice_exit();
+        }
+    }
+}
+
+/// It fails only for a thread that has ended, which is reported by itself.
+pub(super) fn interrupt(thread: ThreadId) {
+    let _ = Request::Interrupt.send(thread, 0);
+}
+
+fn has_ended(thread: ThreadId) -> bool {
+    Status::of(thread).map_or(true, |status| status.has_ended())
+}

@@ -1,0 +1,245 @@
+//! Beginnings and ends: launch, new threads, forks, exec and exit.
+
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{self, Child, Command, ExitStatus};
+use std::{fs, thread};
+
+use libc::c_int;
+use nix::errno::Errno;
+use tospace_protocol::Exited;
+
+use super::code::{Breakpoints, Image};
+use super::ptrace::{self, Report, Request};
+use super::signal::Chooser;
+use super::tracee::Tracee;
+use super::{Event, Result, Tracer};
+use crate::process::{Status, refusal};
+use crate::{Process, ProcessError, Target, ThreadId};
+
+impl Tracer {
+    /// Runs a program, which is paused before its first instruction. While it is traced, it ends if tospace does.
+    pub fn launch(command: Command) -> Result<Self> {
+        let program = command.get_program().to_string_lossy().into_owned();
+        let mut child = spawn_traced(command).map_err(|source| ProcessError::Launch { program, source })?;
+        let main = ThreadId(child.id());
+        let mut tracer = match Process::open(main.0).and_then(Self::attach) {
+            Ok(tracer) => tracer,
+            Err(error) => {
+                let _ = child.kill().and_then(|()| child.wait());
+                return Err(error);
+            }
+        };
+        tracer.child = Some(child);
+        tracer.tracees.insert(main, Tracee::default());
+        let _ = Request::SetOptions.send(main, tracer.options());
+        let _ = Request::Interrupt.send(main, 0).and_then(|()| Request::Continue.send(main, 0));
+        tracer.still = true;
+        tracer.serve_while(&[main], |_, tracee| tracee.stop.is_none())?;
+        Ok(tracer)
+    }
+
+    /// Ends a launched child, and waits until it is gone. An attached process is left alone.
+    pub fn kill(&mut self) {
+        if self.child.is_some() && self.exit.is_none() {
+            // SAFETY: the call takes no pointer, and the id is our child's until we reap it.
+            unsafe { libc::kill(self.process.pid() as i32, libc::SIGKILL) };
+            while self.exit.is_none() {
+                if !self.serve_one() {
+                    self.sleep(super::ROUND);
+                }
+            }
+        }
+    }
+
+    pub(super) fn owns(&self, thread: ThreadId) -> bool {
+        Path::new(&format!("/proc/{}/task/{thread}", self.process.pid())).exists()
+    }
+
+    /// A traced thread has made a thread or a process, which the kernel has given us too.
+    pub(super) fn on_birth(&mut self, parent: ThreadId) {
+        self.tracees.entry(parent).or_default().cloning = true;
+        self.review_signal(parent);
+        self.tracees.entry(parent).or_default().cloning = false;
+        let Ok(born) = ptrace::event_thread(parent) else { return };
+        if !self.owns(born) {
+            self.set_free(born);
+        } else if !self.tracees.contains_key(&born) && Request::Interrupt.send(born, 0).is_ok() {
+            self.tracees.insert(born, Tracee { cloning: true, ..Tracee::default() });
+        }
+    }
+
+    /// A stop in another process: a fork whose parent has yet to report it, or a thread that an earlier tracer left.
+    pub(super) fn on_stranger(&mut self, thread: ThreadId, signal: c_int, event: c_int) {
+        let is_fork = || Status::of(thread).is_ok_and(|status| status.number("PPid") == self.process.pid());
+        if self.child.is_some() && is_fork() {
+            ptrace::take_stop(thread);
+        } else {
+            let _ = Request::Detach.send(thread, if event == 0 { signal } else { 0 });
+        }
+    }
+
+    /// Detaches from a new process at its first stop, with our breakpoints taken out of its memory.
+    pub(super) fn set_free(&mut self, child: ThreadId) {
+        let is_ours = || Status::of(child).is_ok_and(|status| !status.has_ended() && status.number("TracerPid") != 0);
+        while ptrace::context(child).is_err() {
+            if !is_ours() || Request::Interrupt.send(child, 0).is_err() {
+                return;
+            }
+            self.sleep(super::ROUND);
+        }
+        if let Ok(image) = Image::open(Path::new(&format!("/proc/{child}"))) {
+            self.breakpoints.known().for_each(|address| self.breakpoints.lift(&image, address));
+        }
+        let _ = Request::Detach.send(child, 0);
+    }
+
+    /// A traced thread has run another program, and taken the main thread's id.
+    pub(super) fn on_exec(&mut self, main: ThreadId) {
+        let former = ptrace::event_thread(main).ok().and_then(|former| self.tracees.remove(&former));
+        if let Some(mut former) = former {
+            former.signal.restore_mask(main);
+        }
+        self.tracees.clear();
+        self.tracees.insert(main, Tracee::default());
+        self.begin_program();
+        self.still |= self.child.is_some();
+    }
+
+    /// Finds an exec by a thread that is not traced.
+    pub(super) fn notice_exec(&mut self) {
+        if self.exit.is_none() && self.image.is_gone() && self.process.doorway().is_some() {
+            // If that thread is traced after all, it is about to say so.
+            let main = self.main_thread();
+            let is_traced = Status::of(main).is_ok_and(|status| status.number("TracerPid") != 0);
+            if !is_traced || self.tracees.get(&main).is_some_and(|tracee| tracee.stop.is_some()) {
+                self.tracees.retain(|_, tracee| is_traced && tracee.stop.is_some());
+                self.begin_program();
+            }
+        }
+    }
+
+    fn begin_program(&mut self) {
+        if let Ok(image) = self.process.directory().and_then(|directory| Image::open(&directory)) {
+            self.image = image;
+        } else if self.events.contains(&Event::Exec) || self.execs > 0 {
+            // The new program is not ours to read, and the exec has been told.
+            return;
+        }
+        (self.breakpoints, self.chooser) = (Breakpoints::default(), Chooser::default());
+        self.traps.clear();
+        self.hardware.clear();
+        self.tracing_all = false;
+        self.execs += 1;
+        self.events.push_back(Event::Exec);
+    }
+
+    pub(super) fn on_end(&mut self, thread: ThreadId, report: Report) {
+        self.forget(thread);
+        if thread != self.main_thread() {
+            return ptrace::reap(thread);
+        }
+        // The main thread's end is reported last. Reaping passes it on to the parent, unless that is our own process.
+        if self.child.is_some() || Status::of(thread).is_ok_and(|status| status.number("PPid") != process::id()) {
+            ptrace::reap(thread);
+        }
+        self.end(match report {
+            Report::Killed(signal) => Exited { signal: Some(signal), ..Exited::default() },
+            Report::Exited(status) => Exited { status: Some(status), ..Exited::default() },
+            Report::Stopped { .. } => Exited::default(),
+        });
+    }
+
+    /// Finds the end of a process whose main thread is not traced. True if it has ended.
+    pub(super) fn notice_exit(&mut self) -> bool {
+        if self.exit.is_none() && self.process.has_exited() {
+            while self.serve_one() {}
+            if self.exit.is_none() {
+                let status = match &mut self.child {
+                    Some(child) => child.wait().ok(),
+                    None => exit_status(&self.process),
+                };
+                let (status, signal) = status.map_or((None, None), |status| (status.code(), status.signal()));
+                self.end(Exited { status, signal, exec: None });
+            }
+        }
+        self.exit.is_some()
+    }
+
+    fn end(&mut self, exit: Exited) {
+        self.ids().into_iter().for_each(|thread| self.forget(thread));
+        self.exit = Some(exit);
+    }
+}
+
+/// Why the memory of a process could not be opened.
+pub(super) fn unreachable(process: &Process, error: io::Error) -> ProcessError {
+    match process.doorway() {
+        None => ProcessError::Exited(process.pid()),
+        Some(thread) if error.kind() == io::ErrorKind::PermissionDenied => refusal(process.pid(), ThreadId(thread)),
+        Some(_) => ProcessError::system("open the target's memory")(error),
+    }
+}
+
+/// Gives a child that is seized, and stopped at its exec. `PTRACE_TRACEME` would not allow interrupts later.
+fn spawn_traced(mut command: Command) -> io::Result<Child> {
+    let (mut ours, theirs) = UnixStream::pair()?;
+    let parents_end = ours.as_raw_fd();
+    let await_tracer = move || {
+        // SAFETY: this is the child's own copy, which nothing in it uses.
+        unsafe { libc::close(parents_end) };
+        (&theirs).write_all(&process::id().to_ne_bytes())?;
+        (&theirs).read_exact(&mut [0])
+    };
+    // SAFETY: the closure only makes system calls, which is allowed between fork and exec.
+    unsafe { command.pre_exec(await_tracer) };
+    // `spawn` returns only after the exec, so another thread calls it.
+    let spawner = thread::Builder::new().spawn(move || command.spawn())?;
+    let mut trace = || -> io::Result<()> {
+        let mut id = [0; 4];
+        ours.read_exact(&mut id)?;
+        let main = ThreadId(u32::from_ne_bytes(id));
+        Request::Seize.send(main, libc::PTRACE_O_TRACEEXEC | libc::PTRACE_O_EXITKILL)?;
+        ours.write_all(&[0])?;
+        loop {
+            match ptrace::wait(Some(main), libc::WEXITED | libc::WNOWAIT) {
+                Ok(Some((_, Report::Stopped { event: libc::PTRACE_EVENT_EXEC, .. }))) => return Ok(()),
+                Ok(Some((_, Report::Stopped { signal, event }))) => {
+                    Request::Continue.send(main, if event == 0 { signal } else { 0 })?
+                }
+                Err(Errno::EINTR) => {}
+                _ => return Err(io::ErrorKind::UnexpectedEof.into()),
+            }
+        }
+    };
+    let traced = trace();
+    let _ = ours.shutdown(std::net::Shutdown::Both);
+    let spawned = spawner.join().map_err(|_| io::Error::other("the thread that starts it failed"))?;
+    match (traced, spawned) {
+        (Err(error), _) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error),
+        (_, spawned) => spawned,
+    }
+}
+
+/// How another's child ended: from `/proc` while it is a zombie, and after that from its pidfd, on Linux 6.15 and later.
+fn exit_status(process: &Process) -> Option<ExitStatus> {
+    let as_zombie = || {
+        let stat = fs::read(format!("/proc/{}/stat", process.pid())).ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        let mut fields = stat.rsplit_once(") ")?.1.split_whitespace();
+        fields.next().filter(|&state| state == "Z").and(fields.nth(48))?.parse().ok()
+    };
+    let once_reaped = || {
+        // SAFETY: zeroes are a valid `pidfd_info`, whose size is part of the request's number.
+        unsafe {
+            let mut info: libc::pidfd_info = std::mem::zeroed();
+            info.mask = libc::PIDFD_INFO_EXIT.into();
+            let answered = libc::ioctl(process.pidfd().as_raw_fd(), libc::PIDFD_GET_INFO, &mut info) == 0;
+            (answered && info.mask & u64::from(libc::PIDFD_INFO_EXIT) != 0).then_some(info.exit_code)
+        }
+    };
+    as_zombie().or_else(once_reaped).map(ExitStatus::from_raw)
+}

@@ -1,0 +1,341 @@
+//! Stopping a process's threads, and trapping them.
+//!
+//! Whatever moment tospace dies at, the kernel lets an attached process run on unharmed: its traps go with our
+//! descriptors, and a signal that we were about to pass on is still delivered.
+
+mod code;
+mod doorbell;
+mod halt;
+mod life;
+mod perf;
+pub(crate) mod ptrace;
+mod resume;
+mod signal;
+mod stops;
+mod tracee;
+mod traps;
+
+use std::cell::OnceCell;
+use std::collections::VecDeque;
+use std::marker::PhantomData;
+use std::process::Child;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use tospace_protocol::Exited;
+
+pub use doorbell::Waker;
+
+use self::code::{Breakpoints, Image};
+use self::doorbell::Doorbell;
+use self::tracee::{Errand, Tracee};
+use crate::{Address, Process, ProcessError, Registers, Target, Thread, ThreadId};
+
+type Result<T> = std::result::Result<T, ProcessError>;
+
+/// How often `wait` looks for what nothing announces: an exec by an untraced thread, and hits that caused no stop.
+const ROUND: Duration = Duration::from_millis(250);
+
+/// A place at which threads stop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Trap {
+    pub address: Address,
+    /// `None` for every thread, those that start later included.
+    pub thread: Option<ThreadId>,
+    pub kind: TrapKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum TrapKind {
+    /// Stops before the instruction at the address.
+    Execute,
+    /// Stops after an instruction that wrote any of these bytes. The kernel's own writes are not seen.
+    Write { length: u8 },
+}
+
+impl Trap {
+    fn covers(&self, thread: ThreadId) -> bool {
+        self.thread.is_none_or(|only| only == thread)
+    }
+}
+
+/// What [`Tracer::wait`] tells.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// The thread is held until [`Tracer::release`] or [`Tracer::resume`]. The others run on.
+    Hit {
+        thread: Thread,
+        trap: Trap,
+    },
+    /// A thread passed a trap without stopping.
+    Missed {
+        trap: Trap,
+        count: u64,
+    },
+    /// The process runs another program, and no trap is armed. A launched child is now paused.
+    Exec,
+    Exited(Exited),
+}
+
+/// Controls one process. A thread of the process is traced only while it is paused, or a trap needs it.
+///
+/// ptrace ties a tracee to the thread that traces it, so a tracer stays on its thread, which has one at a time. That
+/// thread must keep calling [`wait`](Self::wait) while traps are armed: until then, a thread with a signal stands still.
+pub struct Tracer {
+    process: Arc<Process>,
+    /// The process, if we launched it.
+    child: Option<Child>,
+    image: Image,
+    doorbell: Doorbell,
+    tracees: FxHashMap<ThreadId, Tracee>,
+    /// Every thread that is not on an errand stays where it stops.
+    still: bool,
+    /// Every thread is traced, and stays so.
+    tracing_all: bool,
+    traps: Vec<Trap>,
+    /// Those of `traps` that are in debug registers.
+    hardware: Vec<Trap>,
+    breakpoints: Breakpoints,
+    perf_denial: OnceCell<Option<String>>,
+    chooser: signal::Chooser,
+    /// Threads with hits to give, in order.
+    hitters: VecDeque<ThreadId>,
+    /// Stopped threads that go on only when all the others stand still.
+    soloists: Vec<ThreadId>,
+    events: VecDeque<Event>,
+    exit: Option<Exited>,
+    /// Counts the programs that the process has left.
+    execs: u32,
+    next_round: Instant,
+    stays_on_its_thread: PhantomData<*const ()>,
+}
+
+impl Tracer {
+    /// Traces nothing yet.
+    pub fn attach(process: Arc<Process>) -> Result<Self> {
+        let image = process.directory().and_then(|directory| Image::open(&directory));
+        Ok(Self {
+            image: image.map_err(|error| life::unreachable(&process, error))?,
+            process,
+            child: None,
+            doorbell: Doorbell::new().map_err(ProcessError::system("listen for the target's stops"))?,
+            tracees: FxHashMap::default(),
+            still: false,
+            tracing_all: false,
+            traps: Vec::new(),
+            hardware: Vec::new(),
+            breakpoints: Breakpoints::default(),
+            perf_denial: OnceCell::new(),
+            chooser: signal::Chooser::default(),
+            hitters: VecDeque::new(),
+            soloists: Vec::new(),
+            events: VecDeque::new(),
+            exit: None,
+            execs: 0,
+            next_round: Instant::now() + ROUND,
+            stays_on_its_thread: PhantomData,
+        })
+    }
+
+    pub fn process(&self) -> &Arc<Process> {
+        &self.process
+    }
+
+    /// The launched process, for its pipes.
+    pub fn child(&mut self) -> Option<&mut Child> {
+        self.child.as_mut()
+    }
+
+    pub fn waker(&self) -> Waker {
+        self.doorbell.waker()
+    }
+
+    /// Stops every thread, and gives them in the order of their ids. After a failure they run as before.
+    pub fn pause(&mut self) -> Result<Vec<Thread>> {
+        let was_still = std::mem::replace(&mut self.still, true);
+        let execs = self.execs;
+        let outcome = self.halt_all();
+        self.notice_exec();
+        if self.execs != execs || self.events.contains(&Event::Exec) {
+            self.still = self.child.is_some();
+            self.go_all();
+            return Err(self.gone());
+        }
+        if outcome.is_err() {
+            self.still = was_still;
+            self.go_all();
+        }
+        outcome.map(|()| self.threads())
+    }
+
+    /// Lets every thread go, but for those with a hit that `wait` has yet to give.
+    pub fn resume(&mut self) -> Result<()> {
+        self.still = false;
+        self.tracing_all = self.needs_all_threads();
+        self.tracees.values_mut().for_each(|tracee| tracee.held = false);
+        self.go_all();
+        self.run_soloists()
+    }
+
+    /// Stops one thread, until [`release`](Self::release).
+    pub fn hold(&mut self, thread: ThreadId) -> Result<Thread> {
+        self.seize(&[thread])?;
+        self.tracee(thread)?.held = true;
+        if let Err(error) = self.halt(&[thread]) {
+            self.release(thread)?;
+            return Err(error);
+        }
+        self.thread(thread)
+    }
+
+    /// Ends the hold on a thread. In a pause it goes on with the others.
+    pub fn release(&mut self, thread: ThreadId) -> Result<()> {
+        if let Some(tracee) = self.tracees.get_mut(&thread) {
+            tracee.held = false;
+            self.go(thread);
+        }
+        self.run_soloists()
+    }
+
+    /// In a pause, lets some threads run for a moment. Gives every thread, as `pause` does.
+    pub fn nudge(&mut self, threads: &[ThreadId]) -> Result<Vec<Thread>> {
+        let mut lagging: Vec<_> = threads.iter().filter_map(|&thread| self.thread(thread).ok()).collect();
+        // On a busy machine a thread may not get a processor in time.
+        for moment in (0..7).map(|doublings| Duration::from_micros(50) * (1 << doublings)) {
+            lagging.retain(|before| self.can_run(before.id) && self.thread(before.id).is_ok_and(|now| now == *before));
+            if lagging.is_empty() {
+                break;
+            }
+            let ids: Vec<_> = lagging.iter().map(|thread| thread.id).collect();
+            ids.iter().try_for_each(|&thread| self.send_on(thread, Errand::Nudge))?;
+            std::thread::sleep(moment);
+            self.tracees.values_mut().for_each(|tracee| tracee.errand = None);
+            self.halt_all()?;
+        }
+        Ok(self.threads())
+    }
+
+    /// Runs one instruction of a stopped thread, and gives the trap that it hit, if any. The hit of a breakpoint is a
+    /// step of its own, which does not move the thread.
+    ///
+    /// A thread in mid-step does not survive its tracer, so this is for launched children and tests.
+    pub fn step(&mut self, thread: ThreadId) -> Result<(Thread, Option<Trap>)> {
+        self.thread(thread)?;
+        if self.tracee(thread)?.hits.is_empty() {
+            self.run_errand(thread, Errand::Step)?;
+        }
+        Ok((self.thread(thread)?, self.tracee(thread)?.hits.pop_front()))
+    }
+
+    /// Runs a held thread to its next entry into a system call or return from one, or to a hit.
+    pub fn next_syscall(&mut self, thread: ThreadId) -> Result<Thread> {
+        self.run_errand(thread, Errand::Syscall)?;
+        self.thread(thread)
+    }
+
+    /// A thread that is standing still.
+    pub fn thread(&self, id: ThreadId) -> Result<Thread> {
+        let stop = self.tracees.get(&id).and_then(|tracee| tracee.stop).ok_or_else(|| self.lacks(id))?;
+        Ok(Thread { id, registers: stop.context.registers() })
+    }
+
+    /// Changes the registers of a thread that is standing still.
+    pub fn set_registers(&mut self, thread: ThreadId, registers: &Registers) -> Result<()> {
+        let stop = self.tracee(thread)?.stop.as_mut().ok_or(ProcessError::NoSuchThread(thread))?;
+        stop.context.set_registers(registers);
+        ptrace::set_context(thread, &stop.context).map_err(ProcessError::system("set a thread's registers"))
+    }
+
+    /// Writes to the target, whatever the protection of the pages.
+    pub fn write(&self, address: Address, bytes: &[u8]) -> Result<()> {
+        self.image.write(address, bytes)
+    }
+
+    /// Passes signals on until there is an event. Gives `None` when the time is up, or a [`Waker`] was used.
+    ///
+    /// In a pause it gives no hit. Once the process has ended, it says so at every call.
+    pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Option<Event>> {
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let mut has_slept = false;
+        loop {
+            if let Some(event) = self.next_event()? {
+                return Ok(Some(event));
+            }
+            let was_busy = self.serve_one();
+            self.run_soloists()?;
+            let now = Instant::now();
+            if now >= self.next_round {
+                self.next_round = now + ROUND;
+                self.make_round();
+            }
+            let is_late = deadline.is_some_and(|deadline| now >= deadline);
+            if (is_late && (has_slept || was_busy)) || self.doorbell.take_wake() {
+                return self.next_event();
+            }
+            if !was_busy && self.events.is_empty() {
+                let until = deadline.map_or(self.next_round, |deadline| deadline.min(self.next_round));
+                self.sleep(until.saturating_duration_since(now));
+                has_slept = true;
+            }
+        }
+    }
+
+    fn next_event(&mut self) -> Result<Option<Event>> {
+        if let Some(event) = self.events.pop_front() {
+            if event == Event::Exec && self.child.is_some() && !self.events.contains(&Event::Exec) {
+                self.pause()?;
+            }
+            return Ok(Some(event));
+        }
+        while let Some(&id) = self.hitters.front().filter(|_| !self.still) {
+            // A thread's next hit waits until the caller is done with its last.
+            let is_ready = |id| self.tracees.get(id).is_none_or(|tracee| !tracee.held || tracee.hits.is_empty());
+            let Some(place) = self.hitters.iter().position(is_ready) else { break };
+            let id = self.hitters.remove(place).unwrap_or(id);
+            let Some(tracee) = self.tracees.get_mut(&id) else { continue };
+            if let Some(trap) = tracee.hits.pop_front() {
+                tracee.held = true;
+                return Ok(Some(Event::Hit { thread: self.thread(id)?, trap }));
+            }
+        }
+        Ok(self.exit.clone().map(Event::Exited))
+    }
+
+    fn threads(&self) -> Vec<Thread> {
+        let mut threads: Vec<_> = self.tracees.keys().filter_map(|&id| self.thread(id).ok()).collect();
+        threads.sort_unstable_by_key(|thread| thread.id);
+        threads
+    }
+
+    fn ids(&self) -> Vec<ThreadId> {
+        self.tracees.keys().copied().collect()
+    }
+
+    fn tracee(&mut self, thread: ThreadId) -> Result<&mut Tracee> {
+        let error = self.lacks(thread);
+        self.tracees.get_mut(&thread).ok_or(error)
+    }
+
+    fn main_thread(&self) -> ThreadId {
+        ThreadId(self.process.pid())
+    }
+
+    fn gone(&self) -> ProcessError {
+        ProcessError::Exited(self.process.pid())
+    }
+
+    fn lacks(&self, thread: ThreadId) -> ProcessError {
+        if self.exit.is_some() { self.gone() } else { ProcessError::NoSuchThread(thread) }
+    }
+}
+
+impl Drop for Tracer {
+    /// A thread that is stuck in the kernel cannot be detached. It is let go when the tracer's own thread ends.
+    fn drop(&mut self) {
+        let _ = self.set_traps(&[]);
+        self.tracees.values_mut().for_each(|tracee| tracee.hits.clear());
+        let _ = self.resume();
+        let _ = self.shed();
+    }
+}

@@ -1,0 +1,211 @@
+//! What to make of each stop that the kernel reports.
+
+use libc::c_int;
+
+use super::halt::interrupt;
+use super::ptrace::{self, Report, Request, SYSCALL_STOP, SignalInfo, signal_bit};
+use super::tracee::{Errand, Stop, Tracee};
+use super::{Tracer, TrapKind};
+use crate::ThreadId;
+use crate::arch::Context;
+
+impl Tracer {
+    /// Deals with one report, if there is any.
+    pub(super) fn serve_one(&mut self) -> bool {
+        match ptrace::peek(None) {
+            None => false,
+            // That one hides all the reports behind it.
+            Some((thread, report)) if self.is_old_news(thread, report) => {
+                self.ids().into_iter().any(|it| self.serve(it))
+            }
+            Some((thread, report)) => {
+                self.on_report(thread, report);
+                true
+            }
+        }
+    }
+
+    /// Deals with one thread's report, if there is any.
+    pub(super) fn serve(&mut self, thread: ThreadId) -> bool {
+        let report = ptrace::peek(Some(thread)).filter(|&(_, report)| !self.is_old_news(thread, report));
+        report.map(|(_, report)| self.on_report(thread, report)).is_some()
+    }
+
+    fn is_old_news(&self, thread: ThreadId, report: Report) -> bool {
+        let stop = self.tracees.get(&thread).and_then(|tracee| tracee.stop);
+        self.exit.is_some() && thread == self.main_thread() || stop.and_then(|it| it.untaken_report()) == Some(report)
+    }
+
+    fn on_report(&mut self, thread: ThreadId, report: Report) {
+        let Report::Stopped { signal, event } = report else { return self.on_end(thread, report) };
+        if event == libc::PTRACE_EVENT_EXEC {
+            // Until then, the kernel refuses every request for a thread whose id has changed.
+            ptrace::take_stop(thread);
+        }
+        // A thread that SIGKILL has woken reports its end next.
+        let Ok(context) = ptrace::context(thread) else { return };
+        if event == libc::PTRACE_EVENT_EXEC {
+            self.on_exec(thread);
+        } else if !self.tracees.contains_key(&thread) {
+            if !self.owns(thread) {
+                return self.on_stranger(thread, signal, event);
+            }
+            self.tracees.insert(thread, Tracee { cloning: true, ..Tracee::default() });
+        }
+        let by_job_control = event == libc::PTRACE_EVENT_STOP && signal != libc::SIGTRAP;
+        let mut stop = Stop { context, signal: 0, by_job_control };
+        match event {
+            0 if signal == SYSCALL_STOP => self.end_errand(thread),
+            0 => self.on_signal(thread, &mut stop),
+            // The signal of a hit that an interrupt has overtaken comes before the next instruction.
+            libc::PTRACE_EVENT_STOP if !by_job_control && self.has_signal_of_ours(thread) => {
+                return self.pass(thread, 0);
+            }
+            libc::PTRACE_EVENT_STOP => {
+                self.account(thread, &context, false);
+                self.review_signal(thread);
+            }
+            libc::PTRACE_EVENT_VFORK if self.breakpoints.any_armed() => {
+                let child = ptrace::event_thread(thread).ok();
+                self.tracees.entry(thread).or_default().vforked = child;
+                self.soloists.push(thread);
+            }
+            _ => {
+                match event {
+                    libc::PTRACE_EVENT_EXEC => {}
+                    libc::PTRACE_EVENT_VFORK_DONE => self.end_vfork(thread),
+                    _ => self.on_birth(thread),
+                }
+                return self.pass(thread, 0);
+            }
+        }
+        self.rest(thread, stop);
+    }
+
+    /// Records a stop, and lets the thread go on unless it has a reason to stay.
+    fn rest(&mut self, thread: ThreadId, stop: Stop) {
+        let Some(tracee) = self.tracees.get_mut(&thread) else { return };
+        tracee.passed = tracee.passed.filter(|&address| address == stop.context.pc());
+        let has_hits = !tracee.hits.is_empty();
+        if has_hits {
+            tracee.errand = None;
+            self.hitters.extend(tracee.hits.iter().map(|_| thread));
+        }
+        // A thread is kept at the delivery of its own signal only where it must not move at all.
+        if stop.signal != 0 && !has_hits && tracee.passed.is_none() {
+            return self.pass(thread, stop.signal);
+        }
+        tracee.stop = Some(stop);
+        if stop.signal == 0 {
+            ptrace::take_stop(thread);
+        }
+        self.go(thread);
+    }
+
+    /// Lets a thread leave a stop at which it is not to rest. If it is to stay or be detached, it stops again before its
+    /// next instruction.
+    fn pass(&mut self, thread: ThreadId, signal: c_int) {
+        let errand = self.tracees.get(&thread).and_then(|tracee| tracee.errand);
+        let takes_ours = signal == 0 && self.has_signal_of_ours(thread);
+        if !takes_ours && errand.is_none() && (self.stays(thread) || !self.needs(thread)) {
+            interrupt(thread);
+        }
+        let _ = errand.map_or(Request::Continue, Errand::request).send(thread, signal);
+    }
+
+    fn on_signal(&mut self, thread: ThreadId, stop: &mut Stop) {
+        let (Ok(info), Some(tracee)) = (ptrace::signal_info(thread), self.tracees.get(&thread)) else { return };
+        let (errand, by_slot) = (tracee.errand, tracee.sent_by_slot(info));
+        let has_stepped = info.signal == libc::SIGTRAP && (1..libc::SI_KERNEL).contains(&info.code);
+        let has_stepped = has_stepped && matches!(errand, Some(Errand::Step | Errand::StepOver));
+        let has_hit = self.account(thread, &stop.context, by_slot);
+        // The kernel sends this in place of a real-time signal for which it has no room.
+        let is_stand_in = has_hit && (info.signal, info.code) == (libc::SIGIO, libc::SI_KERNEL);
+        if has_stepped {
+            self.end_errand(thread);
+        } else if !by_slot && !is_stand_in && !self.on_breakpoint(thread, info, &mut stop.context) {
+            stop.signal = info.signal;
+            let tracee = self.tracees.entry(thread).or_default();
+            if tracee.signal.yields_to(thread, info.signal, &mut self.chooser) {
+                self.review_signal(thread);
+            }
+            if errand == Some(Errand::StepOver) {
+                self.end_errand(thread);
+            }
+        }
+    }
+
+    /// True if the signal is the trap of one of our breakpoint instructions. The thread is then put back on it.
+    fn on_breakpoint(&mut self, thread: ThreadId, info: SignalInfo, context: &mut Context) -> bool {
+        let address = context.pc() - 1;
+        if !is_breakpoint_trap(info) || !self.breakpoints.is_known(address) {
+            return false;
+        }
+        context.stand_at(address);
+        let _ = ptrace::set_context(thread, context);
+        let tracee = self.tracees.entry(thread).or_default();
+        tracee.passed = Some(address);
+        let here = self.traps.iter().filter(|trap| trap.address == address && trap.kind == TrapKind::Execute);
+        tracee.hits.extend(here.filter(|trap| trap.covers(thread)));
+        true
+    }
+
+    /// Turns the debug registers' new counts into hits and misses. True if there was a hit.
+    fn account(&mut self, thread: ThreadId, context: &Context, by_slot: bool) -> bool {
+        let Some(tracee) = self.tracees.get_mut(&thread) else { return false };
+        let (signal, hits) = (tracee.signal.number, tracee.hits.len());
+        let is_unblocked = || by_slot || ptrace::blocked_signals(thread).is_ok_and(|it| it & signal_bit(signal) == 0);
+        tracee.account(&mut self.events, |trap| match trap.kind {
+            TrapKind::Execute => trap.address == context.pc(),
+            // A signal that was blocked comes late, at the system call that unblocks it.
+            TrapKind::Write { .. } => !context.is_in_syscall() && is_unblocked(),
+        });
+        tracee.hits.len() > hits
+    }
+
+    fn has_signal_of_ours(&self, thread: ThreadId) -> bool {
+        let Some(tracee) = self.tracees.get(&thread) else { return false };
+        if tracee.slots.is_empty() && !self.breakpoints.any_known() {
+            return false;
+        }
+        let is_ours = |&info: &SignalInfo| tracee.sent_by_slot(info) || is_breakpoint_trap(info);
+        let queued = ptrace::queued_signals(thread).filter(is_ours).fold(0, |set, info| set | signal_bit(info.signal));
+        queued != 0 && ptrace::blocked_signals(thread).is_ok_and(|blocked| queued & !blocked != 0)
+    }
+
+    fn end_errand(&mut self, thread: ThreadId) {
+        self.tracees.entry(thread).and_modify(|tracee| tracee.errand = None);
+    }
+
+    fn end_vfork(&mut self, thread: ThreadId) {
+        if self.tracees.get(&thread).is_some_and(|tracee| tracee.errand == Some(Errand::Vfork)) {
+            self.end_errand(thread);
+        }
+    }
+
+    /// Drops a thread that has ended.
+    pub(super) fn forget(&mut self, thread: ThreadId) {
+        if let Some(mut tracee) = self.tracees.remove(&thread) {
+            // One hit may have been on its way when the process was killed.
+            let is_killed = tracee.slots.iter().filter_map(|slot| slot.unaccounted().ok()).sum::<u64>() == 1
+                && !tracee.signal.is_exposed();
+            tracee.account(&mut self.events, |_| is_killed);
+        }
+    }
+
+    /// Looks for what nothing announces, and lets go of threads that are no longer needed.
+    pub(super) fn make_round(&mut self) {
+        self.notice_exec();
+        self.tracing_all = self.needs_all_threads();
+        for (&thread, tracee) in self.tracees.iter().filter(|(_, tracee)| tracee.stop.is_none()) {
+            let has_unseen_hits = tracee.slots.iter().any(|it| it.is_on && it.unaccounted().is_ok_and(|hits| hits > 0));
+            if has_unseen_hits || !self.needs(thread) {
+                interrupt(thread);
+            }
+        }
+    }
+}
+
+fn is_breakpoint_trap(info: SignalInfo) -> bool {
+    (info.signal, info.code) == (libc::SIGTRAP, libc::SI_KERNEL)
+}

@@ -1,0 +1,179 @@
+//! Arming traps: in debug registers where they fit, else as breakpoint instructions in a launched child.
+
+use nix::errno::Errno;
+use rustc_hash::FxHashMap;
+
+use super::halt::interrupt;
+use super::{Event, Result, Tracer, Trap, TrapKind, perf};
+use crate::arch::DEBUG_REGISTERS;
+use crate::{ProcessError, ThreadId};
+
+impl Tracer {
+    /// Whether breakpoints can be set; if not, why.
+    pub fn can_trap(&self) -> Result<()> {
+        if self.child.is_some() { Ok(()) } else { self.watchpoints().map(drop) }
+    }
+
+    /// How many traps a thread's debug registers hold, or why there are none. Watchpoints always take one, and so do
+    /// the breakpoints of an attached process.
+    pub fn watchpoints(&self) -> Result<u32> {
+        match self.perf_denial.get_or_init(perf::denial) {
+            Some(denial) => Err(ProcessError::TrapsUnavailable(denial.clone())),
+            None => Ok(DEBUG_REGISTERS as u32),
+        }
+    }
+
+    /// Replaces the armed traps. It is cheap for what stays the same. After a failure the old set is armed.
+    ///
+    /// A breakpoint's hit that has not been given yet goes with the breakpoint.
+    pub fn set_traps(&mut self, traps: &[Trap]) -> Result<()> {
+        if traps == self.traps {
+            return Ok(());
+        }
+        let before = self.traps.clone();
+        let outcome = self.replace_traps(traps);
+        if outcome.is_err() {
+            let _ = self.replace_traps(&before);
+        }
+        let traps = &self.traps;
+        let mut freed = Vec::new();
+        for (&thread, tracee) in self.tracees.iter_mut().filter(|(_, tracee)| !tracee.hits.is_empty()) {
+            tracee.hits.retain(|hit| hit.kind != TrapKind::Execute || traps.contains(hit));
+            freed.push(thread);
+        }
+        freed.into_iter().for_each(|thread| self.go(thread));
+        // Otherwise threads stay traced until the next round, so that a watchpoint that is taken out for each
+        // collection does not cost a detach and an attach of them all.
+        if self.traps.is_empty() {
+            self.tracing_all = false;
+            self.shed()?;
+        }
+        outcome.and(self.run_soloists())
+    }
+
+    fn replace_traps(&mut self, traps: &[Trap]) -> Result<()> {
+        let hardware = self.choose_hardware(traps)?;
+        let in_code = |traps: &[Trap], hardware: &[Trap]| -> Vec<_> {
+            traps.iter().filter(|trap| !hardware.contains(trap)).map(|trap| trap.address).collect()
+        };
+        let (old, new) = (in_code(&self.traps, &self.hardware), in_code(traps, &hardware));
+        if !self.tracing_all && (!new.is_empty() || hardware.iter().any(|trap| trap.thread.is_none())) {
+            self.trace_all()?;
+        }
+        self.seize(&hardware.iter().filter_map(|trap| trap.thread).collect::<Vec<_>>())?;
+
+        let same = old.iter().zip(&new).take_while(|(old, new)| old == new).count();
+        let (old, new) = (&old[same..], &new[same..]);
+        let same = old.iter().rev().zip(new.iter().rev()).take_while(|(old, new)| old == new).count();
+        let (old, new) = (&old[..old.len() - same], &new[..new.len() - same]);
+        for (done, &address) in new.iter().enumerate() {
+            if let Err(error) = self.breakpoints.add(&self.image, address) {
+                new[..done].iter().for_each(|&address| self.breakpoints.remove(&self.image, address));
+                return Err(error);
+            }
+        }
+        old.iter().for_each(|&address| self.breakpoints.remove(&self.image, address));
+
+        traps.clone_into(&mut self.traps);
+        let before = std::mem::replace(&mut self.hardware, hardware);
+        let changed: Vec<_> = match before.iter().chain(&self.hardware).map(|trap| trap.thread).collect() {
+            Some(threads) => threads,
+            None => self.ids(),
+        };
+        changed.into_iter().try_for_each(|thread| self.arm(thread))
+    }
+
+    /// Those of `traps` that go into debug registers.
+    fn choose_hardware(&self, traps: &[Trap]) -> Result<Vec<Trap>> {
+        for &Trap { address, kind, .. } in traps {
+            match kind {
+                TrapKind::Write { length }
+                    if !matches!(length, 1 | 2 | 4 | 8) || address.0 % u64::from(length) != 0 =>
+                {
+                    return Err(ProcessError::BadWatch { address, length });
+                }
+                _ => {}
+            }
+        }
+        self.fit(traps.iter()).or_else(|error| match self.child {
+            Some(_) => self.fit(traps.iter().filter(|trap| trap.kind != TrapKind::Execute)),
+            None => Err(error),
+        })
+    }
+
+    /// The distinct `traps`, if every thread has debug registers for them.
+    fn fit<'a>(&self, traps: impl Iterator<Item = &'a Trap>) -> Result<Vec<Trap>> {
+        let (mut chosen, mut on_all, mut on_one) = (Vec::new(), 0, FxHashMap::<ThreadId, u32>::default());
+        for trap in traps {
+            if !chosen.contains(trap) {
+                *trap.thread.map_or(&mut on_all, |thread| on_one.entry(thread).or_default()) += 1;
+                if on_all + on_one.values().max().unwrap_or(&0) > self.watchpoints()? {
+                    return Err(ProcessError::TooManyTraps(trap.address));
+                }
+                chosen.push(*trap);
+            }
+        }
+        Ok(chosen)
+    }
+
+    /// Only a pause makes sure that no thread is being started unseen.
+    fn trace_all(&mut self) -> Result<()> {
+        let was_still = std::mem::replace(&mut self.still, true);
+        let outcome = self.halt_all();
+        (self.still, self.tracing_all) = (was_still, outcome.is_ok());
+        self.go_all();
+        outcome
+    }
+
+    pub(super) fn needs_all_threads(&self) -> bool {
+        self.breakpoints.any_armed() || self.hardware.iter().any(|trap| trap.thread.is_none())
+    }
+
+    /// Whether a thread stays traced while it runs.
+    pub(super) fn needs(&self, thread: ThreadId) -> bool {
+        self.tracing_all || self.hardware.iter().any(|trap| trap.covers(thread))
+    }
+
+    /// Brings a thread's debug registers up to date.
+    fn arm(&mut self, thread: ThreadId) -> Result<()> {
+        self.aim(thread).map_err(|(trap, errno)| match errno {
+            Errno::ENOSPC => ProcessError::TooManyTraps(trap.address),
+            _ => ProcessError::system("set a debug register through perf_event_open")(errno),
+        })
+    }
+
+    /// The same where there is no caller to tell. Nobody can know how many hits will go by.
+    pub(super) fn arm_or_report(&mut self, thread: ThreadId) {
+        if let Err((trap, _)) = self.aim(thread) {
+            self.events.push_back(Event::Missed { trap, count: 0 });
+        }
+    }
+
+    fn aim(&mut self, thread: ThreadId) -> std::result::Result<(), (Trap, Errno)> {
+        let Some(tracee) = self.tracees.get_mut(&thread) else { return Ok(()) };
+        let traps: Vec<_> = self.hardware.iter().copied().filter(|trap| trap.covers(thread)).collect();
+        if tracee.signal.number == 0 && !traps.is_empty() {
+            tracee.signal.set(thread, self.chooser.choose(&self.process, thread, tracee.cloning));
+            // Only a stopped thread's mask can be changed.
+            if tracee.stop.is_none() && tracee.signal.is_exposed() {
+                interrupt(thread);
+            }
+        }
+        match tracee.aim(thread, &traps, &mut self.events) {
+            Err((_, Errno::ESRCH)) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    /// Chooses a stopped thread's signal again, as the program may have blocked or caught it, or offer a better one.
+    pub(super) fn review_signal(&mut self, thread: ThreadId) {
+        let Some(tracee) = self.tracees.get_mut(&thread).filter(|tracee| tracee.signal.is_exposed()) else { return };
+        let signal = self.chooser.choose(&self.process, thread, tracee.cloning);
+        if signal != tracee.signal.number && tracee.slots.iter().all(|slot| slot.set_signal(signal).is_ok()) {
+            tracee.signal.set(thread, signal);
+            if !tracee.cloning && tracee.signal.is_exposed() {
+                tracee.signal.unblock(thread, &self.chooser);
+            }
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! `test-vms/safety/awkward.c` under a tracer.
+
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStdin, Command, Stdio};
+use std::sync::mpsc::{Receiver, channel};
+use std::{fs, thread};
+
+use tospace_target::{Address, Event, Process, Target, Thread, ThreadId, Tracer, Trap, TrapKind};
+use tospace_testkit::{PATIENCE, cc, unhex};
+
+pub fn program() -> PathBuf {
+    cc("test-vms/safety/awkward.c", &[])
+}
+
+pub struct Awkward {
+    pub tracer: Tracer,
+    /// 600 pages of words that hold their own addresses.
+    pub words: Address,
+    pub cell: Address,
+    pub probes: Vec<Address>,
+    /// What was seen while waiting for answers. Each hit was released.
+    pub hits: Vec<(Thread, Trap)>,
+    pub other_events: Vec<Event>,
+    child: Option<Child>,
+    orders: ChildStdin,
+    answers: Receiver<String>,
+}
+
+fn piped(program: &Path) -> Command {
+    let mut command = Command::new(program);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped());
+    command
+}
+
+impl Awkward {
+    pub fn attached() -> Self {
+        Self::attached_to(&program())
+    }
+
+    pub fn attached_to(program: &Path) -> Self {
+        let child = piped(program).spawn().unwrap();
+        Self::new(Tracer::attach(Process::open(child.id()).unwrap()).unwrap(), Some(child))
+    }
+
+    pub fn launched() -> Self {
+        let mut tracer = Tracer::launch(piped(&program())).unwrap();
+        tracer.resume().unwrap();
+        Self::new(tracer, None)
+    }
+
+    fn new(mut tracer: Tracer, mut child: Option<Child>) -> Self {
+        let (waker, (sender, answers)) = (tracer.waker(), channel());
+        let pipes = child.as_mut().or(tracer.child()).unwrap();
+        let (orders, output) = (pipes.stdin.take().unwrap(), BufReader::new(pipes.stdout.take().unwrap()));
+        thread::spawn(move || output.lines().try_for_each(|line| sender.send(line.unwrap()).map(|()| waker.wake())));
+        let (words, cell, probes, hits, other_events) = Default::default();
+        let mut subject = Self { tracer, words, cell, probes, hits, other_events, child, orders, answers };
+        subject.await_ready();
+        subject
+    }
+
+    pub fn await_ready(&mut self) {
+        let addresses: Vec<_> = self.answer().split(' ').skip(1).map(|word| Address(unhex(word))).collect();
+        (self.words, self.cell, self.probes) = (addresses[0], addresses[1], addresses[2..].to_vec());
+    }
+
+    pub fn main_thread(&self) -> ThreadId {
+        ThreadId(self.tracer.process().pid())
+    }
+
+    pub fn breakpoint(&self, probe: usize, thread: Option<ThreadId>) -> Trap {
+        Trap { address: self.probes[probe], thread, kind: TrapKind::Execute }
+    }
+
+    pub fn watchpoint(&self) -> Trap {
+        Trap { address: self.cell, thread: None, kind: TrapKind::Write { length: 8 } }
+    }
+
+    pub fn send(&mut self, order: &str) {
+        writeln!(self.orders, "{order}").unwrap();
+    }
+
+    pub fn try_answer(&mut self) -> Option<String> {
+        self.answers.try_recv().ok()
+    }
+
+    pub fn record(&mut self, event: Option<Event>) {
+        match event {
+            Some(Event::Hit { thread, trap }) => {
+                assert!(trap.kind != TrapKind::Execute || thread.registers.pc() == trap.address);
+                self.hits.push((thread, trap));
+                self.tracer.release(thread.id).unwrap();
+            }
+            Some(Event::Exited(exit)) => panic!("the subject ended: {exit:?}"),
+            other => self.other_events.extend(other),
+        }
+    }
+
+    pub fn answer(&mut self) -> String {
+        let start = std::time::Instant::now();
+        loop {
+            if let Some(answer) = self.try_answer() {
+                return answer;
+            }
+            assert!(start.elapsed() < PATIENCE, "no answer");
+            let event = self.tracer.wait(Some(PATIENCE)).unwrap();
+            self.record(event);
+        }
+    }
+
+    pub fn ask(&mut self, order: &str) -> String {
+        self.send(order);
+        self.answer()
+    }
+
+    /// The next event, which is not recorded.
+    pub fn event(&mut self) -> Event {
+        (0..100).find_map(|_| self.tracer.wait(Some(PATIENCE / 100)).unwrap()).expect("an event")
+    }
+
+    pub fn hits_of(&self, trap: Trap) -> usize {
+        self.hits.iter().filter(|(_, hit)| *hit == trap).count()
+    }
+
+    /// A field of every thread's status, as the kernel has it.
+    pub fn statuses(&self, field: &str) -> Vec<String> {
+        let tasks = fs::read_dir(format!("/proc/{}/task", self.main_thread())).unwrap();
+        let texts = tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("status")).ok());
+        texts.map(|text| text.lines().find_map(|line| line.strip_prefix(field)).unwrap()[2..].to_owned()).collect()
+    }
+
+    pub fn traced_threads(&self) -> usize {
+        self.statuses("TracerPid").iter().filter(|tracer| *tracer != "0").count()
+    }
+}
+
+impl Drop for Awkward {
+    fn drop(&mut self) {
+        self.tracer.kill();
+        if let Some(child) = &mut self.child {
+            let _ = child.kill();
+            while !matches!(self.tracer.wait(None), Ok(Some(Event::Exited(_)))) {}
+            let _ = child.wait();
+        }
+    }
+}

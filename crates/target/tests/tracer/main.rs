@@ -1,0 +1,7 @@
+//! `Process` and `Tracer` on a real process.
+
+mod awkward;
+mod launched;
+mod pauses;
+mod reading;
+mod traps;

@@ -80,7 +80,7 @@ results! {
         /// Null on the last link of a path.
         #[serialize_always]
         pub field: Option<String>,
-        /// In a path: this many more links of the same type and field follow, and are left out.
+        /// In a path: this many links follow and are left out, as they repeat the ones before or the path is very long.
         pub repeats: Option<u64>,
     }
 

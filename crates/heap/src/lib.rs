@@ -5,11 +5,13 @@
 
 mod census;
 mod error;
+mod graph;
 mod holders;
 mod locate;
 mod names;
 mod references;
 mod scheme;
+mod starts;
 mod status;
 #[cfg(test)]
 mod toy;
@@ -19,6 +21,7 @@ pub mod walk;
 
 pub use census::{Census, find, find_root, growth, histogram};
 pub use error::HeapError;
+pub use graph::{Capture, Graph, Table, TableError};
 pub use holders::{Needle, holders};
 pub use locate::{Located, Marks, locate};
 pub use names::suggest;

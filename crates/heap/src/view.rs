@@ -8,7 +8,7 @@ use tospace_protocol::{Address, Field, Root};
 use tospace_target::Memory;
 
 use crate::HeapError;
-use crate::walk::{Entry, Scanned, Window, scan_cells, scan_slots};
+use crate::walk::{Entry, Scanned, Window, scan_cells, scan_implied, scan_slots};
 
 /// A heap that is standing still. Workers share it.
 ///
@@ -245,6 +245,12 @@ pub trait Decoder {
     fn scan_slots(&mut self, window: &Window, entries: &[Entry], slots: &mut Vec<Slots>, ends: &mut Vec<usize>) {
         scan_slots(self, window, entries, slots, ends);
     }
+
+    /// [`implied`](Self::implied) for each entry, with its index. Leave it as it is.
+    #[doc(hidden)]
+    fn scan_implied(&mut self, window: &Window, entries: &[Entry], into: &mut Vec<(usize, Address)>) {
+        scan_implied(self, window, entries, into);
+    }
 }
 
 /// Names for the types that decoders have handed out.
@@ -253,6 +259,11 @@ pub trait Types: Send + Sync {
 
     /// The field or element, as `[3]`, that covers an offset from an object's address.
     fn field_at(&self, object: &Object, offset: u64) -> Option<String>;
+
+    /// What to call the links that [`Decoder::implied`] gives for an object.
+    fn implied_name(&self, _object: &Object) -> &'static str {
+        "<class>"
+    }
 
     /// Every type that the runtime has, instances or none, if it can list them. Asked only when a search finds nothing.
     fn names(&self) -> Option<Vec<Arc<str>>> {

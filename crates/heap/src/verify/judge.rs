@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tospace_protocol::{Address, Finding, FindingKind, Root, limits};
 
-use super::starts::Starts;
+use crate::starts::Starts;
 use crate::view::holding;
 use crate::walk::{Cause, Entry, Pointer, Unparsed};
 use crate::{BadCell, Extent, HeapView, Object, Role, Shape, Types};

@@ -4,7 +4,6 @@
 //! field is at fault. Only otherwise does a second walk look for the holders.
 
 mod judge;
-mod starts;
 mod targets;
 #[cfg(test)]
 mod tests;
@@ -15,8 +14,8 @@ use tospace_protocol::{Address, Finding, Gap, Verified, limits};
 use tospace_target::Job;
 
 use self::judge::Judge;
-use self::starts::Starts;
 use self::targets::Targets;
+use crate::starts::Starts;
 use crate::walk::{Batch, Cause, Entry, Pointer, Unparsed, gaps, walk};
 use crate::{CellKind, Extent, HeapError, HeapView, Object, Parse, Remembered, Role};
 
@@ -88,7 +87,7 @@ pub fn verify(view: &dyn HeapView, job: &Job) -> Result<Verified, HeapError> {
 
 impl Survey {
     fn note_cells(&mut self, batch: &mut Batch<'_>) {
-        self.starts.add(batch.entries);
+        self.starts.add(batch.entries, |kind| matches!(kind, CellKind::Object(_) | CellKind::Forwarder(_)));
         let objects = batch.entries.iter().filter(|entry| matches!(entry.kind, CellKind::Object(_))).count();
         self.objects += objects as u64;
         let may_have_leftovers = objects < batch.entries.len() && batch.extent.role != Role::Condemned;

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tospace_protocol::Address;
 
-use super::starts::{Run, Starts};
 use crate::Extent;
+use crate::starts::{Run, Starts};
 
 /// Extents this close share a zone. No page is made for what lies between them unless a pointer leads there.
 const ZONE_GAP: u64 = 1 << 30;

@@ -50,10 +50,10 @@ impl Batch<'_> {
         self.decoder.forwardee(entry.start, self.window.from(entry.start))
     }
 
-    /// Appends what one of this batch's objects keeps alive through no slot.
-    pub fn implied(&mut self, object: &Object, into: &mut Vec<Address>) {
-        let start = object.address - self.window.shape.header_before;
-        self.decoder.implied(object, self.window.from(start), into);
+    /// Replaces `into` with what this batch's objects keep alive through no slot, each with its entry's index.
+    pub fn implied(&mut self, into: &mut Vec<(usize, Address)>) {
+        into.clear();
+        self.decoder.scan_implied(self.window, self.entries, into);
     }
 
     /// Shows `each` a range of one of this batch's cells, piece by piece.

@@ -152,3 +152,19 @@ pub(crate) fn scan_slots<D: Decoder + ?Sized>(
         slots.len()
     }));
 }
+
+#[inline]
+pub(crate) fn scan_implied<D: Decoder + ?Sized>(
+    decoder: &mut D,
+    window: &Window,
+    entries: &[Entry],
+    into: &mut Vec<(usize, Address)>,
+) {
+    let mut implied = Vec::new();
+    for (index, entry) in entries.iter().enumerate() {
+        if let (CellKind::Object(_), Some(object)) = (entry.kind, entry.object(&window.shape)) {
+            decoder.implied(&object, window.from(entry.start), &mut implied);
+            into.extend(implied.drain(..).map(|address| (index, address)));
+        }
+    }
+}

@@ -8,15 +8,15 @@ use crate::walk::Entry;
 /// Starts this many words of the bitmap apart do not share a run.
 const RUN_GAP: u64 = 512;
 
-/// The starts of the cells that a pointer may lead to: objects and forwarders.
-pub(super) struct Starts {
+/// A set of cell starts.
+pub(crate) struct Starts {
     shift: u32,
     /// In address order, and disjoint.
     pub runs: Vec<Run>,
 }
 
 /// Words of the bitmap that follow each other.
-pub(super) struct Run {
+pub(crate) struct Run {
     pub first: u64,
     pub words: Vec<u64>,
 }
@@ -26,9 +26,9 @@ impl Starts {
         Self { shift: alignment.trailing_zeros(), runs: Vec::new() }
     }
 
-    /// Adds a batch's cells, which lie above those that are here.
+    /// Adds a batch's cells of the `wanted` kinds, which lie above those that are here.
     #[inline]
-    pub fn add(&mut self, entries: &[Entry]) {
+    pub fn add(&mut self, entries: &[Entry], wanted: impl Fn(CellKind) -> bool) {
         let (shift, [first, .., last] | [first @ last]) = (self.shift, entries) else { return };
         let index = |entry: &Entry| (entry.start.0 >> shift) / 64;
         let run = self.runs.pop_if(|run| index(first) < run.end() + RUN_GAP);
@@ -36,8 +36,7 @@ impl Starts {
         run.words.resize((index(last) - run.first) as usize + 1, 0);
         let (base, words) = (run.first, &mut run.words[..]);
         for entry in entries {
-            let wanted = matches!(entry.kind, CellKind::Object(_) | CellKind::Forwarder(_));
-            words[(index(entry) - base) as usize] |= u64::from(wanted) << ((entry.start.0 >> shift) % 64);
+            words[(index(entry) - base) as usize] |= u64::from(wanted(entry.kind)) << ((entry.start.0 >> shift) % 64);
         }
         self.runs.push(run);
     }
@@ -79,7 +78,7 @@ impl Starts {
 }
 
 impl Run {
-    fn end(&self) -> u64 {
+    pub fn end(&self) -> u64 {
         self.first + self.words.len() as u64
     }
 }

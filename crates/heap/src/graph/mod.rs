@@ -1,0 +1,184 @@
+//! The object graph: referrers, paths from the roots, and retained sizes.
+//!
+//! [`Capture::of`] is all that needs the target still. The rest works on the copy, which takes about 9 bytes an object
+//! and 5 a pointer. Dominators take 17 more an object, and paths up to 8. Nothing recurses.
+
+mod capture;
+mod column;
+mod dominators;
+mod numbering;
+mod paths;
+mod retained;
+mod tables;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rayon::prelude::*;
+use tospace_protocol::{Address, Link, Referrers, Root};
+
+pub use self::capture::Capture;
+use self::column::Column;
+use self::numbering::Numbering;
+use self::paths::Search;
+use self::retained::Ownership;
+pub use self::tables::{Table, TableError};
+use crate::{HeapError, Object, TypeId, Types};
+
+/// An object's number.
+type Node = u32;
+
+/// In an edge: it keeps nothing alive. Every node is below it, so following strong edges is one comparison.
+const WEAK: Node = 1 << 31;
+/// An edge that leads to no object.
+const NOWHERE: Node = Node::MAX;
+
+/// An object's type and size in 32 bits, or [`Label::LARGE`] if they are kept aside.
+struct Label;
+
+impl Label {
+    const LARGE: u32 = u32::MAX;
+    const SIZE_BITS: u32 = 13;
+
+    #[inline]
+    fn pack(type_id: TypeId, units: u64) -> u32 {
+        let fits = units < (1 << Self::SIZE_BITS) - 1 && type_id.0 >> (32 - Self::SIZE_BITS) == 0;
+        if fits { type_id.0 << Self::SIZE_BITS | units as u32 } else { Self::LARGE }
+    }
+
+    #[inline]
+    fn unpack(label: u32) -> (TypeId, u64) {
+        (TypeId(label >> Self::SIZE_BITS), u64::from(label & ((1 << Self::SIZE_BITS) - 1)))
+    }
+}
+
+/// Where an edge's slot is, in one byte: how many slots on from the object's previous edge, or from its address.
+struct Stride;
+
+impl Stride {
+    /// The offset is kept aside.
+    const FAR: u8 = 254;
+    /// The edge has no slot.
+    const IMPLIED: u8 = 255;
+}
+
+/// Every object and pointer of one moment.
+pub struct Graph {
+    numbering: Numbering,
+    labels: Column<u32>,
+    /// In node order.
+    large: Vec<(Node, TypeId, u64)>,
+    /// Each node's first edge.
+    first: Column<u32>,
+    targets: Column<Node>,
+    strides: Column<u8>,
+    /// Offsets by edge, in edge order.
+    far: Vec<(u32, u64)>,
+    /// Roots that keep an object alive, exact ones first.
+    roots: Vec<(Node, Root)>,
+    /// Forwarders by address, with their copies.
+    forwarders: Vec<(Address, Address)>,
+    alignment: u64,
+    slot_width: u64,
+    header_before: u64,
+    types: Arc<dyn Types>,
+    complete: bool,
+    search: Mutex<Option<Search>>,
+    ownership: Mutex<Option<Arc<Ownership>>>,
+}
+
+impl Graph {
+    /// False if some objects or roots could not be read.
+    pub fn is_complete(&self) -> bool {
+        self.complete
+    }
+
+    fn len(&self) -> usize {
+        self.numbering.len()
+    }
+
+    #[inline]
+    fn edges(&self, node: Node) -> Range<usize> {
+        let end = self.first.get(node as usize + 1).map_or(self.targets.len(), |&end| end as usize);
+        self.first[node as usize] as usize..end
+    }
+
+    #[inline]
+    fn type_and_size(&self, node: Node) -> (TypeId, u64) {
+        match self.labels[node as usize] {
+            Label::LARGE => {
+                let (_, type_id, size) = self.large[self.large.partition_point(|large| large.0 < node)];
+                (type_id, size)
+            }
+            label => {
+                let (type_id, units) = Label::unpack(label);
+                (type_id, units * self.alignment)
+            }
+        }
+    }
+
+    fn object(&self, node: Node) -> Object {
+        let (type_id, size) = self.type_and_size(node);
+        Object { address: self.numbering.address(node), size, type_id }
+    }
+
+    /// The object around an address. A forwarder stands for its copy.
+    fn around(&self, address: Address) -> Option<Node> {
+        let forwarded = self.forwarders.binary_search_by_key(&address, |forwarder| forwarder.0);
+        let address = forwarded.map_or(address, |index| self.forwarders[index].1);
+        self.numbering.at(address).or_else(|| {
+            let node = self.numbering.at_or_before(address)?;
+            let object = self.object(node);
+            (address - (object.address - self.header_before) < object.size).then_some(node)
+        })
+    }
+
+    fn node(&self, address: Address) -> Result<Node, HeapError> {
+        self.around(address).ok_or(HeapError::NoObject(address))
+    }
+
+    /// Each edge of a node as its target, and its slot's offset if it has one.
+    fn slots(&self, node: Node) -> impl Iterator<Item = (Node, Option<u64>)> {
+        self.edges(node).scan(0, move |offset, edge| {
+            match self.strides[edge] {
+                Stride::IMPLIED => return Some((self.targets[edge], None)),
+                Stride::FAR => *offset = self.far[self.far.partition_point(|far| (far.0 as usize) < edge)].1,
+                stride => *offset += u64::from(stride) * self.slot_width,
+            }
+            Some((self.targets[edge], Some(*offset)))
+        })
+    }
+
+    fn field_name(&self, object: &Object, offset: Option<u64>) -> String {
+        let Some(offset) = offset else { return self.types.implied_name(object).into() };
+        self.types.field_at(object, offset).unwrap_or_else(|| format!("+{offset}"))
+    }
+
+    /// The objects that point to the one around `address`, weakly too, once for each field.
+    pub fn referrers(&self, address: Address) -> Result<Referrers, HeapError> {
+        const CHUNK: usize = 1 << 18;
+        let node = self.node(address)?;
+        let holders_in = |(chunk, targets): (usize, &[Node])| -> Vec<Node> {
+            let edges = targets.iter().enumerate().filter(|&(_, &target)| target & !WEAK == node);
+            let holder = |edge| self.first.partition_point(|&first| first as usize <= edge) as Node - 1;
+            edges.map(|(index, _)| holder(chunk * CHUNK + index)).collect()
+        };
+        let mut holders: Vec<_> = self.targets.par_chunks(CHUNK).enumerate().flat_map_iter(holders_in).collect();
+        holders.dedup();
+        let mut referrers = Vec::new();
+        for holder in holders {
+            let object = self.object(holder);
+            let type_name = self.types.name(object.type_id);
+            referrers.extend(self.slots(holder).filter(|(target, _)| target & !WEAK == node).map(|(_, offset)| Link {
+                address: object.address,
+                type_name: type_name.clone(),
+                field: Some(self.field_name(&object, offset)),
+                repeats: None,
+            }));
+        }
+        Ok(Referrers { referrers, complete: self.complete })
+    }
+}

@@ -1,0 +1,212 @@
+//! Retained sizes: what would be freed with an object, by object and by type.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::sync::Arc;
+
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+use tospace_protocol::{Address, Retained, RetainedObject, RetainedType};
+use tospace_target::Job;
+
+use super::column::Column;
+use super::dominators::{Dominators, Rank, Scratch};
+use super::{Graph, Node};
+use crate::{HeapError, TypeId};
+
+/// An object that this many of its own type dominate is not listed among the largest: else a list would fill the list.
+const NESTING: u32 = 4;
+
+#[derive(Clone, Copy, Default)]
+struct TypeTotals {
+    count: u64,
+    bytes: u64,
+    /// By the instances that no other instance dominates, so that no byte counts twice.
+    retained: u64,
+}
+
+/// The dominator tree, with sizes.
+pub(super) struct Ownership {
+    pub tree: Dominators,
+    /// Read it through [`Ownership::retained`].
+    sizes: Scratch,
+    /// One bit for each rank: see [`NESTING`].
+    nested: Vec<u64>,
+    by_type: Vec<TypeTotals>,
+}
+
+impl Ownership {
+    fn of(graph: &Graph, job: &Job) -> Result<Self, HeapError> {
+        let (tree, mut scratch) = Dominators::of(graph, job)?;
+        job.advance("adding up sizes", 0, 0)?;
+        let (idom, node) = (&tree.idom[..tree.len], &tree.node[..tree.len]);
+        let [repeated, nested] = nesting(graph, idom, node, &mut scratch[..tree.len]);
+        job.check()?;
+
+        let sizes: &mut [u64] = bytemuck::cast_slice_mut(&mut scratch[..tree.len]);
+        sizes.par_iter_mut().for_each(|size| *size = 0);
+        let mut by_type = Vec::<TypeTotals>::new();
+        for rank in (1..tree.len).rev() {
+            let (type_id, size) = graph.type_and_size(node[rank]);
+            sizes[rank] += size;
+            sizes[idom[rank] as usize] += sizes[rank];
+            let totals = grown(&mut by_type, type_id);
+            totals.count += 1;
+            totals.bytes += size;
+            totals.retained += if bit(&repeated, rank) { 0 } else { sizes[rank] };
+        }
+        Ok(Self { tree, sizes: scratch, nested, by_type })
+    }
+
+    /// Bytes by rank. Rank 0 has all that is reachable.
+    pub fn retained(&self) -> &[u64] {
+        bytemuck::cast_slice(&self.sizes[..self.tree.len])
+    }
+
+    /// The rank of every node, or 0 if it is unreachable.
+    pub fn ranks(&self, nodes: usize) -> Result<Column<Rank>, HeapError> {
+        let mut ranks = Column::zeroed(nodes)?;
+        (1..self.tree.len).for_each(|rank| ranks[self.tree.node[rank] as usize] = rank as Rank);
+        Ok(ranks)
+    }
+
+    /// The same for a few nodes, in no extra memory.
+    fn ranks_of(&self, nodes: &[Node]) -> Vec<Rank> {
+        let mut asked = vec![0u64; nodes.iter().max().map_or(0, |&last| last as usize / 64 + 1)];
+        nodes.iter().for_each(|&node| asked[node as usize / 64] |= 1 << (node % 64));
+        let is_asked = |&(_, &node): &(usize, &Node)| (node as usize) < asked.len() * 64 && bit(&asked, node as usize);
+        let ranked = self.tree.node[..self.tree.len].par_iter().enumerate().skip(1).filter(is_asked);
+        let found: FxHashMap<_, _> = ranked.map(|(rank, &node)| (node, rank as Rank)).collect();
+        nodes.iter().map(|node| found.get(node).copied().unwrap_or(0)).collect()
+    }
+
+    /// The ranks that retain most, largest first. A dominator comes before what it dominates.
+    fn largest(&self, limit: usize) -> Vec<Rank> {
+        let (mut best, mut bar) = (BinaryHeap::new(), 0);
+        for (rank, &size) in self.retained().iter().enumerate().skip(1) {
+            if size > bar && !bit(&self.nested, rank) {
+                best.push((Reverse(size), rank as Rank));
+                if best.len() > limit {
+                    bar = best.pop().map_or(0, |(Reverse(size), _)| size);
+                }
+            }
+        }
+        best.into_sorted_vec().into_iter().map(|(_, rank)| rank).collect()
+    }
+
+    /// For each listed rank, the index of its nearest listed dominator.
+    fn owners(&self, listed: &[Rank]) -> Vec<Option<usize>> {
+        let mut nearest: FxHashMap<Rank, Option<usize>> = listed.iter().copied().zip((0..).map(Some)).collect();
+        nearest.insert(0, None);
+        let owner = |&rank: &Rank| {
+            let above = std::iter::successors(Some(rank), |&rank| Some(self.tree.idom[rank as usize])).skip(1);
+            let steps = above.clone().take_while(|rank| !nearest.contains_key(rank)).count();
+            let owner = nearest[&above.clone().nth(steps)?];
+            // Waymarks, so that a long chain is climbed once.
+            nearest.extend(above.take(steps).step_by(64).map(|rank| (rank, owner)));
+            owner
+        };
+        listed.iter().map(owner).collect()
+    }
+}
+
+fn bit(bits: &[u64], index: usize) -> bool {
+    bits[index / 64] >> (index % 64) & 1 == 1
+}
+
+#[inline]
+fn grown<T: Default + Clone>(by_type: &mut Vec<T>, TypeId(index): TypeId) -> &mut T {
+    if by_type.len() <= index as usize {
+        by_type.resize(index as usize + 1, T::default());
+    }
+    &mut by_type[index as usize]
+}
+
+/// Which ranks at least one, and at least [`NESTING`], objects of their own type dominate.
+fn nesting(graph: &Graph, idom: &[Rank], node: &[Node], links: &mut [[Rank; 2]]) -> [Vec<u64>; 2] {
+    const CHILD: usize = 0;
+    const SIBLING: usize = 1;
+    links.par_iter_mut().for_each(|link| *link = [0, 0]);
+    for rank in (1..idom.len()).rev() {
+        links[rank][SIBLING] = std::mem::replace(&mut links[idom[rank] as usize][CHILD], rank as Rank);
+    }
+    let [mut repeated, mut nested] = [(); 2].map(|()| vec![0u64; idom.len().div_ceil(64)]);
+    let mut open = Vec::<u32>::new();
+    let mut rank = links[0][CHILD] as usize;
+    while rank != 0 {
+        let above = grown(&mut open, graph.type_and_size(node[rank]).0);
+        repeated[rank / 64] |= u64::from(*above > 0) << (rank % 64);
+        nested[rank / 64] |= u64::from(*above >= NESTING) << (rank % 64);
+        if links[rank][CHILD] != 0 {
+            *above += 1;
+            rank = links[rank][CHILD] as usize;
+            continue;
+        }
+        while rank != 0 && links[rank][SIBLING] == 0 {
+            rank = idom[rank] as usize;
+            if rank != 0 {
+                open[graph.type_and_size(node[rank]).0.0 as usize] -= 1;
+            }
+        }
+        rank = links[rank][SIBLING] as usize;
+    }
+    [repeated, nested]
+}
+
+impl Graph {
+    pub(super) fn ownership(&self, job: &Job) -> Result<Arc<Ownership>, HeapError> {
+        let mut cached = self.ownership.lock();
+        Ok(match &*cached {
+            Some(ownership) => ownership.clone(),
+            None => cached.insert(Arc::new(Ownership::of(self, job)?)).clone(),
+        })
+    }
+
+    /// The retained sizes of the objects around `addresses`, in their order. One that nothing keeps alive retains 0.
+    pub fn retained(&self, addresses: &[Address], job: &Job) -> Result<Retained, HeapError> {
+        let nodes = addresses.iter().map(|&address| self.node(address)).collect::<Result<Vec<_>, _>>()?;
+        let ownership = self.ownership(job)?;
+        Ok(self.listing(&ownership, &nodes, &ownership.ranks_of(&nodes)))
+    }
+
+    /// The objects and the types that retain most, with the path to each object that no listed one owns.
+    pub fn largest(&self, limit: usize, job: &Job) -> Result<Retained, HeapError> {
+        let ownership = self.ownership(job)?;
+        let ranks = ownership.largest(limit);
+        let nodes: Vec<_> = ranks.iter().map(|&rank| ownership.tree.node[rank as usize]).collect();
+        let mut retained = self.listing(&ownership, &nodes, &ranks);
+        for (object, &node) in retained.objects.iter_mut().zip(&nodes).filter(|(object, _)| object.owner.is_none()) {
+            object.why = Some(self.path_to(node, job)?);
+        }
+        let mut types: Vec<_> = ownership.by_type.iter().zip(0..).filter(|(totals, _)| totals.count > 0).collect();
+        types.sort_by_key(|(totals, _)| Reverse(totals.retained));
+        let describe = |(&TypeTotals { count, bytes, retained }, id)| RetainedType {
+            type_name: self.types.name(TypeId(id)),
+            count,
+            bytes,
+            retained,
+        };
+        retained.types = types.into_iter().take(limit).map(describe).collect();
+        Ok(retained)
+    }
+
+    fn listing(&self, ownership: &Ownership, nodes: &[Node], ranks: &[Rank]) -> Retained {
+        let describe = |((&node, &rank), owner): ((&Node, &Rank), Option<usize>)| {
+            let object = self.object(node);
+            RetainedObject {
+                address: object.address,
+                type_name: self.types.name(object.type_id),
+                size: object.size,
+                retained: if rank == 0 { 0 } else { ownership.retained()[rank as usize] },
+                owner: owner.map(|index| self.numbering.address(nodes[index])),
+                why: None,
+            }
+        };
+        Retained {
+            objects: nodes.iter().zip(ranks).zip(ownership.owners(ranks)).map(describe).collect(),
+            types: Vec::new(),
+            reachable: ownership.retained()[0],
+            complete: self.complete,
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! The graph as Parquet tables, for questions in SQL.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use parquet::basic::{Compression, Encoding};
+use parquet::data_type::{BoolType, ByteArray, ByteArrayType, DataType, Int64Type};
+use parquet::errors::ParquetError;
+use parquet::file::metadata::KeyValue;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::file::writer::{SerializedFileWriter, SerializedRowGroupWriter};
+use parquet::schema::parser::parse_message_type;
+use rustc_hash::FxHashMap;
+use tospace_protocol::{Address, Error, ErrorKind};
+use tospace_target::{Interrupted, Job};
+
+use super::column::Column;
+use super::{Graph, NOWHERE, Node, WEAK};
+use crate::{HeapError, Object};
+
+const ROW_GROUP: usize = 1 << 18;
+/// Stands in each file's metadata. It rises if a column's meaning changes.
+const FORMAT_VERSION: &str = "1";
+
+#[derive(Debug, thiserror::Error)]
+pub enum TableError {
+    #[error("cannot write a Parquet table: {0}")]
+    Parquet(#[from] ParquetError),
+    #[error(transparent)]
+    Heap(#[from] HeapError),
+    #[error(transparent)]
+    Interrupted(#[from] Interrupted),
+}
+
+impl From<TableError> for Error {
+    fn from(error: TableError) -> Self {
+        match error {
+            TableError::Parquet(_) => Self::new(ErrorKind::Io, error),
+            TableError::Heap(error) => error.into(),
+            TableError::Interrupted(why) => why.into(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Table {
+    Objects,
+    References,
+    Roots,
+}
+
+impl Table {
+    pub const ALL: [Self; 3] = [Self::Objects, Self::References, Self::Roots];
+
+    pub fn file_name(self) -> &'static str {
+        match self {
+            Self::Objects => "objects.parquet",
+            Self::References => "refs.parquet",
+            Self::Roots => "roots.parquet",
+        }
+    }
+
+    /// Addresses are signed, which Spark needs, and which every user-space address fits.
+    fn columns(self) -> &'static [(&'static str, Kind)] {
+        use Kind::*;
+        match self {
+            Self::Objects => &[
+                ("address", Number),
+                ("type", Text),
+                ("size", Number),
+                ("reachable", Flag),
+                ("retained", Number),
+                ("dominator", Number),
+            ],
+            Self::References => &[("source", Number), ("field", Text), ("target", Number), ("weak", Flag)],
+            Self::Roots => &[("kind", Text), ("name", Text), ("target", Number), ("conservative", Flag)],
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Number,
+    Text,
+    Flag,
+}
+
+enum Value {
+    Number(u64),
+    Text(ByteArray),
+    Flag(bool),
+}
+
+impl From<Address> for Value {
+    fn from(address: Address) -> Self {
+        Self::Number(address.0)
+    }
+}
+
+/// One column of the row group at hand. Only the vector of its kind is used.
+#[derive(Default)]
+struct Values {
+    numbers: Vec<i64>,
+    texts: Vec<ByteArray>,
+    flags: Vec<bool>,
+}
+
+struct Rows<W: Write + Send> {
+    table: Table,
+    file: SerializedFileWriter<W>,
+    columns: Vec<Values>,
+    count: usize,
+}
+
+impl<W: Write + Send> Rows<W> {
+    fn new(table: Table, output: W) -> Result<Self, ParquetError> {
+        let mut properties = WriterProperties::builder()
+            .set_compression(Compression::SNAPPY)
+            .set_statistics_enabled(EnabledStatistics::Chunk)
+            .set_key_value_metadata(Some(vec![KeyValue::new("tospace.format".into(), FORMAT_VERSION.to_owned())]));
+        let mut schema = String::new();
+        for &(name, kind) in table.columns() {
+            schema += &match kind {
+                Kind::Number => format!("required int64 {name};"),
+                Kind::Text => format!("required binary {name} (STRING);"),
+                Kind::Flag => format!("required boolean {name};"),
+            };
+            if kind == Kind::Number {
+                properties = properties.set_column_dictionary_enabled(name.into(), false);
+                properties = properties.set_column_encoding(name.into(), Encoding::DELTA_BINARY_PACKED);
+            }
+        }
+        let schema = Arc::new(parse_message_type(&format!("message schema {{ {schema} }}"))?);
+        let file = SerializedFileWriter::new(output, schema, Arc::new(properties.build()))?;
+        Ok(Self { table, file, columns: table.columns().iter().map(|_| Values::default()).collect(), count: 0 })
+    }
+
+    #[inline]
+    fn push<const COLUMNS: usize>(&mut self, row: [Value; COLUMNS]) -> Result<(), ParquetError> {
+        for (column, value) in self.columns.iter_mut().zip(row) {
+            match value {
+                Value::Number(number) => column.numbers.push(number as i64),
+                Value::Text(text) => column.texts.push(text),
+                Value::Flag(flag) => column.flags.push(flag),
+            }
+        }
+        self.count += 1;
+        if self.count == ROW_GROUP { self.flush() } else { Ok(()) }
+    }
+
+    fn flush(&mut self) -> Result<(), ParquetError> {
+        let mut group = self.file.next_row_group()?;
+        for (values, (_, kind)) in self.columns.iter_mut().zip(self.table.columns()) {
+            match kind {
+                Kind::Number => write_column::<Int64Type, W>(&mut group, &mut values.numbers)?,
+                Kind::Text => write_column::<ByteArrayType, W>(&mut group, &mut values.texts)?,
+                Kind::Flag => write_column::<BoolType, W>(&mut group, &mut values.flags)?,
+            }
+        }
+        self.count = 0;
+        group.close().map(drop)
+    }
+
+    fn finish(mut self) -> Result<(), ParquetError> {
+        if self.count > 0 {
+            self.flush()?;
+        }
+        self.file.close().map(drop)
+    }
+}
+
+fn write_column<T: DataType, W: Write + Send>(
+    group: &mut SerializedRowGroupWriter<'_, W>,
+    values: &mut Vec<T::T>,
+) -> Result<(), ParquetError> {
+    let mut column = group.next_column()?.expect("the schema has this column");
+    column.typed::<T>().write_batch(values, None, None)?;
+    values.clear();
+    column.close()
+}
+
+impl Graph {
+    /// Writes one table. None holds the contents of a string, an array or a number.
+    pub fn write_table(&self, table: Table, output: impl Write + Send, job: &Job) -> Result<(), TableError> {
+        let mut rows = Rows::new(table, output)?;
+        match table {
+            Table::Objects => self.write_objects(&mut rows, job)?,
+            Table::References => self.write_references(&mut rows, job)?,
+            Table::Roots => {
+                for (node, root) in &self.roots {
+                    let [kind, name] = [&root.kind, &root.name].map(|text| Value::Text((**text).into()));
+                    rows.push([kind, name, self.numbering.address(*node).into(), Value::Flag(root.conservative)])?;
+                }
+            }
+        }
+        Ok(rows.finish()?)
+    }
+
+    /// Every object's address. Tables look up too many for [`Numbering::address`](super::Numbering::address).
+    fn address_column(&self) -> Result<Column<u64>, HeapError> {
+        let mut addresses = Column::zeroed(self.len())?;
+        addresses.iter_mut().zip(self.numbering.addresses()).for_each(|(slot, address)| *slot = address.0);
+        Ok(addresses)
+    }
+
+    /// Shows `each` every object in order.
+    fn for_objects(
+        &self,
+        addresses: &[u64],
+        (job, stage): (&Job, &str),
+        mut each: impl FnMut(Node, Object) -> Result<(), ParquetError>,
+    ) -> Result<(), TableError> {
+        for (node, &address) in (0..).zip(addresses) {
+            if node % (1 << 14) == 0 {
+                job.advance(stage, node.into(), addresses.len() as u64)?;
+            }
+            let (type_id, size) = self.type_and_size(node);
+            each(node, Object { address: Address(address), size, type_id })?;
+        }
+        Ok(())
+    }
+
+    fn write_objects(&self, rows: &mut Rows<impl Write + Send>, job: &Job) -> Result<(), TableError> {
+        let ownership = self.ownership(job)?;
+        let (ranks, addresses) = (ownership.ranks(self.len())?, self.address_column()?);
+        let mut names = FxHashMap::<_, ByteArray>::default();
+        self.for_objects(&addresses, (job, "writing objects"), |node, Object { address, size, type_id }| {
+            let name = names.entry(type_id).or_insert_with(|| (*self.types.name(type_id)).into()).clone();
+            let rank = ranks[node as usize] as usize;
+            let retained = if rank == 0 { 0 } else { ownership.retained()[rank] };
+            let idom = ownership.tree.idom[rank] as usize;
+            let dominator = if idom == 0 { 0 } else { addresses[ownership.tree.node[idom] as usize] };
+            let [size, retained, dominator] = [size, retained, dominator].map(Value::Number);
+            rows.push([address.into(), Value::Text(name), size, Value::Flag(rank != 0), retained, dominator])
+        })
+    }
+
+    fn write_references(&self, rows: &mut Rows<impl Write + Send>, job: &Job) -> Result<(), TableError> {
+        let addresses = self.address_column()?;
+        let mut names = FxHashMap::<String, ByteArray>::default();
+        self.for_objects(&addresses, (job, "writing references"), |node, object| {
+            for (target, offset) in self.slots(node).filter(|&(target, _)| target != NOWHERE) {
+                let mut name = self.field_name(&object, offset);
+                if name.starts_with('[') {
+                    // One name for every element, so that queries can group by field.
+                    name.replace_range(1.., "]");
+                }
+                let name = names.entry(name).or_insert_with_key(|name| name.as_str().into()).clone();
+                let address = Value::Number(addresses[(target & !WEAK) as usize]);
+                rows.push([object.address.into(), Value::Text(name), address, Value::Flag(target >= WEAK)])?;
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,159 @@
+//! The graph against petgraph, on hand-built heaps.
+
+use std::collections::BTreeMap;
+
+use petgraph::algo::{dijkstra, dominators};
+use petgraph::graph::{DiGraph, NodeIndex};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use tospace_target::Job;
+
+use super::*;
+use crate::toy::{BYTES, Toy};
+use crate::{CellKind, Role};
+
+fn graph_of(toy: &Toy) -> Graph {
+    Capture::of(toy, &Job::default()).unwrap().finish().unwrap()
+}
+
+/// A heap with these edges, and each node's address. `slots[n]` lists where node `n` points; `None` is null.
+fn heap(slots: &[Vec<Option<usize>>]) -> (Toy, Vec<Address>) {
+    let mut toy = Toy::default();
+    let bytes: usize = slots.iter().map(|slots| 8 * slots.len() + 48).sum();
+    toy.space("space", bytes as u64, Role::Settled);
+    let make = |(index, slots): (usize, &Vec<_>)| {
+        if index % 7 == 3 {
+            toy.cell(CellKind::Filler, &[0]);
+        }
+        match slots.len() {
+            0 => toy.cell(CellKind::Object(BYTES), &[0, 0]),
+            count => toy.node(&vec![Address::NULL; count]),
+        }
+    };
+    let addresses: Vec<_> = slots.iter().enumerate().map(make).collect();
+    for (address, slots) in addresses.iter().zip(slots) {
+        let words: Vec<_> = slots.iter().map(|slot| slot.map_or(0, |target| addresses[target].0)).collect();
+        toy.memory.write_words(*address, &words);
+    }
+    (toy, addresses)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 300, ..ProptestConfig::default() })]
+
+    #[test]
+    fn answers_equal_petgraphs(seed: u64, count in 1..70usize, degree in 2..5usize, reach in 2..70usize) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut slots_of = |node: usize| -> Vec<_> {
+            let slots = if random.u8(..40) == 0 { 600 } else { random.usize(..=degree) };
+            let mut target = || (node + count + random.usize(..reach) - 1) % count;
+            (0..slots).map(|slot| (slot < 4 || slot == 599).then(&mut target)).collect()
+        };
+        let slots: Vec<_> = (0..count).map(&mut slots_of).collect();
+        let (mut toy, addresses) = heap(&slots);
+        let mut oracle = DiGraph::<(), ()>::new();
+        let nodes: Vec<NodeIndex> = (0..=count).map(|_| oracle.add_node(())).collect();
+        for (from, slots) in slots.iter().enumerate() {
+            oracle.extend_with_edges(slots.iter().flatten().map(|&to| (nodes[from], nodes[to])));
+        }
+        for root in std::iter::repeat_with(|| random.usize(..count)).take(1 + count % 3) {
+            toy.root("root", addresses[root]);
+            oracle.add_edge(nodes[count], nodes[root], ());
+        }
+        let (graph, job) = (graph_of(&toy), Job::default());
+
+        let tree = dominators::simple_fast(&oracle, nodes[count]);
+        let size = |node: usize| 8 + 8 * if slots[node].is_empty() { 2 } else { slots[node].len() as u64 };
+        let mut retained = vec![0; count + 1];
+        let mut by_type = BTreeMap::<bool, u64>::new();
+        for (node, &index) in nodes[..count].iter().enumerate() {
+            let above: Vec<_> = tree.dominators(index).into_iter().flatten().map(|it| it.index()).collect();
+            above.iter().for_each(|&owner| retained[owner] += size(node));
+            for is_bytes in [false, true] {
+                if above.iter().any(|&owner| owner < count && slots[owner].is_empty() == is_bytes) {
+                    *by_type.entry(is_bytes).or_default() += size(node);
+                }
+            }
+        }
+        let answer = graph.retained(&addresses, &job).unwrap();
+        prop_assert_eq!(answer.reachable, retained[count]);
+        for (node, object) in answer.objects.iter().enumerate() {
+            let owner = tree.immediate_dominator(nodes[node]).and_then(|owner| addresses.get(owner.index()).copied());
+            prop_assert_eq!((object.address, object.retained, object.owner), (addresses[node], retained[node], owner));
+        }
+        let largest = graph.largest(5, &job).unwrap();
+        prop_assert_eq!(Some(&largest.objects[0].retained), retained[..count].iter().max());
+        prop_assert!(largest.objects.is_sorted_by_key(|object| std::cmp::Reverse(object.retained)));
+        let types = largest.types.iter().map(|it| (&*it.type_name == "Bytes", it.retained));
+        prop_assert_eq!(types.collect::<BTreeMap<_, _>>(), by_type);
+
+        let distances = dijkstra(&oracle, nodes[count], None, |_| 1);
+        for (node, &address) in addresses.iter().enumerate() {
+            let found = graph.path_to_root(address + 1, &job).unwrap();
+            let length: u64 = found.path.iter().map(|link| 1 + link.repeats.unwrap_or(0)).sum();
+            prop_assert_eq!(length, distances.get(&nodes[node]).copied().unwrap_or(0));
+            prop_assert_eq!(found.root.map(|root| root.address), found.path.first().map(|link| link.address));
+
+            let fields = |(from, slots): (usize, &Vec<_>)| {
+                let here = slots.iter().enumerate().filter(|&(_, &slot)| slot == Some(node));
+                here.map(|(index, _)| (addresses[from], Some(format!("[{index}]")))).collect::<Vec<_>>()
+            };
+            let expected: Vec<_> = slots.iter().enumerate().flat_map(fields).collect();
+            let referrers = graph.referrers(address).unwrap().referrers;
+            prop_assert_eq!(referrers.into_iter().map(|link| (link.address, link.field)).collect::<Vec<_>>(), expected);
+        }
+    }
+}
+
+/// Climbing dominators one at a time would take 5 billion steps here.
+#[test]
+fn a_long_list_whose_items_an_array_holds_too() {
+    const CELLS: usize = 100_000;
+    let mut slots: Vec<_> =
+        (0..CELLS).map(|cell| vec![Some(CELLS + cell), Some(cell + 1).filter(|&it| it < CELLS)]).collect();
+    slots.resize(2 * CELLS, Vec::new());
+    slots.push((CELLS..2 * CELLS).map(Some).collect());
+    let (mut toy, addresses) = heap(&slots);
+    toy.root("list", addresses[0]);
+    toy.root("array", addresses[2 * CELLS]);
+    let (graph, job) = (graph_of(&toy), Job::default());
+
+    let largest = graph.largest(6, &job).unwrap();
+    let listed: Vec<_> = largest.objects.iter().map(|object| (object.address, object.retained)).take(5).collect();
+    let cells = (0..4).map(|cell| (addresses[cell], 24 * (CELLS - cell) as u64));
+    assert_eq!(listed, cells.chain([(addresses[2 * CELLS], 8 + 8 * CELLS as u64)]).collect::<Vec<_>>());
+
+    let path = graph.path_to_root(addresses[CELLS - 1], &job).unwrap().path;
+    let shown: Vec<_> = path.iter().map(|link| (link.address, link.field.as_deref(), link.repeats)).collect();
+    let [first, before, last] = [0, CELLS - 2, CELLS - 1].map(|cell| addresses[cell]);
+    assert_eq!(shown, [(first, Some("[1]"), Some(CELLS as u64 - 3)), (before, Some("[1]"), None), (last, None, None)]);
+}
+
+#[test]
+fn an_exact_root_beats_a_nearer_conservative_one_and_a_weak_one_holds_nothing() {
+    let (mut toy, addresses) = heap(&[vec![Some(1)], vec![], vec![], vec![], vec![]]);
+    let scanned = Root { conservative: true, ..Root::default() };
+    for address in [addresses[1], addresses[2], addresses[3] + 8] {
+        toy.roots.push(Root { address, ..scanned.clone() });
+    }
+    toy.roots.push(Root { address: addresses[4], weak: true, ..Root::default() });
+    toy.root("exact", addresses[0]);
+    let graph = graph_of(&toy);
+    let is_conservative = |node| graph.path_to_root(node, &Job::default()).unwrap().root.map(|root| root.conservative);
+    let found: Vec<_> = addresses.into_iter().map(is_conservative).collect();
+    assert_eq!(found, [Some(false), Some(false), Some(true), None, None]);
+}
+
+#[test]
+fn in_mid_collection_a_forwarder_stands_for_its_copy() {
+    let mut toy = Toy::default();
+    toy.space("to", 256, Role::Copies);
+    let copy = toy.cell(CellKind::Object(BYTES), &[0]);
+    toy.space("from", 256, Role::Condemned);
+    let old = toy.cell(CellKind::Forwarder(BYTES), &[copy.0]);
+    let holder = toy.node(&[old]);
+    toy.root("holder", holder);
+    let answer = graph_of(&toy).retained(&[old, holder], &Job::default()).unwrap();
+    let found: Vec<_> = answer.objects.iter().map(|object| (object.address, object.retained, object.owner)).collect();
+    assert_eq!(found, [(copy, 16, Some(holder)), (holder, 32, None)]);
+}

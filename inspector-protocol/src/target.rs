@@ -178,6 +178,13 @@ pub struct At<T> {
     pub paused_ms: f64,
 }
 
+impl<T> At<T> {
+    /// Another answer about the same moment.
+    pub fn try_map<U>(self, change: impl FnOnce(T) -> Result<U, crate::Error>) -> Result<At<U>, crate::Error> {
+        Ok(At { answer: change(self.answer)?, gc: self.gc, paused_ms: self.paused_ms })
+    }
+}
+
 impl<T> std::ops::Deref for At<T> {
     type Target = T;
     fn deref(&self) -> &T {

@@ -15,6 +15,7 @@ mod starts;
 mod status;
 #[cfg(test)]
 mod toy;
+mod tracker;
 mod verify;
 mod view;
 pub mod walk;
@@ -28,5 +29,6 @@ pub use names::suggest;
 pub use references::{Change, HandleKey, Held, Owner, References, Sighting, Spelling, Totals, Verdicts};
 pub use scheme::*;
 pub use status::{mapping_name, read_object, status_at};
+pub use tracker::{Candidate, Cycle, Tracker};
 pub use verify::verify;
 pub use view::*;

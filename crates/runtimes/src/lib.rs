@@ -1,8 +1,11 @@
 //! What tospace knows of HotSpot, OCaml and described VMs.
 
+mod launch;
+
 use std::path::Path;
 use std::sync::Arc;
 
+pub use launch::{Launched, launch};
 use tospace_heap::{HeapError, HeapScheme, Identity};
 use tospace_protocol::Error;
 use tospace_symbols::{ManagedFrames, Modules};

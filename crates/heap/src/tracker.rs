@@ -1,0 +1,130 @@
+//! Keeps the references in step with a runtime's collector.
+
+use std::sync::Arc;
+
+use tospace_protocol::{Address, Error, Phase};
+use tospace_target::{Thread, Tracer, Trap, TrapKind};
+
+use crate::references::{HandleKey, Owner, References, Sighting};
+use crate::{Generations, HeapError, HeapScheme, HeapView, Interest, Moment, Object, Observation, Role, Step};
+
+/// How often restless threads are let run on before a view is taken regardless, and says what it cannot parse.
+const NUDGES: usize = 200;
+
+/// Where the collector stood at the last observation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cycle {
+    pub phase: Phase,
+    pub started: u64,
+    pub completed: u64,
+}
+
+impl Cycle {
+    pub fn in_collection(self) -> bool {
+        matches!(self.phase, Phase::Analyzing | Phase::Reclaiming)
+    }
+}
+
+/// An object or a forwarder that was found in a still heap.
+#[derive(Clone, Copy, Debug)]
+pub struct Candidate {
+    pub object: Object,
+    pub role: Role,
+    pub forwarded_to: Option<Address>,
+}
+
+/// A scheme, and the references into its heap. Whoever owns the tracer shows it every hit and every pause, and arms
+/// [`traps`](Self::traps) before the target goes on.
+pub struct Tracker {
+    scheme: Box<dyn HeapScheme>,
+    pub references: References,
+    cycle: Cycle,
+}
+
+impl Tracker {
+    pub fn new(scheme: Box<dyn HeapScheme>) -> Self {
+        Self { scheme, references: References::default(), cycle: Cycle::default() }
+    }
+
+    pub fn scheme(&self) -> &dyn HeapScheme {
+        &*self.scheme
+    }
+
+    pub fn cycle(&self) -> Cycle {
+        self.cycle
+    }
+
+    /// A thread has hit one of the traps, and is held there.
+    pub fn hit(&mut self, thread: &Thread) -> Result<Cycle, HeapError> {
+        let cycle = self.observe(&Moment { hit: Some(thread), threads: &[] });
+        // The stop will not come again, so nothing that it should have told can be trusted.
+        cycle.inspect_err(|error| self.lose_all(&format!("a stop of the collector could not be read: {error}")))
+    }
+
+    /// Every thread stands still: in a pause, after a single step, or in a core.
+    pub fn still(&mut self, threads: &[Thread]) -> Result<Cycle, HeapError> {
+        self.observe(&Moment { hit: None, threads })
+    }
+
+    /// Lets the threads of a pause finish changing the heap's shape. Call it before [`still`](Self::still).
+    pub fn calm(&mut self, tracer: &mut Tracer, threads: &mut Vec<Thread>) -> Result<(), Error> {
+        for _ in 0..NUDGES {
+            let restless = self.scheme.restless(threads)?;
+            if restless.is_empty() {
+                break;
+            }
+            let after = tracer.nudge(&restless)?;
+            if after == *threads {
+                // They wait for a thread that is stopped, or a signal has stopped the process.
+                break;
+            }
+            *threads = after;
+        }
+        Ok(())
+    }
+
+    fn observe(&mut self, moment: &Moment<'_>) -> Result<Cycle, HeapError> {
+        let Observation { phase, started, completed, steps } = self.scheme.observe(moment)?;
+        self.cycle = Cycle { phase, started, completed };
+        self.references.take_steps(&steps, started, &mut self.scheme);
+        Ok(self.cycle)
+    }
+
+    /// Declares every reference lost.
+    pub fn lose_all(&mut self, why: &str) {
+        self.references.take_steps(&[Step::Missed(Generations::ALL, why.into())], self.cycle.started, &mut self.scheme);
+    }
+
+    /// What to arm now: nothing, unless an object is held or `phases` asks for every change of phase.
+    pub fn traps(&mut self, phases: bool) -> Result<Vec<Trap>, HeapError> {
+        let interest = Interest { held: self.references.held(), phases };
+        if interest == Interest::default() {
+            return Ok(Vec::new());
+        }
+        self.scheme.can_follow()?;
+        let stops = self.scheme.stops(interest)?.into_iter();
+        Ok(stops.map(|stop| Trap { address: stop.address, thread: stop.thread, kind: TrapKind::Execute }).collect())
+    }
+
+    /// The heap as of the last observation. `threads` are all of them.
+    pub fn view(&mut self, threads: &[Thread]) -> Result<Arc<dyn HeapView>, HeapError> {
+        self.scheme.view(threads)
+    }
+
+    /// The owner's handle for each candidate, which must come from the present view.
+    pub fn hold(&mut self, owner: Owner, candidates: &[Candidate]) -> Result<Vec<HandleKey>, HeapError> {
+        let mut addresses: Vec<_> = candidates.iter().map(|candidate| candidate.object.address).collect();
+        addresses.sort_unstable();
+        let generations = self.scheme.generations(&addresses)?;
+        self.references.reserve(candidates.len());
+        let hold = |&Candidate { object, role, forwarded_to }: &Candidate| {
+            let generation = generations[addresses.partition_point(|&address| address < object.address)];
+            self.references.hold(owner, Sighting { object, role, forwarded_to, generation })
+        };
+        let keys = candidates.iter().map(hold).collect();
+        if self.references.in_collection() {
+            self.references.take_steps(&[Step::Decide], self.cycle.started, &mut self.scheme);
+        }
+        Ok(keys)
+    }
+}

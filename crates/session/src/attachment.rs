@@ -1,0 +1,62 @@
+//! What workers may know of the target without asking the engine.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use tospace_heap::{Cycle, Graph, HeapView, Marks, Spelling};
+use tospace_protocol::{Backtrace, Error, ErrorKind};
+use tospace_runtimes::Runtime;
+use tospace_symbols::Modules;
+use tospace_target::{Target, Thread};
+
+/// The target, for as long as it is attached.
+pub struct Attachment {
+    pub target: Arc<dyn Target>,
+    pub modules: Arc<Modules>,
+    pub description: Option<PathBuf>,
+    /// A young process may load its runtime after the attach.
+    pub runtime: OnceLock<Arc<dyn Runtime>>,
+    pub spelling: Spelling,
+}
+
+impl Attachment {
+    pub fn new(modules: Arc<Modules>, description: Option<PathBuf>, spelling: Spelling) -> Self {
+        Self { target: modules.target().clone(), modules, description, runtime: OnceLock::new(), spelling }
+    }
+
+    /// The stack of a thread that stands still.
+    pub fn backtrace(&self, thread: &Thread) -> Backtrace {
+        self.modules.refresh();
+        let innermost = tospace_protocol::Frame { pc: Some(thread.registers.pc()), ..Default::default() };
+        Backtrace { frames: vec![innermost], complete: false }
+    }
+}
+
+/// One pause of the target, or the one moment of a core. What is worked out about it is kept here.
+pub struct Standstill {
+    pub attachment: Arc<Attachment>,
+    pub threads: Vec<Thread>,
+    /// Or why heap questions have no answer.
+    pub cycle: Result<Cycle, Error>,
+    /// Made when it is first asked for.
+    pub view: OnceLock<Result<Arc<dyn HeapView>, Error>>,
+    pub marks: Marks,
+    pub graph: Mutex<Option<Arc<Graph>>>,
+    /// The target has gone on. Whatever was read while this was false is of the one moment.
+    pub over: AtomicBool,
+}
+
+impl Standstill {
+    pub fn new(attachment: Arc<Attachment>, threads: Vec<Thread>, cycle: Result<Cycle, Error>) -> Self {
+        let (view, marks, graph, over) = Default::default();
+        Self { attachment, threads, cycle, view, marks, graph, over }
+    }
+
+    /// Fails if the target has gone on.
+    pub fn check(&self) -> Result<(), Error> {
+        let message = "the target went on during the request: it was let go, or the pause budget ran out";
+        if self.over.load(Ordering::SeqCst) { Err(Error::new(ErrorKind::PauseBudget, message)) } else { Ok(()) }
+    }
+}

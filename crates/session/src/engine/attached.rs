@@ -1,0 +1,209 @@
+//! The engine's hold on one target.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use tospace_heap::{Owner, Spelling, Tracker};
+use tospace_protocol::{Capabilities, Error, ErrorKind, Exited, Phase, TargetInfo};
+use tospace_runtimes::{Launched, detect, launch};
+use tospace_symbols::Modules;
+use tospace_target::{Process, Target, Thread, Tracer, Trap, Waker};
+
+use super::watches::Watchpoint;
+use crate::attachment::{Attachment, Standstill};
+
+/// A target that is yet to be opened.
+pub struct Source {
+    pub origin: Origin,
+    pub description: Option<PathBuf>,
+}
+
+pub enum Origin {
+    Attach { process: Arc<Process>, max_pause: Option<Duration> },
+    Launch(Command),
+    #[allow(dead_code)]
+    Core { core: Arc<dyn Target>, threads: Vec<Thread> },
+}
+
+pub struct Attached {
+    pub attachment: Arc<Attachment>,
+    /// `None` for a core, and once the process has ended.
+    pub(super) tracer: Option<Tracer>,
+    /// Or why heap questions have no answer.
+    pub(super) tracker: Result<Tracker, Error>,
+    /// Present while every thread stands still.
+    pub(super) standstill: Option<Arc<Standstill>>,
+    pub(super) paused_since: Instant,
+    pub(super) max_pause: Option<Duration>,
+    pub(super) armed: Vec<Trap>,
+    /// Something was released, so fewer traps may do.
+    pub(super) may_disarm: bool,
+    pub(super) watchpoints: Vec<Watchpoint>,
+    /// The phase and completed count that `target.stopAt` has last dealt with.
+    pub(super) announced: (Phase, u64),
+    pub(super) ended: Option<Exited>,
+    pub stops_taken: u64,
+}
+
+impl Attached {
+    pub(super) fn open(Source { origin, description }: Source, table: u32) -> Result<Self, Error> {
+        let new = |modules: Arc<Modules>, tracer| {
+            Self::new(Attachment::new(modules, description.clone(), Spelling { table }), tracer)
+        };
+        let (mut attached, threads) = match origin {
+            Origin::Attach { process, max_pause } => {
+                let tracer = Tracer::attach(process.clone())?;
+                let mut attached = new(Modules::new(process), Some(tracer));
+                attached.max_pause = max_pause;
+                (attached, None)
+            }
+            Origin::Core { core, threads } => (new(Modules::new(core), None), Some(threads)),
+            Origin::Launch(command) => {
+                let Launched { tracer, modules, runtime, tracker, threads } = launch(command, description.as_deref())?;
+                let mut attached = new(modules, Some(tracer));
+                if let (Some(runtime), Some(tracker)) = (runtime, tracker) {
+                    attached.attachment.runtime.get_or_init(|| runtime);
+                    attached.tracker = tracker.map_err(Error::from);
+                }
+                let cycle = attached.tracker.as_ref().map(Tracker::cycle).map_err(Error::clone);
+                attached.begin_standstill(threads, cycle);
+                return Ok(attached);
+            }
+        };
+        match attached.recognise() {
+            // A description that was asked for must work. Anything else only takes away the heap questions.
+            Err(error) if description.is_some() => return Err(error),
+            _ => {}
+        }
+        if let Some(threads) = threads {
+            attached.observe_standstill(threads);
+        }
+        Ok(attached)
+    }
+
+    fn new(attachment: Attachment, tracer: Option<Tracer>) -> Self {
+        Self {
+            attachment: Arc::new(attachment),
+            tracer,
+            tracker: Err(no_runtime()),
+            standstill: None,
+            paused_since: Instant::now(),
+            max_pause: None,
+            armed: Vec::new(),
+            may_disarm: false,
+            watchpoints: Vec::new(),
+            announced: Default::default(),
+            ended: None,
+            stops_taken: 0,
+        }
+    }
+
+    /// Looks for a runtime, unless one is known.
+    fn recognise(&mut self) -> Result<(), Error> {
+        let Attachment { modules, description, runtime, .. } = &*self.attachment;
+        if runtime.get().is_none() {
+            modules.refresh();
+            let found = detect(modules, description.as_deref()).inspect_err(|it| self.tracker = Err(it.clone()))?;
+            if let Some(found) = found {
+                self.tracker = runtime.get_or_init(|| found).scheme().map(Tracker::new).map_err(Error::from);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn tracker(&mut self) -> Result<&mut Tracker, Error> {
+        if self.is_running() {
+            self.recognise()?;
+        }
+        self.tracker.as_mut().map_err(|error| error.clone())
+    }
+
+    pub(super) fn is(&self, source: &Source) -> bool {
+        let same = |process: &Process| self.tracer.is_some() && process.pid() == self.attachment.target.pid();
+        matches!(&source.origin, Origin::Attach { process, .. } if same(process))
+    }
+
+    pub(super) fn waker(&self) -> Option<Waker> {
+        self.tracer.as_ref().map(Tracer::waker)
+    }
+
+    /// Whether a live process stands still.
+    pub(super) fn is_paused(&self) -> bool {
+        self.tracer.is_some() && self.standstill.is_some()
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        self.tracer.is_some() && self.standstill.is_none()
+    }
+
+    pub fn stops_armed(&self) -> usize {
+        self.armed.len()
+    }
+
+    pub fn check_alive(&self) -> Result<(), Error> {
+        let Some(ended) = &self.ended else { return Ok(()) };
+        let what = if ended.exec.is_some() { "now runs another program: attach to it again" } else { "has ended" };
+        Err(Error::new(ErrorKind::TargetExited, format!("process {} {what}", self.attachment.target.pid())))
+    }
+
+    /// Whether collections can be followed; if not, why.
+    pub fn check_follow(&mut self) -> Result<(), Error> {
+        self.tracker()?.scheme().can_follow()?;
+        let not_live = || Error::new(ErrorKind::NotLive, "a core does not run: attach to a process for this");
+        Ok(self.tracer.as_ref().ok_or_else(not_live)?.can_trap()?)
+    }
+
+    pub fn info(&mut self) -> TargetInfo {
+        let mut missing = BTreeMap::new();
+        let mut note = |name: &str, error: Error| drop(missing.insert(name.into(), error.message));
+        let heap = self.tracker().map_err(|error| note("heap", error)).is_ok();
+        let follow = self.check_follow().map_err(|error| note("follow", error)).is_ok();
+        let watchpoints = self.watchpoint_room().map_err(|error| note("watchpoints", error)).unwrap_or(0) as u32;
+        let Attachment { target, runtime, .. } = &*self.attachment;
+        let identity = runtime.get().map(|runtime| runtime.identity());
+        TargetInfo {
+            pid: target.pid(),
+            live: target.is_live(),
+            runtime: identity.as_ref().map(|it| it.runtime.clone()),
+            version: identity.as_ref().map(|it| it.version.clone()),
+            collector: identity.map(|it| it.collector),
+            capabilities: Capabilities { heap, follow, watchpoints, missing },
+        }
+    }
+
+    /// Ends a client's handles and watchpoints.
+    pub(super) fn forget(&mut self, owner: Owner) {
+        self.remove_watchpoints(|watchpoint| watchpoint.client == owner);
+        if let Ok(tracker) = &mut self.tracker {
+            tracker.references.release_all(owner);
+        }
+        self.may_disarm = true;
+    }
+
+    pub fn note_release(&mut self) {
+        self.may_disarm = true;
+    }
+
+    /// Call it before any thread goes on, so that no worker trusts what it reads afterwards.
+    pub(super) fn end_standstill(&mut self) {
+        if let Some(standstill) = self.standstill.take() {
+            standstill.over.store(true, Ordering::SeqCst);
+        }
+    }
+}
+
+impl Drop for Attached {
+    fn drop(&mut self) {
+        self.end_standstill();
+    }
+}
+
+fn no_runtime() -> Error {
+    let message = "no known runtime is in this target, so it has no heap to ask about: tospace knows HotSpot and \
+                   OCaml, and any other VM needs a description";
+    Error::new(ErrorKind::NoRuntime, message)
+}

@@ -1,0 +1,158 @@
+//! What the running target does: hits, collections and its end. And what must be armed to see them.
+
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use tospace_heap::{Change, Cycle, HandleKey, Spelling};
+use tospace_protocol::{Collected, Error, Exited, Move, Phase, StopReason, Stopped};
+use tospace_target::{Event, Thread, ThreadId, Trap, TrapKind};
+
+use super::{Attached, Clients};
+
+impl Attached {
+    /// Waits for the target, or for the engine's waker, and deals with what happened.
+    pub(super) fn await_event(&mut self, clients: &mut Clients, timeout: Option<Duration>) {
+        let Some(tracer) = &mut self.tracer else { return };
+        match tracer.wait(timeout) {
+            Ok(None) => {}
+            Ok(Some(Event::Hit { thread, trap })) => {
+                match trap.kind {
+                    TrapKind::Execute => self.on_stop(clients, &thread),
+                    TrapKind::Write { .. } => self.on_write(clients, &thread, trap.address),
+                }
+                if self.is_running() {
+                    self.go_on(clients, Some(thread.id));
+                }
+            }
+            Ok(Some(Event::Missed { .. })) => self.lose_all(clients, "the collector passed a stop without stopping"),
+            Ok(Some(Event::Exec)) if self.attachment.runtime.get().is_none() => self.attachment.modules.refresh(),
+            Ok(Some(Event::Exec)) => self.end(clients, Exited { exec: Some(true), ..Exited::default() }),
+            Ok(Some(Event::Exited(exited))) => self.end(clients, exited),
+            // A tracer that cannot wait cannot follow. Dropping it lets the process go.
+            Err(_) => self.end(clients, Exited::default()),
+        }
+    }
+
+    fn on_stop(&mut self, clients: &mut Clients, thread: &Thread) {
+        self.stops_taken += 1;
+        let Ok(tracker) = &mut self.tracker else { return };
+        let cycle = tracker.hit(thread);
+        self.publish(clients);
+        let Ok(cycle @ Cycle { phase, started, completed }) = cycle else { return };
+        let is_news = std::mem::replace(&mut self.announced, (phase, completed)) != (phase, completed);
+        let is_wanted = clients.values().any(|client| client.stop_at.contains(&phase));
+        if is_news && is_wanted && self.stand_still(clients, Some(cycle)).is_ok() {
+            for client in clients.values_mut().filter(|client| client.stop_at.contains(&phase)) {
+                client.pauses += 1;
+                let (reason, phase, gc) = (StopReason::Phase, Some(phase), Some(started));
+                client.outbox.notify(Stopped { reason, thread: thread.id.0, phase, gc, ..Stopped::default() });
+            }
+        }
+    }
+
+    /// Makes the phase that the target is in no news to `target.stopAt`.
+    pub fn start_announcing(&mut self, cycle: Cycle) {
+        self.announced = (cycle.phase, cycle.completed);
+    }
+
+    /// Arms what is needed, and ends the pause or the hold on one thread.
+    pub(super) fn go_on(&mut self, clients: &mut Clients, held: Option<ThreadId>) {
+        if let Err(error) = self.arm(clients) {
+            self.disarm(clients, &error);
+        }
+        self.end_standstill();
+        if let Some(tracer) = &mut self.tracer {
+            // These fail only if the process has gone, which the next wait reports.
+            let _ = match held {
+                Some(thread) => tracer.release(thread),
+                None => tracer.resume(),
+            };
+        }
+    }
+
+    /// With nothing armed, the scheme reports the next collection as missed. One under way would be read too late.
+    fn disarm(&mut self, clients: &mut Clients, why: &Error) {
+        if self.tracker.as_ref().is_ok_and(|tracker| tracker.references.in_collection()) {
+            self.lose_all(clients, &why.message);
+        }
+        self.armed.clear();
+        if let Some(tracer) = &mut self.tracer {
+            let _ = tracer.set_traps(&[]);
+        }
+    }
+
+    pub(super) fn wanted_traps(&mut self, clients: &Clients) -> Result<Vec<Trap>, Error> {
+        let phases = !self.watchpoints.is_empty() || clients.values().any(|client| !client.stop_at.is_empty());
+        let Ok(tracker) = &mut self.tracker else { return Ok(Vec::new()) };
+        let mut traps = tracker.traps(phases)?;
+        // Watchpoints are out during a collection: they stay silent for its writes, and leave it their registers.
+        if tracker.cycle().phase == Phase::Mutating {
+            traps.extend(self.watchpoints.iter().filter_map(|watchpoint| watchpoint.trap(&tracker.references)));
+        }
+        traps.dedup();
+        Ok(traps)
+    }
+
+    pub(super) fn arm(&mut self, clients: &Clients) -> Result<(), Error> {
+        if self.tracer.is_none() {
+            return Ok(());
+        }
+        let traps = self.wanted_traps(clients)?;
+        if let Some(tracer) = self.tracer.as_mut().filter(|_| traps != self.armed) {
+            tracer.set_traps(&traps)?;
+            self.armed = traps;
+        }
+        Ok(())
+    }
+
+    fn lose_all(&mut self, clients: &mut Clients, why: &str) {
+        if let Ok(tracker) = &mut self.tracker {
+            tracker.lose_all(why);
+        }
+        self.publish(clients);
+    }
+
+    /// Tells each client what the collections that have ended did to its handles and watchpoints.
+    pub(super) fn publish(&mut self, clients: &mut Clients) {
+        let Ok(tracker) = &mut self.tracker else { return };
+        let (gc, spelling) = (tracker.cycle().started, self.attachment.spelling);
+        let mut by_owner = FxHashMap::<_, Vec<_>>::default();
+        for (owner, key, change) in tracker.references.take_changes() {
+            by_owner.entry(owner).or_default().push((key, change));
+        }
+        let any_changed = !by_owner.is_empty();
+        for (owner, changes) in by_owner {
+            let Some(client) = clients.get_mut(&owner) else { continue };
+            let skipped = Some(client.skipped).filter(|&skipped| skipped > 0);
+            let sent = client.outbox.offer(changes.len(), move || collected(gc, skipped, spelling, changes));
+            client.skipped = if sent { 0 } else { client.skipped + 1 };
+        }
+        if any_changed {
+            self.end_orphaned_watchpoints(clients);
+        }
+    }
+
+    fn end(&mut self, clients: &mut Clients, exited: Exited) {
+        self.end_standstill();
+        self.tracer = None;
+        self.armed.clear();
+        for client in clients.values_mut() {
+            (client.pauses, client.borrower) = (0, None);
+            client.outbox.notify(exited.clone());
+        }
+        self.ended = Some(exited);
+    }
+}
+
+fn collected(gc: u64, skipped: Option<u64>, spelling: Spelling, changes: Vec<(HandleKey, Change)>) -> Collected {
+    let mut collected = Collected { gc, skipped, ..Collected::default() };
+    for (key, change) in changes {
+        let handle = spelling.spell(key);
+        match change {
+            Change::Moved { from, to } => collected.moved.push(Move { handle, from, to }),
+            Change::Died => collected.died.push(handle),
+            Change::Lost => collected.lost.push(handle),
+        }
+    }
+    collected
+}

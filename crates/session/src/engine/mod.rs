@@ -1,0 +1,189 @@
+//! The engine thread: it owns the tracing, the maps and the handles.
+
+mod attached;
+mod events;
+mod pauses;
+mod watches;
+
+use std::io;
+use std::sync::Arc;
+
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, TryRecvError, bounded, unbounded};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use tospace_heap::Owner;
+use tospace_protocol::{Error, ErrorKind, Phase};
+use tospace_target::{Job, Waker};
+
+pub use self::attached::{Attached, Origin, Source};
+pub use self::pauses::Loan;
+use crate::outbox::Outbox;
+
+type Command = Box<dyn FnOnce(&mut Engine) + Send>;
+
+/// The way to the engine. The thread ends when the last clone is dropped.
+#[derive(Clone)]
+pub struct EngineHandle(Arc<Doorbell>);
+
+struct Doorbell {
+    commands: Option<Sender<Command>>,
+    /// Ends the engine's wait for a live target.
+    waker: Arc<Mutex<Option<Waker>>>,
+}
+
+impl Doorbell {
+    fn ring(&self) {
+        if let Some(waker) = &*self.waker.lock() {
+            waker.wake();
+        }
+    }
+}
+
+impl Drop for Doorbell {
+    fn drop(&mut self) {
+        self.commands = None;
+        self.ring();
+    }
+}
+
+impl EngineHandle {
+    pub fn spawn() -> io::Result<Self> {
+        let (commands, queue) = unbounded();
+        let waker = Arc::<Mutex<_>>::default();
+        let shared = waker.clone();
+        let run = move || Engine { attached: None, clients: Clients::default(), targets: 0, waker: shared }.run(&queue);
+        std::thread::Builder::new().name("engine".into()).spawn(run)?;
+        Ok(Self(Arc::new(Doorbell { commands: Some(commands), waker })))
+    }
+
+    /// Runs `work` on the engine thread, and waits for it.
+    pub fn call<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Engine) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (reply, result) = bounded(1);
+        let command: Command = Box::new(move |engine| {
+            let outcome = work(engine);
+            engine.enforce_limits();
+            let _ = reply.send(outcome);
+        });
+        let _ = self.0.commands.as_ref().map(|commands| commands.send(command));
+        self.0.ring();
+        let died = |_| Error::new(ErrorKind::Internal, "tospace has a fault, and let the target go: please report it");
+        result.recv().map_err(died)?
+    }
+}
+
+/// One client's part in the target.
+pub struct Client {
+    outbox: Arc<Outbox>,
+    /// From `target.pause`, and from stops.
+    pauses: u64,
+    /// The request that has borrowed a pause.
+    borrower: Option<Arc<Job>>,
+    pub stop_at: Vec<Phase>,
+    /// Why its pauses were taken from it. Its next request fails with this.
+    evicted: Option<Error>,
+    /// `heap.collected` notifications dropped since the last one sent.
+    skipped: u64,
+}
+
+type Clients = FxHashMap<Owner, Client>;
+
+pub struct Engine {
+    attached: Option<Attached>,
+    clients: Clients,
+    /// How many targets this session has had.
+    targets: u32,
+    waker: Arc<Mutex<Option<Waker>>>,
+}
+
+/// The target and one client, as a request sees them.
+pub struct Scope<'a> {
+    pub attached: &'a mut Attached,
+    pub client: &'a mut Client,
+    pub owner: Owner,
+}
+
+impl Engine {
+    fn run(mut self, queue: &Receiver<Command>) {
+        loop {
+            let timeout = self.patience();
+            let command = match &mut self.attached {
+                Some(attached) if attached.is_running() => match queue.try_recv() {
+                    Err(TryRecvError::Empty) => {
+                        attached.await_event(&mut self.clients, None);
+                        Err(RecvTimeoutError::Timeout)
+                    }
+                    other => other.map_err(|_| RecvTimeoutError::Disconnected),
+                },
+                _ => timeout.map_or_else(|| Ok(queue.recv()?), |timeout| queue.recv_timeout(timeout)),
+            };
+            match command {
+                Ok(command) => command(&mut self),
+                Err(RecvTimeoutError::Timeout) => self.tick(),
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    pub fn join(&mut self, outbox: Arc<Outbox>) -> Owner {
+        let owner = Owner::fresh();
+        let client = Client { outbox, pauses: 0, borrower: None, stop_at: Vec::new(), evicted: None, skipped: 0 };
+        self.clients.insert(owner, client);
+        owner
+    }
+
+    pub fn leave(&mut self, owner: Owner) {
+        self.clients.remove(&owner);
+        if let Some(attached) = &mut self.attached {
+            attached.forget(owner);
+        }
+    }
+
+    /// The target, even one that has ended.
+    pub fn last_target(&mut self) -> Result<&mut Attached, Error> {
+        self.attached.as_mut().ok_or_else(no_target)
+    }
+
+    /// Fails unless there is a target that has not ended.
+    pub fn scope(&mut self, owner: Owner) -> Result<Scope<'_>, Error> {
+        let attached = self.attached.as_mut().ok_or_else(no_target)?;
+        let client = self.clients.get_mut(&owner).expect("a client joins before its first request");
+        attached.check_alive()?;
+        client.evicted.take().map_or(Ok(Scope { attached, client, owner }), Err)
+    }
+
+    /// Makes `source` the session's target. Attaching again to the same process only joins it.
+    pub fn open(&mut self, owner: Owner, source: Source) -> Result<&mut Attached, Error> {
+        match self.attached.as_ref().filter(|attached| attached.check_alive().is_ok()) {
+            Some(attached) if attached.is(&source) => return self.last_target(),
+            Some(attached) => {
+                let pid = attached.attachment.target.pid();
+                let message = format!("this session already has the target {pid}: call target.detach first");
+                return Err(Error::new(ErrorKind::AlreadyAttached, message));
+            }
+            None => self.detach(),
+        }
+        let attached = Attached::open(source, self.targets)?;
+        self.targets += 1;
+        *self.waker.lock() = attached.waker();
+        if let Some(client) = self.clients.get_mut(&owner).filter(|_| attached.is_paused()) {
+            client.pauses = 1;
+        }
+        Ok(self.attached.insert(attached))
+    }
+
+    pub fn detach(&mut self) {
+        self.attached = None;
+        *self.waker.lock() = None;
+        for client in self.clients.values_mut() {
+            (client.pauses, client.borrower, client.evicted) = (0, None, None);
+            client.stop_at.clear();
+        }
+    }
+}
+
+fn no_target() -> Error {
+    Error::new(ErrorKind::NoTarget, "there is no target: call target.attach, target.launch or target.openCore first")
+}

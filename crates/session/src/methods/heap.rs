@@ -1,0 +1,75 @@
+//! Questions that read a still heap.
+
+use tospace_protocol::*;
+
+use super::{invalid_params, refs, within};
+use crate::request::Request;
+
+const DEFAULT_FIELDS: u64 = 100;
+
+pub fn state(request: &Request, _: Empty) -> Result<At<HeapState>, Error> {
+    request.with_heap(None, |still| {
+        let info = |space: &tospace_heap::Space| SpaceInfo {
+            name: space.name.clone(),
+            start: space.range.start,
+            top: space.top,
+            end: space.range.end,
+            used: space.used,
+        };
+        Ok(HeapState {
+            phase: still.cycle.phase,
+            gc_started: still.cycle.started,
+            gc_completed: still.cycle.completed,
+            spaces: still.view.spaces().iter().map(info).collect(),
+            descriptors: still.view.descriptors(),
+        })
+    })
+}
+
+pub fn status_at(request: &Request, AddressesParams { addresses, gc }: AddressesParams) -> Result<At<Statuses>, Error> {
+    request.with_heap(gc, |still| {
+        let (marks, target) = (&still.paused.marks, &*still.paused.attachment.target);
+        let mut statuses = tospace_heap::status_at(&*still.view, marks, target, &addresses, &request.job)?;
+        if request.peer.made_handles.get() {
+            let tenants = refs::former_tenants(request, addresses)?;
+            statuses.iter_mut().for_each(|status| status.was = tenants.get(&status.address).cloned());
+        }
+        Ok(Statuses { statuses })
+    })
+}
+
+pub fn find(request: &Request, params: FindParams) -> Result<At<Found>, Error> {
+    if params.type_name.is_some() == params.root.is_some() {
+        return Err(invalid_params("heap.find takes either \"type\" or \"root\""));
+    }
+    request.with_heap(None, |still| {
+        let mut found = match (&params.type_name, &params.root) {
+            (Some(name), _) => tospace_heap::find(&*still.view, name, params.limit, &request.job)?,
+            (_, root) => {
+                let name = root.as_deref().unwrap_or_default();
+                tospace_heap::find_root(&*still.view, &still.paused.marks, name, &request.job)?
+            }
+        };
+        if params.hold {
+            found.handles = refs::hold(request, still, &found.addresses)?.into_iter().collect();
+        }
+        Ok(found)
+    })
+}
+
+pub fn histogram(request: &Request, _: Empty) -> Result<At<Histogram>, Error> {
+    request.with_heap(None, |still| Ok(tospace_heap::histogram(&*still.view, &request.job)?))
+}
+
+pub fn read_object(request: &Request, params: ReadObjectParams) -> Result<At<Object>, Error> {
+    let (start, count) = (params.start.unwrap_or(0), params.count.unwrap_or(DEFAULT_FIELDS));
+    within(limits::FIELDS, count, "fields")?;
+    request.with_heap(params.gc, |still| {
+        let address = match (params.handle, params.address) {
+            (Some(handle), None) => refs::resolve(request, handle)?.1,
+            (None, Some(address)) => address,
+            _ => return Err(invalid_params("object.read takes either \"handle\" or \"address\"")),
+        };
+        Ok(tospace_heap::read_object(&*still.view, &still.paused.marks, address, start, count, &request.job)?)
+    })
+}

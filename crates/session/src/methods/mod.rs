@@ -1,0 +1,92 @@
+//! The one method table. Every frontend comes through here.
+
+mod dump;
+mod graph;
+mod heap;
+mod refs;
+mod stats;
+mod target;
+mod watch;
+
+use serde_json::Value;
+use serde_json::value::RawValue;
+use tospace_protocol::methods::*;
+use tospace_protocol::{Error, ErrorKind, message};
+
+use crate::request::Request;
+
+/// Runs a method, and gives the body of its response.
+pub fn call(request: &Request, id: &Value, method: &str, params: Option<Box<RawValue>>) -> Result<Vec<u8>, Error> {
+    macro_rules! table {
+        ($($method:ident => $handler:path,)*) => {
+            match method {
+                $($method::NAME => run::<$method>(request, id, params, $handler),)*
+                _ => Err(unknown(method)),
+            }
+        };
+    }
+    table! {
+        Initialize => target::initialize,
+        TargetAttach => target::attach,
+        TargetLaunch => target::launch,
+        TargetPause => target::pause,
+        TargetResume => target::resume,
+        TargetDetach => target::detach,
+        TargetStopAt => target::stop_at,
+        TargetThreads => target::threads,
+        TargetBacktrace => target::backtrace,
+        MemoryRead => target::read_memory,
+
+        HeapGetState => heap::state,
+        HeapStatusAt => heap::status_at,
+        HeapFind => heap::find,
+        HeapHistogram => heap::histogram,
+        ObjectRead => heap::read_object,
+
+        HeapReferrers => graph::referrers,
+        HeapPathToRoot => graph::path_to_root,
+        HeapRetained => graph::retained,
+        HeapDump => dump::dump,
+
+        RefMake => refs::make,
+        RefGet => refs::get,
+        RefHistory => refs::history,
+        RefRelease => refs::release,
+        WatchAdd => watch::add,
+        WatchRemove => watch::remove,
+        SessionStats => stats::stats,
+    }
+}
+
+fn run<M: Method>(
+    request: &Request,
+    id: &Value,
+    params: Option<Box<RawValue>>,
+    handler: fn(&Request, M::Params) -> Result<M::Result, Error>,
+) -> Result<Vec<u8>, Error> {
+    request.job.check()?;
+    let text = params.as_deref().map_or("{}", RawValue::get);
+    if !text.starts_with('{') {
+        return Err(invalid_params(format!("the params of {} must be an object", M::NAME)));
+    }
+    let parsed = serde_json::from_str(text).map_err(|error| invalid_params(format!("{}: {error}", M::NAME)))?;
+    // A million addresses are worth freeing before the work begins.
+    drop(params);
+    message::success(id, &handler(request, parsed)?)
+}
+
+fn unknown(method: &str) -> Error {
+    let method: String = method.chars().take(60).collect();
+    let nearest = NAMES.iter().min_by_key(|name| strsim::levenshtein(name, &method)).unwrap_or(&"");
+    Error::new(ErrorKind::UnknownMethod, format!("there is no method {method:?}: the nearest is {nearest:?}"))
+}
+
+fn invalid_params(message: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidParams, message)
+}
+
+/// Refuses a number that is past a stated limit.
+fn within(limit: u64, asked: u64, what: &str) -> Result<(), Error> {
+    let message = || format!("{asked} {what} is over the limit of {limit}: ask for fewer at a time");
+    if asked > limit { Err(Error::new(ErrorKind::LimitExceeded, message())) } else { Ok(()) }
+}

@@ -1,0 +1,143 @@
+//! `ref.*`: handles.
+
+use rustc_hash::FxHashMap;
+use tospace_heap::{Candidate, HandleKey, Held, Located, Owner, References, Role, Spelling};
+use tospace_protocol::*;
+
+use super::within;
+use crate::engine::Scope;
+use crate::request::{Request, Still};
+
+/// One client's handles.
+struct Table<'a> {
+    references: &'a mut References,
+    owner: Owner,
+    spelling: Spelling,
+}
+
+impl<'a> Table<'a> {
+    fn of(Scope { attached, owner, .. }: Scope<'a>) -> Result<Self, Error> {
+        let spelling = attached.attachment.spelling;
+        Ok(Self { references: &mut attached.tracker()?.references, owner, spelling })
+    }
+
+    fn get(&self, handle: &Handle) -> Result<(HandleKey, Held), Error> {
+        let found = self.spelling.parse(handle).and_then(|key| Some((key, self.references.get(self.owner, key)?)));
+        found.ok_or_else(|| {
+            let message = format!("{handle:.40} is no handle of this client: it was released, or never made");
+            Error::new(ErrorKind::UnknownHandle, message)
+        })
+    }
+}
+
+pub fn make(request: &Request, AddressesParams { addresses, gc }: AddressesParams) -> Result<At<Handles>, Error> {
+    request.with_heap(gc, |still| Ok(Handles { handles: hold(request, still, &addresses)? }))
+}
+
+/// A handle for the object around each address.
+pub fn hold(request: &Request, still: &Still, addresses: &[Address]) -> Result<Vec<Option<Handle>>, Error> {
+    within(limits::HANDLES as u64, addresses.len() as u64, "handles")?;
+    let located = still.paused.marks.locate(&*still.view, addresses, &request.job)?;
+    let candidate = |located: &Located| match *located {
+        Located::Object { object, role } => Some(Candidate { object, role, forwarded_to: None }),
+        Located::Forwarder { object, to: to @ Some(_) } => {
+            Some(Candidate { object, role: Role::Condemned, forwarded_to: to })
+        }
+        _ => None,
+    };
+    let is_object: Vec<_> = located.iter().map(|located| candidate(located).is_some()).collect();
+    let candidates: Vec<_> = located.into_iter().filter_map(|located| candidate(&located)).collect();
+    let (standstill, lasts) = (still.paused.standstill(), still.paused.is_own());
+    request.peer.made_handles.set(true);
+    let keys = request.engine(move |engine, owner| {
+        let attached = engine.scope(owner)?.attached;
+        standstill.check()?;
+        // Within the client's own pause a handle is of use even where it cannot be followed.
+        if !lasts {
+            attached.check_follow()?;
+        }
+        let tracker = attached.tracker()?;
+        let total = tracker.references.handle_count() + candidates.len();
+        within(limits::HANDLES as u64, total as u64, "handles in one session")?;
+        let keys = tracker.hold(owner, &candidates)?;
+        if let (Err(error), false) = (engine.arm(), lasts) {
+            let table = Table::of(engine.scope(owner)?)?;
+            keys.into_iter().for_each(|key| table.references.release(owner, key));
+            return Err(error);
+        }
+        Ok(keys)
+    })?;
+    let mut handles = keys.into_iter().map(|key| still.paused.attachment.spelling.spell(key));
+    Ok(is_object.into_iter().map(|is_object| is_object.then(|| handles.next()).flatten()).collect())
+}
+
+/// The address of a held object, in the pause that the request has.
+pub fn resolve(request: &Request, handle: Handle) -> Result<(HandleKey, Address), Error> {
+    request.scope(move |scope| match Table::of(scope)?.get(&handle)? {
+        (_, Held { state: RefState::From, forwarded_to: Some(_), .. }) => {
+            let message = format!("the collector is sliding {handle}: ask again when the collection has ended");
+            Err(Error::new(ErrorKind::InCollection, message))
+        }
+        (key, Held { address: Some(address), .. }) => Ok((key, address)),
+        (_, Held { status, .. }) => Err(Error::new(ErrorKind::NoObject, format!("the object of {handle} is {status}"))),
+    })
+}
+
+/// The client's held objects that once had these addresses.
+pub fn former_tenants(request: &Request, addresses: Vec<Address>) -> Result<FxHashMap<Address, Was>, Error> {
+    request.scope(move |scope| {
+        let Table { references, owner, spelling } = Table::of(scope)?;
+        let now = |key| references.get(owner, key).and_then(|held| held.address);
+        let was = |(address, (key, gc))| (address, Was { handle: spelling.spell(key), gc, address: now(key) });
+        Ok(references.former_tenants(owner, &addresses).into_iter().map(was).collect())
+    })
+}
+
+pub fn get(request: &Request, HandlesParams { handles }: HandlesParams) -> Result<At<Refs>, Error> {
+    request.with_heap(None, |still| {
+        let types = still.view.types();
+        request.scope(move |scope| {
+            let table = Table::of(scope)?;
+            let mut names = FxHashMap::default();
+            let describe = |handle| {
+                let (_, held) = table.get(&handle)?;
+                Ok(Ref {
+                    handle,
+                    status: held.status,
+                    state: held.state,
+                    address: held.address,
+                    type_name: names.entry(held.type_id).or_insert_with(|| types.name(held.type_id)).clone(),
+                    forwarded_from: held.forwarded_from,
+                    forwarded_to: held.forwarded_to,
+                    same_as: held.same_as.map(|key| table.spelling.spell(key)),
+                    reason: held.why_lost,
+                })
+            };
+            Ok(Refs { refs: handles.into_iter().map(describe).collect::<Result<_, Error>>()? })
+        })
+    })
+}
+
+pub fn history(request: &Request, HandlesParams { handles }: HandlesParams) -> Result<At<Histories>, Error> {
+    request.with_heap(None, |_| {
+        request.scope(move |scope| {
+            let table = Table::of(scope)?;
+            let history = |handle| {
+                let (key, held) = table.get(&handle)?;
+                let entries = table.references.history(table.owner, key).unwrap_or_default();
+                Ok(History { handle, status: held.status, entries })
+            };
+            Ok(Histories { histories: handles.into_iter().map(history).collect::<Result<_, Error>>()? })
+        })
+    })
+}
+
+pub fn release(request: &Request, HandlesParams { handles }: HandlesParams) -> Result<Done, Error> {
+    request.scope(move |scope| {
+        scope.attached.note_release();
+        let table = Table::of(scope)?;
+        let keys = handles.iter().map(|handle| Ok(table.get(handle)?.0)).collect::<Result<Vec<_>, Error>>()?;
+        keys.into_iter().for_each(|key| table.references.release(table.owner, key));
+        Ok(Done {})
+    })
+}

@@ -1,0 +1,99 @@
+//! `initialize`, `target.*` and `memory.read`.
+
+use std::process::Command;
+use std::time::Duration;
+
+use serde_json::{Map, Value};
+use tospace_protocol::*;
+use tospace_target::{Process, ThreadId};
+
+use super::{invalid_params, within};
+use crate::engine::{Origin, Source};
+use crate::request::Request;
+
+pub fn initialize(request: &Request, _: Map<String, Value>) -> Result<Initialized, Error> {
+    let target = request.scope(|scope| Ok(scope.attached.info())).ok();
+    Ok(Initialized { protocol_version: PROTOCOL_VERSION, version: env!("CARGO_PKG_VERSION").into(), target })
+}
+
+fn open(request: &Request, source: Source) -> Result<TargetInfo, Error> {
+    request.engine(move |engine, owner| Ok(engine.open(owner, source)?.info()))
+}
+
+pub fn attach(request: &Request, params: AttachParams) -> Result<TargetInfo, Error> {
+    let (process, max_pause) = (Process::open(params.pid)?, params.max_pause_ms.map(Duration::from_millis));
+    open(request, Source { origin: Origin::Attach { process, max_pause }, description: params.description })
+}
+
+pub fn launch(request: &Request, params: LaunchParams) -> Result<TargetInfo, Error> {
+    let mut command = Command::new(params.program);
+    command.args(params.args).envs(params.env);
+    if let Some(cwd) = params.cwd {
+        command.current_dir(cwd);
+    }
+    open(request, Source { origin: Origin::Launch(command), description: params.description })
+}
+
+pub fn pause(request: &Request, _: Empty) -> Result<Done, Error> {
+    request.engine(|engine, owner| engine.pause(owner)).map(|()| Done {})
+}
+
+pub fn resume(request: &Request, _: Empty) -> Result<Done, Error> {
+    request.peer.forget_pause();
+    request.engine(|engine, owner| engine.resume(owner)).map(|()| Done {})
+}
+
+pub fn detach(request: &Request, _: Empty) -> Result<Done, Error> {
+    request.engine(|engine, _| {
+        engine.last_target()?;
+        engine.detach();
+        Ok(Done {})
+    })
+}
+
+pub fn stop_at(request: &Request, StopAtParams { phases }: StopAtParams) -> Result<Done, Error> {
+    if phases.contains(&Phase::Starting) {
+        return Err(invalid_params("a target never enters \"starting\": name analyzing, reclaiming or mutating"));
+    }
+    request.engine(move |engine, owner| {
+        let scope = engine.scope(owner)?;
+        if phases.is_empty() {
+            scope.client.stop_at.clear();
+            scope.attached.note_release();
+            return Ok(Done {});
+        }
+        scope.attached.check_follow()?;
+        let cycle = engine.stand_still(owner)?.cycle.clone()?;
+        let scope = engine.scope(owner)?;
+        scope.attached.start_announcing(cycle);
+        let before = std::mem::replace(&mut scope.client.stop_at, phases);
+        if let Err(error) = engine.arm() {
+            engine.scope(owner)?.client.stop_at = before;
+            return Err(error);
+        }
+        Ok(Done {})
+    })
+}
+
+pub fn threads(request: &Request, _: Empty) -> Result<Threads, Error> {
+    let target = &request.attachment()?.target;
+    let ids =
+        target.thread_ids().map_err(|error| Error::new(ErrorKind::Io, format!("cannot list threads: {error}")))?;
+    let info = |id: ThreadId| ThreadInfo { id: id.0, name: target.thread_name(id).unwrap_or_default() };
+    Ok(Threads { threads: ids.into_iter().map(info).collect() })
+}
+
+pub fn backtrace(request: &Request, ThreadParams { thread: id }: ThreadParams) -> Result<Backtrace, Error> {
+    let paused = request.paused()?;
+    let missing = || Error::new(ErrorKind::NoSuchThread, format!("there is no thread {id}: see target.threads"));
+    let thread = paused.threads.iter().find(|thread| thread.id.0 == id).ok_or_else(missing)?;
+    let backtrace = paused.attachment.backtrace(thread);
+    paused.finish()?;
+    Ok(backtrace)
+}
+
+pub fn read_memory(request: &Request, params: ReadMemoryParams) -> Result<MemoryBytes, Error> {
+    within(limits::READ_BYTES, params.length, "bytes")?;
+    let bytes = request.attachment()?.target.bytes(params.address, params.length as usize)?;
+    Ok(MemoryBytes { hex: hex::encode(bytes) })
+}

@@ -23,10 +23,16 @@ pub struct Source {
 }
 
 pub enum Origin {
-    Attach { process: Arc<Process>, max_pause: Option<Duration> },
+    Attach {
+        process: Arc<Process>,
+        max_pause: Option<Duration>,
+    },
     Launch(Command),
     #[allow(dead_code)]
-    Core { core: Arc<dyn Target>, threads: Vec<Thread> },
+    Core {
+        core: Arc<dyn Target>,
+        threads: Vec<Thread>,
+    },
 }
 
 pub struct Attached {

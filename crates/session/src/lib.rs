@@ -14,6 +14,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 
 use tospace_protocol::Client;
+pub use tospace_target::write_private;
 
 use crate::engine::EngineHandle;
 

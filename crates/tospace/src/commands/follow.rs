@@ -1,0 +1,210 @@
+//! Things as they happen: `follow`, `watch`, and the text of notifications.
+
+use std::collections::HashSet;
+
+use nix::sys::signal::Signal;
+use tospace_protocol::methods::Notification;
+use tospace_protocol::{self as protocol, *};
+
+use super::Command;
+use super::heap::statistics;
+use super::held::references;
+use super::pick::{Pick, PickOne, hold};
+use crate::context::{Answer, Context, Frontend, Result};
+use crate::names::Names;
+use crate::place::Place;
+use crate::text::{BAD, BOLD, DIM, Text, WARNING, at, counted, or_blank};
+
+/// Print moves and deaths as they happen, then the session statistics
+#[derive(clap::Args)]
+#[command(after_help = "\
+It ends on Ctrl-C, when every object has died, or with the process. With --json each line is one value: the result of \
+ref.get, then each notification's params, and last the statistics.
+
+Examples:
+  tospace follow 4242 --type 'Shop$Order' --limit 10
+  tospace follow 4242 0xf0a01238@17 --collections 3")]
+pub struct Follow {
+    #[command(flatten)]
+    pick: Pick,
+    /// End after this many collections that moved or freed one of the objects
+    #[arg(long, value_name = "N")]
+    collections: Option<u64>,
+}
+
+pub fn require_live(cx: &Context) -> Result {
+    match &cx.target {
+        None => Err(Error::new(ErrorKind::NoTarget, "there is no target: attach to a process")),
+        Some(target) if !target.live => {
+            Err(Error::new(ErrorKind::NotLive, "nothing happens in a core: give a process id"))
+        }
+        _ => Ok(()),
+    }
+}
+
+impl Command for Follow {
+    fn run(self, cx: &mut Context) -> Result {
+        require_live(cx)?;
+        while let Some(earlier) = (cx.frontend == Frontend::Prompt).then(|| cx.next_notice()).flatten() {
+            show_notice(cx, &earlier)?;
+        }
+        let held = hold(cx, &self.pick)?;
+        references(cx, &Answer::of(&held)?)?;
+        if cx.frontend == Frontend::Console {
+            return Ok(());
+        }
+        cx.say(|text| {
+            text.styled(DIM, format_args!("following {}; Ctrl-C ends", counted(held.refs.len() as u64, "object")))
+        })?;
+        cx.resume()?;
+        let mut alive: HashSet<_> = held.answer.refs.into_iter().map(|it| it.handle).collect();
+        let mut left = self.collections.unwrap_or(u64::MAX);
+        while !alive.is_empty() && left > 0 {
+            let Some(notice) = cx.wait()? else { break };
+            show_notice(cx, &notice)?;
+            let Some(collected) = notice.get::<Collected>() else {
+                if notice.method == WatchEnded::NAME {
+                    continue;
+                }
+                break;
+            };
+            let moved = collected.moved.iter().any(|it| alive.contains(&it.handle));
+            let ended = collected.died.iter().chain(&collected.lost).filter(|handle| alive.remove(handle)).count();
+            left -= u64::from(moved || ended > 0);
+        }
+        cx.say(Text::blank)?;
+        let answer = cx.ask::<methods::SessionStats>(StatsParams::default())?;
+        cx.show(&answer, statistics)
+    }
+}
+
+/// Catch the program's writes to a field, wherever the collector puts its object
+#[derive(clap::Args)]
+#[command(
+    allow_missing_positional = true,
+    after_help = "\
+On the command line it prints the stack of each write, and lets the program go on. At a prompt it pauses the target.
+
+Examples:
+  tospace watch 4242 0xf0a01238@17 total
+  tospace watch 4242 --root Shop.latest +16"
+)]
+pub struct Watch {
+    #[command(flatten)]
+    pick: PickOne,
+    /// A field's name, or + and its offset
+    field: String,
+    /// On the command line: end after this many writes
+    #[arg(long, value_name = "N")]
+    count: Option<u64>,
+}
+
+fn watch_params(handle: Handle, field: String) -> WatchParams {
+    let offset = field.parse().ok();
+    WatchParams { handle, field: offset.is_none().then_some(field), offset }
+}
+
+impl Command for Watch {
+    fn run(self, cx: &mut Context) -> Result {
+        require_live(cx)?;
+        let handle = hold(cx, &self.pick.into())?.answer.refs.pop().unwrap_or_default().handle;
+        let answer = cx.ask::<methods::WatchAdd>(watch_params(handle, self.field))?;
+        let name = watched(&cx.names, &answer.get()?);
+        cx.show(&answer, |text, _| text.styled(DIM, format_args!("watching {name}")))?;
+        let mut left = if cx.frontend == Frontend::CommandLine { self.count.unwrap_or(u64::MAX) } else { 0 };
+        while left > 0 {
+            let Some(notice) = cx.wait()? else { break };
+            cx.resume()?;
+            show_notice(cx, &notice)?;
+            match &*notice.method {
+                Stopped::NAME => left -= 1,
+                Collected::NAME => {}
+                _ => break,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// End a watchpoint
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  unwatch $1 total")]
+pub struct Unwatch {
+    #[arg(value_name = "$N")]
+    object: Place,
+    /// A field's name, or + and its offset
+    field: String,
+}
+
+impl Command for Unwatch {
+    fn run(self, cx: &mut Context) -> Result {
+        let handle = super::held::handle(cx, self.object)?;
+        let answer = cx.ask::<methods::WatchRemove>(watch_params(handle, self.field))?;
+        cx.show(&answer, |_, _| {})
+    }
+}
+
+fn watched(names: &Names, watch: &protocol::Watch) -> String {
+    format!(
+        "{} of {}",
+        watch.field.clone().unwrap_or_else(|| format!("{:+}", watch.offset)),
+        names.label(&watch.handle)
+    )
+}
+
+/// What a process did, to follow its name.
+pub fn ending(exited: &Exited) -> String {
+    match (exited.status, exited.signal) {
+        _ if exited.exec == Some(true) => "replaced its program".into(),
+        (_, Some(number)) => {
+            format!(
+                "was killed by {}",
+                Signal::try_from(number).map_or_else(|_| format!("signal {number}"), |it| it.to_string())
+            )
+        }
+        (status, _) => format!("exited{}", or_blank(status.map(|status| format!(" with status {status}")))),
+    }
+}
+
+/// Why the target stopped.
+pub fn stop_cause(names: &Names, stopped: &Stopped) -> String {
+    match &stopped.watch {
+        Some(watch) => format!("thread {} wrote {}", stopped.thread, watched(names, watch)),
+        None => format!(
+            "the collector is {}{}",
+            or_blank(stopped.phase),
+            or_blank(stopped.gc.map(|gc| format!(" (gc {gc})")))
+        ),
+    }
+}
+
+pub fn deaths(text: &mut Text, names: &Names, Collected { gc, died, lost, .. }: &Collected) {
+    died.iter().for_each(|handle| text.styled(BAD, format_args!("gc {gc}: {} died", names.label(handle))));
+    lost.iter().for_each(|handle| text.styled(WARNING, format_args!("gc {gc}: {} was lost", names.label(handle))));
+}
+
+pub fn notice_text(text: &mut Text, names: &Names, notice: &Notice) {
+    if let Some(collected @ Collected { gc, .. }) = notice.get() {
+        for Move { handle, from, to } in &collected.moved {
+            text.line(format_args!("gc {gc}: {} moved {from} -> {}", names.label(handle), at(*to, gc)));
+        }
+        deaths(text, names, &collected);
+    } else if let Some(stopped) = notice.get::<Stopped>() {
+        text.styled(BOLD, stop_cause(names, &stopped));
+        text.frames(&stopped.frames.unwrap_or_default());
+    } else if let Some(WatchEnded { watch, status }) = notice.get() {
+        text.styled(WARNING, format_args!("no longer watching {}: it is {status}", watched(names, &watch)));
+    } else if let Some(exited) = notice.get() {
+        text.styled(BOLD, format_args!("the process {}", ending(&exited)));
+    }
+}
+
+/// Prints a notification.
+pub fn show_notice(cx: &mut Context, notice: &Notice) -> Result {
+    if cx.json {
+        return cx.print_json(&notice.params);
+    }
+    let mut text = Text::new(cx.screen.has_colour());
+    notice_text(&mut text, &cx.names, notice);
+    cx.screen.print(text.finish())
+}

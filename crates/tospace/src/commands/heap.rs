@@ -1,0 +1,248 @@
+//! The heap as a whole: `info`, `stats`, `histogram`, `compare` and `dump`.
+
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use serde::de::DeserializeOwned;
+use tospace_protocol::{self as protocol, *};
+
+use super::{Command, Rows, first};
+use crate::context::{Answer, Context, Frontend, Result};
+use crate::files::absolute;
+use crate::text::{BOLD, DIM, Text, count, counted, or_blank, share, signed, size};
+
+/// Parses one of the protocol's words.
+pub fn word<T>(words: &'static [&'static str]) -> impl TypedValueParser<Value = T>
+where
+    T: DeserializeOwned + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(words).try_map(|word| serde_json::from_value(word.to_ascii_lowercase().into()))
+}
+
+/// Says what an answer could not take in.
+pub fn gaps(text: &mut Text, complete: bool, gaps: &[Gap]) {
+    if !complete {
+        text.note("this answer is not complete");
+    }
+    first(text, gaps, Some(gaps.len().min(10)), |text, gaps| {
+        for gap in gaps {
+            text.note(format_args!("{} at {} left out: {}", size(gap.bytes), gap.start, gap.reason));
+        }
+    });
+}
+
+/// Name the runtime, collector, phase and spaces, and what is supported here
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  tospace info 4242")]
+pub struct Info {
+    /// Add where the collector's own structures are
+    #[arg(long, short)]
+    verbose: bool,
+}
+
+/// The results of attaching and of `heap.state`, as one object.
+#[derive(serde::Serialize, serde::Deserialize)]
+struct Overview {
+    #[serde(flatten)]
+    target: TargetInfo,
+    #[serde(flatten)]
+    state: Option<At<HeapState>>,
+}
+
+/// The session's target, as it is now.
+pub fn target_info(cx: &mut Context) -> Result<TargetInfo> {
+    let target = cx.call::<methods::Initialize>(Default::default())?.target;
+    target.ok_or_else(|| Error::new(ErrorKind::NoTarget, "there is no target: attach to a process or open a core"))
+}
+
+/// `process 4242: HotSpot 21.0.4, G1`.
+pub fn headline(target: &TargetInfo) -> String {
+    let runtime = target.runtime.as_deref().unwrap_or("no known runtime");
+    let version = or_blank(target.version.as_ref().map(|version| format!(" {version}")));
+    let collector = or_blank(target.collector.as_ref().map(|collector| format!(", {collector}")));
+    format!("{} {}: {runtime}{version}{collector}", if target.live { "process" } else { "core of process" }, target.pid)
+}
+
+impl Command for Info {
+    fn run(self, cx: &mut Context) -> Result {
+        let target = target_info(cx)?;
+        let state = target.capabilities.heap.then(|| cx.call::<methods::HeapGetState>(Empty {})).transpose()?;
+        cx.show(&Answer::of(&Overview { target, state })?, |text, Overview { target, state }| {
+            text.styled(BOLD, headline(&target));
+            let Capabilities { heap, follow, watchpoints, missing } = target.capabilities;
+            let phase = state.as_ref().map(|state| {
+                let under_way = if state.gc_started > state.gc_completed { ", one under way" } else { "" };
+                [
+                    "phase".into(),
+                    format!("{}; {} completed{under_way}", state.phase, counted(state.gc_completed, "collection")),
+                ]
+            });
+            let present = [
+                ("heap", heap, "yes".into()),
+                ("follow", follow, "yes".into()),
+                ("watchpoints", watchpoints > 0, count(watchpoints)),
+            ];
+            let present = present.into_iter().filter(|it| it.1).map(|(name, _, value)| [name.into(), value]);
+            let missing = missing.into_iter().map(|(name, why)| [name, format!("no: {why}")]);
+            text.table(["", ""], phase.into_iter().chain(present).chain(missing));
+            let Some(state) = state else { return };
+            let row = |space: &SpaceInfo| {
+                let bytes = space.end - space.start;
+                let [start, top, end] = [space.start, space.top, space.end].map(|address| address.to_string());
+                [
+                    space.name.to_string(),
+                    start,
+                    top,
+                    end,
+                    size(bytes),
+                    size(space.used),
+                    share(space.used as f64, bytes as f64),
+                ]
+            };
+            text.blank();
+            text.table(["SPACE", ">START", ">TOP", ">END", ">SIZE", ">USED", ">"], state.spaces.iter().map(row));
+            if self.verbose {
+                text.blank();
+                let rows = state.descriptors.iter().map(|(name, address)| [name.clone(), address.to_string()]);
+                text.table(["STRUCTURE", ">ADDRESS"], rows);
+            }
+        })
+    }
+}
+
+/// Print the session statistics
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  tospace stats 4242 --verbose")]
+pub struct Stats {
+    /// Add the count of references in each state
+    #[arg(long, short)]
+    verbose: bool,
+}
+
+impl Command for Stats {
+    fn run(self, cx: &mut Context) -> Result {
+        let answer = cx.ask::<methods::SessionStats>(StatsParams { verbose: self.verbose })?;
+        cx.show(&answer, statistics)
+    }
+}
+
+pub fn statistics(text: &mut Text, stats: protocol::Stats) {
+    text.styled(
+        BOLD,
+        format_args!("{}: {}; {} completed", stats.scheme, stats.phase, counted(stats.gc_completed, "collection")),
+    );
+    let totals = [
+        ("mapped", stats.mapped, "references now"),
+        ("forwarded", stats.forwarded, "moves of held objects"),
+        ("collected", stats.collected, "held objects found dead"),
+        ("forwarders", stats.forwarders_ended, "old copies that ended"),
+        ("lost", stats.lost, "held objects lost to an unobserved collection"),
+        ("stops", stats.stops_taken, &format!("hidden stops taken; {} armed now", stats.stops_armed)),
+    ];
+    text.table(["", ">", ""], totals.map(|(name, total, meaning)| [name.into(), count(total), meaning.into()]));
+    let row = |space: &SpaceStats| {
+        [space.name.to_string(), size(space.size), size(space.used), share(space.share, 1.0), tally(&space.mapped)]
+    };
+    text.blank();
+    text.table(["SPACE", ">SIZE", ">USED", ">", "MAPPED"], stats.spaces.iter().map(row));
+    if let Some(states) = &stats.states {
+        text.blank();
+        text.table(["STATE", ">REFERENCES"], states.iter().map(|(state, &number)| [state.to_string(), count(number)]));
+    }
+}
+
+fn tally(mapped: &std::collections::BTreeMap<ObjectStatus, u64>) -> String {
+    let parts = mapped.iter().filter(|it| *it.1 > 0).map(|(status, &number)| format!("{} {status}", count(number)));
+    parts.collect::<Vec<_>>().join(", ")
+}
+
+/// Count objects and bytes by type
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  tospace histogram 4242 --limit 10\n  tospace histogram 4242 -o before.json")]
+pub struct Histogram {
+    #[command(flatten)]
+    rows: Rows,
+    /// Also save it, for `compare`
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+impl Command for Histogram {
+    fn run(self, cx: &mut Context) -> Result {
+        let answer = cx.ask::<methods::HeapHistogram>(Empty {})?;
+        self.output.iter().try_for_each(|path| crate::files::write(path, answer.0.get().as_bytes()))?;
+        if cx.frontend != Frontend::CommandLine {
+            cx.names.types.extend(answer.get()?.answer.types.into_iter().map(|it| it.type_name));
+        }
+        let limit = self.rows.limit(cx);
+        cx.show(&answer, |text, histogram| by_type(text, &histogram, limit, false))
+    }
+}
+
+/// Show the growth by type since a saved histogram or a core
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  tospace compare 4242 before.json")]
+pub struct Compare {
+    /// A file from `histogram -o`, or a core
+    #[arg(value_name = "EARLIER", value_parser = absolute)]
+    path: PathBuf,
+    #[command(flatten)]
+    rows: Rows,
+}
+
+impl Command for Compare {
+    fn run(self, cx: &mut Context) -> Result {
+        let answer = cx.ask::<methods::HeapCompare>(PathParams { path: self.path })?;
+        let limit = self.rows.limit(cx);
+        cx.show(&answer, |text, growth| by_type(text, &growth, limit, true))
+    }
+}
+
+fn by_type(text: &mut Text, histogram: &At<protocol::Histogram>, limit: Option<usize>, is_growth: bool) {
+    let figure = |of: fn(i64) -> String, value| if is_growth { signed(of, value) } else { of(value) };
+    let (objects, bytes) = histogram.types.iter().fold((0, 0), |sum, it| (sum.0 + it.count, sum.1 + it.bytes));
+    let row = |it: &TypeCount| {
+        let part = if is_growth { String::new() } else { share(it.bytes as f64, bytes as f64) };
+        [figure(size, it.bytes), part, figure(count, it.count), it.type_name.to_string()]
+    };
+    first(text, &histogram.types, limit, |text, types| {
+        text.table([">BYTES", ">", ">COUNT", "TYPE"], types.iter().map(row))
+    });
+    let types = counted(histogram.types.len() as u64, "type");
+    let total = format!("{} in {} objects of {types}", figure(size, bytes), figure(count, objects));
+    text.styled(DIM, total + &paused(histogram.paused_ms));
+    histogram.notes.iter().for_each(|note| text.note(note));
+    gaps(text, histogram.complete, &histogram.gaps);
+}
+
+/// `; paused for 1.2 ms`, unless the request made no pause of its own.
+pub fn paused(milliseconds: f64) -> String {
+    or_blank((milliseconds > 0.0).then(|| format!("; paused for {milliseconds:.1} ms")))
+}
+
+/// Write a compact core, an HPROF file or Parquet tables
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  tospace dump 4242 shop.core\n  tospace dump core.4242 shop.hprof --redact")]
+pub struct Dump {
+    #[arg(value_name = "FILE", value_parser = absolute)]
+    path: PathBuf,
+    /// [default: hprof or parquet if FILE ends so, else core]
+    #[arg(long, short, ignore_case = true, value_parser = word::<DumpFormat>(&["core", "hprof", "parquet"]))]
+    format: Option<DumpFormat>,
+    /// Blank strings, arrays and numbers, and keep the graph
+    #[arg(long)]
+    redact: bool,
+}
+
+impl Command for Dump {
+    fn run(self, cx: &mut Context) -> Result {
+        let named = || serde_json::from_value(self.path.extension()?.to_str()?.to_ascii_lowercase().into()).ok();
+        let format = self.format.or_else(named).unwrap_or_default();
+        let answer = cx.ask::<methods::HeapDump>(DumpParams { path: self.path, format, redact: self.redact })?;
+        cx.show(&answer, |text, dumped| {
+            let Dumped { path, format, bytes, complete, paused_ms } = dumped;
+            text.line(format_args!("wrote {} ({format}, {}){}", path.display(), size(bytes), paused(paused_ms)));
+            gaps(text, complete, &[]);
+        })
+    }
+}

@@ -1,0 +1,237 @@
+//! The one table of commands, which the command line, the prompt and the debug console share.
+//!
+//! To add a command, derive `clap::Args` for its arguments, leaving out TARGET; give it a one-line doc comment and an
+//! example in `after_help`; implement [`Command`]; and add a line to [`TABLE`].
+
+mod check;
+pub mod follow;
+pub mod graph;
+pub mod heap;
+mod held;
+mod manual;
+pub mod objects;
+pub mod pick;
+pub mod process;
+mod steer;
+
+use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches};
+
+use crate::context::{Context, Frontend, Result};
+use crate::target::{TargetArgs, invalid};
+
+pub trait Command: Args {
+    fn run(self, cx: &mut Context) -> Result;
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Scope {
+    /// Everywhere. On the command line TARGET comes first, and is opened before the command runs.
+    Target,
+    /// On the command line only. Any target is the command's own business.
+    Shell,
+    /// At a prompt or in a debug console only, since it leaves or uses something that lasts.
+    Prompt,
+}
+
+struct Entry {
+    /// Two words for a command in a group.
+    name: &'static str,
+    scope: Scope,
+    define: fn(clap::Command) -> clap::Command,
+    run: fn(&ArgMatches, &mut Context) -> Result,
+}
+
+const fn entry<C: Command>(name: &'static str, scope: Scope) -> Entry {
+    Entry {
+        name,
+        scope,
+        define: C::augment_args,
+        run: |matches, cx| C::from_arg_matches(matches).map_err(invalid)?.run(cx),
+    }
+}
+
+/// In the order of `--help`.
+const TABLE: &[Entry] = &[
+    entry::<heap::Info>("info", Scope::Target),
+    entry::<objects::Status>("status", Scope::Target),
+    entry::<objects::Find>("find", Scope::Target),
+    entry::<objects::Show>("show", Scope::Target),
+    entry::<follow::Follow>("follow", Scope::Target),
+    entry::<follow::Watch>("watch", Scope::Target),
+    entry::<heap::Stats>("stats", Scope::Target),
+    entry::<heap::Histogram>("histogram", Scope::Target),
+    entry::<heap::Compare>("compare", Scope::Target),
+    entry::<check::Verify>("verify", Scope::Target),
+    entry::<check::Check>("check", Scope::Shell),
+    entry::<graph::Why>("why", Scope::Target),
+    entry::<graph::Retained>("retained", Scope::Target),
+    entry::<graph::Referrers>("referrers", Scope::Target),
+    entry::<graph::Holders>("holders", Scope::Target),
+    entry::<graph::Roots>("roots", Scope::Target),
+    entry::<heap::Dump>("dump", Scope::Target),
+    entry::<crate::report::Report>("report", Scope::Target),
+    entry::<process::Threads>("threads", Scope::Target),
+    entry::<process::Backtrace>("backtrace", Scope::Target),
+    entry::<process::Read>("read", Scope::Target),
+    entry::<process::Call>("call", Scope::Target),
+    entry::<held::Hold>("hold", Scope::Prompt),
+    entry::<held::Held>("held", Scope::Prompt),
+    entry::<held::History>("history", Scope::Prompt),
+    entry::<held::Release>("release", Scope::Prompt),
+    entry::<follow::Unwatch>("unwatch", Scope::Prompt),
+    entry::<steer::Pause>("pause", Scope::Prompt),
+    entry::<steer::Resume>("resume", Scope::Prompt),
+    entry::<steer::StopAt>("stop-at", Scope::Prompt),
+    entry::<steer::Wait>("wait", Scope::Prompt),
+    entry::<steer::Attach>("attach", Scope::Prompt),
+    entry::<steer::Launch>("launch", Scope::Prompt),
+    entry::<steer::Detach>("detach", Scope::Prompt),
+    entry::<steer::Quit>("quit", Scope::Prompt),
+    entry::<crate::repl::Repl>("repl", Scope::Shell),
+    entry::<crate::serve::Serve>("serve", Scope::Shell),
+    entry::<crate::dap::Dap>("dap", Scope::Shell),
+    entry::<manual::Completions>("completions", Scope::Shell),
+    entry::<manual::Man>("man", Scope::Shell),
+];
+
+/// The first words of two-word commands, with their summaries and examples.
+const GROUPS: &[(&str, &str, &str)] =
+    &[("native", "Account for native memory, and find what grows", "Example:\n  tospace native summary 4242")];
+
+const EPILOGUE: &str = "\
+TARGET is a process id, a core file, or the socket of a running `tospace serve`.
+Exit status: 0 answered, 1 faults found, 2 could not be done.
+
+Examples:
+  tospace demo
+  tospace follow 4242 --type 'Shop$Order'
+  tospace retained core.4242";
+
+impl Entry {
+    fn is_offered(&self, frontend: Frontend) -> bool {
+        self.scope != if frontend == Frontend::CommandLine { Scope::Prompt } else { Scope::Shell }
+    }
+
+    fn grammar(&self, word: &'static str, frontend: Frontend) -> clap::Command {
+        let command = clap::Command::new(word);
+        match (self.scope, frontend) {
+            (Scope::Target, Frontend::CommandLine) => {
+                (self.define)(TargetArgs::augment_args(command).mut_arg("target", |target| target.required(true)))
+            }
+            (Scope::Target, _) => {
+                let command = (self.define)(command);
+                let examples = crate::text::or_blank(command.get_after_help());
+                command.after_help(examples.replace("tospace ", "").replace(" core.4242", "").replace(" 4242", ""))
+            }
+            _ => (self.define)(command),
+        }
+    }
+}
+
+/// The commands that a frontend offers.
+pub fn grammar(frontend: Frontend) -> clap::Command {
+    let json = Arg::new("json").long("json").global(true).action(ArgAction::SetTrue).display_order(900);
+    let mut root = clap::Command::new("tospace")
+        .arg(json.help("Print the method's result as it is, and nothing else"))
+        .args_override_self(true)
+        .subcommand_required(true)
+        .max_term_width(120);
+    root = match frontend {
+        Frontend::CommandLine => root
+            .version(env!("CARGO_PKG_VERSION"))
+            .about(env!("CARGO_PKG_DESCRIPTION"))
+            .after_help(EPILOGUE)
+            .arg_required_else_help(true),
+        _ => root.no_binary_name(true).bin_name("").help_template("{subcommands}\n\n`help COMMAND` says more."),
+    };
+    for entry in TABLE.iter().filter(|entry| entry.is_offered(frontend)) {
+        let Some((group, word)) = entry.name.split_once(' ') else {
+            root = root.subcommand(entry.grammar(entry.name, frontend));
+            continue;
+        };
+        if let Some(&(_, about, example)) =
+            GROUPS.iter().find(|it| it.0 == group && root.find_subcommand(group).is_none())
+        {
+            let command = clap::Command::new(group).about(about).after_help(example);
+            root = root.subcommand(command.subcommand_required(true).arg_required_else_help(true));
+        }
+        root = root.mut_subcommand(group, |group| group.subcommand(entry.grammar(word, frontend)));
+    }
+    root
+}
+
+/// Runs the command that [`grammar`] matched.
+pub fn dispatch(mut matches: &ArgMatches, cx: &mut Context) -> Result {
+    cx.json |= matches.get_flag("json");
+    let mut words = Vec::new();
+    while let Some((word, inner)) = matches.subcommand() {
+        words.push(word);
+        matches = inner;
+    }
+    let name = words.join(" ");
+    let entry = TABLE.iter().find(|entry| entry.name == name && entry.is_offered(cx.frontend));
+    let entry = entry.ok_or_else(|| invalid(format!("there is no command `{name}`")))?;
+    if entry.scope == Scope::Target && cx.frontend == Frontend::CommandLine {
+        cx.open(&TargetArgs::from_arg_matches(matches).map_err(invalid)?)?;
+    }
+    (entry.run)(matches, cx)
+}
+
+/// How much of a long list to print.
+#[derive(Args, Clone, Copy)]
+pub struct Rows {
+    /// List at most this many [default: 30 on a terminal, else all]
+    #[arg(long, short = 'n', value_name = "N")]
+    limit: Option<usize>,
+    /// List all, on a terminal too
+    #[arg(long, short, conflicts_with = "limit")]
+    all: bool,
+}
+
+impl Rows {
+    pub fn limit(self, cx: &Context) -> Option<usize> {
+        self.limit.or((cx.screen.is_watched() && !self.all && !cx.json).then_some(30))
+    }
+}
+
+/// Lays out the first `limit` items, and says how many were left out.
+pub fn first<T>(
+    text: &mut crate::text::Text,
+    items: &[T],
+    limit: Option<usize>,
+    lay_out: impl FnOnce(&mut crate::text::Text, &[T]),
+) {
+    let (shown, rest) = items.split_at(limit.unwrap_or(usize::MAX).min(items.len()));
+    lay_out(text, shown);
+    if !rest.is_empty() {
+        text.styled(
+            crate::text::DIM,
+            format_args!("… and {} more: --all lists them", crate::text::count(rest.len() as u64)),
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Parses the examples in the help of `command` and of all below it.
+    fn parse_examples(frontend: Frontend, command: &clap::Command) {
+        let help = crate::text::or_blank(command.get_after_help());
+        let (_, examples) = help.split_once("Example").unwrap_or_else(|| panic!("{command} has no example"));
+        for example in examples.lines().skip(1) {
+            let words = shlex::split(example.trim_start().trim_start_matches("ssh HOST ")).unwrap();
+            let words = words.iter().take_while(|word| !["|", ">", "<"].contains(&word.as_str()));
+            grammar(frontend).try_get_matches_from(words).unwrap_or_else(|error| panic!("{example}: {error}"));
+        }
+        command.get_subcommands().for_each(|inner| parse_examples(frontend, inner));
+    }
+
+    #[test]
+    fn every_command_has_examples_that_parse() {
+        for frontend in [Frontend::CommandLine, Frontend::Prompt] {
+            grammar(frontend).debug_assert();
+            grammar(frontend).get_subcommands().for_each(|command| parse_examples(frontend, command));
+        }
+    }
+}

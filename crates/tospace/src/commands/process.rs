@@ -1,0 +1,148 @@
+//! The process beneath the runtime: `threads`, `backtrace` and `read`; and `call`, for any method.
+
+use clap::builder::PossibleValuesParser;
+use serde_json::{Map, Value};
+use tospace_protocol::methods::Method;
+use tospace_protocol::{self as protocol, *};
+
+use super::Command;
+use super::pick::PickOne;
+use crate::context::{Answer, Context, Frontend, Result};
+use crate::text::{BOLD, DIM, Text};
+
+/// List the threads
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  tospace threads 4242")]
+pub struct Threads {}
+
+impl Command for Threads {
+    fn run(self, cx: &mut Context) -> Result {
+        let answer = cx.ask::<methods::TargetThreads>(Empty {})?;
+        cx.show(&answer, |text, found| {
+            text.table([">THREAD", "NAME"], found.threads.into_iter().map(|it| [it.id.to_string(), it.name]));
+        })
+    }
+}
+
+/// Print the native stack of one thread, or of all
+#[derive(clap::Args)]
+#[command(visible_alias = "bt", after_help = "Example:\n  tospace backtrace 4242 4250")]
+pub struct Backtrace {
+    /// A thread's id, as `threads` prints it
+    thread: Option<u32>,
+}
+
+#[derive(serde::Serialize, serde::Deserialize)]
+struct Stacks {
+    threads: Vec<Stack>,
+}
+
+#[derive(serde::Serialize, serde::Deserialize)]
+struct Stack {
+    #[serde(flatten)]
+    thread: ThreadInfo,
+    #[serde(flatten)]
+    backtrace: protocol::Backtrace,
+}
+
+impl Command for Backtrace {
+    fn run(self, cx: &mut Context) -> Result {
+        if let Some(thread) = self.thread {
+            let answer = cx.ask::<methods::TargetBacktrace>(ThreadParams { thread })?;
+            return cx.show(&answer, stack);
+        }
+        let threads = cx.still(|cx| {
+            let threads = cx.call::<methods::TargetThreads>(Empty {})?.threads;
+            let unwind = |thread: ThreadInfo| {
+                Ok(Stack {
+                    backtrace: cx.call::<methods::TargetBacktrace>(ThreadParams { thread: thread.id })?,
+                    thread,
+                })
+            };
+            threads.into_iter().map(unwind).collect()
+        })?;
+        cx.show(&Answer::of(&Stacks { threads })?, |text, stacks| {
+            for Stack { thread, backtrace } in stacks.threads {
+                text.styled(BOLD, format_args!("thread {} {}", thread.id, thread.name));
+                stack(text, backtrace);
+                text.blank();
+            }
+        })
+    }
+}
+
+fn stack(text: &mut Text, backtrace: protocol::Backtrace) {
+    text.frames(&backtrace.frames);
+    if !backtrace.complete {
+        text.styled(DIM, "  … the rest could not be unwound");
+    }
+}
+
+/// Print raw memory, as words and as characters
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  tospace read 4242 0xf0a01238 --length 32")]
+pub struct Read {
+    #[command(flatten)]
+    pick: PickOne,
+    #[arg(long, short, value_name = "BYTES", default_value_t = 64)]
+    length: u64,
+}
+
+impl Command for Read {
+    fn run(self, cx: &mut Context) -> Result {
+        let length = self.length;
+        let (start, answer) = self.pick.ask(cx, |cx, AddressParams { address, gc }| {
+            let read = |cx: &mut Context| cx.ask::<methods::MemoryRead>(ReadMemoryParams { address, length });
+            // `memory.read` takes no `gc`, so a heap question in the same pause does the refusing.
+            let checked = |cx: &mut Context| {
+                cx.ask::<methods::HeapStatusAt>(AddressesParams { addresses: Vec::new(), gc })?;
+                read(cx)
+            };
+            Ok((address, if gc.is_some() { cx.still(checked) } else { read(cx) }?))
+        })?;
+        cx.show(&answer, |text, memory| {
+            for (index, line) in hex::decode(memory.hex).unwrap_or_default().chunks(16).enumerate() {
+                let word = |bytes: &[u8]| hex::encode(bytes.iter().rev().copied().collect::<Vec<_>>());
+                let words = line.chunks(8).map(word).collect::<Vec<_>>().join(" ");
+                let letter = |&byte: &u8| if byte.is_ascii_graphic() || byte == b' ' { byte as char } else { '.' };
+                let letters: String = line.iter().map(letter).collect();
+                text.line(format_args!("{}  {words:33}  {letters}", start + 16 * index as u64));
+            }
+        })
+    }
+}
+
+/// Call any method of the protocol, and print its result as JSON
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  tospace call 4242 heap.find '{\"type\": \"long[]\", \"limit\": 2}'")]
+pub struct Call {
+    #[arg(value_parser = PossibleValuesParser::new(methods::NAMES), hide_possible_values = true)]
+    method: String,
+    /// A JSON object
+    #[arg(default_value = "{}", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text))]
+    params: Map<String, Value>,
+}
+
+impl Command for Call {
+    fn run(self, cx: &mut Context) -> Result {
+        let answer = call_by_name(cx, &self.method, self.params)?;
+        cx.print_json(&answer.0)
+    }
+}
+
+/// Calls a method, and keeps the names of held objects in step with the handles that it makes or ends.
+pub fn call_by_name(cx: &mut Context, method: &str, params: Map<String, Value>) -> Result<Answer<Value>> {
+    let answer = cx.request(method, &params)?;
+    let handles_in = |value: &Value| {
+        let listed = value["handles"].as_array().into_iter().flatten();
+        listed.filter_map(|handle| Some(Handle(handle.as_str()?.into()))).collect::<Vec<_>>()
+    };
+    let holds = method == methods::RefMake::NAME || params.get("hold") == Some(&Value::Bool(true));
+    if method == methods::RefRelease::NAME {
+        handles_in(&params.into()).iter().for_each(|handle| cx.names.remove(handle));
+    } else if holds && cx.frontend != Frontend::CommandLine {
+        let held = cx.call::<methods::RefGet>(HandlesParams { handles: handles_in(&answer.get()?) })?;
+        held.refs.iter().for_each(|it| cx.names.add(&it.handle, &it.type_name));
+    }
+    Ok(answer)
+}

@@ -1,0 +1,345 @@
+//! What a command runs in: a client of the method table, a screen, and the little that a prompt remembers.
+
+use std::collections::VecDeque;
+use std::marker::PhantomData;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, never, select_biased};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+use tospace_protocol::methods::{self, Method, Notification};
+use tospace_protocol::*;
+use tospace_session::Session;
+
+use crate::files::cannot;
+use crate::names::Names;
+use crate::output::{Screen, Terminal};
+use crate::signals::{self, Signal};
+use crate::target::{Target, TargetArgs};
+use crate::text::{Text, json_line};
+
+pub type Result<T = ()> = std::result::Result<T, Error>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Frontend {
+    CommandLine,
+    Prompt,
+    /// An editor's debug console, where no command may wait for the target.
+    Console,
+}
+
+/// A result as the server wrote it, so that `--json` neither changes nor parses it.
+pub struct Answer<T>(pub Box<RawValue>, PhantomData<T>);
+
+impl<T: Serialize + DeserializeOwned> Answer<T> {
+    pub fn of(value: &T) -> Result<Self> {
+        let json = serde_json::value::to_raw_value(value).map_err(cannot("write the answer as JSON"))?;
+        Ok(Self(json, PhantomData))
+    }
+
+    pub fn get(&self) -> Result<T> {
+        decode(&self.0)
+    }
+}
+
+/// What ended a wait.
+pub enum Wake<T = ()> {
+    Notice(Notice),
+    /// After one that ends tospace, `quitting` is set.
+    Signal,
+    /// From the caller's own channel; `None` if that has closed.
+    Input(Option<T>),
+}
+
+pub struct Context {
+    client: Client,
+    /// `None` while the client talks to another process's server.
+    session: Option<Session>,
+    pub frontend: Frontend,
+    pub screen: Box<dyn Screen>,
+    pub json: bool,
+    /// Set by a command that found faults, for the exit status.
+    pub faults: bool,
+    /// Set when the user or a signal has asked tospace to exit.
+    pub quitting: bool,
+    pub target: Option<TargetInfo>,
+    pub names: Names,
+    pub has_exited: bool,
+    /// This client's pauses, those that stops made for it included.
+    pauses: u32,
+    max_pause: Option<Duration>,
+    /// When the pause that [`Self::still`] made runs over its budget.
+    deadline: Option<Instant>,
+    /// Notifications that came during a request.
+    backlog: VecDeque<Notice>,
+}
+
+fn start_session() -> Result<(Session, Client)> {
+    Session::new().and_then(|session| Ok((session.clone(), session.client()?))).map_err(cannot("start a session"))
+}
+
+impl Context {
+    pub fn new(frontend: Frontend, screen: Box<dyn Screen>) -> Result<Self> {
+        let (session, client) = start_session()?;
+        Ok(Self {
+            client,
+            session: Some(session),
+            frontend,
+            screen,
+            json: false,
+            faults: false,
+            quitting: false,
+            target: None,
+            names: Names::default(),
+            has_exited: false,
+            pauses: 0,
+            max_pause: None,
+            deadline: None,
+            backlog: VecDeque::new(),
+        })
+    }
+
+    /// The session in this process, unless the target is another server's.
+    pub fn session(&self) -> Option<&Session> {
+        self.session.as_ref()
+    }
+
+    /// Opens the target that the arguments name, if any.
+    pub fn open(&mut self, args: &TargetArgs) -> Result {
+        let Some(target) = args.resolve()? else { return Ok(()) };
+        if self.target.is_some() {
+            return Err(Error::new(ErrorKind::AlreadyAttached, "a target is open already: `detach` first"));
+        }
+        match target {
+            Target::Process(params) => drop(self.ask::<methods::TargetAttach>(params)?),
+            Target::Core(params) => drop(self.ask::<methods::TargetOpenCore>(params)?),
+            Target::Socket(path) => {
+                let doing = format!("reach a `tospace serve` at {}", path.display());
+                self.client = Client::connect(&path).map_err(cannot(doing))?;
+                self.session = None;
+                self.target = self.call::<methods::Initialize>(Default::default())?.target;
+            }
+        }
+        self.max_pause = args.max_pause;
+        Ok(())
+    }
+
+    /// Starts a program, which is then paused for this client.
+    pub fn launch(&mut self, params: LaunchParams) -> Result {
+        self.ask::<methods::TargetLaunch>(params).map(drop)
+    }
+
+    /// Lets go of the target. Another server keeps its own.
+    pub fn close(&mut self) -> Result {
+        match &self.session {
+            Some(session) => session.detach(),
+            None => (self.session, self.client) = start_session().map(|(session, client)| (Some(session), client))?,
+        }
+        self.forget_target();
+        Ok(())
+    }
+
+    fn forget_target(&mut self) {
+        (self.target, self.names, self.has_exited, self.pauses, self.max_pause, self.backlog) = Default::default();
+    }
+
+    /// Keeps up with what a request did to the session, whichever command or custom request sent it.
+    fn account_for(&mut self, method: &str, result: &RawValue) -> Result {
+        match method {
+            methods::TargetPause::NAME => self.pauses += 1,
+            methods::TargetResume::NAME => self.pauses = self.pauses.saturating_sub(1),
+            methods::TargetDetach::NAME => self.forget_target(),
+            methods::TargetAttach::NAME | methods::TargetOpenCore::NAME => {
+                self.target = Some(decode(result)?);
+            }
+            methods::TargetLaunch::NAME => (self.target, self.pauses) = (Some(decode(result)?), 1),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Lets go of the target, and only then waits for the reader.
+    pub fn finish(mut self) -> Result {
+        self.session.iter().for_each(Session::detach);
+        drop(self.client);
+        signals::stop_listening();
+        self.screen.flush()
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.target.as_ref().is_some_and(|target| target.live)
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.pauses > 0
+    }
+
+    pub fn call<M: Method>(&mut self, params: M::Params) -> Result<M::Result> {
+        self.ask::<M>(params)?.get()
+    }
+
+    /// Sends a request, and leaves its result as JSON for [`Self::show`].
+    pub fn ask<M: Method>(&mut self, params: M::Params) -> Result<Answer<M::Result>> {
+        self.request(M::NAME, &params)
+    }
+
+    /// Sends a request by name, shows its progress, and cancels it on Ctrl-C or when the pause budget runs out.
+    pub fn request<T>(&mut self, method: &str, params: &impl Serialize) -> Result<Answer<T>> {
+        let pending = self.client.send(method, params)?;
+        let mut overrun = self.deadline.map_or_else(never, crossbeam_channel::at);
+        let (mut cancelled, mut over_budget) = (false, false);
+        let reply = loop {
+            select_biased! {
+                recv(self.client.notices()) -> notice => match notice {
+                    Ok(notice) => self.take_note(notice),
+                    Err(_) => break pending.wait(),
+                },
+                recv(pending.reply) -> reply => break reply.unwrap_or_else(|_| pending.wait()),
+                recv(overrun) -> _ => {
+                    (overrun, over_budget) = (never(), true);
+                    self.client.cancel(pending.id)?;
+                }
+                recv(signals::received()) -> signal => {
+                    self.quitting |= signal == Ok(Signal::Terminate);
+                    // A second Ctrl-C does not wait for a request that cannot be cancelled.
+                    if std::mem::replace(&mut cancelled, true) && self.frontend != Frontend::Console {
+                        std::process::exit(crate::FAILED.into());
+                    }
+                    self.client.cancel(pending.id)?;
+                }
+            }
+        };
+        self.screen.progress(None);
+        match reply {
+            Err(error) if over_budget && error.kind == ErrorKind::Cancelled => {
+                let message = "the pause ran over --max-pause, so the target was resumed: allow more, or use a core";
+                Err(Error::new(ErrorKind::PauseBudget, message))
+            }
+            Ok(json) => {
+                // The request ended before it saw the cancellation, which then goes to whatever waits next.
+                if cancelled {
+                    signals::send(Signal::Interrupt);
+                }
+                self.account_for(method, &json)?;
+                Ok(Answer(json, PhantomData))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn take_note(&mut self, notice: Notice) {
+        if let Some(progress) = notice.get::<Progress>() {
+            return self.screen.progress(Some(&progress));
+        }
+        match &*notice.method {
+            Stopped::NAME => self.pauses += 1,
+            Exited::NAME => (self.pauses, self.has_exited) = (0, true),
+            _ => {}
+        }
+        self.backlog.push_back(notice);
+    }
+
+    /// A notification that has come already.
+    pub fn next_notice(&mut self) -> Option<Notice> {
+        self.catch_up();
+        self.backlog.pop_front()
+    }
+
+    /// Takes note of the stops that have come, and keeps their notifications for later.
+    pub fn catch_up(&mut self) {
+        while let Ok(notice) = self.client.notices().try_recv() {
+            self.take_note(notice);
+        }
+    }
+
+    /// Waits for a notification; `None` after Ctrl-C or a closed pipe.
+    pub fn wait(&mut self) -> Result<Option<Notice>> {
+        if self.quitting {
+            return Ok(None);
+        }
+        Ok(match self.wait_for(&never::<()>())? {
+            Wake::Notice(notice) => Some(notice),
+            _ => None,
+        })
+    }
+
+    /// Waits for a signal, a notification or `input`, in that order of priority.
+    pub fn wait_for<T>(&mut self, input: &Receiver<T>) -> Result<Wake<T>> {
+        loop {
+            if let Some(notice) = signals::received().is_empty().then(|| self.backlog.pop_front()).flatten() {
+                return Ok(Wake::Notice(notice));
+            }
+            select_biased! {
+                recv(signals::received()) -> signal => {
+                    self.quitting |= signal == Ok(Signal::Terminate);
+                    return Ok(Wake::Signal);
+                }
+                recv(input) -> item => return Ok(Wake::Input(item.ok())),
+                recv(self.client.notices()) -> notice => self.take_note(notice.map_err(cannot("hear from the server"))?),
+            }
+        }
+    }
+
+    pub fn pause(&mut self) -> Result {
+        self.ask::<methods::TargetPause>(Empty {}).map(drop)
+    }
+
+    /// Ends one pause. Nothing cancels this.
+    fn resume_once(&mut self) -> Result {
+        self.pauses = self.pauses.saturating_sub(1);
+        self.client.call::<methods::TargetResume>(Empty {}).map(drop)
+    }
+
+    /// Ends every pause that this client knows of.
+    pub fn resume(&mut self) -> Result {
+        (0..self.pauses).try_for_each(|_| self.resume_once())
+    }
+
+    /// Runs requests that must describe one moment. Lay out and print their answers afterwards.
+    pub fn still<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        if !self.is_live() || self.is_paused() {
+            return work(self);
+        }
+        self.pause()?;
+        self.deadline = self.max_pause.and_then(|budget| Instant::now().checked_add(budget));
+        let result = work(self);
+        self.deadline = None;
+        let resumed = self.resume_once();
+        result.and_then(|result| resumed.map(|()| result))
+    }
+
+    /// Prints an answer: as it is under `--json`, else as `lay_out` has it.
+    pub fn show<T: Serialize + DeserializeOwned>(
+        &mut self,
+        answer: &Answer<T>,
+        lay_out: impl FnOnce(&mut Text, T),
+    ) -> Result {
+        if self.json {
+            return self.print_json(&answer.0);
+        }
+        let value = answer.get()?;
+        self.say(|text| lay_out(text, value))
+    }
+
+    pub fn print_json(&mut self, json: &RawValue) -> Result {
+        self.screen.print(json_line(json.get()))
+    }
+
+    /// Prints for people; nothing under `--json`.
+    pub fn say(&mut self, lay_out: impl FnOnce(&mut Text)) -> Result {
+        if self.json {
+            return Ok(());
+        }
+        let mut text = Text::new(self.screen.has_colour());
+        lay_out(&mut text);
+        self.screen.print(text.finish())
+    }
+
+    /// Sends the text report to standard error, since a launched program keeps standard output.
+    pub fn leave_stdout_to_program(&mut self) {
+        if self.frontend == Frontend::CommandLine && !self.json {
+            self.screen = Box::new(Terminal::stderr());
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Addresses as people type and paste them.
+
+use std::str::FromStr;
+
+use tospace_protocol::Address;
+
+/// An ADDR argument.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// `0x…`, or `0x…@gc`.
+    Address(Address, Option<u64>),
+    /// `$1`: an object held at the prompt.
+    Held(usize),
+}
+
+impl FromStr for Place {
+    type Err = String;
+
+    /// Takes the one `0x…` word out of such text as `$1 = (Obj *) 0x7f00 <heap+8>`, `RAX=0x7f00,` or `{0x7f00}`.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        if let Some(number) = text.strip_prefix('$').and_then(|number| number.parse().ok()) {
+            return Ok(Self::Held(number));
+        }
+        let symbol_free = text.split_once(" <").filter(|(before, _)| before.contains("0x")).map_or(text, |it| it.0);
+        let words = symbol_free.split(|it: char| !it.is_alphanumeric() && !"@_+-".contains(it));
+        let words: Vec<_> = words.map(|word| word.trim_start_matches('@')).filter(|word| !word.is_empty()).collect();
+        let marked: Vec<_> = words.iter().filter(|word| word.starts_with("0x") || word.starts_with("0X")).collect();
+        let word = match (&marked[..], &words[..]) {
+            ([word], _) => **word,
+            ([], [word]) => *word,
+            ([], _) => return Err(NOT_AN_ADDRESS.into()),
+            _ => return Err("it holds several addresses: give each as an argument of its own".into()),
+        };
+        let (number, gc) = match word.split_once('@') {
+            Some((number, gc)) => (number, Some(gc.parse().map_err(|_| "a count of collections must follow the @")?)),
+            None => (word, None),
+        };
+        Ok(Self::Address(if marked.is_empty() { unmarked(number)? } else { hexadecimal(&number[2..])? }, gc))
+    }
+}
+
+const NOT_AN_ADDRESS: &str = "write an address as 0x and up to 16 hexadecimal digits, such as 0x7f3a1c000010";
+
+fn hexadecimal(digits: &str) -> Result<Address, String> {
+    format!("0x{}", digits.replace('_', "")).parse().map_err(|_| NOT_AN_ADDRESS.into())
+}
+
+/// Kernel logs and `/proc` print hexadecimal with no `0x`, and gdb prints an integer in decimal.
+fn unmarked(digits: &str) -> Result<Address, String> {
+    match digits.parse::<u64>() {
+        Ok(decimal) if !digits.starts_with('0') => {
+            Err(format!("write 0x{digits} if it is hexadecimal, or {decimal:#x} if it is decimal"))
+        }
+        _ => hexadecimal(digits),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn takes_what_debuggers_and_logs_print() {
+        let pasted = [
+            "0x7f3a1c000010",
+            " 0X00007F3A1C000010\r\n",
+            "00007f3a1c000010",
+            "7f3a1c000010",
+            "0x7f3a1c000010:",
+            "0x7f3a_1c00_0010",
+            "$12 = (struct obj *) 0x7f3a1c000010",
+            "0x7f3a1c000010 <heap+0x10>",
+            "(Obj &) @0x7f3a1c000010:",
+            "RAX=0x00007f3a1c000010,",
+            "si_addr: 0x00007f3a1c000010",
+            "{0x00007f3a1c000010}",
+            "locked <0x00007f3a1c000010>",
+            "\"0x7f3a1c000010\",",
+        ];
+        for text in pasted {
+            assert_eq!(text.parse(), Ok(Place::Address(Address(0x7f3a1c000010), None)), "{text}");
+        }
+        assert_eq!("0x10@3".parse(), Ok(Place::Address(Address(16), Some(3))));
+        assert_eq!("$2".parse(), Ok(Place::Held(2)));
+    }
+
+    #[test]
+    fn never_guesses() {
+        for text in
+            ["", "0x", "0x10 0x20", "0x10+8", "-0x10", "0x10@", "0x10@x", "0x1g", "Order", "0x10000000000000000"]
+        {
+            assert!(text.parse::<Place>().is_err(), "{text}");
+        }
+        assert_eq!(
+            "4096".parse::<Place>().unwrap_err(),
+            "write 0x4096 if it is hexadecimal, or 0x1000 if it is decimal"
+        );
+    }
+}

@@ -1,0 +1,177 @@
+//! `tospace repl`: the commands at a prompt, or from a pipe.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, IsTerminal};
+use std::path::PathBuf;
+
+use crossbeam_channel::{Receiver, Sender, bounded, select_biased};
+use rustyline::completion::{Completer, FilenameCompleter, Pair};
+use rustyline::error::ReadlineError;
+use rustyline::history::FileHistory;
+use rustyline::{Behavior, CompletionType, Config, Editor, ExternalPrinter};
+use tospace_protocol::{Collected, Error, ErrorKind};
+
+use crate::commands::Command;
+use crate::commands::follow::{deaths, notice_text};
+use crate::commands::heap::headline;
+use crate::context::{Context, Frontend, Result, Wake};
+use crate::files::{self, cannot};
+use crate::output::remark;
+use crate::prompt::{Vocabulary, execute};
+use crate::signals;
+use crate::target::TargetArgs;
+use crate::text::{DIM, Text, counted};
+
+/// Take commands at a prompt, or from a pipe, and keep hold of objects between them
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  tospace repl 4242\n  tospace repl core.4242 < script.txt")]
+pub struct Repl {
+    #[command(flatten)]
+    target: TargetArgs,
+}
+
+impl Command for Repl {
+    fn run(self, cx: &mut Context) -> Result {
+        cx.frontend = Frontend::Prompt;
+        cx.open(&self.target)?;
+        let input = files::take_stdin()?;
+        if input.is_terminal() { converse(cx) } else { run_script(cx, input) }
+    }
+}
+
+/// Runs every line, those after a failure too.
+fn run_script(cx: &mut Context, input: File) -> Result {
+    let (sender, lines) = bounded(64);
+    std::thread::spawn(move || BufReader::new(input).lines().try_for_each(|line| sender.send(line)));
+    let (mut number, mut failures) = (0, 0);
+    while !cx.quitting {
+        let line = select_biased! {
+            recv(signals::received()) -> _ => break,
+            recv(lines) -> line => line,
+        };
+        let Ok(line) = line else { break };
+        number += 1;
+        match execute(cx, &line.map_err(cannot(format!("read line {number} of the script")))?) {
+            Err(error) if error.kind == ErrorKind::Cancelled => return Err(error),
+            Err(error) => {
+                failures += 1;
+                // An error follows the answers before it, unless waiting for their reader could hold the target up.
+                if !cx.is_paused() {
+                    cx.screen.flush()?;
+                }
+                remark(format_args!("line {number}: {error}"));
+            }
+            Ok(()) => {}
+        }
+    }
+    match failures {
+        0 => Ok(()),
+        _ => Err(Error::new(ErrorKind::InvalidRequest, format!("{} of the script failed", counted(failures, "line")))),
+    }
+}
+
+fn converse(cx: &mut Context) -> Result {
+    let mut reader = LineReader::start().map_err(cannot("use the terminal"))?;
+    let target = cx.target.as_ref().map_or_else(|| "no target yet: `attach` or `launch` gives one".into(), headline);
+    cx.say(|text| {
+        text.line(target);
+        text.styled(DIM, "`help` lists the commands, Tab completes, Ctrl-D leaves");
+    })?;
+    while !cx.quitting {
+        cx.screen.flush()?;
+        let Some(line) = reader.read(cx)? else { break };
+        if let Err(error) = execute(cx, &line) {
+            cx.screen.flush()?;
+            remark(error);
+        }
+    }
+    // What a command found at the prompt has been seen, and is no verdict on the whole conversation.
+    cx.faults = false;
+    Ok(())
+}
+
+/// A line editor on a thread of its own, so that news of the target is printed while a line is being typed.
+struct LineReader {
+    prompts: Sender<(&'static str, Vocabulary)>,
+    lines: Receiver<String>,
+    printer: Option<Box<dyn ExternalPrinter>>,
+}
+
+impl LineReader {
+    fn start() -> rustyline::Result<Self> {
+        let config = Config::builder().behavior(Behavior::PreferTerm).completion_type(CompletionType::List);
+        let config = config.auto_add_history(true).max_history_size(2000)?.build();
+        let mut editor = Editor::<Completion, FileHistory>::with_config(config)?;
+        // A dumb terminal has no printer, and gets its news as plain output.
+        let printer = editor.create_external_printer().ok().map(|printer| Box::new(printer) as _);
+        let ((prompts, asked), (typed, lines)) = (bounded(1), bounded(1));
+        std::thread::spawn(move || {
+            // History is a convenience: a home that cannot be written is no reason to refuse.
+            let history = history_file().unwrap_or_default();
+            let _ = editor.load_history(&history);
+            for (prompt, vocabulary) in asked {
+                editor.set_helper(Some(Completion(vocabulary)));
+                let line = match editor.readline(prompt) {
+                    Ok(line) => line,
+                    Err(ReadlineError::Interrupted) => String::new(),
+                    Err(_) => break,
+                };
+                let _ = editor.append_history(&history);
+                let _ = typed.send(line);
+            }
+        });
+        Ok(Self { prompts, lines, printer })
+    }
+
+    /// The next line; `None` at the end of input.
+    fn read(&mut self, cx: &mut Context) -> Result<Option<String>> {
+        let prompt = if cx.is_paused() { "(tospace, paused) " } else { "(tospace) " };
+        let _ = self.prompts.send((prompt, Vocabulary::of(&cx.names)));
+        loop {
+            let mut news = Text::new(cx.screen.has_colour());
+            match cx.wait_for(&self.lines)? {
+                Wake::Input(line) => return Ok(line),
+                // Moves may come a hundred times a second, so only `follow` and `wait` print them.
+                Wake::Notice(notice) => match notice.get::<Collected>() {
+                    Some(collected) => deaths(&mut news, &cx.names, &collected),
+                    None => notice_text(&mut news, &cx.names, &notice),
+                },
+                Wake::Signal if cx.quitting => cx.close().map(|()| signals::die())?,
+                Wake::Signal => {}
+            }
+            match (news.finish(), &mut self.printer) {
+                (news, _) if news.is_empty() => {}
+                (news, Some(printer)) => printer.print(news).map_err(cannot("use the terminal"))?,
+                (news, None) => cx.screen.print(news)?,
+            }
+        }
+    }
+}
+
+fn history_file() -> io::Result<PathBuf> {
+    let state = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let folder = state.or_else(|| Some(std::env::home_dir()?.join(".local/state"))).ok_or(io::ErrorKind::NotFound)?;
+    fs::create_dir_all(folder.join("tospace"))?;
+    Ok(folder.join("tospace/history"))
+}
+
+struct Completion(Vocabulary);
+
+impl Completer for Completion {
+    type Candidate = Pair;
+
+    fn complete(&self, line: &str, end: usize, _: &rustyline::Context<'_>) -> rustyline::Result<(usize, Vec<Pair>)> {
+        let (start, words) = self.0.complete(&line[..end]);
+        if words.is_empty() && 0 < start && start < end {
+            return FilenameCompleter::new().complete_path(line, end);
+        }
+        Ok((start, words.into_iter().map(|word| Pair { replacement: format!("{word} "), display: word }).collect()))
+    }
+}
+
+impl rustyline::hint::Hinter for Completion {
+    type Hint = String;
+}
+impl rustyline::highlight::Highlighter for Completion {}
+impl rustyline::validate::Validator for Completion {}
+impl rustyline::Helper for Completion {}

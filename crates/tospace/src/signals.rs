@@ -1,0 +1,55 @@
+//! Ctrl-C and its kin, as messages. Ctrl-Z is the tracer's business, since only it can let the target go first.
+
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use crossbeam_channel::{Receiver, Sender, unbounded};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use signal_hook::low_level::emulate_default_handler;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signal {
+    /// End the work in hand.
+    Interrupt,
+    /// End it, and exit.
+    Terminate,
+}
+
+static CHANNEL: LazyLock<(Sender<Signal>, Receiver<Signal>)> = LazyLock::new(unbounded);
+static LISTENING: AtomicBool = AtomicBool::new(true);
+
+/// Starts turning signals into messages. Handlers, unlike masks, are not inherited by a launched program.
+pub fn listen() -> std::io::Result<()> {
+    // Under `nohup` a hangup is ignored, and must stay so.
+    let hangup = std::io::IsTerminal::is_terminal(&std::io::stderr()).then_some(SIGHUP);
+    let mut signals = Signals::new([SIGINT, SIGTERM].into_iter().chain(hangup))?;
+    let forward = move || {
+        for number in &mut signals {
+            match LISTENING.load(SeqCst) {
+                true => send(if number == SIGINT { Signal::Interrupt } else { Signal::Terminate }),
+                false => drop(emulate_default_handler(number)),
+            }
+        }
+    };
+    std::thread::Builder::new().name("signals".into()).spawn(forward).map(drop)
+}
+
+/// Gives every signal its usual effect again.
+pub fn stop_listening() {
+    LISTENING.store(false, SeqCst);
+}
+
+pub fn received() -> &'static Receiver<Signal> {
+    &CHANNEL.1
+}
+
+/// Acts as if the signal had come.
+pub fn send(signal: Signal) {
+    let _ = CHANNEL.0.send(signal);
+}
+
+/// Ends this process as SIGTERM would, which makes the shell put the terminal right.
+pub fn die() {
+    let _ = emulate_default_handler(SIGTERM);
+}

@@ -1,0 +1,93 @@
+//! The TARGET argument and its options.
+
+use std::os::unix::fs::FileTypeExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::ValueHint;
+use tospace_protocol::{AttachParams, Error, ErrorKind, OpenCoreParams};
+
+use crate::files::absolute;
+
+#[derive(clap::Args, Default)]
+pub struct TargetArgs {
+    /// A process id, a core file, or the socket of a running `tospace serve`
+    #[arg(value_hint = ValueHint::FilePath)]
+    pub target: Option<String>,
+    /// A TOML description of the target's VM
+    #[arg(long, value_name = "FILE", value_parser = absolute, help_heading = HEADING)]
+    pub description: Option<PathBuf>,
+    /// The program that a core came from
+    #[arg(long, value_name = "FILE", value_parser = absolute, help_heading = HEADING)]
+    pub executable: Option<PathBuf>,
+    /// A folder with the files of the machine that a core came from
+    #[arg(long, value_name = "DIR", value_parser = absolute, help_heading = HEADING)]
+    pub sysroot: Option<PathBuf>,
+    /// Resume the process and give up if a pause lasts longer, such as 50ms or 2s
+    #[arg(long, value_name = "TIME", value_parser = duration, help_heading = HEADING)]
+    pub max_pause: Option<Duration>,
+}
+
+const HEADING: &str = "Target options";
+
+pub enum Target {
+    Process(AttachParams),
+    Core(OpenCoreParams),
+    Socket(PathBuf),
+}
+
+/// Parses `50ms`, `1.5s`, or a bare number of milliseconds.
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    let text = text.trim().to_ascii_lowercase();
+    let units = [("ms", 1e-3), ("s", 1.0), ("", 1e-3)];
+    let seconds =
+        units.iter().find_map(|(unit, scale)| Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * scale));
+    seconds.and_then(|it| Duration::try_from_secs_f64(it).ok()).ok_or("write a time such as 50ms or 1.5s")
+}
+
+pub fn invalid(message: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidParams, message)
+}
+
+impl TargetArgs {
+    /// Tells which kind of target was named, and refuses options that would have no effect on it.
+    pub fn resolve(&self) -> Result<Option<Target>, Error> {
+        let Some(name) = self.target.as_deref() else { return Ok(None) };
+        let description = self.description.clone();
+        let for_cores = self.executable.is_some() || self.sysroot.is_some();
+        if let Ok(pid) = name.trim().parse() {
+            if for_cores {
+                return Err(invalid("--executable and --sysroot are for core files: a process shows its own files"));
+            }
+            let max_pause_ms = self.max_pause.map(|time| time.as_micros().div_ceil(1000) as u64);
+            return Ok(Some(Target::Process(AttachParams { pid, description, max_pause_ms })));
+        }
+        let found = absolute(name).and_then(|path| Ok((path.metadata()?.file_type(), path)));
+        let (kind, path) = found.map_err(|error| {
+            Error::new(ErrorKind::Io, format!("{name}: {error}; give a process id, a core file or a server's socket"))
+        })?;
+        if !kind.is_socket() {
+            let (executable, sysroot) = (self.executable.clone(), self.sysroot.clone());
+            return Ok(Some(Target::Core(OpenCoreParams { path, executable, sysroot, description })));
+        }
+        if for_cores || description.is_some() || self.max_pause.is_some() {
+            return Err(invalid("a server's target is already open: give target options to `tospace serve`"));
+        }
+        Ok(Some(Target::Socket(path)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_have_units() {
+        for (text, millis) in [("50", 50), ("50ms", 50), ("1.5s", 1500), ("2 S", 2000)] {
+            assert_eq!(duration(text), Ok(Duration::from_millis(millis)));
+        }
+        for text in ["", "-1", "5m", "nan"] {
+            assert!(duration(text).is_err(), "{text}");
+        }
+    }
+}

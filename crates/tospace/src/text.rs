@@ -1,0 +1,197 @@
+//! Text for people: lines, tables and figures. All of it passes through [`Safe`], since much comes from the target.
+
+use std::fmt::{self, Display, Write};
+
+use bytesize::ByteSize;
+use comfy_table::{CellAlignment, presets};
+use console::Style;
+use tospace_protocol::{Address, Frame};
+
+pub const PLAIN: Style = Style::new();
+pub const BOLD: Style = Style::new().bold();
+pub const DIM: Style = Style::new().dim();
+pub const GOOD: Style = Style::new().green();
+pub const BAD: Style = Style::new().red();
+pub const WARNING: Style = Style::new().yellow();
+
+/// Characters that a terminal obeys rather than shows, and those that reorder what it shows.
+fn is_hazard(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Displays its content with every control character spelt out.
+pub struct Safe<T>(pub T);
+
+impl<T: Display> Display for Safe<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.to_string().chars().try_for_each(|character| match is_hazard(character) {
+            true => write!(f, "{}", character.escape_default()),
+            false => f.write_char(character),
+        })
+    }
+}
+
+/// The same JSON value as a line, with the hazards that JSON lets through in strings escaped.
+pub fn json_line(json: &str) -> String {
+    if json.is_ascii() && !json.contains('\x7f') {
+        return format!("{json}\n");
+    }
+    let mut line = String::with_capacity(json.len() + 1);
+    for character in json.chars() {
+        match is_hazard(character) && character >= '\x7f' {
+            true => line += &format!("\\u{:04x}", character as u32),
+            false => line.push(character),
+        }
+    }
+    line + "\n"
+}
+
+/// An answer being laid out.
+#[derive(Default)]
+pub struct Text {
+    buffer: String,
+    colour: bool,
+}
+
+impl Text {
+    pub fn new(colour: bool) -> Self {
+        Self { buffer: String::new(), colour }
+    }
+
+    pub fn line(&mut self, line: impl Display) {
+        self.styled(PLAIN, line);
+    }
+
+    pub fn styled(&mut self, style: Style, line: impl Display) {
+        let _ = writeln!(self.buffer, "{}", style.force_styling(self.colour).apply_to(Safe(line)));
+    }
+
+    pub fn blank(&mut self) {
+        self.buffer.push('\n');
+    }
+
+    /// Something that the reader must know about the answer.
+    pub fn note(&mut self, note: impl Display) {
+        self.styled(WARNING, format_args!("note: {note}"));
+    }
+
+    /// Aligned columns. A heading that starts with `>` sets its column flush right; empty headings take no line.
+    pub fn table<const N: usize>(&mut self, headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
+        self.styled_table(headings, rows.into_iter().map(|row| (PLAIN, row)));
+    }
+
+    pub fn styled_table<const N: usize>(
+        &mut self,
+        headings: [&str; N],
+        rows: impl IntoIterator<Item = (Style, [String; N])>,
+    ) {
+        let names = headings.map(|heading| heading.trim_start_matches('>').to_owned());
+        let heading = names.iter().any(|name| !name.is_empty()).then_some((BOLD, names));
+        let (mut table, mut styles) = (comfy_table::Table::new(), Vec::new());
+        table.load_style(presets::NOTHING);
+        for (style, cells) in heading.into_iter().chain(rows) {
+            styles.push(style);
+            table.add_row(cells.map(Safe));
+        }
+        for (column, heading) in table.column_iter_mut().zip(headings) {
+            column.set_padding((0, 2));
+            if heading.starts_with('>') {
+                column.set_cell_alignment(CellAlignment::Right);
+            }
+        }
+        for (style, line) in styles.into_iter().zip(table.lines()) {
+            self.styled(style, line.trim_end());
+        }
+    }
+
+    /// A stack, innermost first.
+    pub fn frames(&mut self, frames: &[Frame]) {
+        for (depth, each) in frames.iter().enumerate() {
+            self.line(format_args!("  {:<4}{}", format!("#{depth}"), frame(each)));
+        }
+    }
+
+    pub fn finish(self) -> String {
+        self.buffer
+    }
+}
+
+/// `1.5 MiB`, with a sign if negative.
+pub fn size(bytes: impl Into<i128>) -> String {
+    let bytes = bytes.into();
+    format!("{}{}", if bytes < 0 { "-" } else { "" }, ByteSize(bytes.unsigned_abs() as u64).display().iec())
+}
+
+/// `1,234,567`, with a sign if negative.
+pub fn count(number: impl Into<i128>) -> String {
+    let number = number.into();
+    format!("{}{}", if number < 0 { "-" } else { "" }, indicatif::HumanCount(number.unsigned_abs() as u64))
+}
+
+/// A difference: `figure` of it, with `+` if it is positive.
+pub fn signed(figure: fn(i64) -> String, difference: i64) -> String {
+    format!("{}{}", if difference > 0 { "+" } else { "" }, figure(difference))
+}
+
+/// `1 object`, `2,000 objects`.
+pub fn counted(number: u64, noun: &str) -> String {
+    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+}
+
+/// `12.5%`.
+pub fn share(part: f64, whole: f64) -> String {
+    if whole > 0.0 { format!("{:.1}%", 100.0 * part / whole) } else { String::new() }
+}
+
+/// An address that says which collection it is good until, as commands take it back.
+pub fn at(address: Address, gc: u64) -> String {
+    format!("{address}@{gc}")
+}
+
+/// The text of a value, or nothing.
+pub fn or_blank(value: Option<impl Display>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+/// `function at file:line (module)`, with whatever of that is known.
+pub fn frame(frame: &Frame) -> String {
+    let name = frame.function.clone().or(frame.pc.map(|pc| pc.to_string())).unwrap_or_else(|| "?".into());
+    let module = or_blank(frame.module.as_ref().map(|module| format!(" ({module})")));
+    format!("{name}{}{module}", source(frame.file.as_deref(), frame.line))
+}
+
+/// ` at file:line`, or nothing.
+pub fn source(file: Option<&str>, line: Option<u32>) -> String {
+    or_blank(file.map(|file| format!(" at {file}{}", or_blank(line.map(|line| format!(":{line}"))))))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOSTILE: &str = "a\x1b[2J\n\u{9b}\x7f\u{202e}é";
+
+    #[test]
+    fn control_characters_are_spelt_out_and_columns_stay_aligned() {
+        let mut text = Text::new(false);
+        text.table(["NAME", ">N"], [["\x1b".into(), "1".into()], ["日本".into(), "200".into()]]);
+        text.line(HOSTILE);
+        let expected = "NAME      N\n\\u{1b}    1\n日本    200\na\\u{1b}[2J\\n\\u{9b}\\u{7f}\\u{202e}é\n";
+        assert_eq!(text.finish(), expected);
+    }
+
+    #[test]
+    fn json_keeps_its_value_and_loses_its_hazards() {
+        let line = json_line(&serde_json::to_string(HOSTILE).unwrap());
+        assert!(!line.trim_end().contains(is_hazard), "{line:?}");
+        assert_eq!(serde_json::from_str::<String>(&line).unwrap(), HOSTILE);
+    }
+
+    #[test]
+    fn figures_keep_their_sign() {
+        assert_eq!(
+            [size(-1536), signed(size, 1 << 20), signed(count, -1234567)],
+            ["-1.5 KiB", "+1.0 MiB", "-1,234,567"]
+        );
+    }
+}

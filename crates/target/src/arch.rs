@@ -1,6 +1,8 @@
 //! What is particular to x86-64.
 
 mod context;
+pub(crate) mod relocate;
+pub(crate) mod stub;
 
 pub(crate) use context::{BREAKPOINT, Context, DEBUG_REGISTERS};
 

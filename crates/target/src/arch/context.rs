@@ -47,6 +47,23 @@ impl Context {
         self.0.eflags |= RESUME_FLAG;
     }
 
+    /// The registers with which the thread would leave the kernel, if it has no signal to handle: an interrupted system
+    /// call is made again.
+    pub fn restarted(mut self) -> Self {
+        // From linux/errno.h: ERESTARTSYS, ERESTARTNOINTR and ERESTARTNOHAND; then ERESTART_RESTARTBLOCK.
+        self.0.rax = match self.0.rax as i64 {
+            -514..=-512 if self.is_in_syscall() => self.0.orig_rax,
+            -516 if self.is_in_syscall() => libc::SYS_restart_syscall as u64,
+            _ => return self,
+        };
+        self.0.rip -= 2;
+        self
+    }
+
+    pub fn set_pc(&mut self, pc: Address) {
+        self.0.rip = pc.0;
+    }
+
     /// Whether the thread last entered the kernel by a system call, not by an interrupt or a trap.
     pub fn is_in_syscall(&self) -> bool {
         self.0.orig_rax != u64::MAX

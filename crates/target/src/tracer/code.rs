@@ -20,6 +20,10 @@ impl Image {
         File::options().read(true).write(true).open(&path).or_else(|_| File::open(&path)).map(Self)
     }
 
+    pub fn is_writable(&self) -> bool {
+        self.0.write_at(&[], 0).is_ok()
+    }
+
     /// True once the process has ended, or runs another program.
     pub fn is_gone(&self) -> bool {
         self.0.read_at(&mut [0], 0).is_ok_and(|read| read == 0)
@@ -64,6 +68,11 @@ impl Breakpoints {
 
     pub fn is_known(&self, address: Address) -> bool {
         self.sites.get(&address).is_some_and(|site| site.users > 0 || site.original != BREAKPOINT)
+    }
+
+    /// The byte under an armed breakpoint.
+    pub fn original(&self, address: Address) -> Option<u8> {
+        self.sites.get(&address).filter(|site| site.users > 0).map(|site| site.original)
     }
 
     pub fn add(&mut self, image: &Image, address: Address) -> Result<(), ProcessError> {

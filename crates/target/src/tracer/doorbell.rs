@@ -1,4 +1,4 @@
-//! What ends a tracer's sleep: a stop of a thread, the end of the process, or a waker.
+//! What ends a tracer's sleep: a stop of a thread, the end of the process, Ctrl-Z, or a waker.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -35,7 +35,7 @@ impl Waker {
 pub(super) struct Doorbell {
     bell: UnixStream,
     waker: Waker,
-    handler: SigId,
+    handlers: Vec<SigId>,
 }
 
 impl Doorbell {
@@ -44,8 +44,9 @@ impl Doorbell {
         bell.set_nonblocking(true)?;
         socket.set_nonblocking(true)?;
         SigSet::from(Signal::SIGCHLD).thread_unblock()?;
-        let handler = pipe::register(libc::SIGCHLD, socket.try_clone()?)?;
-        Ok(Self { bell, waker: Waker(Arc::new(Button { socket, pressed: AtomicBool::new(false) })), handler })
+        let signals = super::suspend::signals().chain([libc::SIGCHLD]);
+        let handlers = signals.map(|signal| pipe::register(signal, socket.try_clone()?)).collect::<io::Result<_>>()?;
+        Ok(Self { bell, waker: Waker(Arc::new(Button { socket, pressed: AtomicBool::new(false) })), handlers })
     }
 
     pub fn waker(&self) -> Waker {
@@ -68,6 +69,8 @@ impl Doorbell {
 
 impl Drop for Doorbell {
     fn drop(&mut self) {
-        unregister(self.handler);
+        for &handler in &self.handlers {
+            unregister(handler);
+        }
     }
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 
 use super::ptrace::{self, Report, Request};
+use super::suspend::Engagement;
 use super::tracee::Tracee;
 use super::{Result, Tracer};
 use crate::process::{Status, refusal};
@@ -29,6 +30,9 @@ impl Tracer {
     pub(super) fn seize(&mut self, threads: &[ThreadId]) -> Result<bool> {
         let new: Vec<_> = threads.iter().filter(|thread| !self.tracees.contains_key(thread)).collect();
         let before = self.tracees.len();
+        if !new.is_empty() && self.child.is_none() {
+            self.engagement.get_or_insert_with(Engagement::new);
+        }
         let _reaper = (!new.is_empty() && before + new.len() > 1).then(|| self.start_reaper());
         for &thread in new {
             match Request::Seize.send(thread, self.options()) {

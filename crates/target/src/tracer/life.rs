@@ -130,6 +130,7 @@ impl Tracer {
             return;
         }
         (self.breakpoints, self.chooser) = (Breakpoints::default(), Chooser::default());
+        (self.detours, self.stubs, self.syscall_code) = Default::default();
         self.traps.clear();
         self.hardware.clear();
         self.tracing_all = false;

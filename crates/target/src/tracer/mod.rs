@@ -4,6 +4,7 @@
 //! descriptors, and a signal that we were about to pass on is still delivered.
 
 mod code;
+mod detours;
 mod doorbell;
 mod halt;
 mod life;
@@ -12,6 +13,9 @@ pub(crate) mod ptrace;
 mod resume;
 mod signal;
 mod stops;
+mod stubs;
+mod suspend;
+mod syscall;
 mod tracee;
 mod traps;
 
@@ -29,7 +33,8 @@ pub use doorbell::Waker;
 
 use self::code::{Breakpoints, Image};
 use self::doorbell::Doorbell;
-use self::tracee::{Errand, Tracee};
+use self::tracee::{Errand, Stop, Tracee};
+use crate::arch::Context;
 use crate::{Address, Process, ProcessError, Registers, Target, Thread, ThreadId};
 
 type Result<T> = std::result::Result<T, ProcessError>;
@@ -68,10 +73,18 @@ pub enum Event {
         thread: Thread,
         trap: Trap,
     },
-    /// A thread passed a trap without stopping.
+    /// A thread passed a trap without stopping. `count` is zero where it cannot be known how often, or whether.
     Missed {
         trap: Trap,
         count: u64,
+    },
+    /// tospace was suspended, and the traps were off meanwhile.
+    Suspended,
+    /// After [`Tracer::catch_faults`]: the thread is held as at a hit, and gets the signal when it goes on.
+    Fault {
+        thread: Thread,
+        signal: i32,
+        address: Address,
     },
     /// The process runs another program, and no trap is armed. A launched child is now paused.
     Exec,
@@ -97,6 +110,11 @@ pub struct Tracer {
     /// Those of `traps` that are in debug registers.
     hardware: Vec<Trap>,
     breakpoints: Breakpoints,
+    detours: detours::Detours,
+    stubs: stubs::Stubs,
+    /// Where the code for a system call has been put.
+    syscall_code: Option<Address>,
+    catches_faults: bool,
     perf_denial: OnceCell<Option<String>>,
     chooser: signal::Chooser,
     /// Threads with hits to give, in order.
@@ -108,6 +126,8 @@ pub struct Tracer {
     /// Counts the programs that the process has left.
     execs: u32,
     next_round: Instant,
+    /// Held while a thread of an attached process is traced.
+    engagement: Option<suspend::Engagement>,
     stays_on_its_thread: PhantomData<*const ()>,
 }
 
@@ -126,6 +146,11 @@ impl Tracer {
             traps: Vec::new(),
             hardware: Vec::new(),
             breakpoints: Breakpoints::default(),
+            detours: detours::Detours::default(),
+            stubs: stubs::Stubs::default(),
+            syscall_code: None,
+            catches_faults: false,
+            engagement: None,
             perf_denial: OnceCell::new(),
             chooser: signal::Chooser::default(),
             hitters: VecDeque::new(),
@@ -155,7 +180,10 @@ impl Tracer {
     pub fn pause(&mut self) -> Result<Vec<Thread>> {
         let was_still = std::mem::replace(&mut self.still, true);
         let execs = self.execs;
-        let outcome = self.halt_all();
+        // No unwinder and no runtime knows a pc in a detour.
+        let in_detour = |tracer: &Self, thread: &Thread| tracer.detours.around(thread.registers.pc()).is_some();
+        let outcome = self.halt_all().and_then(|()| self.nudge_while(in_detour)).map(drop);
+        self.audit_stubs();
         self.notice_exec();
         if self.execs != execs || self.events.contains(&Event::Exec) {
             self.still = self.child.is_some();
@@ -236,14 +264,28 @@ impl Tracer {
 
     /// A thread that is standing still.
     pub fn thread(&self, id: ThreadId) -> Result<Thread> {
-        let stop = self.tracees.get(&id).and_then(|tracee| tracee.stop).ok_or_else(|| self.lacks(id))?;
-        Ok(Thread { id, registers: stop.context.registers() })
+        Ok(Thread { id, registers: self.stop(id)?.context.registers() })
+    }
+
+    fn stop(&self, thread: ThreadId) -> Result<Stop> {
+        self.tracees.get(&thread).and_then(|tracee| tracee.stop).ok_or_else(|| self.lacks(thread))
+    }
+
+    /// Makes SIGSEGV, SIGBUS, SIGILL, SIGFPE and SIGABRT in a traced thread an [`Event::Fault`].
+    pub fn catch_faults(&mut self, catches: bool) {
+        self.catches_faults = catches;
     }
 
     /// Changes the registers of a thread that is standing still.
     pub fn set_registers(&mut self, thread: ThreadId, registers: &Registers) -> Result<()> {
+        let mut context = self.stop(thread)?.context;
+        context.set_registers(registers);
+        self.set_context(thread, context)
+    }
+
+    fn set_context(&mut self, thread: ThreadId, context: Context) -> Result<()> {
         let stop = self.tracee(thread)?.stop.as_mut().ok_or(ProcessError::NoSuchThread(thread))?;
-        stop.context.set_registers(registers);
+        stop.context = context;
         ptrace::set_context(thread, &stop.context).map_err(ProcessError::system("set a thread's registers"))
     }
 
@@ -264,6 +306,7 @@ impl Tracer {
             }
             let was_busy = self.serve_one();
             self.run_soloists()?;
+            self.allow_suspension()?;
             let now = Instant::now();
             if now >= self.next_round {
                 self.next_round = now + ROUND;
@@ -281,18 +324,44 @@ impl Tracer {
         }
     }
 
+    /// Lets go of an attached process for Ctrl-Z, unless the caller counts on a thread that stands still.
+    fn allow_suspension(&mut self) -> Result<()> {
+        let is_free = || !self.still && self.tracees.values().all(|tracee| tracee.stop.is_none());
+        if self.tracees.is_empty() {
+            self.engagement = None;
+        } else if self.engagement.is_some() && suspend::is_requested() && !self.traps.is_empty() && is_free() {
+            let traps = self.traps.clone();
+            // A stuck thread cannot be let go, and runs no more for that.
+            let _ = self.set_traps(&[]);
+            self.tracees.values_mut().for_each(|tracee| tracee.hits.clear());
+            self.go_all();
+            if self.tracees.is_empty() {
+                self.engagement = None;
+            }
+            self.notice_exec();
+            if !self.events.contains(&Event::Exec) && !self.notice_exit() {
+                self.events.push_back(Event::Suspended);
+                self.set_traps(&traps)?;
+            }
+        }
+        Ok(())
+    }
+
     fn next_event(&mut self) -> Result<Option<Event>> {
         if let Some(event) = self.events.pop_front() {
             if event == Event::Exec && self.child.is_some() && !self.events.contains(&Event::Exec) {
                 self.pause()?;
             }
+            if let Event::Fault { thread, .. } = &event {
+                self.tracees.entry(thread.id).and_modify(|tracee| tracee.held = true);
+            }
             return Ok(Some(event));
         }
-        while let Some(&id) = self.hitters.front().filter(|_| !self.still) {
+        while !self.still {
             // A thread's next hit waits until the caller is done with its last.
             let is_ready = |id| self.tracees.get(id).is_none_or(|tracee| !tracee.held || tracee.hits.is_empty());
             let Some(place) = self.hitters.iter().position(is_ready) else { break };
-            let id = self.hitters.remove(place).unwrap_or(id);
+            let Some(id) = self.hitters.remove(place) else { break };
             let Some(tracee) = self.tracees.get_mut(&id) else { continue };
             if let Some(trap) = tracee.hits.pop_front() {
                 tracee.held = true;
@@ -335,6 +404,8 @@ impl Drop for Tracer {
     fn drop(&mut self) {
         let _ = self.set_traps(&[]);
         self.tracees.values_mut().for_each(|tracee| tracee.hits.clear());
+        let _ = self.unpatch();
+        self.events.clear();
         let _ = self.resume();
         let _ = self.shed();
     }

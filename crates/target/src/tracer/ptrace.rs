@@ -7,8 +7,8 @@ use nix::errno::Errno;
 use nix::sys::ptrace;
 use nix::unistd::Pid;
 
-use crate::ThreadId;
 use crate::arch::Context;
+use crate::{Address, ThreadId};
 
 /// What waitid says of a thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,6 +93,8 @@ pub(crate) struct SignalInfo {
     pub code: c_int,
     /// Meaningful if `code` says that a descriptor sent the signal.
     pub descriptor: c_int,
+    /// Meaningful for a fault.
+    pub address: Address,
 }
 
 /// A `siginfo_t`, whose `si_fd` libc does not expose.
@@ -100,7 +102,8 @@ type RawInfo = [c_int; 32];
 
 impl From<RawInfo> for SignalInfo {
     fn from(raw: RawInfo) -> Self {
-        Self { signal: raw[0], code: raw[2], descriptor: raw[6] }
+        let address = Address(u64::from(raw[4] as u32) | (raw[5] as u64) << 32);
+        Self { signal: raw[0], code: raw[2], descriptor: raw[6], address }
     }
 }
 

@@ -2,11 +2,11 @@
 
 use super::ptrace::{self, Request, signal_bit};
 use super::tracee::Errand;
-use super::{Result, Tracer};
+use super::{Event, Result, Tracer};
 use crate::{Address, ProcessError, ThreadId};
 
 /// The signals that an instruction raises. The kernel drops the handler of one that is blocked when it is raised.
-const FAULTS: u64 = signal_bit(libc::SIGSEGV)
+pub(super) const FAULTS: u64 = signal_bit(libc::SIGSEGV)
     | signal_bit(libc::SIGBUS)
     | signal_bit(libc::SIGILL)
     | signal_bit(libc::SIGFPE)
@@ -17,7 +17,9 @@ impl Tracer {
     /// Whether a thread has a reason to stay where it stops.
     pub(super) fn stays(&self, thread: ThreadId) -> bool {
         let Some(tracee) = self.tracees.get(&thread) else { return false };
-        !tracee.hits.is_empty() || (tracee.errand.is_none() && (self.still || tracee.held))
+        let has_faulted =
+            || self.events.iter().any(|it| matches!(it, Event::Fault { thread: at, .. } if at.id == thread));
+        !tracee.hits.is_empty() || (tracee.errand.is_none() && (self.still || tracee.held || has_faulted()))
     }
 
     /// Whether an errand would move a stopped thread.
@@ -42,6 +44,11 @@ impl Tracer {
             }
             return;
         }
+        if let Some(detour) = self.trap_under(thread).and_then(|site| self.detours.of(site)) {
+            let mut context = stop.context;
+            context.set_pc(detour.copy());
+            let _ = self.set_context(thread, context);
+        }
         let is_needed = self.needs(thread);
         if is_needed {
             self.arm_or_report(thread);
@@ -64,20 +71,35 @@ impl Tracer {
         };
     }
 
-    /// The breakpoint instruction that a thread has hit and still stands on.
-    fn breakpoint_under(&self, thread: ThreadId) -> Option<Address> {
+    /// The breakpoint instruction or stub's jump that a thread has hit and still stands on.
+    fn trap_under(&self, thread: ThreadId) -> Option<Address> {
         let tracee = self.tracees.get(&thread)?;
-        let pc = tracee.stop.filter(|stop| !stop.by_job_control)?.context.pc();
-        tracee.passed.filter(|&address| address == pc && self.breakpoints.is_armed(address))
+        let pc = tracee.stop?.context.pc();
+        tracee.passed.filter(|&site| site == pc && (self.breakpoints.is_armed(site) || self.stubs.is_patched(site)))
+    }
+
+    fn breakpoint_under(&self, thread: ThreadId) -> Option<Address> {
+        self.trap_under(thread).filter(|&site| self.breakpoints.is_armed(site) && self.can_run(thread))
     }
 
     /// Breakpoint instructions must be taken out for this thread to go on, and no other may slip through meanwhile.
     fn must_go_alone(&self, thread: ThreadId) -> bool {
-        self.breakpoint_under(thread).is_some() || self.tracees.get(&thread).is_some_and(|it| it.vforked.is_some())
+        self.breakpoint_under(thread).is_some_and(|site| self.detours.of(site).is_none())
+            || self.tracees.get(&thread).is_some_and(|it| it.vforked.is_some())
     }
 
     pub(super) fn run_soloists(&mut self) -> Result<()> {
         if self.soloists.is_empty() || self.still {
+            return Ok(());
+        }
+        for thread in std::mem::take(&mut self.soloists) {
+            if let Some(site) = self.breakpoint_under(thread).filter(|&site| !self.detours.was_tried(site)) {
+                // Without a detour the thread is stepped over the breakpoint, which is only slower.
+                let _ = self.make_detour(site, 1, thread);
+            }
+            self.go(thread);
+        }
+        if self.soloists.is_empty() {
             return Ok(());
         }
         self.with_all_still(|tracer| {
@@ -90,7 +112,12 @@ impl Tracer {
         })
     }
 
-    /// Does `work` while every traced thread stands still.
+    /// Does `work` while every thread stands still.
+    pub(super) fn with_all_paused(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        self.with_all_still(|tracer| tracer.halt_all().and_then(|()| work(tracer)))
+    }
+
+    /// The same for the threads that are traced.
     fn with_all_still(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let (was_still, execs) = (std::mem::replace(&mut self.still, true), self.execs);
         let outcome = self.halt(&self.ids()).and_then(|()| work(self));
@@ -125,7 +152,7 @@ impl Tracer {
 
     /// Starts a stopped thread on an errand.
     pub(super) fn send_on(&mut self, thread: ThreadId, errand: Errand) -> Result<()> {
-        if self.must_go_alone(thread) {
+        if self.must_go_alone(thread) || (errand == Errand::Step && self.breakpoint_under(thread).is_some()) {
             self.with_all_still(|tracer| tracer.go_alone(thread))?;
             if errand == Errand::Step {
                 return Ok(());
@@ -144,7 +171,10 @@ impl Tracer {
         loop {
             match self.serve_while(&[thread], |_, tracee| tracee.stop.is_none()) {
                 Err(ProcessError::ThreadStuck { .. }) if is_vfork => {}
-                outcome => return outcome,
+                outcome => {
+                    self.end_errand(thread);
+                    return outcome;
+                }
             }
         }
     }

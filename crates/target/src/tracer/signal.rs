@@ -32,6 +32,16 @@ impl Chooser {
         if caught & !blocked & signal_bit(SETXID) != 0 && has_queue_room(&status) && self.has_glibc(process) {
             return SETXID;
         }
+        self.least_used(&status, blocked)
+    }
+
+    /// A signal for a thread to send itself, which SIGSETXID's handler would act on.
+    pub fn choose_ignored(&self, thread: ThreadId) -> c_int {
+        Status::of(thread).map_or(IGNORED[0], |status| self.least_used(&status, status.mask("SigBlk")))
+    }
+
+    fn least_used(&self, status: &Status, blocked: u64) -> c_int {
+        let caught = status.mask("SigCgt");
         let awaited = blocked & (self.in_use | status.mask("SigPnd") | status.mask("ShdPnd"));
         let drawbacks = |&signal: &c_int| [awaited, caught, blocked].map(|set| set & signal_bit(signal) != 0);
         IGNORED.into_iter().min_by_key(drawbacks).unwrap_or(IGNORED[0])

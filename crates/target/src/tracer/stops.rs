@@ -5,9 +5,9 @@ use libc::c_int;
 use super::halt::interrupt;
 use super::ptrace::{self, Report, Request, SYSCALL_STOP, SignalInfo, signal_bit};
 use super::tracee::{Errand, Stop, Tracee};
-use super::{Tracer, TrapKind};
-use crate::ThreadId;
+use super::{Event, Tracer, TrapKind};
 use crate::arch::Context;
+use crate::{Address, Thread, ThreadId};
 
 impl Tracer {
     /// Deals with one report, if there is any.
@@ -54,15 +54,17 @@ impl Tracer {
         }
         let by_job_control = event == libc::PTRACE_EVENT_STOP && signal != libc::SIGTRAP;
         let mut stop = Stop { context, signal: 0, by_job_control };
+        let mut must_stay = false;
         match event {
             0 if signal == SYSCALL_STOP => self.end_errand(thread),
-            0 => self.on_signal(thread, &mut stop),
+            0 => must_stay = self.on_signal(thread, &mut stop),
             // The signal of a hit that an interrupt has overtaken comes before the next instruction.
             libc::PTRACE_EVENT_STOP if !by_job_control && self.has_signal_of_ours(thread) => {
                 return self.pass(thread, 0);
             }
             libc::PTRACE_EVENT_STOP => {
-                self.account(thread, &context, false);
+                self.leave_copy(thread, &mut stop.context, None);
+                self.account(thread, &stop.context, false);
                 self.review_signal(thread);
             }
             libc::PTRACE_EVENT_VFORK if self.breakpoints.any_armed() => {
@@ -79,11 +81,11 @@ impl Tracer {
                 return self.pass(thread, 0);
             }
         }
-        self.rest(thread, stop);
+        self.rest(thread, stop, must_stay);
     }
 
     /// Records a stop, and lets the thread go on unless it has a reason to stay.
-    fn rest(&mut self, thread: ThreadId, stop: Stop) {
+    fn rest(&mut self, thread: ThreadId, stop: Stop, must_stay: bool) {
         let Some(tracee) = self.tracees.get_mut(&thread) else { return };
         tracee.passed = tracee.passed.filter(|&address| address == stop.context.pc());
         let has_hits = !tracee.hits.is_empty();
@@ -92,7 +94,7 @@ impl Tracer {
             self.hitters.extend(tracee.hits.iter().map(|_| thread));
         }
         // A thread is kept at the delivery of its own signal only where it must not move at all.
-        if stop.signal != 0 && !has_hits && tracee.passed.is_none() {
+        if stop.signal != 0 && !has_hits && !must_stay && tracee.passed.is_none() {
             return self.pass(thread, stop.signal);
         }
         tracee.stop = Some(stop);
@@ -113,41 +115,70 @@ impl Tracer {
         let _ = errand.map_or(Request::Continue, Errand::request).send(thread, signal);
     }
 
-    fn on_signal(&mut self, thread: ThreadId, stop: &mut Stop) {
-        let (Ok(info), Some(tracee)) = (ptrace::signal_info(thread), self.tracees.get(&thread)) else { return };
+    /// True if the thread must not move, though the signal is its own.
+    fn on_signal(&mut self, thread: ThreadId, stop: &mut Stop) -> bool {
+        let Ok(info) = ptrace::signal_info(thread) else { return false };
+        let by_breakpoint = is_breakpoint_trap(info) && self.breakpoints.is_known(stop.context.pc() - 1);
+        if by_breakpoint {
+            self.hit_in_code(thread, stop.context.pc() - 1, &mut stop.context);
+        }
+        self.leave_stub(thread, &mut stop.context);
+        self.leave_copy(thread, &mut stop.context, Some(info));
+        let tracee = self.tracees.entry(thread).or_default();
+        let by_stub = self.stubs.may_have_sent(info) && std::mem::take(&mut tracee.is_owed_signal);
         let (errand, by_slot) = (tracee.errand, tracee.sent_by_slot(info));
-        let has_stepped = info.signal == libc::SIGTRAP && (1..libc::SI_KERNEL).contains(&info.code);
-        let has_stepped = has_stepped && matches!(errand, Some(Errand::Step | Errand::StepOver));
         let has_hit = self.account(thread, &stop.context, by_slot);
         // The kernel sends this in place of a real-time signal for which it has no room.
         let is_stand_in = has_hit && (info.signal, info.code) == (libc::SIGIO, libc::SI_KERNEL);
-        if has_stepped {
-            self.end_errand(thread);
-        } else if !by_slot && !is_stand_in && !self.on_breakpoint(thread, info, &mut stop.context) {
-            stop.signal = info.signal;
-            let tracee = self.tracees.entry(thread).or_default();
-            if tracee.signal.yields_to(thread, info.signal, &mut self.chooser) {
-                self.review_signal(thread);
-            }
-            if errand == Some(Errand::StepOver) {
-                self.end_errand(thread);
-            }
-        }
-    }
-
-    /// True if the signal is the trap of one of our breakpoint instructions. The thread is then put back on it.
-    fn on_breakpoint(&mut self, thread: ThreadId, info: SignalInfo, context: &mut Context) -> bool {
-        let address = context.pc() - 1;
-        if !is_breakpoint_trap(info) || !self.breakpoints.is_known(address) {
+        if by_breakpoint || by_stub || by_slot || is_stand_in {
             return false;
         }
-        context.stand_at(address);
+        let is_step_trap = info.signal == libc::SIGTRAP && (1..libc::SI_KERNEL).contains(&info.code);
+        if is_step_trap && matches!(errand, Some(Errand::Step | Errand::StepOver)) {
+            self.end_errand(thread);
+            return false;
+        }
+        stop.signal = info.signal;
+        if self.tracees.entry(thread).or_default().signal.yields_to(thread, info.signal, &mut self.chooser) {
+            self.review_signal(thread);
+        }
+        let is_caught = self.catches_faults && (is_fault(info) || info.signal == libc::SIGABRT);
+        if is_caught {
+            let address = if is_fault(info) { info.address } else { Address::NULL };
+            let thread = Thread { id: thread, registers: stop.context.registers() };
+            self.events.push_back(Event::Fault { thread, signal: info.signal, address });
+        }
+        let must_stay = is_caught || errand == Some(Errand::StepOver);
+        if must_stay {
+            self.end_errand(thread);
+        }
+        must_stay
+    }
+
+    /// Puts a thread back at the breakpoint instruction or stub's jump that it has hit.
+    pub(super) fn hit_in_code(&mut self, thread: ThreadId, site: Address, context: &mut Context) {
+        context.stand_at(site);
         let _ = ptrace::set_context(thread, context);
         let tracee = self.tracees.entry(thread).or_default();
-        tracee.passed = Some(address);
-        let here = self.traps.iter().filter(|trap| trap.address == address && trap.kind == TrapKind::Execute);
+        tracee.passed = Some(site);
+        let here = self.traps.iter().filter(|trap| trap.address == site && trap.kind == TrapKind::Execute);
         tracee.hits.extend(here.filter(|trap| trap.covers(thread)));
-        true
+    }
+
+    /// Moves a thread from either end of a detour's copy to the same place in the original.
+    fn leave_copy(&mut self, thread: ThreadId, context: &mut Context, signal: Option<SignalInfo>) {
+        match self.detours.around(context.pc()) {
+            Some(detour) if context.pc() == detour.back => context.set_pc(detour.site + detour.original.len() as u64),
+            Some(detour) if context.pc() == detour.copy() => {
+                context.set_pc(detour.site);
+                // A fault's handler must see the instruction's own address.
+                let has_hit = self.breakpoints.is_armed(detour.site) || self.stubs.is_armed(detour.site);
+                let passed = (has_hit && !signal.is_some_and(is_fault)).then_some(detour.site);
+                self.tracees.entry(thread).or_default().passed = passed;
+            }
+            _ => return,
+        }
+        let _ = ptrace::set_context(thread, context);
     }
 
     /// Turns the debug registers' new counts into hits and misses. True if there was a hit.
@@ -165,15 +196,17 @@ impl Tracer {
 
     fn has_signal_of_ours(&self, thread: ThreadId) -> bool {
         let Some(tracee) = self.tracees.get(&thread) else { return false };
-        if tracee.slots.is_empty() && !self.breakpoints.any_known() {
+        if tracee.slots.is_empty() && !self.breakpoints.any_known() && !self.stubs.any_patched() {
             return false;
         }
-        let is_ours = |&info: &SignalInfo| tracee.sent_by_slot(info) || is_breakpoint_trap(info);
+        let is_ours = |&info: &SignalInfo| {
+            tracee.sent_by_slot(info) || is_breakpoint_trap(info) || self.stubs.may_have_sent(info)
+        };
         let queued = ptrace::queued_signals(thread).filter(is_ours).fold(0, |set, info| set | signal_bit(info.signal));
         queued != 0 && ptrace::blocked_signals(thread).is_ok_and(|blocked| queued & !blocked != 0)
     }
 
-    fn end_errand(&mut self, thread: ThreadId) {
+    pub(super) fn end_errand(&mut self, thread: ThreadId) {
         self.tracees.entry(thread).and_modify(|tracee| tracee.errand = None);
     }
 
@@ -196,6 +229,7 @@ impl Tracer {
     /// Looks for what nothing announces, and lets go of threads that are no longer needed.
     pub(super) fn make_round(&mut self) {
         self.notice_exec();
+        self.audit_stubs();
         self.tracing_all = self.needs_all_threads();
         for (&thread, tracee) in self.tracees.iter().filter(|(_, tracee)| tracee.stop.is_none()) {
             let has_unseen_hits = tracee.slots.iter().any(|it| it.is_on && it.unaccounted().is_ok_and(|hits| hits > 0));
@@ -208,4 +242,9 @@ impl Tracer {
 
 fn is_breakpoint_trap(info: SignalInfo) -> bool {
     (info.signal, info.code) == (libc::SIGTRAP, libc::SI_KERNEL)
+}
+
+/// Whether an instruction raised the signal.
+fn is_fault(info: SignalInfo) -> bool {
+    matches!(info.signal, libc::SIGSEGV | libc::SIGBUS | libc::SIGILL | libc::SIGFPE) && info.code > 0
 }

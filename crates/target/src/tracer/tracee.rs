@@ -69,6 +69,8 @@ pub(super) struct Tracee {
     pub vforked: Option<ThreadId>,
     /// It has just cloned, or been cloned.
     pub cloning: bool,
+    /// It has been taken out of a stub, whose signal may still come.
+    pub is_owed_signal: bool,
     pub slots: Vec<Slot>,
     pub signal: StopSignal,
 }

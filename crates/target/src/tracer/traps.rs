@@ -1,4 +1,5 @@
-//! Arming traps: in debug registers where they fit, else as breakpoint instructions in a launched child.
+//! Arming traps: in debug registers if possible; else as breakpoint instructions in a launched child, and as stubs in
+//! an attached process.
 
 use nix::errno::Errno;
 use rustc_hash::FxHashMap;
@@ -11,7 +12,10 @@ use crate::{ProcessError, ThreadId};
 impl Tracer {
     /// Whether breakpoints can be set; if not, why.
     pub fn can_trap(&self) -> Result<()> {
-        if self.child.is_some() { Ok(()) } else { self.watchpoints().map(drop) }
+        match self.watchpoints() {
+            Err(denial) if !self.image.is_writable() => Err(denial),
+            _ => Ok(()),
+        }
     }
 
     /// How many traps a thread's debug registers hold, or why there are none. Watchpoints always take one, and so do
@@ -24,6 +28,9 @@ impl Tracer {
     }
 
     /// Replaces the armed traps. It is cheap for what stays the same. After a failure the old set is armed.
+    ///
+    /// A thread's own breakpoints come first: a watchpoint for every thread that does not fit beside them is left off
+    /// that one thread, which is taken to be the collector's.
     ///
     /// A breakpoint's hit that has not been given yet goes with the breakpoint.
     pub fn set_traps(&mut self, traps: &[Trap]) -> Result<()> {
@@ -53,27 +60,19 @@ impl Tracer {
 
     fn replace_traps(&mut self, traps: &[Trap]) -> Result<()> {
         let hardware = self.choose_hardware(traps)?;
-        let in_code = |traps: &[Trap], hardware: &[Trap]| -> Vec<_> {
-            traps.iter().filter(|trap| !hardware.contains(trap)).map(|trap| trap.address).collect()
-        };
-        let (old, new) = (in_code(&self.traps, &self.hardware), in_code(traps, &hardware));
-        if !self.tracing_all && (!new.is_empty() || hardware.iter().any(|trap| trap.thread.is_none())) {
+        let in_code: Vec<_> = traps.iter().copied().filter(|trap| !hardware.contains(trap)).collect();
+        let uses_instructions = self.child.is_some() && !in_code.is_empty();
+        if !self.tracing_all && (uses_instructions || traps.iter().any(|trap| trap.thread.is_none())) {
             self.trace_all()?;
         }
-        self.seize(&hardware.iter().filter_map(|trap| trap.thread).collect::<Vec<_>>())?;
-
-        let same = old.iter().zip(&new).take_while(|(old, new)| old == new).count();
-        let (old, new) = (&old[same..], &new[same..]);
-        let same = old.iter().rev().zip(new.iter().rev()).take_while(|(old, new)| old == new).count();
-        let (old, new) = (&old[..old.len() - same], &new[..new.len() - same]);
-        for (done, &address) in new.iter().enumerate() {
-            if let Err(error) = self.breakpoints.add(&self.image, address) {
-                new[..done].iter().for_each(|&address| self.breakpoints.remove(&self.image, address));
-                return Err(error);
-            }
+        self.seize(&traps.iter().filter_map(|trap| trap.thread).collect::<Vec<_>>())?;
+        if self.child.is_some() {
+            self.move_breakpoints(&in_code)?;
+        } else {
+            // Putting a jump in takes a pause, at whose end the threads that no trap needs are detached.
+            self.traps.extend(&in_code);
+            self.switch_stubs(&in_code, self.traps.len() == in_code.len())?;
         }
-        old.iter().for_each(|&address| self.breakpoints.remove(&self.image, address));
-
         traps.clone_into(&mut self.traps);
         let before = std::mem::replace(&mut self.hardware, hardware);
         let changed: Vec<_> = match before.iter().chain(&self.hardware).map(|trap| trap.thread).collect() {
@@ -81,6 +80,26 @@ impl Tracer {
             None => self.ids(),
         };
         changed.into_iter().try_for_each(|thread| self.arm(thread))
+    }
+
+    /// Makes the breakpoint instructions those of `traps`. Large sets mostly change at one place.
+    fn move_breakpoints(&mut self, traps: &[Trap]) -> Result<()> {
+        let old: Vec<_> = self.traps.iter().copied().filter(|trap| !self.hardware.contains(trap)).collect();
+        let same = old.iter().zip(traps).take_while(|(old, new)| old == new).count();
+        let (old, new) = (&old[same..], &traps[same..]);
+        let same = old.iter().rev().zip(new.iter().rev()).take_while(|(old, new)| old == new).count();
+        let (old, new) = (&old[..old.len() - same], &new[..new.len() - same]);
+        for (done, &Trap { address, .. }) in new.iter().enumerate() {
+            if !self.breakpoints.is_armed(address) {
+                self.detours.check(address, &*self.process);
+            }
+            if let Err(error) = self.breakpoints.add(&self.image, address) {
+                new[..done].iter().for_each(|trap| self.breakpoints.remove(&self.image, trap.address));
+                return Err(error);
+            }
+        }
+        old.iter().for_each(|trap| self.breakpoints.remove(&self.image, trap.address));
+        Ok(())
     }
 
     /// Those of `traps` that go into debug registers.
@@ -95,43 +114,49 @@ impl Tracer {
                 _ => {}
             }
         }
-        self.fit(traps.iter()).or_else(|error| match self.child {
-            Some(_) => self.fit(traps.iter().filter(|trap| trap.kind != TrapKind::Execute)),
-            None => Err(error),
+        self.fit(traps.iter()).or_else(|error| match error {
+            ProcessError::TooManyTraps(_) if self.child.is_none() => Err(error),
+            _ => self.fit(traps.iter().filter(|trap| trap.kind != TrapKind::Execute)),
         })
     }
 
-    /// The distinct `traps`, if every thread has debug registers for them.
+    /// The distinct `traps`, with the watchpoints for every thread last, if the debug registers hold the others.
     fn fit<'a>(&self, traps: impl Iterator<Item = &'a Trap>) -> Result<Vec<Trap>> {
-        let (mut chosen, mut on_all, mut on_one) = (Vec::new(), 0, FxHashMap::<ThreadId, u32>::default());
+        let gives_way = |trap: &Trap| trap.thread.is_none() && trap.kind != TrapKind::Execute;
+        let (mut chosen, mut watches, mut on_all, mut on_one) = (Vec::new(), 0, 0, FxHashMap::default());
         for trap in traps {
-            if !chosen.contains(trap) {
-                *trap.thread.map_or(&mut on_all, |thread| on_one.entry(thread).or_default()) += 1;
-                if on_all + on_one.values().max().unwrap_or(&0) > self.watchpoints()? {
-                    return Err(ProcessError::TooManyTraps(trap.address));
-                }
-                chosen.push(*trap);
+            if chosen.contains(trap) {
+                continue;
             }
+            *match trap.thread {
+                Some(thread) => on_one.entry(thread).or_default(),
+                None if gives_way(trap) => &mut watches,
+                None => &mut on_all,
+            } += 1;
+            if on_all + on_one.values().copied().fold(watches, u32::max) > self.watchpoints()? {
+                return Err(ProcessError::TooManyTraps(trap.address));
+            }
+            chosen.push(*trap);
         }
+        chosen.sort_by_key(gives_way);
         Ok(chosen)
     }
 
     /// Only a pause makes sure that no thread is being started unseen.
-    fn trace_all(&mut self) -> Result<()> {
-        let was_still = std::mem::replace(&mut self.still, true);
-        let outcome = self.halt_all();
-        (self.still, self.tracing_all) = (was_still, outcome.is_ok());
-        self.go_all();
-        outcome
+    pub(super) fn trace_all(&mut self) -> Result<()> {
+        self.with_all_paused(|tracer| {
+            tracer.tracing_all = true;
+            Ok(())
+        })
     }
 
     pub(super) fn needs_all_threads(&self) -> bool {
-        self.breakpoints.any_armed() || self.hardware.iter().any(|trap| trap.thread.is_none())
+        self.breakpoints.any_armed() || self.stubs.stops_any_thread() || self.traps.iter().any(|it| it.thread.is_none())
     }
 
     /// Whether a thread stays traced while it runs.
     pub(super) fn needs(&self, thread: ThreadId) -> bool {
-        self.tracing_all || self.hardware.iter().any(|trap| trap.covers(thread))
+        self.tracing_all || self.traps.iter().any(|trap| trap.covers(thread))
     }
 
     /// Brings a thread's debug registers up to date.
@@ -151,7 +176,8 @@ impl Tracer {
 
     fn aim(&mut self, thread: ThreadId) -> std::result::Result<(), (Trap, Errno)> {
         let Some(tracee) = self.tracees.get_mut(&thread) else { return Ok(()) };
-        let traps: Vec<_> = self.hardware.iter().copied().filter(|trap| trap.covers(thread)).collect();
+        let traps: Vec<_> =
+            self.hardware.iter().copied().filter(|trap| trap.covers(thread)).take(DEBUG_REGISTERS).collect();
         if tracee.signal.number == 0 && !traps.is_empty() {
             tracee.signal.set(thread, self.chooser.choose(&self.process, thread, tracee.cloning));
             // Only a stopped thread's mask can be changed.

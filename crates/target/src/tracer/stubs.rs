@@ -1,0 +1,183 @@
+//! Breakpoints in an attached process where `perf_event_open` is denied.
+//!
+//! A function's first instructions become a jump to a stub, which raises a signal that is ignored by default. If tospace
+//! dies, the jump stays, and the stub switches itself off at the first hit that nobody answers.
+
+use libc::c_int;
+use rustc_hash::FxHashMap;
+
+use super::ptrace::{self, SignalInfo};
+use super::{Event, Result, Tracer, Trap, TrapKind};
+use crate::arch::Context;
+use crate::arch::relocate::{JUMP_LENGTH, is_entered_midway, jump};
+use crate::arch::stub::{self, FRAME_WORDS, Switch};
+use crate::{Address, Memory, ProcessError, Target, Thread, ThreadId};
+
+/// How far past a site its function's branches are looked at.
+const FUNCTION_BYTES: usize = 16 << 10;
+/// How far above a thread's stack pointer a signal handler's frame is looked for.
+const STACK_BYTES: usize = 64 << 10;
+/// How often a thread is let run to get it out of the way.
+const NUDGES: usize = 20;
+
+#[derive(Default)]
+pub(super) struct Stubs {
+    /// Each site that jumps to its stub, with the thread that its switch names.
+    patched: FxHashMap<Address, u32>,
+    /// Zero until it is chosen.
+    signal: c_int,
+    /// Saves a look at `/proc` each time a trap moves.
+    inner_ids: FxHashMap<ThreadId, u32>,
+}
+
+impl Stubs {
+    pub fn is_patched(&self, site: Address) -> bool {
+        self.patched.contains_key(&site)
+    }
+
+    pub fn is_armed(&self, site: Address) -> bool {
+        self.patched.get(&site).is_some_and(|&thread| thread != 0)
+    }
+
+    pub fn stops_any_thread(&self) -> bool {
+        self.patched.values().any(|&thread| thread == Switch::ANY_THREAD)
+    }
+
+    pub fn any_patched(&self) -> bool {
+        !self.patched.is_empty()
+    }
+
+    pub fn may_have_sent(&self, info: SignalInfo) -> bool {
+        (info.signal, info.code) == (self.signal, libc::SI_TKILL)
+    }
+}
+
+impl Tracer {
+    /// Makes the stubs stop at `traps`, whose threads are traced, and at nothing else.
+    ///
+    /// After being `idle`, with no thread traced, another tospace may have taken a jump out.
+    pub(super) fn switch_stubs(&mut self, traps: &[Trap], idle: bool) -> Result<()> {
+        let mut wanted: FxHashMap<_, _> = self.stubs.patched.keys().map(|&site| (site, 0)).collect();
+        for trap in traps {
+            let inner = |id| *self.stubs.inner_ids.entry(id).or_insert_with(|| self.process.inner_thread_id(id));
+            let thread = trap.thread.map_or(Switch::ANY_THREAD, inner);
+            let named = wanted.entry(trap.address).or_default();
+            *named = if [0, thread].contains(named) { thread } else { Switch::ANY_THREAD };
+        }
+        if !self.tracing_all && wanted.values().any(|&thread| thread == Switch::ANY_THREAD) {
+            self.trace_all()?;
+        }
+        let is_intact = |site| self.stubs.is_patched(site) && (!idle || self.jump_is_in(site));
+        let new: Vec<_> = traps.iter().map(|trap| trap.address).filter(|&site| !is_intact(site)).collect();
+        if !new.is_empty() {
+            self.with_all_paused(|tracer| new.iter().try_for_each(|&site| tracer.patch(site)))?;
+        }
+        wanted.retain(|site, thread| self.stubs.patched.get(site) != Some(thread));
+        wanted.into_iter().try_for_each(|(site, thread)| self.switch(site, thread))
+    }
+
+    fn switch(&mut self, site: Address, thread: u32) -> Result<()> {
+        let Some(detour) = self.detours.of(site) else { return Ok(()) };
+        self.image.write(detour.switch(), &Switch { thread, signal: self.stubs.signal }.bytes())?;
+        self.stubs.patched.insert(site, thread);
+        Ok(())
+    }
+
+    fn jump_is_in(&self, site: Address) -> bool {
+        let expected = self.detours.of(site).and_then(|detour| jump(site, detour.stub).ok());
+        expected.is_some_and(|expected| self.process.bytes(site, JUMP_LENGTH) == Ok(expected))
+    }
+
+    /// Every thread stands still.
+    fn patch(&mut self, site: Address) -> Result<()> {
+        let refuse = |why| ProcessError::NoStub { address: site, why };
+        let may_help = |thread: &&Thread| self.stop(thread.id).is_ok_and(|stop| stop.signal == 0);
+        let helper = self.threads().iter().find(may_help).map_or(self.main_thread(), |thread| thread.id);
+        if self.stubs.signal == 0 {
+            self.stubs.signal = self.chooser.choose_ignored(helper);
+        }
+        let detour = self.make_detour(site, JUMP_LENGTH, helper)?;
+        let mut code = self.readable(site, FUNCTION_BYTES);
+        code.splice(..detour.original.len().min(code.len()), detour.original.iter().copied());
+        if is_entered_midway(&code, site, JUMP_LENGTH) {
+            return Err(refuse("a loop begins within its first five bytes"));
+        }
+        // One write is all or nothing only within a page.
+        if site.0 % 4096 > 4096 - JUMP_LENGTH as u64 {
+            return Err(refuse("its first five bytes span two pages"));
+        }
+        let is_under_jump = |pc: u64| (1..JUMP_LENGTH as u64).contains(&(Address(pc) - site));
+        let is_in_the_way = |tracer: &Self, thread: &Thread| {
+            let stack = tracer.readable(thread.registers.sp(), STACK_BYTES);
+            let mut words = stack.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
+            is_under_jump(thread.registers.pc().0) || words.any(is_under_jump)
+        };
+        if !self.nudge_while(is_in_the_way)? {
+            return Err(refuse("a thread stays within its first five bytes"));
+        }
+        self.switch(site, 0)?;
+        self.image.write(site, &jump(site, detour.stub).map_err(refuse)?)
+    }
+
+    /// Up to `length` bytes.
+    fn readable(&self, address: Address, length: usize) -> Vec<u8> {
+        let mut bytes = vec![0; length];
+        let outcome = self.process.read(address, &mut bytes);
+        bytes.truncate(outcome.map_or_else(|error| (error.address - address) as usize, |()| length));
+        bytes
+    }
+
+    /// In a pause, lets the threads that are `misplaced` run until none is. False if some still are.
+    pub(super) fn nudge_while(&mut self, misplaced: impl Fn(&Self, &Thread) -> bool) -> Result<bool> {
+        for _ in 0..NUDGES {
+            let threads = self.threads().into_iter().filter(|thread| misplaced(self, thread));
+            let ids: Vec<_> = threads.map(|thread| thread.id).collect();
+            if ids.is_empty() {
+                return Ok(true);
+            }
+            self.nudge(&ids)?;
+        }
+        Ok(false)
+    }
+
+    /// Gives the target its own code back.
+    pub(super) fn unpatch(&mut self) -> Result<()> {
+        if !self.stubs.any_patched() {
+            return Ok(());
+        }
+        self.with_all_paused(|tracer| {
+            for site in std::mem::take(&mut tracer.stubs.patched).into_keys() {
+                if let Some(detour) = tracer.detours.of(site).filter(|_| tracer.jump_is_in(site)) {
+                    tracer.image.write(site, &detour.original[..JUMP_LENGTH])?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// If a thread has just raised a stub's signal, puts it back at the site as it came, and notes the hit.
+    pub(super) fn leave_stub(&mut self, thread: ThreadId, context: &mut Context) {
+        let pc = context.pc();
+        let Some(site) = self.detours.around(pc).filter(|it| pc == it.stub + stub::raised_at()).map(|it| it.site)
+        else {
+            return;
+        };
+        let frame = self.process.words(context.registers().sp(), FRAME_WORDS);
+        let Some(frame) = frame.ok().and_then(|words| words.try_into().ok()) else { return };
+        let _ = ptrace::set_blocked_signals(thread, stub::unwind(context, frame));
+        self.tracees.entry(thread).or_default().is_owed_signal = true;
+        self.hit_in_code(thread, site, context);
+    }
+
+    /// Switches on again the stubs that a hit found nobody listening to: one in a vfork's child, say.
+    pub(super) fn audit_stubs(&mut self) {
+        let is_off = |site| self.detours.of(site).is_some_and(|it| self.process.u32(it.switch()) == Ok(0));
+        let executes = self.traps.iter().filter(|trap| trap.kind == TrapKind::Execute);
+        let failed: Vec<_> =
+            executes.filter(|it| self.stubs.is_armed(it.address) && is_off(it.address)).copied().collect();
+        for trap in failed {
+            let _ = self.switch(trap.address, self.stubs.patched[&trap.address]);
+            self.events.push_back(Event::Missed { trap, count: 0 });
+        }
+    }
+}

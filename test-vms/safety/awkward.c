@@ -159,6 +159,7 @@ static void *serve(void *unused) {
         ON("pending") syscall(SYS_rt_sigpending, &mask, sizeof mask), printf("%lx\n", mask);
         ON("catch") signal(SIGURG, count_signal), signal(SIGWINCH, count_signal), signal(SIGCHLD, count_signal), puts("ok");
         ON("raise") raise((int)first), puts("ok");
+        ON("peek") printf("%ld\n", *(long *)first);
         ON("handled") printf("%ld\n", handled);
         ON("storm") weather_storm(first);
         ON("leave") start(serve, 0), puts("ok"), pthread_exit(NULL);

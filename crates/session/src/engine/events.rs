@@ -14,7 +14,7 @@ impl Attached {
     pub(super) fn await_event(&mut self, clients: &mut Clients, timeout: Option<Duration>) {
         let Some(tracer) = &mut self.tracer else { return };
         match tracer.wait(timeout) {
-            Ok(None) => {}
+            Ok(None | Some(Event::Fault { .. })) => {}
             Ok(Some(Event::Hit { thread, trap })) => {
                 match trap.kind {
                     TrapKind::Execute => self.on_stop(clients, &thread),
@@ -25,12 +25,28 @@ impl Attached {
                 }
             }
             Ok(Some(Event::Missed { .. })) => self.lose_all(clients, "the collector passed a stop without stopping"),
+            Ok(Some(Event::Suspended)) => self.catch_up(clients),
             Ok(Some(Event::Exec)) if self.attachment.runtime.get().is_none() => self.attachment.modules.refresh(),
             Ok(Some(Event::Exec)) => self.end(clients, Exited { exec: Some(true), ..Exited::default() }),
             Ok(Some(Event::Exited(exited))) => self.end(clients, exited),
             // A tracer that cannot wait cannot follow. Dropping it lets the process go.
             Err(_) => self.end(clients, Exited::default()),
         }
+    }
+
+    /// After Ctrl-Z. The references are still good if no collection has begun or gone on meanwhile.
+    fn catch_up(&mut self, clients: &mut Clients) {
+        let (Ok(tracker), Some(tracer)) = (&mut self.tracker, &mut self.tracer) else { return };
+        let before = tracker.cycle();
+        if before.in_collection() {
+            tracker.lose_all("tospace was suspended during a collection");
+        }
+        // The scheme finds what it has missed, as it does at any pause after nothing was armed.
+        if !tracer.pause().is_ok_and(|threads| tracker.still(&threads).is_ok()) {
+            tracker.lose_all("tospace was suspended");
+        }
+        self.publish(clients);
+        self.go_on(clients, None);
     }
 
     fn on_stop(&mut self, clients: &mut Clients, thread: &Thread) {

@@ -13,7 +13,8 @@ const RED_ZONE: u64 = 128;
 
 global_asm!(
     ".pushsection .rodata.tospace_stub, \"a\"",
-    ".globl tospace_stub, tospace_stub_raised, tospace_stub_end, tospace_syscall, tospace_syscall_end",
+    ".globl tospace_stub, tospace_stub_unblocked, tospace_stub_raised, tospace_stub_end",
+    ".globl tospace_syscall, tospace_syscall_end",
     // If its switch names this thread, it sends the thread a signal that is ignored unless a tracer sees it.
     "tospace_stub:",
     "2:  lea rsp, [rsp - {red_zone}]",
@@ -32,6 +33,7 @@ global_asm!(
     "    push qword ptr [rip + 2b + {switch} + 8]",
     "    mov edi, {unblock}; mov rsi, rsp; mov rdx, rsp; mov r10d, 8; mov eax, {sigprocmask}",
     "    syscall",
+    "tospace_stub_unblocked:",
     "    mov edi, [rsp + 8]; mov esi, [rip + 2b + {switch} + 4]; mov eax, {tkill}",
     "    syscall",
     // A tracer takes the thread out of the stub here. So nobody listens, and the stub switches itself off.
@@ -61,6 +63,7 @@ global_asm!(
 
 unsafe extern "C" {
     static tospace_stub: u8;
+    static tospace_stub_unblocked: u8;
     static tospace_stub_raised: u8;
     static tospace_stub_end: u8;
     static tospace_syscall: u8;
@@ -77,7 +80,12 @@ pub(crate) fn code() -> &'static [u8] {
     between(&raw const tospace_stub, &raw const tospace_stub_end)
 }
 
-/// Where in [`code`] a thread stops.
+/// Where in [`code`] a thread stops if the signal was blocked and pending.
+pub(crate) fn unblocked_at() -> u64 {
+    between(&raw const tospace_stub, &raw const tospace_stub_unblocked).len() as u64
+}
+
+/// Where in [`code`] a thread stops otherwise.
 pub(crate) fn raised_at() -> u64 {
     between(&raw const tospace_stub, &raw const tospace_stub_raised).len() as u64
 }

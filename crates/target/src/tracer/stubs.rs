@@ -155,17 +155,18 @@ impl Tracer {
         })
     }
 
-    /// If a thread has just raised a stub's signal, puts it back at the site as it came, and notes the hit.
+    /// If a signal has stopped a thread in a stub, puts it back at the site as it came, and notes the hit. A signal of
+    /// the program's own that the stub let through is blocked again, and so goes back into its queue.
     pub(super) fn leave_stub(&mut self, thread: ThreadId, context: &mut Context) {
-        let pc = context.pc();
-        let Some(site) = self.detours.around(pc).filter(|it| pc == it.stub + stub::raised_at()).map(|it| it.site)
-        else {
+        let Some(detour) = self.detours.around(context.pc()) else { return };
+        let (site, offset) = (detour.site, context.pc() - detour.stub);
+        if ![stub::unblocked_at(), stub::raised_at()].contains(&offset) {
             return;
-        };
+        }
         let frame = self.process.words(context.registers().sp(), FRAME_WORDS);
         let Some(frame) = frame.ok().and_then(|words| words.try_into().ok()) else { return };
         let _ = ptrace::set_blocked_signals(thread, stub::unwind(context, frame));
-        self.tracees.entry(thread).or_default().is_owed_signal = true;
+        self.tracees.entry(thread).or_default().is_owed_signal |= offset == stub::raised_at();
         self.hit_in_code(thread, site, context);
     }
 

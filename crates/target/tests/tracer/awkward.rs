@@ -13,6 +13,32 @@ pub fn program() -> PathBuf {
     cc("test-vms/safety/awkward.c", &[])
 }
 
+/// Runs a test twice: as it is, and on a thread to which a seccomp filter denies `perf_event_open`.
+pub fn with_and_without_perf(test: fn()) {
+    test();
+    without_perf(test);
+}
+
+#[allow(unsafe_code)]
+pub fn without_perf(test: fn()) {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, sock_filter, sock_fprog};
+    let rule = |code: u32, k: u32, jf| sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut rules = [
+        rule(BPF_LD | BPF_ABS, 0, 0),
+        rule(BPF_JMP | BPF_JEQ, libc::SYS_perf_event_open as u32, 1),
+        rule(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
+        rule(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let confined = thread::spawn(move || {
+        let filter = sock_fprog { len: rules.len() as u16, filter: rules.as_mut_ptr() };
+        nix::sys::prctl::set_no_new_privs().unwrap();
+        // SAFETY: the filter is valid, and only read.
+        assert_eq!(unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter) }, 0);
+        test();
+    });
+    confined.join().unwrap();
+}
+
 pub struct Awkward {
     pub tracer: Tracer,
     /// 600 pages of words that hold their own addresses.
@@ -71,6 +97,11 @@ impl Awkward {
 
     pub fn breakpoint(&self, probe: usize, thread: Option<ThreadId>) -> Trap {
         Trap { address: self.probes[probe], thread, kind: TrapKind::Execute }
+    }
+
+    /// A breakpoint, and a watchpoint too where there are any. Each is hit once in a round of work.
+    pub fn each_kind(&self, thread: Option<ThreadId>) -> Vec<Trap> {
+        [self.breakpoint(0, thread)].into_iter().chain(self.tracer.watchpoints().map(|_| self.watchpoint())).collect()
     }
 
     pub fn watchpoint(&self) -> Trap {

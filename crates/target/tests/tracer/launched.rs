@@ -86,3 +86,27 @@ fn a_child_is_paused_at_each_exec() {
     subject.send("exit 5");
     assert!(matches!(subject.event(), Event::Exited(exit) if exit.status == Some(5)));
 }
+
+#[test]
+fn a_fault_can_be_mended_or_delivered() {
+    let mut subject = Awkward::launched();
+    arm_every_probe(&mut subject);
+    subject.tracer.catch_faults(true);
+    let (main, page, last) = (subject.main_thread(), subject.words, subject.words + 600 * 4096);
+    let protect =
+        |tracer: &mut Tracer, how: i32| tracer.syscall(main, libc::SYS_mprotect, [page.0, 4096, how as u64, 0, 0, 0]);
+    subject.tracer.hold(main).unwrap();
+    assert_eq!(protect(&mut subject.tracer, libc::PROT_NONE).unwrap(), 0);
+    subject.tracer.release(main).unwrap();
+
+    subject.send(&format!("peek {}", page.0 + 8));
+    assert!(matches!(subject.event(), Event::Fault { signal: libc::SIGSEGV, address, .. } if address == page + 8));
+    assert_eq!(protect(&mut subject.tracer, libc::PROT_READ).unwrap(), 0);
+    subject.tracer.release(main).unwrap();
+    assert_eq!(subject.answer(), (page.0 + 8).to_string());
+
+    subject.send(&format!("peek {}", last.0));
+    assert!(matches!(subject.event(), Event::Fault { address, .. } if address == last));
+    subject.tracer.release(main).unwrap();
+    assert!(matches!(subject.event(), Event::Exited(exit) if exit.signal == Some(libc::SIGSEGV)));
+}

@@ -5,7 +5,7 @@ use nix::unistd::Pid;
 use tospace_target::{Event, Process, ProcessError, Tracer};
 use tospace_testkit::{eventually, rounds};
 
-use crate::awkward::Awkward;
+use crate::awkward::{Awkward, with_and_without_perf};
 
 fn all_in_state(subject: &Awkward, state: char) -> bool {
     subject.statuses("State").iter().all(|found| found.starts_with(state))
@@ -38,19 +38,21 @@ fn no_thread_escapes_while_threads_come_and_go() {
 
 #[test]
 fn a_main_thread_may_exit_while_it_is_traced() {
-    let mut subject = Awkward::attached();
-    let trap = subject.breakpoint(0, None);
-    subject.tracer.set_traps(&[trap]).unwrap();
-    subject.ask("leave");
-    eventually("one thread", || {
-        let count = subject.tracer.pause().unwrap().len();
-        subject.tracer.resume().unwrap();
-        (count == 1).then_some(())
+    with_and_without_perf(|| {
+        let mut subject = Awkward::attached();
+        let trap = subject.breakpoint(0, None);
+        subject.tracer.set_traps(&[trap]).unwrap();
+        subject.ask("leave");
+        eventually("one thread", || {
+            let count = subject.tracer.pause().unwrap().len();
+            subject.tracer.resume().unwrap();
+            (count == 1).then_some(())
+        });
+        subject.ask("work 3");
+        assert_eq!(subject.hits_of(trap), 3);
+        subject.send("exit 4");
+        assert!(matches!(subject.event(), Event::Exited(exit) if exit.status == Some(4)));
     });
-    subject.ask("work 3");
-    assert_eq!(subject.hits_of(trap), 3);
-    subject.send("exit 4");
-    assert!(matches!(subject.event(), Event::Exited(exit) if exit.status == Some(4)));
 }
 
 #[test]
@@ -91,25 +93,26 @@ fn a_stopped_process_stays_stopped() {
 
 #[test]
 fn no_signal_and_no_hit_is_lost_or_doubled_among_pauses() {
-    let mut subject = Awkward::attached();
-    let traps = [subject.breakpoint(0, Some(subject.main_thread())), subject.watchpoint()];
-    subject.tracer.set_traps(&traps).unwrap();
-    let signals = rounds(1500, 50_000);
-    subject.send(&format!("storm {signals}"));
-    let answer = loop {
-        for _ in 0..3 {
-            let event = subject.tracer.wait(Some(Duration::from_micros(200))).unwrap();
-            subject.record(event);
-        }
-        subject.tracer.pause().unwrap();
-        subject.tracer.resume().unwrap();
-        if let Some(answer) = subject.try_answer() {
-            break answer;
-        }
-    };
-    assert_eq!(subject.other_events, []);
-    assert_eq!(answer, format!("{signals} 0 {}", subject.hits_of(traps[0])));
-    assert_eq!(subject.hits_of(traps[0]), subject.hits_of(traps[1]));
+    with_and_without_perf(|| {
+        let mut subject = Awkward::attached();
+        let traps = subject.each_kind(Some(subject.main_thread()));
+        subject.tracer.set_traps(&traps).unwrap();
+        let signals = rounds(1500, 50_000);
+        subject.send(&format!("storm {signals}"));
+        let answer = loop {
+            for _ in 0..3 {
+                let event = subject.tracer.wait(Some(Duration::from_micros(200))).unwrap();
+                subject.record(event);
+            }
+            subject.tracer.pause().unwrap();
+            subject.tracer.resume().unwrap();
+            if let Some(answer) = subject.try_answer() {
+                break answer;
+            }
+        };
+        assert_eq!(subject.other_events, []);
+        traps.iter().for_each(|&trap| assert_eq!(answer, format!("{signals} 0 {}", subject.hits_of(trap))));
+    });
 }
 
 #[test]
@@ -122,19 +125,21 @@ fn the_end_of_an_untraced_process_is_noticed() {
 
 #[test]
 fn an_exec_is_noticed_whichever_thread_is_traced() {
-    let mut subject = Awkward::attached();
-    for order in ["exec", "thread-exec"] {
-        for thread in [None, Some(None), Some(Some(subject.main_thread()))] {
-            let traps: Vec<_> = thread.iter().map(|&thread| subject.breakpoint(0, thread)).collect();
-            subject.ask("idle 2");
-            subject.tracer.set_traps(&traps).unwrap();
-            subject.send(order);
-            assert_eq!(subject.event(), Event::Exec);
-            subject.await_ready();
-            subject.ask("work 1");
-            assert_eq!((subject.traced_threads(), subject.hits.len(), subject.other_events.len()), (0, 0, 0));
+    with_and_without_perf(|| {
+        let mut subject = Awkward::attached();
+        for order in ["exec", "thread-exec"] {
+            for thread in [None, Some(None), Some(Some(subject.main_thread()))] {
+                let traps: Vec<_> = thread.iter().map(|&thread| subject.breakpoint(0, thread)).collect();
+                subject.ask("idle 2");
+                subject.tracer.set_traps(&traps).unwrap();
+                subject.send(order);
+                assert_eq!(subject.event(), Event::Exec);
+                subject.await_ready();
+                subject.ask("work 1");
+                assert_eq!((subject.traced_threads(), subject.hits.len(), subject.other_events.len()), (0, 0, 0));
+            }
         }
-    }
+    });
 }
 
 #[test]

@@ -58,10 +58,6 @@ impl Breakpoints {
         self.armed > 0
     }
 
-    pub fn any_known(&self) -> bool {
-        !self.sites.is_empty()
-    }
-
     pub fn is_armed(&self, address: Address) -> bool {
         self.sites.get(&address).is_some_and(|site| site.users > 0)
     }

@@ -114,16 +114,6 @@ pub(crate) fn signal_info(thread: ThreadId) -> nix::Result<SignalInfo> {
     unsafe { raw(libc::PTRACE_GETSIGINFO, thread, 0, &raw mut info as usize) }.map(|_| info.into())
 }
 
-/// The signals that are queued for this thread alone.
-pub(crate) fn queued_signals(thread: ThreadId) -> impl Iterator<Item = SignalInfo> {
-    (0..).map_while(move |off| {
-        let (which, mut info): (_, RawInfo) = (libc::ptrace_peeksiginfo_args { off, flags: 0, nr: 1 }, [0; 32]);
-        // SAFETY: the kernel reads `which`, and writes the one siginfo_t that it asks for.
-        let found = unsafe { raw(libc::PTRACE_PEEKSIGINFO, thread, &raw const which as usize, &raw mut info as usize) };
-        (found == Ok(1)).then(|| info.into())
-    })
-}
-
 /// `None` stands for any thread that the calling thread traces.
 pub(crate) fn wait(thread: Option<ThreadId>, flags: c_int) -> nix::Result<Option<(ThreadId, Report)>> {
     let (kind, id, scope) = match thread {

@@ -7,6 +7,7 @@ use super::ptrace::{self, Report, Request, SYSCALL_STOP, SignalInfo, signal_bit}
 use super::tracee::{Errand, Stop, Tracee};
 use super::{Event, Tracer, TrapKind};
 use crate::arch::Context;
+use crate::process::Status;
 use crate::{Address, Thread, ThreadId};
 
 impl Tracer {
@@ -59,8 +60,8 @@ impl Tracer {
             0 if signal == SYSCALL_STOP => self.end_errand(thread),
             0 => must_stay = self.on_signal(thread, &mut stop),
             // The signal of a hit that an interrupt has overtaken comes before the next instruction.
-            libc::PTRACE_EVENT_STOP if !by_job_control && self.has_signal_of_ours(thread) => {
-                return self.pass(thread, 0);
+            libc::PTRACE_EVENT_STOP if !by_job_control && self.has_signal_of_ours(thread, context.pc()) => {
+                return self.proceed(thread, 0);
             }
             libc::PTRACE_EVENT_STOP => {
                 self.leave_copy(thread, &mut stop.context, None);
@@ -107,12 +108,18 @@ impl Tracer {
     /// Lets a thread leave a stop at which it is not to rest. If it is to stay or be detached, it stops again before its
     /// next instruction.
     fn pass(&mut self, thread: ThreadId, signal: c_int) {
-        let errand = self.tracees.get(&thread).and_then(|tracee| tracee.errand);
-        let takes_ours = signal == 0 && self.has_signal_of_ours(thread);
-        if !takes_ours && errand.is_none() && (self.stays(thread) || !self.needs(thread)) {
+        if self.stays(thread) || !self.needs(thread) && self.errand(thread).is_none() {
             interrupt(thread);
         }
-        let _ = errand.map_or(Request::Continue, Errand::request).send(thread, signal);
+        self.proceed(thread, signal);
+    }
+
+    fn proceed(&self, thread: ThreadId, signal: c_int) {
+        let _ = self.errand(thread).map_or(Request::Continue, Errand::request).send(thread, signal);
+    }
+
+    fn errand(&self, thread: ThreadId) -> Option<Errand> {
+        self.tracees.get(&thread)?.errand
     }
 
     /// True if the thread must not move, though the signal is its own.
@@ -194,16 +201,15 @@ impl Tracer {
         tracee.hits.len() > hits
     }
 
-    fn has_signal_of_ours(&self, thread: ThreadId) -> bool {
+    /// Whether a signal of ours is pending, and would be delivered. `/proc` is only asked where there is a sign of one.
+    fn has_signal_of_ours(&self, thread: ThreadId, pc: Address) -> bool {
         let Some(tracee) = self.tracees.get(&thread) else { return false };
-        if tracee.slots.is_empty() && !self.breakpoints.any_known() && !self.stubs.any_patched() {
-            return false;
-        }
-        let is_ours = |&info: &SignalInfo| {
-            tracee.sent_by_slot(info) || is_breakpoint_trap(info) || self.stubs.may_have_sent(info)
-        };
-        let queued = ptrace::queued_signals(thread).filter(is_ours).fold(0, |set, info| set | signal_bit(info.signal));
-        queued != 0 && ptrace::blocked_signals(thread).is_ok_and(|blocked| queued & !blocked != 0)
+        let by_slot = (tracee.signal.is_exposed() || tracee.has_unseen_hits()).then_some(tracee.signal.number);
+        let by_breakpoint = self.breakpoints.is_known(pc - 1).then_some(libc::SIGTRAP);
+        let by_stub = (tracee.is_owed_signal || self.detours.around(pc).is_some()).then_some(self.stubs.signal);
+        let suspects = [by_slot, by_breakpoint, by_stub].into_iter().flatten().filter(|&signal| signal != 0);
+        let suspects = suspects.fold(0, |set, signal| set | signal_bit(signal));
+        suspects != 0 && Status::of(thread).is_ok_and(|it| it.mask("SigPnd") & !it.mask("SigBlk") & suspects != 0)
     }
 
     pub(super) fn end_errand(&mut self, thread: ThreadId) {
@@ -232,8 +238,7 @@ impl Tracer {
         self.audit_stubs();
         self.tracing_all = self.needs_all_threads();
         for (&thread, tracee) in self.tracees.iter().filter(|(_, tracee)| tracee.stop.is_none()) {
-            let has_unseen_hits = tracee.slots.iter().any(|it| it.is_on && it.unaccounted().is_ok_and(|hits| hits > 0));
-            if has_unseen_hits || !self.needs(thread) {
+            if tracee.has_unseen_hits() || !self.needs(thread) {
                 interrupt(thread);
             }
         }

@@ -25,7 +25,7 @@ pub(super) struct Stubs {
     /// Each site that jumps to its stub, with the thread that its switch names.
     patched: FxHashMap<Address, u32>,
     /// Zero until it is chosen.
-    signal: c_int,
+    pub signal: c_int,
     /// Saves a look at `/proc` each time a trap moves.
     inner_ids: FxHashMap<ThreadId, u32>,
 }

@@ -84,6 +84,10 @@ impl Tracee {
         self.slots.iter().any(|slot| slot.is_on)
     }
 
+    pub fn has_unseen_hits(&self) -> bool {
+        self.slots.iter().any(|slot| slot.is_on && slot.unaccounted().is_ok_and(|hits| hits > 0))
+    }
+
     /// Compares the kernel's counts with what was seen. The counts are the truth, as signals can merge, be overtaken or
     /// be blocked. `stands_at` says whether the thread is where the last hit of a trap left it.
     pub fn account(&mut self, events: &mut VecDeque<Event>, stands_at: impl Fn(Trap) -> bool) {

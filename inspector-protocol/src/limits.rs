@@ -14,3 +14,7 @@ pub const HISTORY: usize = 16;
 pub const FINDINGS: usize = 1000;
 /// Words listed in one `heap.holders`.
 pub const HOLDERS: usize = 100_000;
+/// Bytes that a compressed core may expand to.
+pub const DECOMPRESSED_CORE_BYTES: u64 = 128 << 30;
+/// Segments in one core.
+pub const CORE_SEGMENTS: usize = 8_000_000;

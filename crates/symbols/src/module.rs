@@ -4,13 +4,18 @@ use std::fmt;
 use std::io;
 use std::ops::Range;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use object::read::elf::{SectionHeader, Sym};
 use object::{LittleEndian as LE, elf};
-use tospace_target::{Address, Mapping, Target};
+use parking_lot::Mutex;
+use tospace_protocol::Frame;
+use tospace_target::{Address, CarriedModule, Mapping, Target};
 
-use crate::debug_file;
+use crate::cfi::{FrameTable, Unwound};
+use crate::describe::Names;
+use crate::{StackFrame, debug_file, portable};
 use crate::elf::{Elf, Reader};
 use crate::symbol_table::{self, Entry, SymbolTable};
 
@@ -41,28 +46,39 @@ pub struct Module {
     pub(crate) mapping: Mapping,
     name: String,
     range: Range<Address>,
+    writable: Vec<Range<Address>>,
     bias: u64,
     file: OnceLock<io::Result<Elf>>,
     debug_file: OnceLock<Option<Elf>>,
     symtab: OnceLock<Option<SymbolTable>>,
     dynsym: OnceLock<Option<SymbolTable>>,
     dwarf: OnceLock<Option<Arc<gimli::Dwarf<Reader>>>>,
+    /// Whether anything but a backtrace has asked for the debug information, so that a dump must carry it.
+    dwarf_is_needed: AtomicBool,
+    eh_frame: OnceLock<Option<FrameTable<gimli::EhFrame<Reader>>>>,
+    debug_frame: OnceLock<Option<FrameTable<gimli::DebugFrame<Reader>>>>,
+    names: Mutex<Option<Names>>,
 }
 
 impl Module {
-    pub(crate) fn new(target: Arc<dyn Target>, mapping: Mapping, range: Range<Address>, bias: u64) -> Self {
+    pub(crate) fn new(target: Arc<dyn Target>, mapping: Mapping, range: Range<Address>, writable: Vec<Range<Address>>, bias: u64) -> Self {
         let file_name = mapping.path.as_deref().and_then(Path::file_name).map(|name| name.to_string_lossy().into());
         Self {
             target,
             name: file_name.or_else(|| mapping.label.clone()).unwrap_or_default(),
             mapping,
             range,
-            bias,
+writable,
+bias,
             file: OnceLock::new(),
             debug_file: OnceLock::new(),
             symtab: OnceLock::new(),
             dynsym: OnceLock::new(),
             dwarf: OnceLock::new(),
+dwarf_is_needed: AtomicBool::new(false),
+eh_frame: OnceLock::new(),
+debug_frame: OnceLock::new(),
+names: Mutex::new(None),
         }
     }
 
@@ -147,6 +163,31 @@ impl Module {
 
     /// The debug information, from the file or its debug file. Its addresses lack the [`bias`](Self::bias).
     pub fn dwarf(&self) -> Option<&Arc<gimli::Dwarf<Reader>>> {
+        self.dwarf_is_needed.store(true, Ordering::Relaxed);
+        self.load_dwarf()
+    }
+
+    /// What a dump needs to stand in for the file.
+    pub fn to_carried(&self) -> Option<CarriedModule> {
+        let image = portable::copy(self.file()?, self.debug_file(), self.dwarf_is_needed.load(Ordering::Relaxed))?;
+        Some(CarriedModule { range: self.range(), writable: self.writable.clone(), image: image.into() })
+    }
+
+    pub(crate) fn describe(&self, pc: Address) -> Vec<Frame> {
+        self.names.lock().get_or_insert_with(|| Names::new(self.load_dwarf().cloned())).at(self, pc)
+    }
+
+    /// `None` if no call frame information covers the frame's code.
+    pub(crate) fn unwind(&self, frame: &StackFrame) -> Option<Unwound> {
+        let (site, memory) = (frame.site().0.wrapping_sub(self.bias), &*self.target);
+        let eh_frame = self.eh_frame.get_or_init(|| FrameTable::eh_frame(self.file()?));
+        eh_frame.as_ref().and_then(|table| table.unwind(site, &frame.registers, memory)).or_else(|| {
+            let load = || FrameTable::debug_frame(self.file()?).or_else(|| FrameTable::debug_frame(self.debug_file()?));
+            self.debug_frame.get_or_init(load).as_ref()?.unwind(site, &frame.registers, memory)
+        })
+    }
+
+    fn load_dwarf(&self) -> Option<&Arc<gimli::Dwarf<Reader>>> {
         let load = || {
             let file = self.file().filter(|file| file.has_dwarf());
             let file = file.or_else(|| self.debug_file().filter(|file| file.has_dwarf()))?;
@@ -168,7 +209,8 @@ impl Module {
     }
 
     pub(crate) fn debug_file(&self) -> Option<&Elf> {
-        self.debug_file.get_or_init(|| debug_file::find(&*self.target, self.path(), self.file()?)).as_ref()
+        let carried = || self.target.as_core()?.carried(self.range.start).map(Elf);
+        self.debug_file.get_or_init(|| debug_file::find(&*self.target, self.path(), self.file()?).or_else(carried)).as_ref()
     }
 
     fn symtab(&self) -> Option<&SymbolTable> {

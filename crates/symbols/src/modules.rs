@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use object::LittleEndian as LE;
-use object::elf::PT_LOAD;
+use object::elf::{PF_W, PT_LOAD, ProgramHeader64};
 use object::read::elf::{FileHeader, ProgramHeader};
 use parking_lot::RwLock;
 use tospace_target::{Address, Mapping, Target};
@@ -62,9 +62,10 @@ impl Modules {
         let headers = Header::parse(&*page).ok()?.program_headers(LE, &*page).ok()?;
         let loads = || headers.iter().filter(|header| header.p_type(LE) == PT_LOAD);
         let bias = first.range.start.0.wrapping_sub(loads().next()?.p_vaddr(LE) & !(PAGE - 1));
-        let end = loads().map(|load| Address(load.p_vaddr(LE)) + load.p_memsz(LE) + bias).max()?;
-        let range = first.range.start..end;
-        range.contains(&code.range.start).then(|| Module::new(self.target.clone(), first.clone(), range, bias))
+        let span = |load: &ProgramHeader64<LE>| Address(load.p_vaddr(LE)) + bias..Address(load.p_vaddr(LE)) + bias + load.p_memsz(LE);
+        let range = first.range.start..loads().map(|load| span(load).end).max()?;
+        let writable = loads().filter(|load| load.p_flags(LE).contains(PF_W)).map(span).collect();
+        range.contains(&code.range.start).then(|| Module::new(self.target.clone(), first.clone(), range, writable, bias))
     }
 
     fn list(&self) -> Arc<[Arc<Module>]> {

@@ -3,17 +3,22 @@
 #![allow(unsafe_code)]
 
 mod arch;
+mod core;
+mod dump;
 mod error;
 mod fake;
 mod job;
 mod mapped_file;
 mod memory;
 mod output;
+mod pagemap;
 mod process;
 mod target;
 mod tracer;
 
 pub use arch::Registers;
+pub use core::{Core, CoreError, Flaw};
+pub use dump::{CarriedModule, Dump, DumpError, Written};
 pub use error::ProcessError;
 pub use fake::FakeTarget;
 pub use job::{Interrupted, Job};

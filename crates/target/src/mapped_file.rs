@@ -1,15 +1,20 @@
 //! A file's bytes, shared without copying.
 
 use std::fmt;
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io;
 use std::ops::{Deref, Range};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use memmap2::Mmap;
+use memmap2::{Mmap, MmapOptions};
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use stable_deref_trait::{CloneStableDeref, StableDeref};
+
+use crate::{Address, Memory};
 
 /// The bytes of a file, or of a part of one. Clones share them.
 #[derive(Clone)]
@@ -23,25 +28,51 @@ enum Owner {
     Copied(Vec<u8>),
 }
 
-/// Opens a file to read. A path that the target supplied may name a pipe or a device, which must not be opened.
-pub(crate) fn open_regular(path: &Path) -> io::Result<File> {
-    if !path.metadata()?.is_file() {
-        return Err(io::Error::new(io::ErrorKind::InvalidInput, "not a regular file"));
+/// Names a file without opening it, since opening a device or a FIFO can block or have effects.
+pub(crate) fn locate(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_PATH).open(path)
+}
+
+/// The same under `root`, from which absolute symbolic links start too.
+pub(crate) fn locate_in(root: &Path, path: &Path) -> io::Result<File> {
+    let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_IN_ROOT);
+    match openat2(locate(root)?, path, how) {
+        // Older container profiles deny openat2, and it gives up when it races with a rename.
+        Err(Errno::ENOSYS | Errno::EPERM | Errno::EAGAIN) => locate(&root.join(path.strip_prefix("/").unwrap_or(path))),
+        outcome => Ok(outcome?.into()),
     }
-    OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)
+}
+
+/// Opens a located file to read, if it is a regular one.
+pub(crate) fn open_regular(located: File) -> io::Result<File> {
+    if !located.metadata()?.is_file() {
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file"));
+    }
+    File::open(format!("/proc/self/fd/{}", located.as_raw_fd()))
 }
 
 impl MappedFile {
     /// Maps the regular file at `path`.
     pub fn open(path: &Path) -> io::Result<Self> {
-        Self::map(&open_regular(path)?)
+        Self::reopen(locate(path)?)
     }
 
-    /// Maps all of an open file.
-    pub fn map(file: &File) -> io::Result<Self> {
+    pub(crate) fn reopen(located: File) -> io::Result<Self> {
+        let file = open_regular(located)?;
+        Self::map_part(&file, 0, file.metadata()?.len())
+    }
+
+    /// An image that has no file, and is a few pages long: the vdso.
+    pub(crate) fn copy_of(memory: &dyn Memory, range: &Range<Address>) -> io::Result<Self> {
+        const LIMIT: u64 = 1 << 20;
+        Ok(memory.bytes(range.start, LIMIT.min(range.end - range.start) as usize).map_err(io::Error::other)?.into())
+    }
+
+    /// The caller has checked that the file is that long.
+    pub(crate) fn map_part(file: &File, offset: u64, length: u64) -> io::Result<Self> {
         // SAFETY: the mapping is read-only, and its bytes are parsed as untrusted. Like the dynamic loader, we rely on
-        // programs and libraries being replaced, not rewritten in place.
-        let map = unsafe { Mmap::map(file) }?;
+        // files being replaced, not rewritten in place.
+        let map = unsafe { MmapOptions::new().offset(offset).len(length as usize).map(file) }?;
         Ok(Self { range: 0..map.len(), owner: Arc::new(Owner::Mapped(map)) })
     }
 

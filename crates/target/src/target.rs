@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use crate::{Address, MappedFile, Memory, Registers};
+use crate::{Address, Core, MappedFile, Memory, Registers};
 
 /// A kernel thread id, as tospace's own PID namespace sees it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -25,7 +25,7 @@ pub struct Thread {
 }
 
 /// One range of the target's address space.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Mapping {
     pub range: Range<Address>,
     pub readable: bool,
@@ -39,12 +39,24 @@ pub struct Mapping {
     pub label: Option<String>,
 }
 
+impl Mapping {
+    /// The one of `mappings`, which are in address order, that holds `address`.
+    pub fn holding(mappings: &[Self], address: Address) -> Option<&Self> {
+        let from = &mappings[mappings.partition_point(|mapping| mapping.range.end <= address)..];
+        from.first().filter(|mapping| mapping.range.start <= address)
+    }
+}
+
 /// A live process or a core. Any thread may read it; only a tracer stops it.
 pub trait Target: Memory {
     fn pid(&self) -> u32;
 
     /// False for a core.
     fn is_live(&self) -> bool;
+
+    fn as_core(&self) -> Option<&Core> {
+        None
+    }
 
     /// Where `/proc` describes a live target's memory. It is not `/proc/PID` once the main thread has exited.
     fn proc_dir(&self) -> Option<PathBuf> {
@@ -53,6 +65,11 @@ pub trait Target: Memory {
 
     /// The mappings now, in address order.
     fn mappings(&self) -> io::Result<Vec<Mapping>>;
+
+    /// The parts of a mapping that are worth a scan. The rest was never touched, or a core lacks it.
+    fn populated(&self, mapping: &Mapping) -> Vec<Range<Address>> {
+        vec![mapping.range.clone()]
+    }
 
     /// The file that is really behind a mapping, even if its path now names another one or none.
     fn open_mapped(&self, mapping: &Mapping) -> io::Result<MappedFile>;

@@ -7,6 +7,7 @@ mod maps;
 mod status;
 
 use std::io::{self, IoSliceMut};
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -23,6 +24,7 @@ use rustc_hash::FxHashMap;
 pub(crate) use access::refusal;
 pub(crate) use status::Status;
 
+use crate::pagemap::Pagemap;
 use crate::{Address, MappedFile, Mapping, Memory, ProcessError, ReadError, Target, ThreadId};
 
 /// A live process. Reading it neither stops nor traces it.
@@ -147,10 +149,16 @@ impl Target for Process {
         Ok(listed.into_iter().map(|(mapping, _)| mapping).collect())
     }
 
+    fn populated(&self, mapping: &Mapping) -> Vec<Range<Address>> {
+        // An untouched page of a private file holds the file's bytes. Reading one of shared memory would allocate it.
+        let in_use = || Pagemap::open(&self.directory().ok()?).ok()?.in_use(&mapping.range).ok();
+        (mapping.path.is_none() || mapping.shared).then(in_use).flatten().unwrap_or_else(|| vec![mapping.range.clone()])
+    }
+
     fn open_mapped(&self, mapping: &Mapping) -> io::Result<MappedFile> {
         let Mapping { range, label, path, .. } = mapping;
         if label.as_deref() == Some("[vdso]") {
-            return Ok(self.bytes(range.start, (range.end - range.start) as usize).map_err(io::Error::other)?.into());
+            return MappedFile::copy_of(self, range);
         }
         let id = self.files.lock().get(&range.start).copied();
         let (path, id) = path.as_deref().zip(id).ok_or(io::ErrorKind::NotFound)?;

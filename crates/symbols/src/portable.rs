@@ -1,0 +1,76 @@
+//! A small copy of a module's file, for a dump to carry.
+
+use object::elf::{self, SectionHeader64};
+use object::read::elf::{FileHeader, SectionHeader};
+use object::{LittleEndian as LE, bytes_of, bytes_of_slice};
+
+use crate::elf::{Elf, Header};
+
+/// An ELF file with the sections of `file` that tospace reads: all but code, relocations and, unless `with_dwarf`,
+/// debug information. What only `debug_file` has is merged in. It has no program headers.
+pub(crate) fn copy(file: &Elf, debug_file: Option<&Elf>, with_dwarf: bool) -> Option<Vec<u8>> {
+    let mut header = *Header::parse(&*file.0).ok()?;
+    let mut image = Image { bytes: vec![0; size_of::<Header>()], names: vec![0], sections: Vec::new() };
+    let is_dwarf = |name: &[u8]| name.starts_with(b".debug_") || name.starts_with(b".zdebug_");
+    let wanted = |name: &[u8]| with_dwarf || !is_dwarf(name) || name.ends_with(b"debug_frame");
+
+    // Sections keep their indices, by which they refer to each other.
+    for (name, section) in named_sections(file) {
+        let is_code = section.sh_flags(LE).contains(elf::SHF_EXECINSTR);
+        let kept = wanted(name) && !is_code && section.sh_type(LE) != elf::SHT_RELA;
+        image.add(name, *section, file.contents(section).filter(|_| kept).as_deref());
+    }
+    if let Some(debug) = debug_file {
+        let lacks_dwarf = !file.has_dwarf();
+        for (name, section) in named_sections(debug).filter(|(name, _)| lacks_dwarf && is_dwarf(name) && wanted(name)) {
+            image.add(name, *section, debug.contents(section).as_deref());
+        }
+        if let Some(mut symbols) = debug.section(".symtab").copied().filter(|_| file.section(".symtab").is_none()) {
+            let strings = debug.sections().section(symbols.link(LE)).ok()?;
+            symbols.sh_link.set(LE, image.add(b".strtab", *strings, debug.contents(strings).as_deref()).into());
+            image.add(b".symtab", symbols, debug.contents(&symbols).as_deref());
+        }
+    }
+
+    let mut name_table = *image.sections.first()?;
+    name_table.sh_type.set(LE, elf::SHT_STRTAB);
+    let names = image.names.clone();
+    header.e_shstrndx.set(LE, elf::SymbolSection(image.add(b"", name_table, Some(&names))));
+    header.e_shnum.set(LE, image.sections.len().try_into().ok()?);
+    header.e_shoff.set(LE, image.bytes.len() as u64);
+    header.e_phoff.set(LE, 0);
+    header.e_phnum.set(LE, 0);
+    image.bytes[..size_of::<Header>()].copy_from_slice(bytes_of(&header));
+    image.bytes.extend(bytes_of_slice(&image.sections));
+    Some(image.bytes)
+}
+
+fn named_sections(file: &Elf) -> impl Iterator<Item = (&[u8], &SectionHeader64<LE>)> {
+    let table = file.sections();
+    table.iter().map(move |section| (table.section_name(LE, section).unwrap_or_default(), section))
+}
+
+struct Image {
+    bytes: Vec<u8>,
+    names: Vec<u8>,
+    sections: Vec<SectionHeader64<LE>>,
+}
+
+impl Image {
+    /// Gives the section's index.
+    fn add(&mut self, name: &[u8], mut section: SectionHeader64<LE>, contents: Option<&[u8]>) -> u16 {
+        section.sh_name.set(LE, if name.is_empty() { 0 } else { self.names.len() as u32 });
+        self.names.extend(name.iter().chain(&[0]));
+        section.sh_offset.set(LE, self.bytes.len() as u64);
+        match contents {
+            Some(contents) => {
+                section.sh_size.set(LE, contents.len() as u64);
+                self.bytes.extend(contents);
+                self.bytes.resize(self.bytes.len().next_multiple_of(8), 0);
+            }
+            None => section.sh_type.set(LE, elf::SHT_NOBITS),
+        }
+        self.sections.push(section);
+        (self.sections.len() - 1) as u16
+    }
+}

@@ -1,0 +1,146 @@
+//! Choosing the pages that go into a dump.
+
+use std::fs;
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Dump;
+use crate::arch::PAGE;
+use crate::pagemap::Pagemap;
+use crate::{Address, Core, Mapping};
+
+/// Up to this size, a private mapping of a file that is part of the program's state is kept whole.
+const WHOLE_FILE_LIMIT: u64 = 512 << 20;
+
+/// Pages of one mapping that are to be copied, or are known to be zero.
+#[derive(Clone, Debug)]
+pub(super) struct Run<'a> {
+    pub mapping: &'a Mapping,
+    pub range: Range<Address>,
+    pub zero: bool,
+}
+
+/// Which pages of a mapping are kept.
+#[derive(Clone, Copy, PartialEq)]
+enum Keep {
+    /// Anonymous memory: the pages in use. The others are zero.
+    Anonymous,
+    /// The pages that differ from a file which the dump carries.
+    Changed,
+    /// The pages that count as the process's memory. The others are only a file's, and are unknown.
+    Resident,
+    Whole,
+}
+
+/// The runs in address order.
+pub(super) fn runs<'a>(dump: &Dump, mappings: &'a [Mapping]) -> io::Result<Vec<Run<'a>>> {
+    let source = match (dump.target.as_core(), dump.target.proc_dir()) {
+        (Some(core), _) => Source::Core(core),
+        (None, Some(folder)) => Source::Live { pagemap: Pagemap::open(&folder)?, usage: usage(&folder)? },
+        (None, None) => return Err(io::Error::other("the process has ended")),
+    };
+    let written_files: FxHashSet<_> = mappings.iter().filter(|it| it.writable && !it.shared).map(|it| &it.path).collect();
+    let mut runs = Vec::new();
+    for mapping in mappings.iter().filter(|mapping| mapping.readable) {
+        let Range { start, end } = mapping.range;
+        let module = dump.modules.iter().find(|module| module.range.contains(&start));
+        let is_anonymous = mapping.path.is_none() && !mapping.shared;
+        let keep = match module {
+            _ if mapping.label.as_deref() == Some("[vdso]") => Keep::Whole,
+            _ if is_anonymous => Keep::Anonymous,
+            Some(module) if module.is_constant(&mapping.range) => Keep::Changed,
+            _ if !mapping.shared && written_files.contains(&mapping.path) && end - start <= WHOLE_FILE_LIMIT => Keep::Whole,
+            _ => Keep::Resident,
+        };
+        // A module's first page identifies its file, to gdb too.
+        let head = module.filter(|module| module.range.start == start).map(|_| start..start + PAGE);
+        let needed = dump.needed.iter().cloned().chain(head).filter(|_| !is_anonymous);
+        let mut whole: Vec<_> = needed.map(|range| pages_of(&range, &mapping.range)).filter(|it| !it.is_empty()).collect();
+        whole.sort_by_key(|range| range.start);
+
+        let mut reached = start;
+        for range in whole.into_iter().chain(std::iter::once(end..end)) {
+            for (part, keep) in [(reached..range.start, keep), (range.start.max(reached)..range.end, Keep::Whole)] {
+                if !part.is_empty() {
+                    source.select(mapping, part, keep, &mut runs)?;
+                }
+            }
+            reached = reached.max(range.end);
+        }
+    }
+    Ok(runs)
+}
+
+/// The pages of `bounds` that `range` touches.
+fn pages_of(range: &Range<Address>, bounds: &Range<Address>) -> Range<Address> {
+    let end = Address(range.end.0.saturating_add(PAGE - 1) & !(PAGE - 1));
+    Address(range.start.0 & !(PAGE - 1)).max(bounds.start)..end.min(bounds.end)
+}
+
+enum Source<'a> {
+    Live { pagemap: Pagemap, usage: FxHashMap<Address, Usage> },
+    Core(&'a Core),
+}
+
+impl Source<'_> {
+    fn select<'a>(&self, mapping: &'a Mapping, range: Range<Address>, keep: Keep, runs: &mut Vec<Run<'a>>) -> io::Result<()> {
+        let mut add = |range: Range<Address>, zero| runs.extend((!range.is_empty()).then_some(Run { mapping, range, zero }));
+        let (pagemap, usage) = match self {
+            Self::Live { pagemap, usage } => (pagemap, usage.get(&mapping.range.start).copied().unwrap_or_default()),
+            Self::Core(core) => {
+                // A core does not say which pages were resident. Read-only files are the bulk of those that were not.
+                if keep != Keep::Changed && (keep != Keep::Resident || mapping.writable) {
+                    core.known(&range).into_iter().for_each(|(part, zero)| add(part, zero && keep != Keep::Whole));
+                }
+                return Ok(());
+            }
+        };
+        match keep {
+            _ if usage.excluded => {}
+            Keep::Whole => add(range, false),
+            Keep::Anonymous if usage.untouched => add(range, true),
+            _ if usage.untouched => {}
+            Keep::Changed => pagemap.changed(&range)?.into_iter().for_each(|part| add(part, false)),
+            Keep::Resident => pagemap.in_use(&range)?.into_iter().for_each(|part| add(part, false)),
+            Keep::Anonymous => {
+                let mut reached = range.start;
+                for part in pagemap.in_use(&range)? {
+                    add(std::mem::replace(&mut reached, part.end)..part.start, true);
+                    add(part, false);
+                }
+                add(reached..range.end, true);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What `smaps` says of a mapping.
+#[derive(Clone, Copy, Default)]
+struct Usage {
+    /// No page is in memory or in swap.
+    untouched: bool,
+    /// It is a device's, or the program keeps it out of cores with `MADV_DONTDUMP`, as is done for secrets.
+    excluded: bool,
+}
+
+fn usage(proc_dir: &Path) -> io::Result<FxHashMap<Address, Usage>> {
+    let mut all: Vec<(Address, Usage)> = Vec::new();
+    for line in String::from_utf8_lossy(&fs::read(proc_dir.join("smaps"))?).split('\n') {
+        let mut words = line.split_ascii_whitespace();
+        match (words.next().unwrap_or_default(), all.last_mut()) {
+            ("Rss:" | "Swap:" | "Shared_Hugetlb:" | "Private_Hugetlb:", Some((_, usage))) => {
+                usage.untouched &= words.next() == Some("0");
+            }
+            ("VmFlags:", Some((_, usage))) => usage.excluded = words.any(|flag| matches!(flag, "dd" | "io")),
+            (first, _) => {
+                let start = first.split_once('-').and_then(|(start, _)| u64::from_str_radix(start, 16).ok());
+                all.extend(start.map(|start| (Address(start), Usage { untouched: true, excluded: false })));
+            }
+        }
+    }
+    Ok(all.into_iter().collect())
+}

@@ -15,9 +15,9 @@ use tospace_target::{Address, CarriedModule, Mapping, Target};
 
 use crate::cfi::{FrameTable, Unwound};
 use crate::describe::Names;
-use crate::{StackFrame, debug_file, portable};
 use crate::elf::{Elf, Reader};
 use crate::symbol_table::{self, Entry, SymbolTable};
+use crate::{StackFrame, debug_file, portable};
 
 /// A named function or variable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,24 +61,30 @@ pub struct Module {
 }
 
 impl Module {
-    pub(crate) fn new(target: Arc<dyn Target>, mapping: Mapping, range: Range<Address>, writable: Vec<Range<Address>>, bias: u64) -> Self {
+    pub(crate) fn new(
+        target: Arc<dyn Target>,
+        mapping: Mapping,
+        range: Range<Address>,
+        writable: Vec<Range<Address>>,
+        bias: u64,
+    ) -> Self {
         let file_name = mapping.path.as_deref().and_then(Path::file_name).map(|name| name.to_string_lossy().into());
         Self {
             target,
             name: file_name.or_else(|| mapping.label.clone()).unwrap_or_default(),
             mapping,
             range,
-writable,
-bias,
+            writable,
+            bias,
             file: OnceLock::new(),
             debug_file: OnceLock::new(),
             symtab: OnceLock::new(),
             dynsym: OnceLock::new(),
             dwarf: OnceLock::new(),
-dwarf_is_needed: AtomicBool::new(false),
-eh_frame: OnceLock::new(),
-debug_frame: OnceLock::new(),
-names: Mutex::new(None),
+            dwarf_is_needed: AtomicBool::new(false),
+            eh_frame: OnceLock::new(),
+            debug_frame: OnceLock::new(),
+            names: Mutex::new(None),
         }
     }
 
@@ -210,7 +216,9 @@ names: Mutex::new(None),
 
     pub(crate) fn debug_file(&self) -> Option<&Elf> {
         let carried = || self.target.as_core()?.carried(self.range.start).map(Elf);
-        self.debug_file.get_or_init(|| debug_file::find(&*self.target, self.path(), self.file()?).or_else(carried)).as_ref()
+        self.debug_file
+            .get_or_init(|| debug_file::find(&*self.target, self.path(), self.file()?).or_else(carried))
+            .as_ref()
     }
 
     fn symtab(&self) -> Option<&SymbolTable> {

@@ -62,10 +62,14 @@ impl Modules {
         let headers = Header::parse(&*page).ok()?.program_headers(LE, &*page).ok()?;
         let loads = || headers.iter().filter(|header| header.p_type(LE) == PT_LOAD);
         let bias = first.range.start.0.wrapping_sub(loads().next()?.p_vaddr(LE) & !(PAGE - 1));
-        let span = |load: &ProgramHeader64<LE>| Address(load.p_vaddr(LE)) + bias..Address(load.p_vaddr(LE)) + bias + load.p_memsz(LE);
+        let span = |load: &ProgramHeader64<LE>| {
+            Address(load.p_vaddr(LE)) + bias..Address(load.p_vaddr(LE)) + bias + load.p_memsz(LE)
+        };
         let range = first.range.start..loads().map(|load| span(load).end).max()?;
         let writable = loads().filter(|load| load.p_flags(LE).contains(PF_W)).map(span).collect();
-        range.contains(&code.range.start).then(|| Module::new(self.target.clone(), first.clone(), range, writable, bias))
+        range
+            .contains(&code.range.start)
+            .then(|| Module::new(self.target.clone(), first.clone(), range, writable, bias))
     }
 
     fn list(&self) -> Arc<[Arc<Module>]> {

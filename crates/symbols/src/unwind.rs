@@ -58,7 +58,8 @@ impl Iterator for Unwinder<'_> {
             Step::Caller(registers) if registers[Registers::PC] == Some(0) && !signal => self.complete = true,
             Step::Caller(registers) => {
                 // A runtime's fibers and a signal's alternate stack lie anywhere, so only standing still is refused.
-                self.next = frame_of(*registers, signal).filter(|caller| (caller.pc, caller.sp) != (frame.pc, frame.sp));
+                self.next =
+                    frame_of(*registers, signal).filter(|caller| (caller.pc, caller.sp) != (frame.pc, frame.sp));
                 frame.cfa = self.next.as_ref().map(|caller| caller.sp);
             }
             Step::Outermost => self.complete = true,

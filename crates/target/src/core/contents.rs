@@ -45,7 +45,8 @@ impl Contents {
                 return Err(Flaw::Damaged("its segments overlap, or hold more than their size"));
             }
             reached = end;
-            pieces.push(Piece { range: start..start + stored.min(length.saturating_sub(offset)), offset: Some(offset) });
+            pieces
+                .push(Piece { range: start..start + stored.min(length.saturating_sub(offset)), offset: Some(offset) });
             pieces.extend(zero_filled.then(|| Piece { range: start + stored..end, offset: None }));
         }
         pieces.retain(|piece| !piece.range.is_empty());

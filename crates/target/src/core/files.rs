@@ -84,7 +84,8 @@ impl Image {
         let mut images: Vec<Self> = Vec::new();
         for file in files {
             // A small library may map its first page once for each segment, and those mappings touch.
-            let goes_on = |last: &&mut Self| last.path == file.path && (file.offset > 0 || last.range.end == file.range.start);
+            let goes_on =
+                |last: &&mut Self| last.path == file.path && (file.offset > 0 || last.range.end == file.range.start);
             if let Some(last) = images.last_mut().filter(goes_on) {
                 last.range.end = file.range.end;
             } else if file.offset == 0 {
@@ -141,7 +142,9 @@ impl Image {
         let head = self.head(contents).ok_or("the core lacks the page that would identify it")?;
         if let Some(wanted) = build_id(&head) {
             let same = build_id(&file) == Some(wanted);
-            return same.then(|| self.whole(file)).ok_or_else(|| format!("its build id is not {}", hex::encode(wanted)));
+            return same
+                .then(|| self.whole(file))
+                .ok_or_else(|| format!("its build id is not {}", hex::encode(wanted)));
         }
         let found = self.whole(file);
         let mut compared = 0;
@@ -157,7 +160,9 @@ impl Image {
         let total: usize = found.constant.iter().map(|(_, bytes)| bytes.len()).sum();
         // A dump's own copy is certain, where a file that was only partly compared is not.
         let proven = compared > 0 && (compared == total || vouched && self.carried.is_none());
-        proven.then_some(found).ok_or_else(|| "it has no build id, and may have changed since the core was written".into())
+        proven
+            .then_some(found)
+            .ok_or_else(|| "it has no build id, and may have changed since the core was written".into())
     }
 
     fn whole(&self, file: MappedFile) -> Found {

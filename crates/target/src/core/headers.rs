@@ -39,7 +39,10 @@ pub(super) fn segments(file: &File, header: &Header) -> Result<Vec<Segment>, Fla
         // which gives the count of a core that lost its end.
         elf::PN_XNUM => match records::<SectionHeader64<LE>>(file, header.e_shoff(LE), 1) {
             Ok(sections) => sections[0].sh_info.get(LE) as usize,
-            Err(_) => records::<Segment>(file, table, 1)?[0].p_offset(LE).saturating_sub(table) as usize / size_of::<Segment>(),
+            Err(_) => {
+                records::<Segment>(file, table, 1)?[0].p_offset(LE).saturating_sub(table) as usize
+                    / size_of::<Segment>()
+            }
         },
         count => count.into(),
     };

@@ -55,7 +55,8 @@ impl Core {
             root.read_dir().map_err(unreadable(root))?;
         }
         let file = locate(path).and_then(open_regular).map_err(unreadable(path))?;
-        let (mut core, loads) = Self::read(file, sysroot).map_err(|flaw| CoreError::Flawed { path: path.into(), flaw })?;
+        let (mut core, loads) =
+            Self::read(file, sysroot).map_err(|flaw| CoreError::Flawed { path: path.into(), flaw })?;
         if let Some(path) = executable {
             let file = MappedFile::open(path).map_err(unreadable(path))?;
             let program = core.auxv(libc::AT_ENTRY).and_then(|entry| core.image_at(Address(entry)));
@@ -123,7 +124,8 @@ impl Core {
         for file in &self.notes.files {
             // gcore has no segment for a mapping that it leaves out.
             let mapping = mappings.entry(file.range.start).or_insert_with(|| {
-                let flags = self.image_at(file.range.start).and_then(|it| it.flags_at(&self.contents, file.range.start));
+                let flags =
+                    self.image_at(file.range.start).and_then(|it| it.flags_at(&self.contents, file.range.start));
                 with_flags(file.range.clone(), flags.unwrap_or(elf::PF_R))
             });
             (mapping.path, mapping.file_offset) = (Some(file.path.clone()), file.offset);

@@ -108,7 +108,10 @@ impl Notes {
                     self.auxv = words(body).as_chunks().0.iter().map(|&[key, value]| (key, value)).collect();
                     Some(())
                 }
-                (OWNER, NT_MANIFEST) => { self.manifest = Some(Manifest::parse(body)?); Some(()) }
+                (OWNER, NT_MANIFEST) => {
+                    self.manifest = Some(Manifest::parse(body)?);
+                    Some(())
+                }
                 (OWNER, NT_IMAGE) => image(segment, body).map(|image| self.images.push(image)),
                 _ => Some(()),
             };

@@ -64,7 +64,9 @@ fn open(bytes: &[u8]) -> Result<Arc<Core>, CoreError> {
 
 fn dump_of(core: &Core) -> Vec<u8> {
     let file = tempfile::NamedTempFile::new().unwrap();
-    Dump { target: core, threads: core.threads(), modules: &[], needed: &[] }.write(file.as_file(), &Job::default()).unwrap();
+    Dump { target: core, threads: core.threads(), modules: &[], needed: &[] }
+        .write(file.as_file(), &Job::default())
+        .unwrap();
     std::fs::read(file.path()).unwrap()
 }
 
@@ -105,7 +107,8 @@ fn a_core_cut_anywhere_gives_true_bytes_or_none() {
 #[test]
 fn segments_past_65535_are_read_and_written() {
     let values: Vec<_> = (1..=70_000u64).map(u64::to_le_bytes).collect();
-    let loads: Vec<_> = (0..).zip(&values).map(|(index, value)| (Address(1 << 32) + index * 8192, 4096, &value[..])).collect();
+    let loads: Vec<_> =
+        (0..).zip(&values).map(|(index, value)| (Address(1 << 32) + index * 8192, 4096, &value[..])).collect();
     let whole = build(&loads);
     let without_count = &whole[..whole.len() - 64];
     for bytes in [&whole, without_count, &dump_of(&open(&whole).unwrap())] {

@@ -94,7 +94,8 @@ impl Dump<'_> {
         let target = self.target;
         let label = |thread: &Thread| ThreadLabel { id: thread.id.0, name: target.thread_name(thread.id) };
         let as_seen_inside = |thread: &Thread| Thread { id: ThreadId(target.inner_thread_id(thread.id)), ..*thread };
-        let file = |it: &Mapping| Some(FileRange { range: it.range.clone(), offset: it.file_offset, path: it.path.clone()? });
+        let file =
+            |it: &Mapping| Some(FileRange { range: it.range.clone(), offset: it.file_offset, path: it.path.clone()? });
         Notes {
             pid: target.pid(),
             name: target.thread_name(ThreadId(target.pid())).unwrap_or_default(),

@@ -42,7 +42,8 @@ pub(super) fn runs<'a>(dump: &Dump, mappings: &'a [Mapping]) -> io::Result<Vec<R
         (None, Some(folder)) => Source::Live { pagemap: Pagemap::open(&folder)?, usage: usage(&folder)? },
         (None, None) => return Err(io::Error::other("the process has ended")),
     };
-    let written_files: FxHashSet<_> = mappings.iter().filter(|it| it.writable && !it.shared).map(|it| &it.path).collect();
+    let written_files: FxHashSet<_> =
+        mappings.iter().filter(|it| it.writable && !it.shared).map(|it| &it.path).collect();
     let mut runs = Vec::new();
     for mapping in mappings.iter().filter(|mapping| mapping.readable) {
         let Range { start, end } = mapping.range;
@@ -52,13 +53,16 @@ pub(super) fn runs<'a>(dump: &Dump, mappings: &'a [Mapping]) -> io::Result<Vec<R
             _ if mapping.label.as_deref() == Some("[vdso]") => Keep::Whole,
             _ if is_anonymous => Keep::Anonymous,
             Some(module) if module.is_constant(&mapping.range) => Keep::Changed,
-            _ if !mapping.shared && written_files.contains(&mapping.path) && end - start <= WHOLE_FILE_LIMIT => Keep::Whole,
+            _ if !mapping.shared && written_files.contains(&mapping.path) && end - start <= WHOLE_FILE_LIMIT => {
+                Keep::Whole
+            }
             _ => Keep::Resident,
         };
         // A module's first page identifies its file, to gdb too.
         let head = module.filter(|module| module.range.start == start).map(|_| start..start + PAGE);
         let needed = dump.needed.iter().cloned().chain(head).filter(|_| !is_anonymous);
-        let mut whole: Vec<_> = needed.map(|range| pages_of(&range, &mapping.range)).filter(|it| !it.is_empty()).collect();
+        let mut whole: Vec<_> =
+            needed.map(|range| pages_of(&range, &mapping.range)).filter(|it| !it.is_empty()).collect();
         whole.sort_by_key(|range| range.start);
 
         let mut reached = start;
@@ -86,8 +90,15 @@ enum Source<'a> {
 }
 
 impl Source<'_> {
-    fn select<'a>(&self, mapping: &'a Mapping, range: Range<Address>, keep: Keep, runs: &mut Vec<Run<'a>>) -> io::Result<()> {
-        let mut add = |range: Range<Address>, zero| runs.extend((!range.is_empty()).then_some(Run { mapping, range, zero }));
+    fn select<'a>(
+        &self,
+        mapping: &'a Mapping,
+        range: Range<Address>,
+        keep: Keep,
+        runs: &mut Vec<Run<'a>>,
+    ) -> io::Result<()> {
+        let mut add =
+            |range: Range<Address>, zero| runs.extend((!range.is_empty()).then_some(Run { mapping, range, zero }));
         let (pagemap, usage) = match self {
             Self::Live { pagemap, usage } => (pagemap, usage.get(&mapping.range.start).copied().unwrap_or_default()),
             Self::Core(core) => {

@@ -4,7 +4,6 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
-
 use super::maps::{self, FileId};
 use crate::mapped_file::{locate, locate_in};
 use crate::{Address, MappedFile, Mapping};
@@ -16,7 +15,8 @@ pub(super) fn by_path(proc_dir: &Path, path: &Path) -> io::Result<MappedFile> {
 /// `map_files` takes `CAP_SYS_ADMIN`. Without it, every other way to the file is tried, and checked against `id`.
 pub(super) fn behind(proc_dir: &Path, mapping: &Mapping, path: &Path, id: FileId) -> Option<MappedFile> {
     let link = format!("map_files/{:x}-{:x}", mapping.range.start.0, mapping.range.end.0);
-    let checked = |located: io::Result<File>| located.and_then(MappedFile::reopen).ok().filter(|file| identify(file) == Some(id));
+    let checked =
+        |located: io::Result<File>| located.and_then(MappedFile::reopen).ok().filter(|file| identify(file) == Some(id));
     let held_open = || {
         let same_name = |link: &Path| {
             let named = fs::read_link(link).unwrap_or_default();

@@ -278,3 +278,22 @@ results! {
         pub paused_ms: f64,
     }
 }
+
+impl Field {
+    /// This field with an integer for its value: a string, if JavaScript could not hold it exactly.
+    pub fn holding_integer(self, number: impl Into<i128>) -> Self {
+        let number = number.into();
+        let exact = number.unsigned_abs() <= 1 << 53;
+        Self { value: if exact { (number as i64).into() } else { number.to_string().into() }, ..self }
+    }
+
+    /// This field with a float for its value: a string, if it is not finite.
+    pub fn holding_float(self, number: f64) -> Self {
+        Self { value: if number.is_finite() { number.into() } else { number.to_string().into() }, ..self }
+    }
+
+    /// This field with a pointer, or null, for its value.
+    pub fn holding_pointer(self, target: Option<Address>) -> Self {
+        Self { value: target.map(|address| address.to_string()).into(), pointer: true, ..self }
+    }
+}

@@ -2,6 +2,8 @@
 
 mod launch;
 
+mod described;
+
 use std::path::Path;
 use std::sync::Arc;
 
@@ -30,6 +32,9 @@ const DETECTORS: &[Detector] = &[];
 
 /// The runtime in a target, if there is one that tospace knows or that `description` describes.
 pub fn detect(modules: &Arc<Modules>, description: Option<&Path>) -> Result<Option<Arc<dyn Runtime>>, Error> {
-    let _ = description;
+    let described = description.map_or_else(|| described::detect(modules), |path| described::open(modules, path).map(Some))?;
+    if described.is_some() {
+        return Ok(described);
+    }
     Ok(DETECTORS.iter().find_map(|detect| detect(modules).transpose()).transpose()?)
 }

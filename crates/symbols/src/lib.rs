@@ -3,6 +3,7 @@
 mod cfi;
 mod debug_file;
 mod describe;
+mod declarations;
 mod elf;
 mod module;
 mod modules;
@@ -10,6 +11,7 @@ mod portable;
 mod stack;
 mod symbol_table;
 mod unwind;
+mod types;
 
 pub use describe::demangle;
 pub use elf::Reader;
@@ -17,3 +19,5 @@ pub use module::{Module, Section, Symbol};
 pub use modules::Modules;
 pub use stack::{FrameRegisters, ManagedFrames, Stack, StackFrame, Step};
 pub use unwind::{Unwinder, unwind};
+pub use declarations::{Declaration, Declarations, ends_in};
+pub use types::{Form, Layout, Member, TypeRef};

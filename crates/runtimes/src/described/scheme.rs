@@ -1,0 +1,313 @@
+//! The collections of a described VM: its phase, where to stop, and the fate of an address.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use tospace_heap::{
+    Fate, Generation, Generations, HeapError, HeapScheme, HeapView, Identity, Interest, Moment, Observation, Step, Stop,
+};
+use tospace_symbols::Modules;
+use tospace_target::{Address, Thread, ThreadId};
+
+use super::areas::{Areas, Stage};
+use super::decoder::HOPS;
+use super::description::{Description, PERMANENT};
+use super::expression::Context;
+use super::lines::Lines;
+use super::names::TypeNames;
+use super::stacks::Stacks;
+use super::tally::Tally;
+use super::view::View;
+
+pub(super) struct Scheme {
+    description: Arc<Description>,
+    modules: Arc<Modules>,
+    names: Arc<TypeNames>,
+    /// Those of the last observation.
+    threads: Vec<Thread>,
+    stage: Stage,
+    areas: Option<Arc<Areas>>,
+    tally: Tally,
+    /// The thread of the last hit, as it stood then.
+    entered: Option<Thread>,
+    /// The counter at the last reclaim stop.
+    counter_at_verdict: Option<u64>,
+    /// What the engine has been told to condemn, for the collection under way.
+    condemned: Generations,
+    /// Where the start function of the collection under way returns to, once that is known.
+    exit: Option<Stop>,
+    /// Whether the last stops named included the reclaim stop.
+    armed: bool,
+}
+
+impl Scheme {
+    pub fn new(description: Arc<Description>, modules: Arc<Modules>) -> Self {
+        Self {
+            names: Arc::new(TypeNames::new(description.clone())),
+            description,
+            modules,
+            threads: Vec::new(),
+            stage: Stage::Starting,
+            areas: None,
+            tally: Tally::default(),
+            entered: None,
+            counter_at_verdict: None,
+            condemned: Generations::NONE,
+            exit: None,
+            armed: false,
+        }
+    }
+
+    fn stacks(&self) -> Stacks<'_> {
+        Stacks::new(&self.modules, &self.threads, self.entered)
+    }
+
+    /// The stage, and the VM's count of collections.
+    fn bearings(&self, hit: Option<Address>) -> Result<(Stage, u64), HeapError> {
+        let (description, collector, stacks) = (&*self.description, &self.description.collector, self.stacks());
+        let mut lines = Lines::new(&**self.modules.target());
+        let context = &mut Context::new(&mut lines).with_stacks(&stacks);
+        let is_hit = |functions: &[Range<Address>]| functions.iter().any(|function| Some(function.start) == hit);
+        let inside = |functions| stacks.calls(functions).next().is_some();
+        if self.stage == Stage::Starting && !is_hit(&description.startup_stops) && !self.has_heap(context) {
+            return Ok((Stage::Starting, 0));
+        }
+        let counter = collector.counter.number(context)?;
+        let was_open = matches!(self.stage, Stage::Opening | Stage::Analyzing);
+        let analyzing = |context: &mut Context<'_, '_>| match &collector.analyzing {
+            Some(analyzing) => analyzing.holds(context),
+            None => Ok(inside(&collector.start)),
+        };
+        let stage = if is_hit(&collector.reclaim) {
+            Stage::Verdict
+        } else if is_hit(&collector.start) && !(was_open && analyzing(context)?) {
+            Stage::Opening
+        } else if is_hit(&collector.end) || self.exit.is_some_and(|exit| Some(exit.address) == hit) {
+            Stage::Mutating
+        } else if collector.reclaiming.holds(context)? {
+            Stage::Reclaiming
+        } else if analyzing(context)? {
+            // The variables change some instructions after the reclaim stop.
+            let counted_nothing = !collector.counts_early && self.counter_at_verdict == Some(counter);
+            if counted_nothing || inside(&collector.reclaim) { Stage::Reclaiming } else { Stage::Analyzing }
+        } else if self.stage == Stage::Opening && inside(&collector.start) {
+            Stage::Opening
+        } else {
+            Stage::Mutating
+        };
+        Ok((stage, counter))
+    }
+
+    /// A VM that is starting may not have made the structures that lead to its spaces, so a fault means no.
+    fn has_heap(&self, context: &mut Context<'_, '_>) -> bool {
+        match &self.description.started_up {
+            Some(done) => done.holds(context).unwrap_or(false),
+            None => Areas::read(&self.description, context, Stage::Mutating)
+                .map_or(self.description.collector.counter.holds(context).unwrap_or(false), |it| !it.list.is_empty()),
+        }
+    }
+
+    /// The spaces as of the last observation, read when first needed.
+    fn areas(&mut self) -> Result<Arc<Areas>, HeapError> {
+        if let Some(areas) = &self.areas {
+            return Ok(areas.clone());
+        }
+        let (stacks, mut lines) = (self.stacks(), Lines::new(&**self.modules.target()));
+        let areas = Areas::read(&self.description, &mut Context::new(&mut lines).with_stacks(&stacks), self.stage)?;
+        Ok(self.areas.insert(Arc::new(areas)).clone())
+    }
+
+    /// The steps that bring the references up to `self.stage`.
+    fn steps(&mut self, missed: bool) -> Result<Vec<Step>, HeapError> {
+        let mut steps = Vec::new();
+        if missed {
+            steps.push(Step::Missed(movable(), "a collection passed its reclaim stop unobserved".into()));
+            self.condemned = Generations::NONE;
+        }
+        let due = match self.stage {
+            Stage::Opening => movable(),
+            // While the collector is changing its spaces nothing can be decided, and the reclaim stop will do it.
+            Stage::Analyzing => self.areas().map_or(movable(), |areas| areas.condemned()),
+            Stage::Verdict => self.areas()?.condemned(),
+            _ => Generations::NONE,
+        };
+        if self.condemned.union(due) != self.condemned {
+            self.condemned = self.condemned.union(due);
+            steps.push(Step::Condemn(due));
+        }
+        match self.stage {
+            Stage::Opening => {}
+            Stage::Analyzing => steps.extend(self.areas.is_some().then_some(Step::Decide)),
+            // In any stage but the verdict, the collector gave up before its reclaim stop, and every object stays.
+            _ => steps.extend((!std::mem::take(&mut self.condemned).is_empty()).then_some(Step::Reclaim)),
+        }
+        Ok(steps)
+    }
+
+    /// Follows forwarding words for as long as they lead into condemned spaces.
+    fn fate<'a>(&self, areas: &Areas, context: &mut Context<'a, '_>, address: Address, head: &'a [u8]) -> Fate {
+        let objects = &self.description.objects;
+        let (mut here, mut head) = (address, head);
+        for _ in 0..HOPS {
+            context.look_at(here, objects.header_before, head);
+            let next = match objects.forwarded.attempt(context) {
+                Some(0) => match objects.stays.attempt(context) {
+                    Some(0) => return Fate::Undecided,
+                    stays => stays.map(|_| here),
+                },
+                forwarded => forwarded.and_then(|_| objects.forwardee.attempt(context)).map(Address),
+            };
+            match next {
+                None => break,
+                Some(next) if next == address => return Fate::Stays,
+                Some(next) if next == here || !self.is_condemned(areas, next) => return Fate::Moved(next),
+                Some(next) => (here, head) = (next, &[]),
+            }
+        }
+        // Before the verdict, the collector may be half-way through writing the word.
+        if self.stage == Stage::Verdict { Fate::Unknowable } else { Fate::Undecided }
+    }
+
+    fn is_condemned(&self, areas: &Areas, object: Address) -> bool {
+        let area = areas.at(object - self.description.objects.header_before);
+        area.is_some_and(|area| area.condemned && area.opaque.is_none_or(|_| self.stage == Stage::Verdict))
+    }
+
+    /// Where a collection ends: at the `end` functions, or else where its start function returns.
+    fn ends(&mut self) -> Vec<Stop> {
+        let collector = &self.description.collector;
+        if self.exit.is_none() && collector.end.is_empty() {
+            let exit = |(thread, caller): (&Thread, _)| Some(Stop { address: Option::clone(&caller)?, thread: Some(thread.id) });
+            let found = self.stacks().calls(&collector.start).find_map(exit);
+            self.exit = found;
+        }
+        entries(&collector.end).chain(self.exit).collect()
+    }
+}
+
+fn movable() -> Generations {
+    Generations::ALL.iter().filter(|&generation| generation != PERMANENT).fold(Generations::NONE, Generations::with)
+}
+
+fn entries(functions: &[Range<Address>]) -> impl Iterator<Item = Stop> {
+    functions.iter().map(|function| Stop { address: function.start, thread: None })
+}
+
+impl HeapScheme for Scheme {
+    fn identity(&self) -> Identity {
+        self.description.identity.clone()
+    }
+
+    fn can_follow(&self) -> Result<(), HeapError> {
+        if self.description.collector.reclaim.is_empty() {
+            let why = "the description names no place to stop: give [collector] a `reclaim` function";
+            return Err(HeapError::Unsupported(why.into()));
+        }
+        Ok(())
+    }
+
+    fn stops(&mut self, interest: Interest) -> Result<Vec<Stop>, HeapError> {
+        let description = self.description.clone();
+        let collector = &description.collector;
+        let held = interest.held.iter().any(|generation| generation != PERMANENT);
+        let (start, reclaim) = (entries(&collector.start), entries(&collector.reclaim));
+        let stops: Vec<_> = match self.stage {
+            Stage::Starting if !description.startup_stops.is_empty() => entries(&description.startup_stops).collect(),
+            Stage::Starting if collector.start.is_empty() => reclaim.collect(),
+            Stage::Starting => start.collect(),
+            _ if !interest.phases => reclaim.filter(|_| held).collect(),
+            _ if collector.start.is_empty() => {
+                let why = "the description does not say where a collection begins: give [collector] a `start` function";
+                return Err(HeapError::Unsupported(why.into()));
+            }
+            // A thread that is already past the start stop would reach the reclaim stop unannounced.
+            Stage::Mutating if self.stacks().calls(&collector.start).next().is_some() => start.chain(reclaim).collect(),
+            Stage::Mutating => start.collect(),
+            Stage::Opening | Stage::Analyzing if collector.end.is_empty() => reclaim.chain(self.ends()).collect(),
+            Stage::Opening | Stage::Analyzing => reclaim.collect(),
+            // The reclaim stop stays, for a collector that goes straight on to a wider collection.
+            Stage::Verdict | Stage::Reclaiming => match self.ends() {
+                ends if ends.is_empty() => reclaim.chain(start).collect(),
+                ends => reclaim.chain(ends).collect(),
+            },
+        };
+        self.armed = !stops.is_empty();
+        Ok(stops)
+    }
+
+    fn observe(&mut self, moment: &Moment<'_>) -> Result<Observation, HeapError> {
+        self.threads = moment.hit.map_or(moment.threads, std::slice::from_ref).to_vec();
+        self.entered = moment.hit.copied().or(self.entered.filter(|thread| moment.threads.contains(thread)));
+        self.areas = None;
+        let (stage, counter) = self.bearings(moment.hit.map(|thread| thread.registers.pc()))?;
+        let before = std::mem::replace(&mut self.stage, stage);
+        if stage == Stage::Starting {
+            return Ok(Observation { phase: stage.phase(), ..Observation::default() });
+        }
+        let counts_early = self.description.collector.counts_early;
+        let missed = self.tally.advance(counter, counts_early, [before, stage], std::mem::take(&mut self.armed));
+        match stage {
+            Stage::Verdict => self.counter_at_verdict = Some(counter),
+            Stage::Mutating | Stage::Opening if before != stage => (self.exit, self.counter_at_verdict) = (None, None),
+            _ if missed => self.exit = None,
+            _ => {}
+        }
+        let passed = self.tally.passed();
+        Ok(Observation {
+            phase: stage.phase(),
+            started: passed.saturating_add(matches!(stage, Stage::Opening | Stage::Analyzing).into()),
+            completed: passed.saturating_sub(matches!(stage, Stage::Verdict | Stage::Reclaiming).into()),
+            steps: self.steps(missed)?,
+        })
+    }
+
+    fn fates(&mut self, addresses: &[Address]) -> Result<Vec<Fate>, HeapError> {
+        let areas = match self.stage {
+            Stage::Verdict => self.areas()?,
+            Stage::Analyzing if self.areas.is_some() => self.areas()?,
+            Stage::Opening | Stage::Analyzing => return Ok(vec![Fate::Undecided; addresses.len()]),
+            _ => return Ok(vec![Fate::Stays; addresses.len()]),
+        };
+        let (objects, memory) = (&self.description.objects, &**self.modules.target());
+        let condemned = addresses.iter().filter(|&&address| self.is_condemned(&areas, address));
+        let cells: Vec<_> = condemned.map(|&address| address - objects.header_before).collect();
+        let width = objects.forwarded.node.reach().max(objects.forwardee.node.reach()).max(1);
+        let mut heads = vec![0; cells.len() * width];
+        memory.gather(&cells, width, &mut heads)?;
+
+        let mut lines = Lines::new(memory);
+        let context = &mut Context::new(&mut lines);
+        let mut heads = cells.iter().zip(heads.chunks_exact(width)).peekable();
+        let fate = |&address: &Address| {
+            let cell = address - objects.header_before;
+            match heads.next_if(|&(&start, _)| start == cell) {
+                Some((_, head)) => self.fate(&areas, context, address, head),
+                // A collection may yet widen to take in this space.
+                None if self.stage != Stage::Verdict => Fate::Undecided,
+                None => areas.at(cell).map_or(Fate::Unknowable, |_| Fate::Stays),
+            }
+        };
+        Ok(addresses.iter().map(fate).collect())
+    }
+
+    fn generations(&mut self, addresses: &[Address]) -> Result<Vec<Generation>, HeapError> {
+        let (areas, before) = (self.areas()?, self.description.objects.header_before);
+        Ok(addresses.iter().map(|&it| areas.at(it - before).map_or(Generation(0), |area| area.generation)).collect())
+    }
+
+    fn restless(&mut self, threads: &[Thread]) -> Result<Vec<ThreadId>, HeapError> {
+        let stacks = Stacks::new(&self.modules, threads, None);
+        Ok(stacks.calls(&self.description.collector.busy).map(|(thread, _)| thread.id).collect())
+    }
+
+    fn view(&mut self, threads: &[Thread]) -> Result<Arc<dyn HeapView>, HeapError> {
+        if self.stage == Stage::Verdict {
+            // The verdict's spaces were read for the fates alone, with only one thread at hand.
+            (self.stage, self.areas) = (Stage::Reclaiming, None);
+        }
+        self.threads = threads.to_vec();
+        let (areas, busy) = (self.areas()?, !self.restless(threads)?.is_empty());
+        let (description, target) = (self.description.clone(), self.modules.target().clone());
+        Ok(Arc::new(View::new(description, target, self.names.clone(), areas, busy)?))
+    }
+}

@@ -1,0 +1,177 @@
+//! One still moment of a described heap.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use tospace_heap::{Decoder, Encoding, Extent, HeapError, HeapView, Object, Remembered, RootSet, Shape, Space, Types};
+use tospace_protocol::Field;
+use tospace_target::{Address, Memory, Target};
+
+use super::areas::Areas;
+use super::decoder::Cells;
+use super::description::{Description, Scalar};
+use super::expression::Context;
+use super::lines::Lines;
+use super::names::TypeNames;
+
+/// Decoders are given this much of each cell. They read the target for what lies further in.
+const HEAD_BYTES: usize = 64;
+
+pub(super) struct View {
+    pub description: Arc<Description>,
+    target: Arc<dyn Target>,
+    names: Arc<TypeNames>,
+    pub areas: Arc<Areas>,
+    /// Whether a thread is inside one of the collector's `busy` functions.
+    pub busy: bool,
+    pub pointers: Encoding,
+    spaces: Vec<Space>,
+    extents: Vec<Extent>,
+}
+
+impl View {
+    pub fn new(
+        description: Arc<Description>,
+        target: Arc<dyn Target>,
+        names: Arc<TypeNames>,
+        areas: Arc<Areas>,
+        busy: bool,
+    ) -> Result<Self, HeapError> {
+        let mut lines = Lines::new(&*target);
+        let context = &mut Context::new(&mut lines);
+        let (spaces, extents) = areas.survey(&description, context, busy)?;
+        let base = if spaces.is_empty() { 0 } else { description.pointers.base.number(context)? };
+        let pointers = Encoding { base, ..description.pointers.encoding };
+        Ok(Self { description, target, names, areas, busy, pointers, spaces, extents })
+    }
+
+    fn field(&self, lines: &mut Lines<'_>, object: &Object, place: Place) -> Result<Field, HeapError> {
+        let Place { name, offset, width, scalar } = place;
+        let bits = lines.uint(object.address + offset, width as usize)?;
+        let spare = 64 - 8 * width;
+        let signed = (bits << spare) as i64 >> spare;
+        let field = Field { name, offset: offset as i64, size: width, ..Field::default() };
+        let number = Field { type_name: scalar.name().map(Arc::from), ..field.clone() };
+        Ok(match scalar {
+            Scalar::Unsigned(_) => number.holding_integer(bits),
+            Scalar::Signed(_) => number.holding_integer(signed),
+            Scalar::Float(4) => number.holding_float(f32::from_bits(bits as u32).into()),
+            Scalar::Float(_) => number.holding_float(f64::from_bits(bits)),
+            Scalar::Slot { .. } => match self.description.pointers.integer {
+                Some(integer) if bits & integer.tag_mask == integer.tag => field.holding_integer(signed >> integer.shift),
+                _ if bits == 0 || bits & self.pointers.tag_mask == self.pointers.tag => {
+                    field.holding_pointer(self.pointers.decode(bits))
+                }
+                _ => Field { type_name: Some("immediate".into()), ..field.holding_integer(bits) },
+            },
+        })
+    }
+
+    /// Where a cell's forwarding word leads, if that is into the heap. `head` may be empty.
+    fn forwarding(&self, object: Address, head: &[u8]) -> Option<Address> {
+        let (objects, mut lines) = (&self.description.objects, Lines::new(self.memory()));
+        let context = &mut Context::new(&mut lines);
+        context.look_at(object, objects.header_before, head);
+        let to = objects.forwarding(context).filter(|_| head.is_empty() || context.reach <= head.len())?;
+        let cell = to - objects.header_before;
+        (self.areas.at(cell).is_some() && cell.0.is_multiple_of(objects.alignment)).then_some(to)
+    }
+}
+
+/// A field or an element.
+struct Place {
+    name: String,
+    offset: u64,
+    width: u64,
+    scalar: Scalar,
+}
+
+impl HeapView for View {
+    fn memory(&self) -> &dyn Memory {
+        &*self.target
+    }
+
+    fn shape(&self) -> Shape {
+        Shape {
+            alignment: self.description.objects.alignment,
+            header_before: self.description.objects.header_before,
+            head_bytes: HEAD_BYTES,
+            pointers: self.pointers,
+            foreign_pointers: self.description.pointers.foreign,
+        }
+    }
+
+    fn spaces(&self) -> &[Space] {
+        &self.spaces
+    }
+
+    fn extents(&self) -> Result<&[Extent], HeapError> {
+        Ok(&self.extents)
+    }
+
+    fn decoder(&self) -> Box<dyn Decoder + '_> {
+        Box::new(Cells::new(&self.description.objects, &self.names, self.memory()))
+    }
+
+    fn forwarding_word(&self, word: u64) -> Option<Address> {
+        self.forwarding(Address::NULL, &word.to_le_bytes())
+    }
+
+    fn stale_forwarding(&self, object: Address) -> Option<Address> {
+        self.forwarding(object, &[])
+    }
+
+    fn types(&self) -> Arc<dyn Types> {
+        self.names.clone()
+    }
+
+    fn fields(&self, object: &Object, indices: Range<u64>) -> Result<(Vec<Field>, u64), HeapError> {
+        let (objects, kind) = (&self.description.objects, self.names.kind(object.type_id));
+        let mut lines = Lines::new(self.memory());
+        let context = &mut Context::new(&mut lines);
+        objects.enter(context, object, &[]);
+        let span = kind.elements.as_ref().and_then(|elements| objects.span(context, object, elements));
+        let ((first, count), named) = (span.unwrap_or_default(), kind.fields.len() as u64);
+        let total = named + count;
+        let read = |index: u64| {
+            let place = match (index.checked_sub(named), &kind.elements) {
+                (Some(index), Some(elements)) => Place {
+                    name: format!("[{index}]"),
+                    offset: first + index * elements.width,
+                    width: elements.width,
+                    scalar: elements.scalar_at(context, index),
+                },
+                _ => {
+                    let field = &kind.fields[index as usize];
+                    Place { name: field.name.clone(), offset: field.offset, width: field.width, scalar: field.scalar }
+                }
+            };
+            self.field(context.lines, object, place)
+        };
+        Ok(((indices.start..indices.end.min(total)).map(read).collect::<Result<_, _>>()?, total))
+    }
+
+    fn text(&self, object: &Object, limit: usize) -> Result<Option<String>, HeapError> {
+        let Some(text) = &self.names.kind(object.type_id).text else { return Ok(None) };
+        let mut lines = Lines::new(self.memory());
+        let context = &mut Context::new(&mut lines);
+        self.description.objects.enter(context, object, &[]);
+        text.render(context, limit).map(Some)
+    }
+
+    fn roots(&self) -> Result<RootSet, HeapError> {
+        super::roots::list(self)
+    }
+
+    fn remembered(&self) -> Result<Option<Box<dyn Remembered + '_>>, HeapError> {
+        Ok(super::remembered::Record::read(self)?.map(|record| Box::new(record) as _))
+    }
+
+    fn descriptors(&self) -> BTreeMap<String, Address> {
+        let mut lines = Lines::new(self.memory());
+        let context = &mut Context::new(&mut lines);
+        let descriptors = self.description.descriptors.iter();
+        descriptors.filter_map(|(name, place)| Some((name.clone(), Address(place.attempt(context)?)))).collect()
+    }
+}

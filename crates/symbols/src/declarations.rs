@@ -1,0 +1,214 @@
+//! The global variables, enumerators and named types that a module's DWARF declares.
+
+use std::sync::Arc;
+
+use gimli::{AttributeValue, DebugInfoOffset, Reader as _, UnitRef, constants as dw};
+use rustc_hash::FxHashMap;
+use tospace_target::Address;
+
+use crate::types::TypeRef;
+use crate::{Module, Reader};
+
+pub(crate) type Entry = gimli::DebuggingInformationEntry<Reader>;
+
+/// What a name stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Declaration {
+    Variable { address: Address, of: TypeRef },
+    /// A variable that is thread-local, or that the compiler took apart.
+    Unplaced,
+    /// An enumerator, or a variable whose value the compiler knew.
+    Constant(u64),
+    Type(TypeRef),
+}
+
+/// An entry's place: the index of its unit, and its offset there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Die(usize, gimli::UnitOffset);
+
+struct Unit {
+    unit: gimli::Unit<Reader>,
+    /// Whether it is in the supplementary file, which `dwz` makes.
+    supplementary: bool,
+}
+
+/// A module's declarations by name. Making it reads every unit that declares a variable or a type.
+pub struct Declarations {
+    dwarf: Arc<gimli::Dwarf<Reader>>,
+    bias: u64,
+    /// In the order of `supplementary`, then of offset.
+    units: Vec<Unit>,
+    /// Paths that end in `::`, or are empty.
+    scopes: Vec<String>,
+    /// By the last part of the name: the index of the scope, and the entry.
+    names: FxHashMap<String, Vec<(usize, Die)>>,
+}
+
+const TYPE_TAGS: [gimli::DwTag; 6] = [
+    dw::DW_TAG_base_type,
+    dw::DW_TAG_typedef,
+    dw::DW_TAG_structure_type,
+    dw::DW_TAG_class_type,
+    dw::DW_TAG_union_type,
+    dw::DW_TAG_enumeration_type,
+];
+
+impl Declarations {
+    /// `None` if the module has no DWARF. A unit that is damaged declares what comes before the damage.
+    pub fn of(module: &Module) -> Option<Self> {
+        let dwarf = module.dwarf()?.clone();
+        let mut units = Vec::new();
+        for (file, supplementary) in [(Some(&*dwarf), false), (dwarf.sup(), true)] {
+            let Some(file) = file else { continue };
+            let headers = file.units().map_while(Result::ok).filter(|header| declares_data(file, header));
+            units.extend(headers.filter_map(|header| Some(Unit { unit: file.unit(header).ok()?, supplementary })));
+        }
+        let mut this = Self { dwarf, bias: module.bias(), units, scopes: Vec::new(), names: FxHashMap::default() };
+        let (mut scopes, mut names) = (vec![String::new()], FxHashMap::default());
+        for unit in 0..this.units.len() {
+            this.index(unit, &mut scopes, &mut names).ok();
+        }
+        (this.scopes, this.names) = (scopes, names);
+        Some(this)
+    }
+
+    fn index(
+        &self,
+        index: usize,
+        scopes: &mut Vec<String>,
+        names: &mut FxHashMap<String, Vec<(usize, Die)>>,
+    ) -> gimli::Result<()> {
+        let mut entries = self.units[index].unit.entries_raw(None)?;
+        // The depth and scope of each open entry whose children can be named.
+        let mut open = vec![(0, 0)];
+        while !entries.is_empty() {
+            let (depth, die) = (entries.next_depth(), Die(index, entries.next_offset()));
+            let Some(abbreviation) = entries.read_abbreviation()? else { continue };
+            entries.skip_attributes(abbreviation.attributes())?;
+            open.truncate(open.partition_point(|&(outer, _)| outer < depth).max(1));
+            let (outer, scope) = open[open.len() - 1];
+            let tag = abbreviation.tag();
+            let is_scope = tag == dw::DW_TAG_namespace;
+            let is_value = tag == dw::DW_TAG_variable || tag == dw::DW_TAG_enumerator;
+            if depth != outer + 1 || !(is_scope || is_value || TYPE_TAGS.contains(&tag)) {
+                continue;
+            }
+            let name = self.name(die);
+            if abbreviation.has_children() {
+                scopes.extend(name.as_ref().map(|name| format!("{}{name}::", scopes[scope])));
+                open.push((depth, if name.is_some() { scopes.len() - 1 } else { scope }));
+            }
+            if let Some(name) = name.filter(|_| !is_scope) {
+                names.entry(name).or_default().push((scope, die));
+            }
+        }
+        Ok(())
+    }
+
+    /// Each declaration whose path ends in `name`, such as `HEAP` or `heap::HEAP`, with its whole path.
+    pub fn find(&self, name: &str) -> Vec<(String, Declaration)> {
+        let last = name.rsplit("::").next().unwrap_or(name);
+        let entries = self.names.get(last).into_iter().flatten();
+        let paths = entries.map(|&(scope, die)| (format!("{}{last}", self.scopes[scope]), die));
+        paths.filter(|(path, _)| ends_in(path, name)).filter_map(|(path, die)| Some((path, self.read(die)?))).collect()
+    }
+
+    /// The last part of every name.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.names.keys().map(String::as_str)
+    }
+
+    /// `None` for an entry that only refers to a definition elsewhere.
+    fn read(&self, die: Die) -> Option<Declaration> {
+        let entry = self.entry(die)?;
+        if let Some(value) = entry.attr_value(dw::DW_AT_const_value) {
+            let number = value.udata_value().or_else(|| value.sdata_value().map(|signed| signed as u64));
+            return number.map(Declaration::Constant);
+        }
+        if entry.has_attr(dw::DW_AT_declaration) {
+            return None;
+        }
+        if entry.tag() != dw::DW_TAG_variable {
+            return Some(Declaration::Type(TypeRef::new(die)));
+        }
+        let Some(address) = self.address(die, &entry) else { return Some(Declaration::Unplaced) };
+        let of = TypeRef::new(self.inherited(die, dw::DW_AT_type).and_then(|(at, value)| self.follow(at, value))?);
+        // The linker leaves zero in the entry of a variable that it dropped.
+        (address != 0).then(|| Declaration::Variable { address: Address(address) + self.bias, of })
+    }
+
+    fn address(&self, die: Die, entry: &Entry) -> Option<u64> {
+        let unit = self.unit(die);
+        let mut operations = entry.attr_value(dw::DW_AT_location)?.exprloc_value()?.operations(unit.encoding());
+        let mut address = match operations.next().ok()?? {
+            gimli::Operation::Address { address } => address,
+            gimli::Operation::AddressIndex { index } => unit.address(index).ok()?,
+            _ => return None,
+        };
+        while let Some(operation) = operations.next().ok()? {
+            let gimli::Operation::PlusConstant { value } = operation else { return None };
+            address = address.wrapping_add(value);
+        }
+        Some(address)
+    }
+
+    fn unit(&self, die: Die) -> UnitRef<'_, Reader> {
+        let Unit { unit, supplementary } = &self.units[die.0];
+        unit.unit_ref(self.dwarf.sup().filter(|_| *supplementary).unwrap_or(&self.dwarf))
+    }
+
+    pub(crate) fn entry(&self, die: Die) -> Option<Entry> {
+        self.unit(die).entry(die.1).ok()
+    }
+
+    pub(crate) fn children(&self, die: Die) -> Vec<(Die, Entry)> {
+        let mut found = Vec::new();
+        let Ok(mut tree) = self.units[die.0].unit.entries_tree(Some(die.1)) else { return found };
+        let Ok(mut children) = tree.root().map(gimli::EntriesTreeNode::children) else { return found };
+        while let Ok(Some(child)) = children.next() {
+            found.push((Die(die.0, child.entry().offset()), child.entry().clone()));
+        }
+        found
+    }
+
+    /// An attribute of an entry or of the declaration that it completes, and the entry that has it.
+    pub(crate) fn inherited(&self, die: Die, name: gimli::DwAt) -> Option<(Die, AttributeValue<Reader>)> {
+        let entry = self.entry(die)?;
+        entry.attr_value(name).map(|value| (die, value)).or_else(|| {
+            let origin = [dw::DW_AT_specification, dw::DW_AT_abstract_origin].iter().find_map(|&it| entry.attr_value(it));
+            let origin = self.follow(die, origin?)?;
+            Some((origin, self.entry(origin)?.attr_value(name)?))
+        })
+    }
+
+    pub(crate) fn name(&self, die: Die) -> Option<String> {
+        let (at, value) = self.inherited(die, dw::DW_AT_name)?;
+        Some(self.unit(at).attr_string(value).ok()?.to_string_lossy().ok()?.into_owned())
+    }
+
+    /// The entry that a reference in `from` leads to.
+    pub(crate) fn follow(&self, from: Die, reference: AttributeValue<Reader>) -> Option<Die> {
+        let (supplementary, offset): (bool, DebugInfoOffset) = match reference {
+            AttributeValue::UnitRef(offset) => return Some(Die(from.0, offset)),
+            AttributeValue::DebugInfoRef(offset) => (self.units[from.0].supplementary, offset),
+            AttributeValue::DebugInfoRefSup(offset) => (true, offset),
+            _ => return None,
+        };
+        let starts_by = |it: &Unit| (it.supplementary, it.unit.header.offset().0) <= (supplementary, offset.0);
+        let index = self.units.partition_point(starts_by).checked_sub(1)?;
+        let unit = Some(&self.units[index]).filter(|unit| unit.supplementary == supplementary)?;
+        Some(Die(index, offset.to_unit_offset(&unit.unit.header)?))
+    }
+}
+
+/// Whether `name` is `path`, or its last parts.
+pub fn ends_in(path: &str, name: &str) -> bool {
+    path.strip_suffix(name).is_some_and(|before| before.is_empty() || before.ends_with("::"))
+}
+
+/// False for a unit with only functions and lines, as those of Rust's standard library are, which is most of the bytes.
+fn declares_data(file: &gimli::Dwarf<Reader>, header: &gimli::UnitHeader<Reader>) -> bool {
+    let Ok(abbreviations) = file.abbreviations(header) else { return false };
+    let mut tags = (1..).map_while(|code| abbreviations.get(code)).map(gimli::Abbreviation::tag);
+    abbreviations.get(1).is_none() || tags.any(|tag| tag == dw::DW_TAG_variable || TYPE_TAGS.contains(&tag))
+}

@@ -1,0 +1,159 @@
+//! The layout of the types that DWARF describes.
+
+use gimli::constants as dw;
+
+use crate::declarations::{Declaration, Declarations, Die, Entry};
+
+/// Types nest no deeper than this, unless the DWARF is damaged.
+const DEEPEST: usize = 32;
+
+/// A type, which [`Declarations::layout`] reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TypeRef {
+    die: Die,
+    /// For a row of an array of several dimensions: how many of them are already indexed.
+    indexed: usize,
+}
+
+impl TypeRef {
+    pub(crate) fn new(die: Die) -> Self {
+        Self { die, indexed: 0 }
+    }
+}
+
+/// A type, with typedefs and qualifiers taken off.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layout {
+    /// The typedefs that lead to it, outermost first, and then its own name.
+    pub names: Vec<String>,
+    pub size: u64,
+    pub form: Form,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// Also characters, booleans and enumerations.
+    Integer { signed: bool },
+    Float,
+    /// `None` for `void *`.
+    Pointer(Option<TypeRef>),
+    Array { element: TypeRef, length: Option<u64> },
+    /// A struct, class, union or Rust enum. The members of bases and of anonymous members are its own.
+    Record(Vec<Member>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Member {
+    pub name: String,
+    pub offset: u64,
+    pub of: TypeRef,
+    /// For a bit field: its lowest bit in the byte at `offset`, and its width.
+    pub bits: Option<(u64, u64)>,
+}
+
+impl Declarations {
+    /// `None` for `void`, a function, and a type that no unit defines.
+    pub fn layout(&self, of: TypeRef) -> Option<Layout> {
+        self.layout_within(of, DEEPEST)
+    }
+
+    fn layout_within(&self, of: TypeRef, depth: usize) -> Option<Layout> {
+        let (entry, depth) = (self.entry(of.die)?, depth.checked_sub(1)?);
+        let name = self.name(of.die);
+        let inner = self.type_of(of.die, &entry);
+        let size = number(&entry, dw::DW_AT_byte_size);
+        if entry.has_attr(dw::DW_AT_declaration) {
+            let mut found = self.find(name.as_deref()?).into_iter().filter_map(|(_, declaration)| match declaration {
+                Declaration::Type(defined) => Some(defined),
+                _ => None,
+            });
+            let defined = found.find(|it| self.entry(it.die).is_some_and(|it| it.tag() != dw::DW_TAG_typedef))?;
+            return self.layout_within(defined, depth);
+        }
+        let (size, form) = match entry.tag() {
+            dw::DW_TAG_base_type => match entry.attr_value(dw::DW_AT_encoding)? {
+                gimli::AttributeValue::Encoding(dw::DW_ATE_float) => (size?, Form::Float),
+                gimli::AttributeValue::Encoding(it) => {
+                    (size?, Form::Integer { signed: it == dw::DW_ATE_signed || it == dw::DW_ATE_signed_char })
+                }
+                _ => return None,
+            },
+            dw::DW_TAG_enumeration_type => {
+                let base = inner.and_then(|inner| self.layout_within(inner, depth));
+                (size?, base.map_or(Form::Integer { signed: false }, |base| base.form))
+            }
+            dw::DW_TAG_pointer_type | dw::DW_TAG_reference_type | dw::DW_TAG_rvalue_reference_type => {
+                (size.unwrap_or(8), Form::Pointer(inner))
+            }
+            dw::DW_TAG_array_type => self.array(of, inner?, depth)?,
+            dw::DW_TAG_structure_type | dw::DW_TAG_class_type | dw::DW_TAG_union_type => {
+                (size?, Form::Record(self.members(of.die, depth)))
+            }
+            dw::DW_TAG_typedef
+            | dw::DW_TAG_const_type
+            | dw::DW_TAG_volatile_type
+            | dw::DW_TAG_restrict_type
+            | dw::DW_TAG_atomic_type => {
+                let mut layout = self.layout_within(inner?, depth)?;
+                layout.names.splice(..0, name);
+                return Some(layout);
+            }
+            _ => return None,
+        };
+        Some(Layout { names: name.into_iter().collect(), size, form })
+    }
+
+    fn array(&self, of: TypeRef, innermost: TypeRef, depth: usize) -> Option<(u64, Form)> {
+        let dimensions = self.children(of.die);
+        let (_, range) = dimensions.get(of.indexed)?;
+        let length = number(range, dw::DW_AT_count).or_else(|| number(range, dw::DW_AT_upper_bound)?.checked_add(1));
+        let indexed = of.indexed + 1;
+        let element = if indexed < dimensions.len() { TypeRef { indexed, ..of } } else { innermost };
+        let size = self.layout_within(element, depth)?.size.checked_mul(length.unwrap_or(0))?;
+        Some((size, Form::Array { element, length }))
+    }
+
+    fn members(&self, record: Die, depth: usize) -> Vec<Member> {
+        let mut members = Vec::new();
+        for (die, entry) in self.children(record) {
+            match entry.tag() {
+                dw::DW_TAG_variant_part | dw::DW_TAG_variant if depth > 0 => {
+                    members.extend(self.members(die, depth - 1));
+                }
+                // A static member is a declaration.
+                dw::DW_TAG_member | dw::DW_TAG_inheritance if !entry.has_attr(dw::DW_AT_declaration) => {
+                    let Some(of) = self.type_of(die, &entry) else { continue };
+                    let Some((offset, bits)) = position(&entry) else { continue };
+                    if let Some(name) = self.name(die) {
+                        members.push(Member { name, offset, of, bits });
+                    } else if let Some(Form::Record(inner)) = self.layout_within(of, depth).map(|it| it.form) {
+                        let shift = |member: Member| Member { offset: member.offset.wrapping_add(offset), ..member };
+                        members.extend(inner.into_iter().map(shift));
+                    }
+                }
+                _ => {}
+            }
+        }
+        members
+    }
+
+    fn type_of(&self, die: Die, entry: &Entry) -> Option<TypeRef> {
+        self.follow(die, entry.attr_value(dw::DW_AT_type)?).map(TypeRef::new)
+    }
+}
+
+/// A member's offset and bits. `None` if its place is computed, as a virtual base's is.
+fn position(member: &Entry) -> Option<(u64, Option<(u64, u64)>)> {
+    let offset = member.attr_value(dw::DW_AT_data_member_location).map_or(Some(0), |it| it.udata_value())?;
+    let Some(width) = number(member, dw::DW_AT_bit_size) else { return Some((offset, None)) };
+    let lowest = number(member, dw::DW_AT_data_bit_offset).or_else(|| {
+        // The older form counts from the highest bit of the storage unit.
+        let end = offset.checked_add(number(member, dw::DW_AT_byte_size)?)?.checked_mul(8)?;
+        end.checked_sub(number(member, dw::DW_AT_bit_offset)?)?.checked_sub(width)
+    })?;
+    Some((lowest / 8, Some((lowest % 8, width))))
+}
+
+fn number(entry: &Entry, name: gimli::DwAt) -> Option<u64> {
+    entry.attr_value(name)?.udata_value()
+}

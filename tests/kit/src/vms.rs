@@ -14,12 +14,12 @@ pub struct Vm {
 }
 
 impl Vm {
-    fn build(name: &str, mut sources: Vec<PathBuf>, compile: impl FnOnce(&Path) -> Command) -> Self {
+    fn build(name: &str, mut sources: Vec<PathBuf>, flags: &[&str], compile: impl FnOnce(&Path) -> Command) -> Self {
         let file_name = format!("{name}.tospace.toml");
         let description = repo("test-vms").join(name).join(&file_name);
         sources.push(description.clone());
-        let folder = built(&sources, name, |out| {
-            output_of(&mut compile(&out.join(name)));
+        let folder = built(&sources, (name, flags), |out| {
+            output_of(compile(&out.join(name)).args(flags));
             fs::copy(&description, out.join(&file_name)).unwrap();
         });
         Self { executable: folder.join(name), description: folder.join(file_name) }
@@ -40,10 +40,25 @@ impl Vm {
 /// The interpreter with a Cheney collector, in Rust.
 pub fn semispace() -> Vm {
     let (main, args) = (repo("test-vms/semispace/src/main.rs"), repo("test-vms/semispace/rustc.args"));
-    Vm::build("semispace", files_beside(&main, "rs").chain([args.clone()]).collect(), |out| {
+    Vm::build("semispace", files_beside(&main, "rs").chain([args.clone()]).collect(), &[], |out| {
         let mut rustc = Command::new("rustc");
         rustc.arg(format!("@{}", args.display())).arg(&main).arg("-o").arg(out);
         rustc
+    })
+}
+
+/// The interpreter with a nursery and an old space, in C.
+pub fn generational() -> Vm {
+    generational_with(&[])
+}
+
+/// The same, compiled with further flags.
+pub fn generational_with(flags: &[&str]) -> Vm {
+    let header = repo("test-vms/generational/vm.h");
+    Vm::build("generational", files_beside(&header, "c").chain([header.clone()]).collect(), flags, |out| {
+        let mut cc = Command::new("cc");
+        cc.args(["-g", "-O2", "-Wall", "-Wextra", "-Werror", "-o"]).arg(out).args(files_beside(&header, "c"));
+        cc
     })
 }
 

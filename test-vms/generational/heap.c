@@ -72,7 +72,7 @@ size_t cell_size(const struct header *header) {
 value *slots_of(void *object, size_t *count) {
     enum type type = header_of(object)->type;
     *count = type == VECTOR ? header_of(object)->length : type == PAIR || type == NODE ? 2 : 0;
-    return type == NODE ? &((struct node *)object)->next : object;
+    return object;
 }
 
 WHOLE static void *allocate(volatile struct space *space, struct header header) {

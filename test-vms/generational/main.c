@@ -160,7 +160,7 @@ static bool selector(size_t *index) {
         const char *mark;
         enum type type;
         size_t index;
-    } FIELDS[] = {{".head", PAIR, 0}, {".tail", PAIR, 1}, {".next", NODE, 1}, {".data", NODE, 2}};
+    } FIELDS[] = {{".head", PAIR, 0}, {".tail", PAIR, 1}, {".next", NODE, 0}, {".data", NODE, 1}};
     for (size_t field = 0; field < sizeof FIELDS / sizeof *FIELDS; field++) {
         if (!eat(FIELDS[field].mark)) continue;
         object_in(top(), FIELDS[field].type);

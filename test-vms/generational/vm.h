@@ -25,8 +25,8 @@ struct pair {
 };
 
 struct node {
-    int32_t id;
     value next, data;
+    int32_t id;
 };
 
 struct space {

@@ -40,7 +40,7 @@ impl<'a> Cells<'a> {
             lines: Lines::new(memory),
             header_bytes,
             header_mask: u64::MAX >> (64 - 8 * header_bytes),
-            memo: [None; _],
+            memo: [None; 1 << MEMO_BITS],
         }
     }
 

@@ -9,8 +9,9 @@ use crate::object::{Kind, Object};
 /// What `--debug` leaves in freed space.
 const POISON: u64 = 0xdead_beef_dead_beef;
 
+/// `interlude` runs once the roots are copied.
 #[inline(never)]
-pub fn collect() {
+pub fn collect(interlude: Option<fn()>) {
     HEAP.mutators.iter().for_each(|mutator| mutator.buffer.retire());
     let index = HEAP.active.get();
     let (from, to) = (&HEAP.spaces[index as usize], &HEAP.spaces[1 - index as usize]);
@@ -24,6 +25,9 @@ pub fn collect() {
         forward(&CACHE, from, to);
     }
     HEAP.immortal.objects().for_each(|object| scan(object, from, to));
+    if let Some(interlude) = interlude {
+        interlude();
+    }
     let mut grey = Object(to.start.get());
     while grey.0 < to.top.get() {
         scan(grey, from, to);

@@ -49,8 +49,9 @@ impl Interpreter {
             ("address", [of]) => return Ok(Some(format!("{:#x}", object(mutator, of)?.0))),
             ("addresses", [of]) => return Ok(Some(addresses(object(mutator, of)?))),
             ("count", []) => return Ok(Some(mutator.alone(census))),
-            ("gc", []) => mutator.alone(collect),
-            ("gc", [times]) => (0..count(mutator, times)?).for_each(|_| mutator.alone(collect)),
+            ("gc", []) => mutator.alone(|| collect(None)),
+            ("gc", [times]) => (0..count(mutator, times)?).for_each(|_| mutator.alone(|| collect(None))),
+            ("slow_gc", []) => mutator.alone(|| collect(Some(wait_for_reader))),
             ("garbage", [objects]) => {
                 for _ in 0..count(mutator, objects)? {
                     mutator.float(0.0);
@@ -78,6 +79,11 @@ impl Interpreter {
         }
         Ok(None)
     }
+}
+
+fn wait_for_reader() {
+    println!("the roots are copied; press Enter to go on");
+    crate::read_line();
 }
 
 fn evaluate(mutator: &mut Mutator, expression: &Expression) -> Outcome {

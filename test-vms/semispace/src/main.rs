@@ -54,7 +54,11 @@ fn serve(programs: &[String]) {
         println!("{}", interpreter.run(program));
     }
     println!("ready");
-    for line in std::io::stdin().lines().map_while(Result::ok) {
+    while let Some(line) = read_line() {
         println!("{}", interpreter.run(&line));
     }
+}
+
+fn read_line() -> Option<String> {
+    std::io::stdin().lines().next()?.ok()
 }

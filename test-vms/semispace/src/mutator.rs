@@ -160,7 +160,7 @@ impl Mutator {
             let seen = HEAP.collections.get();
             self.alone(|| {
                 if HEAP.collections.get() == seen {
-                    collect();
+                    collect(None);
                     assert!(HEAP.active().room() >= size, "out of memory: raise --heap");
                 }
             });

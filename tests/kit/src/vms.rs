@@ -62,6 +62,16 @@ pub fn generational_with(flags: &[&str]) -> Vm {
     })
 }
 
+/// A Scheme program on CHICKEN, whose collector is not ours. Its orders are at the top of `shop.scm`.
+pub fn chicken() -> Vm {
+    let source = repo("test-vms/chicken/shop.scm");
+    Vm::build("chicken", vec![source.clone()], &[], |out| {
+        let mut csc = Command::new("csc");
+        csc.args(["-static", "-O2", "-o"]).arg(out).arg(&source).current_dir(out.parent().unwrap());
+        csc
+    })
+}
+
 impl Subject {
     /// Has a VM run statements that print nothing.
     #[track_caller]

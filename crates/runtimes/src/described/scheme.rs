@@ -78,7 +78,11 @@ impl Scheme {
             Some(analyzing) => analyzing.holds(context),
             None => Ok(inside(&collector.start)),
         };
-        let stage = if is_hit(&collector.reclaim) {
+        let at_reclaim = |context: &mut Context<'_, '_>, is_at: &dyn Fn(&Range<Address>) -> bool| {
+            let mut stops = collector.reclaim.iter().zip(&collector.reclaim_when).filter(|(function, _)| is_at(function));
+            stops.try_fold(false, |any, (_, when)| Ok::<_, HeapError>(any || when.as_ref().map_or(Ok(true), |when| when.holds(context))?))
+        };
+        let stage = if at_reclaim(context, &|function| Some(function.start) == hit)? {
             Stage::Verdict
         } else if is_hit(&collector.start) && !(was_open && analyzing(context)?) {
             Stage::Opening
@@ -89,7 +93,7 @@ impl Scheme {
         } else if analyzing(context)? {
             // The variables change some instructions after the reclaim stop.
             let counted_nothing = !collector.counts_early && self.counter_at_verdict == Some(counter);
-            if counted_nothing || inside(&collector.reclaim) { Stage::Reclaiming } else { Stage::Analyzing }
+            if counted_nothing || at_reclaim(context, &|function| stacks.inside(function))? { Stage::Reclaiming } else { Stage::Analyzing }
         } else if self.stage == Stage::Opening && inside(&collector.start) {
             Stage::Opening
         } else {

@@ -48,6 +48,8 @@ pub(super) struct Description {
 pub(super) struct Collector {
     pub start: Functions,
     pub reclaim: Functions,
+    /// For each of `reclaim`: whether a call of it is the reclaim stop.
+    pub reclaim_when: Vec<Option<Formula>>,
     pub end: Functions,
     pub busy: Functions,
     pub analyzing: Option<Formula>,
@@ -173,7 +175,10 @@ fn definition(item: Item<'_>) -> Outcome<(String, Macro)> {
 }
 
 fn stops(section: Section<'_>, key: &str, compiler: &Compiler<'_>) -> Outcome<Functions> {
-    let functions = section.list(key, |item| item.function(compiler))?;
+    let functions = section.list(key, |item| match item.table() {
+        Ok(stop) if key == "reclaim" => stop.allow("at when")?.need("at")?.function(compiler),
+        _ => item.function(compiler),
+    })?;
     if functions.len() > MOST_STOPS {
         return Err(section.need(key)?.mistake(format!("the processor has room for {MOST_STOPS} stops only")));
     }
@@ -194,6 +199,10 @@ impl Collector {
         Ok(Self {
             start: stops(section, "start", compiler)?,
             reclaim: stops(section, "reclaim", compiler)?,
+            reclaim_when: section.list("reclaim", |item| match item.table() {
+                Ok(stop) => stop.formula("when", compiler, STATE),
+                Err(_) => Ok(None),
+            })?,
             end: stops(section, "end", compiler)?,
             busy: section.list("busy", |item| item.function(compiler))?,
             analyzing: section.formula("analyzing", compiler, STATE)?,

@@ -152,7 +152,7 @@ impl Declarations {
         Some(address)
     }
 
-    fn unit(&self, die: Die) -> UnitRef<'_, Reader> {
+    pub(crate) fn unit(&self, die: Die) -> UnitRef<'_, Reader> {
         let Unit { unit, supplementary } = &self.units[die.0];
         unit.unit_ref(self.dwarf.sup().filter(|_| *supplementary).unwrap_or(&self.dwarf))
     }

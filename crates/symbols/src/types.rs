@@ -123,7 +123,7 @@ impl Declarations {
                 // A static member is a declaration.
                 dw::DW_TAG_member | dw::DW_TAG_inheritance if !entry.has_attr(dw::DW_AT_declaration) => {
                     let Some(of) = self.type_of(die, &entry) else { continue };
-                    let Some((offset, bits)) = position(&entry) else { continue };
+                    let Some((offset, bits)) = position(&entry, self.unit(die).encoding()) else { continue };
                     if let Some(name) = self.name(die) {
                         members.push(Member { name, offset, of, bits });
                     } else if let Some(Form::Record(inner)) = self.layout_within(of, depth).map(|it| it.form) {
@@ -143,8 +143,15 @@ impl Declarations {
 }
 
 /// A member's offset and bits. `None` if its place is computed, as a virtual base's is.
-fn position(member: &Entry) -> Option<(u64, Option<(u64, u64)>)> {
-    let offset = member.attr_value(dw::DW_AT_data_member_location).map_or(Some(0), |it| it.udata_value())?;
+fn position(member: &Entry, encoding: gimli::Encoding) -> Option<(u64, Option<(u64, u64)>)> {
+    let offset = match member.attr_value(dw::DW_AT_data_member_location) {
+        None => 0,
+        Some(gimli::AttributeValue::Exprloc(location)) => match location.operations(encoding).next().ok()?? {
+            gimli::Operation::PlusConstant { value } => value,
+            _ => return None,
+        },
+        Some(constant) => constant.udata_value()?,
+    };
     let Some(width) = number(member, dw::DW_AT_bit_size) else { return Some((offset, None)) };
     let lowest = number(member, dw::DW_AT_data_bit_offset).or_else(|| {
         // The older form counts from the highest bit of the storage unit.

@@ -67,7 +67,8 @@ pub fn chicken() -> Vm {
     let source = repo("test-vms/chicken/shop.scm");
     Vm::build("chicken", vec![source.clone()], &[], |out| {
         let mut csc = Command::new("csc");
-        csc.args(["-static", "-O2", "-o"]).arg(out).arg(&source).current_dir(out.parent().unwrap());
+        // It passes the output's path to a shell unquoted.
+        csc.args(["-static", "-O2", "-o", "chicken"]).arg(&source).current_dir(out.parent().unwrap());
         csc
     })
 }

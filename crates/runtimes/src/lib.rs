@@ -32,7 +32,8 @@ const DETECTORS: &[Detector] = &[];
 
 /// The runtime in a target, if there is one that tospace knows or that `description` describes.
 pub fn detect(modules: &Arc<Modules>, description: Option<&Path>) -> Result<Option<Arc<dyn Runtime>>, Error> {
-    let described = description.map_or_else(|| described::detect(modules), |path| described::open(modules, path).map(Some))?;
+    let described =
+        description.map_or_else(|| described::detect(modules), |path| described::open(modules, path).map(Some))?;
     if described.is_some() {
         return Ok(described);
     }

@@ -14,7 +14,10 @@ pub(crate) type Entry = gimli::DebuggingInformationEntry<Reader>;
 /// What a name stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Declaration {
-    Variable { address: Address, of: TypeRef },
+    Variable {
+        address: Address,
+        of: TypeRef,
+    },
     /// A variable that is thread-local, or that the compiler took apart.
     Unplaced,
     /// An enumerator, or a variable whose value the compiler knew.
@@ -175,7 +178,8 @@ impl Declarations {
     pub(crate) fn inherited(&self, die: Die, name: gimli::DwAt) -> Option<(Die, AttributeValue<Reader>)> {
         let entry = self.entry(die)?;
         entry.attr_value(name).map(|value| (die, value)).or_else(|| {
-            let origin = [dw::DW_AT_specification, dw::DW_AT_abstract_origin].iter().find_map(|&it| entry.attr_value(it));
+            let origin =
+                [dw::DW_AT_specification, dw::DW_AT_abstract_origin].iter().find_map(|&it| entry.attr_value(it));
             let origin = self.follow(die, origin?)?;
             Some((origin, self.entry(origin)?.attr_value(name)?))
         })

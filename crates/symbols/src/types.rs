@@ -33,11 +33,16 @@ pub struct Layout {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Form {
     /// Also characters, booleans and enumerations.
-    Integer { signed: bool },
+    Integer {
+        signed: bool,
+    },
     Float,
     /// `None` for `void *`.
     Pointer(Option<TypeRef>),
-    Array { element: TypeRef, length: Option<u64> },
+    Array {
+        element: TypeRef,
+        length: Option<u64>,
+    },
     /// A struct, class, union or Rust enum. The members of bases and of anonymous members are its own.
     Record(Vec<Member>),
 }

@@ -107,7 +107,9 @@ impl Areas {
         list.sort_by_key(|area| area.range.start);
         // While a new space takes an old one's place, two sets of variables name it. The first in the file counts.
         list.dedup_by_key(|area| area.range.clone());
-        if let Some((one, other)) = list.iter().zip(list.iter().skip(1)).find(|(one, other)| one.range.end > other.range.start) {
+        if let Some((one, other)) =
+            list.iter().zip(list.iter().skip(1)).find(|(one, other)| one.range.end > other.range.start)
+        {
             let what = format!("the spaces {} and {} overlap", one.name, other.name);
             return Err(match stage {
                 Stage::Starting | Stage::Mutating | Stage::Verdict => {

@@ -124,7 +124,12 @@ impl Objects {
     }
 
     /// The offset and number of an entered object's elements. They never reach past its cell.
-    pub(super) fn span(&self, context: &mut Context<'_, '_>, object: &Object, elements: &Elements) -> Option<(u64, u64)> {
+    pub(super) fn span(
+        &self,
+        context: &mut Context<'_, '_>,
+        object: &Object,
+        elements: &Elements,
+    ) -> Option<(u64, u64)> {
         let offset = elements.offset.attempt(context)?;
         let room = object.size.checked_sub(self.header_before)?.checked_sub(offset)? / elements.width;
         Some((offset, elements.count.as_ref().map_or(Some(room), |count| count.attempt(context))?.min(room)))

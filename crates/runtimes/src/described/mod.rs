@@ -40,7 +40,9 @@ pub(crate) enum DescriptionError {
 impl From<DescriptionError> for Error {
     fn from(error: DescriptionError) -> Self {
         let kind = match error {
-            DescriptionError::Unreadable { ref source, .. } if source.kind() != io::ErrorKind::InvalidData => ErrorKind::Io,
+            DescriptionError::Unreadable { ref source, .. } if source.kind() != io::ErrorKind::InvalidData => {
+                ErrorKind::Io
+            }
             _ => ErrorKind::BadDescription,
         };
         Self::new(kind, error)
@@ -75,7 +77,11 @@ pub(crate) fn detect(modules: &Arc<Modules>) -> Result<Option<Arc<dyn Runtime>>,
     read(modules, &path, Ok(&*file)).map(Some)
 }
 
-fn read(modules: &Arc<Modules>, path: &Path, file: io::Result<impl Read>) -> Result<Arc<dyn Runtime>, DescriptionError> {
+fn read(
+    modules: &Arc<Modules>,
+    path: &Path,
+    file: io::Result<impl Read>,
+) -> Result<Arc<dyn Runtime>, DescriptionError> {
     let text = file.and_then(|file| io::read_to_string(file.take(MOST_BYTES + 1)));
     let text = text.map_err(|source| DescriptionError::Unreadable { path: path.into(), source })?;
     if text.len() as u64 > MOST_BYTES {

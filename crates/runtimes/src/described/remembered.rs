@@ -25,7 +25,8 @@ impl<'a> Record<'a> {
         if rules.is_empty() || view.busy || !matches!(view.areas.stage, Stage::Mutating | Stage::Opening) {
             return Ok(None);
         }
-        let (mut slots, mut objects, mut lines) = (FxHashSet::default(), FxHashSet::default(), Lines::new(view.memory()));
+        let (mut slots, mut objects, mut lines) =
+            (FxHashSet::default(), FxHashSet::default(), Lines::new(view.memory()));
         for rule in rules {
             let (repeat, entry, set) = match rule {
                 RememberedRule::Slots(repeat, entry) => (repeat, entry, &mut slots),

@@ -17,7 +17,8 @@ const NAME_BYTES: usize = 200;
 
 pub(super) fn list(view: &View) -> Result<RootSet, HeapError> {
     let description = &view.description;
-    let mut set = RootSet { roots: Vec::new(), complete: !description.roots.is_empty() && !description.collector.unlisted_roots };
+    let mut set =
+        RootSet { roots: Vec::new(), complete: !description.roots.is_empty() && !description.collector.unlisted_roots };
     let (mut lines, mut budget) = (Lines::new(view.memory()), MOST);
     for rule in description.roots.iter().filter(|_| !view.spaces().is_empty()) {
         rule.repeat.each(&mut Context::new(&mut lines), MOST, |context| {

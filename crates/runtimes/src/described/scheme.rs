@@ -79,8 +79,11 @@ impl Scheme {
             None => Ok(inside(&collector.start)),
         };
         let at_reclaim = |context: &mut Context<'_, '_>, is_at: &dyn Fn(&Range<Address>) -> bool| {
-            let mut stops = collector.reclaim.iter().zip(&collector.reclaim_when).filter(|(function, _)| is_at(function));
-            stops.try_fold(false, |any, (_, when)| Ok::<_, HeapError>(any || when.as_ref().map_or(Ok(true), |when| when.holds(context))?))
+            let mut stops =
+                collector.reclaim.iter().zip(&collector.reclaim_when).filter(|(function, _)| is_at(function));
+            stops.try_fold(false, |any, (_, when)| {
+                Ok::<_, HeapError>(any || when.as_ref().map_or(Ok(true), |when| when.holds(context))?)
+            })
         };
         let stage = if at_reclaim(context, &|function| Some(function.start) == hit)? {
             Stage::Verdict
@@ -93,7 +96,11 @@ impl Scheme {
         } else if analyzing(context)? {
             // The variables change some instructions after the reclaim stop.
             let counted_nothing = !collector.counts_early && self.counter_at_verdict == Some(counter);
-            if counted_nothing || at_reclaim(context, &|function| stacks.inside(function))? { Stage::Reclaiming } else { Stage::Analyzing }
+            if counted_nothing || at_reclaim(context, &|function| stacks.inside(function))? {
+                Stage::Reclaiming
+            } else {
+                Stage::Analyzing
+            }
         } else if self.stage == Stage::Opening && inside(&collector.start) {
             Stage::Opening
         } else {
@@ -181,7 +188,9 @@ impl Scheme {
     fn ends(&mut self) -> Vec<Stop> {
         let collector = &self.description.collector;
         if self.exit.is_none() && collector.end.is_empty() {
-            let exit = |(thread, caller): (&Thread, _)| Some(Stop { address: Option::clone(&caller)?, thread: Some(thread.id) });
+            let exit = |(thread, caller): (&Thread, _)| {
+                Some(Stop { address: Option::clone(&caller)?, thread: Some(thread.id) })
+            };
             let found = self.stacks().calls(&collector.start).find_map(exit);
             self.exit = found;
         }

@@ -59,7 +59,9 @@ impl View {
             Scalar::Float(4) => number.holding_float(f32::from_bits(bits as u32).into()),
             Scalar::Float(_) => number.holding_float(f64::from_bits(bits)),
             Scalar::Slot { .. } => match self.description.pointers.integer {
-                Some(integer) if bits & integer.tag_mask == integer.tag => field.holding_integer(signed >> integer.shift),
+                Some(integer) if bits & integer.tag_mask == integer.tag => {
+                    field.holding_integer(signed >> integer.shift)
+                }
                 _ if bits == 0 || bits & self.pointers.tag_mask == self.pointers.tag => {
                     field.holding_pointer(self.pointers.decode(bits))
                 }

@@ -167,7 +167,8 @@ fn definition(item: Item<'_>) -> Outcome<(String, Macro)> {
     let (name, parameters) = match item.key.split_once('(') {
         None => (item.key, Vec::new()),
         Some((name, rest)) => {
-            let list = rest.trim_end().strip_suffix(')').ok_or_else(|| item.mistake("expected `)` at the key's end"))?;
+            let list =
+                rest.trim_end().strip_suffix(')').ok_or_else(|| item.mistake("expected `)` at the key's end"))?;
             (name, list.split(',').map(|parameter| parameter.trim().to_owned()).collect())
         }
     };

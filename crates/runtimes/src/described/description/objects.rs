@@ -38,7 +38,13 @@ impl Pointers {
             if tag & !tag_mask != 0 {
                 return Err(section.need("tag")?.mistake("it has bits that `tag_mask` lacks"));
             }
-            Ok(Encoding { width, tag_mask, tag, shift: section.constant_or("shift", compiler, 0, SHIFT)? as u8, base: 0 })
+            Ok(Encoding {
+                width,
+                tag_mask,
+                tag,
+                shift: section.constant_or("shift", compiler, 0, SHIFT)? as u8,
+                base: 0,
+            })
         };
         let type_name = |item: Item<'_>| {
             let name = item.text()?;
@@ -214,7 +220,8 @@ impl Kind {
         section.allow("name id key size filler struct fields elements text")?;
         let name = section.need("name")?.template(compiler, TYPED)?;
         let mut parts = Parts { compiler, pointers, fields: Vec::new(), tail: None };
-        let struct_size = section.optional("struct", |item| parts.add_struct(item.text()?).map_err(|it| item.mistake(it)))?;
+        let struct_size =
+            section.optional("struct", |item| parts.add_struct(item.text()?).map_err(|it| item.mistake(it)))?;
         let Parts { mut fields, tail, .. } = parts;
         for item in section.get("fields").into_iter().flat_map(Item::each) {
             let field = item.table()?.allow("name offset kind")?;
@@ -302,7 +309,8 @@ impl Parts<'_> {
                 }
                 (_, Form::Record(members)) => {
                     for member in members.iter().filter(|member| member.bits.is_none()) {
-                        let name = if name.is_empty() { member.name.clone() } else { format!("{name}.{}", member.name) };
+                        let name =
+                            if name.is_empty() { member.name.clone() } else { format!("{name}.{}", member.name) };
                         pending.push((name, offset.saturating_add(member.offset), self.compiler.bare(member.of)?));
                     }
                 }
@@ -313,7 +321,8 @@ impl Parts<'_> {
                         self.tail = self.scalar(&element).map(|scalar| (offset, scalar));
                     }
                     let place = |index: u64| offset.saturating_add(index.saturating_mul(element.size));
-                    pending.extend((0..length).map(|index| (format!("{name}[{index}]"), place(index), element.clone())));
+                    pending
+                        .extend((0..length).map(|index| (format!("{name}[{index}]"), place(index), element.clone())));
                 }
                 _ => {}
             }

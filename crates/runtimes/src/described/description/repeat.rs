@@ -57,7 +57,9 @@ impl Repeat {
         match &self.kind {
             Kind::Once => turn(context, 0),
             Kind::Count(count) => match count.number(context)? {
-                turns if turns > most => Err(count.damaged(Address::NULL, &format!("counts {turns}, more than {most}"))),
+                turns if turns > most => {
+                    Err(count.damaged(Address::NULL, &format!("counts {turns}, more than {most}")))
+                }
                 turns => (0..turns).try_for_each(|index| turn(context, index)),
             },
             Kind::List(first, next) => {

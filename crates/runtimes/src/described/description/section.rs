@@ -86,7 +86,9 @@ impl<'a> Item<'a> {
 
     pub fn function(self, compiler: &Compiler<'_>) -> Outcome<Range<Address>> {
         let address = self.formula(compiler, &[])?.node.constant().map(Address);
-        address.and_then(|address| compiler.program.function_at(address)).ok_or_else(|| self.mistake("expected a function"))
+        address
+            .and_then(|address| compiler.program.function_at(address))
+            .ok_or_else(|| self.mistake("expected a function"))
     }
 
     /// The items of an array, or else this one alone.
@@ -122,8 +124,11 @@ impl<'a> Section<'a> {
 
     /// Refuses any key that is not among the words of `keys`.
     pub fn allow(self, keys: &str) -> Outcome<Self> {
-        let Some(stray) = self.items().find(|item| !keys.split(' ').any(|key| key == item.key)) else { return Ok(self) };
-        let advice = suggest(stray.key, keys.split(' ')).unwrap_or_else(|| format!("it has {}", keys.replace(' ', ", ")));
+        let Some(stray) = self.items().find(|item| !keys.split(' ').any(|key| key == item.key)) else {
+            return Ok(self);
+        };
+        let advice =
+            suggest(stray.key, keys.split(' ')).unwrap_or_else(|| format!("it has {}", keys.replace(' ', ", ")));
         Err(stray.mistake(format!("`{}` has no such key: {advice}", self.title)))
     }
 
@@ -177,7 +182,9 @@ impl<'a> Section<'a> {
         (fits, rule): (fn(u64) -> bool, &str),
     ) -> Outcome<u64> {
         let Some(item) = self.get(key) else { return Ok(default) };
-        Some(item.constant(compiler)?).filter(|&it| fits(it)).ok_or_else(|| item.mistake(format!("this must be {rule}")))
+        Some(item.constant(compiler)?)
+            .filter(|&it| fits(it))
+            .ok_or_else(|| item.mistake(format!("this must be {rule}")))
     }
 }
 

@@ -124,7 +124,8 @@ impl<'a> Parser<'a> {
         }
         loop {
             let next = self.lexer.mark();
-            let mut operators = (loosest..LEVELS.len()).flat_map(|level| LEVELS[level].iter().map(move |it| (level, it)));
+            let mut operators =
+                (loosest..LEVELS.len()).flat_map(|level| LEVELS[level].iter().map(move |it| (level, it)));
             let Some((level, &(mark, operator))) = operators.find(|(_, (mark, _))| Some(*mark) == next) else {
                 return Ok(value);
             };

@@ -145,7 +145,8 @@ impl Compiler<'_> {
                 _ => break,
             };
             // Rust names the fields of a tuple `__0`, `__1` and so on.
-            if let Some(member) = members.iter().find(|it| it.name == name || it.name.strip_prefix("__") == Some(name)) {
+            if let Some(member) = members.iter().find(|it| it.name == name || it.name.strip_prefix("__") == Some(name))
+            {
                 return Ok(Value::Place(place.member(member)));
             }
             let wrapped = self.wrapped(&layout);

@@ -52,6 +52,7 @@ public final class Shop {
 
     private static final FileOutputStream OUT = new FileOutputStream(FileDescriptor.out);
     private static final List<Thread> CHURNERS = new ArrayList<>();
+    private static final List<byte[]> BALLAST = new ArrayList<>();
     private static final Object[] ONE = new Object[1];
     private static GarbageCollectorMXBean[] collectors;
     private static volatile boolean churning;
@@ -141,6 +142,16 @@ public final class Shop {
                 parcels = null;
                 for (int i = 0; i < n; i++) {
                     addParcel();
+                }
+            }
+            // Adds live arrays, and collects, until N kilobytes of the heap are in use.
+            case "ballast" -> {
+                Runtime runtime = Runtime.getRuntime();
+                for (System.gc(); runtime.totalMemory() - runtime.freeMemory() < n * 1024L; System.gc()) {
+                    long lack = n * 1024L - (runtime.totalMemory() - runtime.freeMemory());
+                    for (long added = 0; added < Math.min(lack, 2 << 20); added += 16384) {
+                        BALLAST.add(new byte[16384]);
+                    }
                 }
             }
             // Fills the heap with live objects until it runs out, and forgets them.

@@ -29,6 +29,9 @@ pub trait HeapScheme {
     /// While the phase is `starting`, these are the places at which the heap has just come to exist.
     fn stops(&mut self, interest: Interest) -> Result<Vec<Stop>, HeapError>;
 
+    /// Nothing that [`stops`](HeapScheme::stops) named is armed any longer.
+    fn disarmed(&mut self) {}
+
     /// Reads where the collector is, and names the steps that have fallen due since the last observation.
     fn observe(&mut self, moment: &Moment<'_>) -> Result<Observation, HeapError>;
 

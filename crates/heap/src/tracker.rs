@@ -99,11 +99,17 @@ impl Tracker {
     pub fn traps(&mut self, phases: bool) -> Result<Vec<Trap>, HeapError> {
         let interest = Interest { held: self.references.held(), phases };
         if interest == Interest::default() {
+            self.disarmed();
             return Ok(Vec::new());
         }
         self.scheme.can_follow()?;
         let stops = self.scheme.stops(interest)?.into_iter();
         Ok(stops.map(|stop| Trap { address: stop.address, thread: stop.thread, kind: TrapKind::Execute }).collect())
+    }
+
+    /// The traps could not be armed.
+    pub fn disarmed(&mut self) {
+        self.scheme.disarmed();
     }
 
     /// The heap as of the last observation. `threads` are all of them.

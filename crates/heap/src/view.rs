@@ -286,7 +286,7 @@ pub trait Remembered: Sync {
 }
 
 /// The item of a sorted, disjoint list whose range holds `address`.
-pub(crate) fn holding<T>(items: &[T], address: Address, range: impl Fn(&T) -> &Range<Address>) -> Option<&T> {
+pub fn holding<T>(items: &[T], address: Address, range: impl Fn(&T) -> &Range<Address>) -> Option<&T> {
     items.get(items.partition_point(|item| range(item).end <= address)).filter(|item| range(item).start <= address)
 }
 

@@ -1,5 +1,6 @@
 //! What tospace knows of HotSpot, OCaml and described VMs.
 
+mod hotspot;
 mod launch;
 
 mod described;
@@ -28,7 +29,7 @@ pub trait Runtime: Send + Sync {
 type Detector = fn(&Arc<Modules>) -> Result<Option<Arc<dyn Runtime>>, HeapError>;
 
 /// The runtimes that are recognised with no description.
-const DETECTORS: &[Detector] = &[];
+const DETECTORS: &[Detector] = &[hotspot::detect];
 
 /// The runtime in a target, if there is one that tospace knows or that `description` describes.
 pub fn detect(modules: &Arc<Modules>, description: Option<&Path>) -> Result<Option<Arc<dyn Runtime>>, Error> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use tospace_heap::{Change, Cycle, HandleKey, Spelling};
+use tospace_heap::{Change, Cycle, HandleKey, Spelling, Tracker};
 use tospace_protocol::{Collected, Error, Exited, Move, Phase, StopReason, Stopped};
 use tospace_target::{Event, Thread, ThreadId, Trap, TrapKind};
 
@@ -91,6 +91,7 @@ impl Attached {
         if self.tracker.as_ref().is_ok_and(|tracker| tracker.references.in_collection()) {
             self.lose_all(clients, &why.message);
         }
+        self.tracker.iter_mut().for_each(Tracker::disarmed);
         self.armed.clear();
         if let Some(tracer) = &mut self.tracer {
             let _ = tracer.set_traps(&[]);

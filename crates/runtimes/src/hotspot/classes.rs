@@ -1,0 +1,264 @@
+//! Classes: their names, the form of their instances, and the small numbers that stand for them.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::RwLock;
+use rustc_hash::FxHashMap;
+use tospace_heap::{Object, Slots, TypeId, Types};
+use tospace_protocol::Address;
+
+use super::fields::{Basic, Declared, java_name};
+use super::layout::{Layout, WORD};
+use super::vm::{Vm, bytes_up_to, pointer_in, uint_in};
+use super::{Result, damaged};
+
+/// Bounds walks along the JVM's lists.
+const MOST_CLASSES: usize = 1 << 23;
+/// What the JVM pads its heap with, since JDK 19.
+const FILLERS: [&str; 3] =
+    ["jdk.internal.vm.FillerObject", "jdk.internal.vm.FillerElement[]", "jdk.internal.vm.FillerArray"];
+
+/// How the size and the references of an instance are found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Form {
+    Plain,
+    Array(Basic),
+    /// A `java.lang.Class`, which holds its class's static fields after its own.
+    Mirror,
+    /// Frames of a virtual thread, after the fields.
+    StackChunk,
+}
+
+#[derive(Debug)]
+pub struct Class {
+    pub id: TypeId,
+    /// The JVM's `Klass`.
+    pub klass: Address,
+    /// As in Java source.
+    pub name: Arc<str>,
+    pub form: Form,
+    /// The bytes of an instance's fields or an array's header, from the start of the object.
+    pub size: u64,
+    pub is_filler: bool,
+    pub superclass: Address,
+    slots: OnceLock<Vec<Slots>>,
+    fields: OnceLock<Vec<Declared>>,
+}
+
+/// An unloaded class leaves its address to others, so the address alone does not name a class.
+type Fingerprint = (Address, Arc<str>, u64, Address);
+
+#[derive(Default)]
+struct Known {
+    by_id: Vec<Arc<Class>>,
+    by_fingerprint: FxHashMap<Fingerprint, TypeId>,
+}
+
+/// Offsets in a `Klass` that every class needs.
+struct Offsets {
+    size: usize,
+    layout: u64,
+    name: u64,
+    superclass: u64,
+    self_check: u64,
+    secondary_cache: u64,
+    loader: u64,
+    symbol_length: u64,
+    symbol_body: u64,
+}
+
+/// Every class that has been met in one JVM.
+pub struct Classes {
+    pub vm: Arc<Vm>,
+    pub layout: Layout,
+    offsets: Offsets,
+    known: RwLock<Known>,
+}
+
+impl Classes {
+    pub fn new(vm: &Arc<Vm>) -> Result<Self> {
+        let offsets = Offsets {
+            size: vm.size_of("Klass")?.min(4096) as usize,
+            layout: vm.offset("Klass::_layout_helper")?,
+            name: vm.offset("Klass::_name")?,
+            superclass: vm.offset("Klass::_super")?,
+            self_check: vm.offset("Klass::_super_check_offset")?,
+            secondary_cache: vm.offset("Klass::_secondary_super_cache")?,
+            loader: vm.offset("Klass::_class_loader_data")?,
+            symbol_length: vm.offset("Symbol::_length")?,
+            symbol_body: vm.offset("Symbol::_body")?,
+        };
+        Ok(Self { vm: vm.clone(), layout: Layout::read(vm)?, offsets, known: RwLock::default() })
+    }
+
+    pub fn by_id(&self, id: TypeId) -> Arc<Class> {
+        self.known.read().by_id[id.0 as usize].clone()
+    }
+
+    /// The class that is at an address now. It costs two reads, and the address may be any number.
+    pub fn read(&self, klass: Address) -> Result<Arc<Class>> {
+        let (at, no_class) = (&self.offsets, || damaged(klass, "there is no class here"));
+        if klass.is_null() || !klass.0.is_multiple_of(WORD) {
+            return Err(no_class());
+        }
+        let bytes = self.vm.memory().bytes(klass, at.size)?;
+        // A class lists itself among its supertypes, unless it is an interface or very deep.
+        let self_check = uint_in(&bytes, at.self_check, 4);
+        if self_check != at.secondary_cache && pointer_in(&bytes, self_check) != klass {
+            return Err(no_class());
+        }
+        let name: Arc<str> = java_name(&self.symbol(pointer_in(&bytes, at.name))?).into();
+        let helper = uint_in(&bytes, at.layout, 4);
+        let (form, size) = match (helper as i32, &*name) {
+            (..0, _) => (Form::Array(Basic::of_tag((helper >> 8) as u8).ok_or_else(no_class)?), helper >> 16 & 0xff),
+            (_, "java.lang.Class") => (Form::Mirror, helper & !7),
+            (_, "jdk.internal.vm.StackChunk") => (Form::StackChunk, helper & !7),
+            _ => (Form::Plain, helper & !7),
+        };
+        let mut known = self.known.write();
+        let Known { by_id, by_fingerprint } = &mut *known;
+        let fingerprint = (klass, name.clone(), helper, pointer_in(&bytes, at.loader));
+        let id = by_fingerprint.entry(fingerprint).or_insert_with(|| {
+            let (id, superclass) = (TypeId(by_id.len() as u32), pointer_in(&bytes, at.superclass));
+            let (is_filler, slots, fields) = (FILLERS.contains(&&*name), OnceLock::new(), OnceLock::new());
+            by_id.push(Arc::new(Class { id, klass, name, form, size, is_filler, superclass, slots, fields }));
+            id
+        });
+        Ok(by_id[id.0 as usize].clone())
+    }
+
+    /// The text of one of the JVM's `Symbol`s.
+    pub fn symbol(&self, symbol: Address) -> Result<String> {
+        let (memory, body) = (self.vm.memory(), self.offsets.symbol_body as usize);
+        let mut bytes = bytes_up_to(memory, symbol, 128);
+        let end = body + uint_in(&bytes, self.offsets.symbol_length, 2) as usize;
+        if end > bytes.len() {
+            bytes = memory.bytes(symbol, end)?;
+        }
+        let text = simd_cesu8::mutf8::decode(&bytes[body..end]).ok().filter(|text| !text.is_empty());
+        Ok(text.ok_or_else(|| damaged(symbol, "there is no name here"))?.into_owned())
+    }
+
+    /// Every class that is loaded, array classes too.
+    pub fn loaded(&self) -> Result<Vec<Address>> {
+        let mut klasses = Vec::new();
+        for loader in self.list(self.vm.static_pointer("ClassLoaderDataGraph::_head")?, "ClassLoaderData::_next")? {
+            klasses.extend(self.list(self.vm.pointer(loader, "ClassLoaderData::_klasses")?, "Klass::_next_link")?);
+        }
+        Ok(klasses)
+    }
+
+    /// The nodes of a linked list.
+    pub fn list(&self, mut node: Address, link: &str) -> Result<Vec<Address>> {
+        let mut nodes = Vec::new();
+        while !node.is_null() {
+            // A cycle comes back to the node that is half as far along.
+            if nodes.len() == MOST_CLASSES || nodes.get(nodes.len() / 2) == Some(&node) {
+                return Err(damaged(node, format!("the list along {link} has no end")));
+            }
+            nodes.push(node);
+            node = self.vm.pointer(node, link)?;
+        }
+        Ok(nodes)
+    }
+
+    /// The `java.lang.Class` of a class, if it has one yet.
+    pub fn mirror(&self, klass: Address) -> Result<Option<Address>> {
+        let handle = self.vm.pointer(klass, "Klass::_java_mirror")?;
+        let mirror = if handle.is_null() { handle } else { self.vm.memory().pointer(handle)? };
+        Ok(Some(mirror).filter(|mirror| !mirror.is_null()))
+    }
+
+    /// The class that a `java.lang.Class` stands for; none for a primitive type.
+    pub fn mirrored(&self, mirror: Address) -> Result<Option<Arc<Class>>> {
+        let klass = self.vm.memory().pointer(mirror + self.layout.mirrored_klass)?;
+        (!klass.is_null()).then(|| self.read(klass)).transpose()
+    }
+
+    /// The fields of an instance, those of superclasses first.
+    pub fn fields<'a>(&self, class: &'a Class) -> Result<&'a [Declared]> {
+        if class.fields.get().is_none() && !matches!(class.form, Form::Array(_)) {
+            let mut fields = Vec::new();
+            for klass in self.list(class.klass, "Klass::_super")?.into_iter().rev() {
+                fields.extend(self.declared(klass, |field| !field.is_static)?);
+            }
+            // This may be asked long after the pause in which the class was met.
+            if self.read(class.klass)?.id != class.id {
+                return Err(damaged(class.klass, format!("{} has been unloaded", class.name)));
+            }
+            class.fields.get_or_init(|| fields);
+        }
+        Ok(class.fields.get().map_or(&[], Vec::as_slice))
+    }
+
+    /// The offset of an instance field. A subclass cannot hide it.
+    pub fn field_offset(&self, class: &Class, name: &str) -> Result<u64> {
+        let field = self.fields(class)?.iter().find(|field| &*field.name == name);
+        field.map(|field| field.offset).ok_or_else(|| damaged(class.klass, format!("{} has no {name}", class.name)))
+    }
+
+    /// The references among an instance's fields.
+    pub fn slots<'a>(&self, class: &'a Class) -> Result<&'a [Slots]> {
+        if class.slots.get().is_none() && !matches!(class.form, Form::Array(_)) {
+            let slots = self.read_slots(class)?;
+            class.slots.get_or_init(|| slots);
+        }
+        Ok(class.slots.get().map_or(&[], Vec::as_slice))
+    }
+
+    fn read_slots(&self, class: &Class) -> Result<Vec<Slots>> {
+        let (vm, width) = (&self.vm, u64::from(self.layout.pointers.width));
+        let bytes = vm.memory().bytes(class.klass, vm.size_of("InstanceKlass")?.min(4096) as usize)?;
+        let int = |field| vm.offset(field).map(|offset| uint_in(&bytes, offset, 4));
+        // The maps follow the class's tables of methods.
+        let maps =
+            class.klass + bytes.len() as u64 + WORD * (int("Klass::_vtable_len")? + int("InstanceKlass::_itable_len")?);
+        let maps = vm.memory().words(maps, int("InstanceKlass::_nonstatic_oop_map_size")?.min(1 << 16) as usize)?;
+        let mut slots: Vec<_> =
+            maps.iter().map(|map| Slots { offset: map & 0xffff_ffff, count: map >> 32, weak: false }).collect();
+        if uint_in(&bytes, vm.offset("InstanceKlass::_reference_type")?, 1) != 0 {
+            for field in ["referent", "discovered"] {
+                slots.push(Slots { offset: self.field_offset(class, field)?, count: 1, weak: true });
+            }
+            slots.sort_by_key(|slots| slots.offset);
+        }
+        if slots.iter().any(|slots| slots.offset + slots.count * width > class.size) {
+            return Err(damaged(class.klass, format!("a reference of {} lies past its end", class.name)));
+        }
+        Ok(slots)
+    }
+
+    /// The static fields that a `java.lang.Class` holds; none if that object is no longer at the address.
+    pub fn statics(&self, mirror: Address) -> Result<Vec<Declared>> {
+        match self.mirrored(mirror)? {
+            Some(class) if !matches!(class.form, Form::Array(_)) && self.mirror(class.klass)? == Some(mirror) => {
+                self.declared(class.klass, |field| field.is_static)
+            }
+            _ => Ok(Vec::new()),
+        }
+    }
+}
+
+impl Types for Classes {
+    fn name(&self, type_id: TypeId) -> Arc<str> {
+        self.by_id(type_id).name.clone()
+    }
+
+    fn field_at(&self, object: &Object, offset: u64) -> Option<String> {
+        let class = self.by_id(object.type_id);
+        let covering = |fields: &[Declared]| {
+            let covers = |field: &&Declared| offset.wrapping_sub(field.offset) < field.basic.size(&self.layout);
+            fields.iter().find(covers).map(|field| field.name.to_string())
+        };
+        match class.form {
+            Form::Array(element) => Some(format!("[{}]", offset.checked_sub(class.size)? / element.size(&self.layout))),
+            Form::Mirror if offset >= class.size => covering(&self.statics(object.address).ok()?),
+            Form::StackChunk if offset >= class.size => Some(format!("stack[{}]", (offset - class.size) / WORD)),
+            _ => covering(self.fields(&class).ok()?),
+        }
+    }
+
+    fn names(&self) -> Option<Vec<Arc<str>>> {
+        Some(self.loaded().ok()?.into_iter().filter_map(|klass| Some(self.read(klass).ok()?.name.clone())).collect())
+    }
+}

@@ -1,0 +1,188 @@
+//! What Serial, Parallel and G1 each say about their heaps.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use tospace_heap::{Generation, HeapError};
+use tospace_protocol::Address;
+
+use super::Result;
+use super::bitmap::Bitmap;
+use super::classes::Classes;
+use super::g1::G1;
+use super::generational::Generational;
+use super::vm::{Vm, pointer_in, uint_in};
+
+pub const YOUNG: Generation = Generation(0);
+pub const OLD: Generation = Generation(1);
+/// G1's objects of half a region or more, which any young collection may free, and none moves.
+pub const HUMONGOUS: Generation = Generation(2);
+
+/// Each collector's flag and name, and its family if tospace can read its heap.
+const COLLECTORS: [(&str, &str, Option<Family>); 7] = [
+    ("UseG1GC", "G1", Some(Family::G1)),
+    ("UseSerialGC", "Serial", Some(Family::Serial)),
+    ("UseParallelGC", "Parallel", Some(Family::Parallel)),
+    ("UseZGC", "ZGC", None),
+    ("UseShenandoahGC", "Shenandoah", None),
+    ("UseEpsilonGC", "Epsilon", None),
+    ("UseConcMarkSweepGC", "CMS", None),
+];
+
+pub fn name(vm: &Vm) -> &'static str {
+    COLLECTORS.iter().find(|(flag, ..)| vm.flag(flag)).map_or("unknown", |&(_, name, _)| name)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    Serial,
+    Parallel,
+    G1,
+}
+
+impl Family {
+    pub fn of(vm: &Vm) -> Result<Self> {
+        COLLECTORS.iter().find(|(flag, ..)| vm.flag(flag)).and_then(|&(.., family)| family).ok_or_else(|| {
+            let name = name(vm);
+            HeapError::Unsupported(format!(
+                "tospace cannot read the heap of the {name} collector: run the JVM with G1, Parallel or Serial \
+                 (the native commands work as it is)"
+            ))
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Usage {
+    Eden,
+    Survivor,
+    /// The survivor space that the next young collection copies to. It holds objects after one that failed.
+    Spare,
+    Old,
+    /// Shared objects that no collection marks or frees.
+    Immortal,
+    Humongous,
+    /// A later region of a humongous object.
+    Continued,
+    Free,
+}
+
+/// A space, or a region of G1.
+#[derive(Clone, Debug)]
+pub struct Area {
+    pub name: &'static str,
+    pub usage: Usage,
+    pub range: Range<Address>,
+    pub top: Address,
+    /// Below this, only [`Collector::last_marks`] tells objects from garbage, whose classes may be gone.
+    pub parsable: Address,
+}
+
+impl Area {
+    pub fn used(&self) -> Range<Address> {
+        self.range.start..self.top
+    }
+
+    pub fn generation(&self) -> Generation {
+        match self.usage {
+            Usage::Eden | Usage::Survivor | Usage::Spare | Usage::Free => YOUNG,
+            Usage::Old | Usage::Immortal => OLD,
+            Usage::Humongous | Usage::Continued => HUMONGOUS,
+        }
+    }
+}
+
+/// Collections started, by kind.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    pub young: u64,
+    pub full: u64,
+    /// G1's remark and cleanup pauses, if the JVM counts them apart. If not, one of the two counts as young.
+    pub sweeps: Option<u64>,
+    /// Flips when Serial counts a young collection that it then declines to run, and for as long as one is running.
+    pub declined: bool,
+}
+
+/// The areas that a young collection evacuates.
+#[derive(Clone, Debug, Default)]
+pub struct CollectionSet {
+    /// In address order.
+    pub ranges: Vec<Range<Address>>,
+    pub has_old: bool,
+}
+
+impl CollectionSet {
+    pub fn contains(&self, address: Address) -> bool {
+        tospace_heap::holding(&self.ranges, address, |range| range).is_some()
+    }
+}
+
+pub trait Collector: Send + Sync {
+    /// In address order.
+    fn areas(&self) -> Result<Vec<Area>>;
+
+    /// At least the areas that hold these sorted addresses.
+    fn areas_at(&self, _addresses: &[Address]) -> Result<Vec<Area>> {
+        self.areas()
+    }
+
+    /// Given the JVM's own totals, which mean something else under each collector.
+    fn counts(&self, totals: Counts) -> Result<Counts>;
+
+    /// Valid while a young collection copies.
+    fn collection_set(&self) -> Result<CollectionSet>;
+
+    /// The bitmap that a full collection marks in; none if it marks in headers.
+    fn full_marks(&self) -> Result<Option<Bitmap>>;
+
+    /// The bitmap of the last concurrent marking that was finished.
+    fn last_marks(&self) -> Result<Option<Bitmap>> {
+        Ok(None)
+    }
+
+    /// The start of an object at or before an address in the used part of an old area.
+    fn object_before(&self, _area: &Area, _address: Address) -> Option<Address> {
+        None
+    }
+
+    fn descriptors(&self) -> BTreeMap<String, Address>;
+}
+
+/// A JVM's heap, and all that lasts from one pause to the next.
+pub struct Heap {
+    pub vm: Arc<Vm>,
+    pub classes: Arc<Classes>,
+    pub family: Family,
+    pub collector: Box<dyn Collector>,
+    /// The JVM's `CollectedHeap`.
+    pub address: Address,
+    pub reserved: Range<Address>,
+}
+
+impl Heap {
+    pub fn open(vm: &Arc<Vm>) -> Result<Self> {
+        let (family, classes) = (Family::of(vm)?, Arc::new(Classes::new(vm)?));
+        let address = vm.static_pointer("Universe::_collectedHeap")?;
+        let region = vm.memory().bytes(address + vm.offset("CollectedHeap::_reserved")?, 16)?;
+        let start = pointer_in(&region, vm.offset("MemRegion::_start")?);
+        let reserved = start..start + uint_in(&region, vm.offset("MemRegion::_word_size")?, 8).wrapping_mul(8);
+        let collector: Box<dyn Collector> = match family {
+            Family::G1 => Box::new(G1::open(vm, address, reserved.clone())?),
+            _ => Box::new(Generational::open(vm, family, address, classes.layout.alignment)?),
+        };
+        Ok(Self { vm: vm.clone(), classes, family, collector, address, reserved })
+    }
+
+    /// Whether the world is stopped for a collection.
+    pub fn is_collecting(&self) -> Result<bool> {
+        Ok(self.vm.memory().u8(self.address + self.vm.offset("CollectedHeap::_is_stw_gc_active")?)? != 0)
+    }
+
+    pub fn counts(&self) -> Result<Counts> {
+        // The count of full collections is not exported, and follows the count of all.
+        let both = self.vm.memory().u64(self.address + self.vm.offset("CollectedHeap::_total_collections")?)?;
+        let (all, full) = (both & 0xffff_ffff, both >> 32);
+        self.collector.counts(Counts { young: all.saturating_sub(full), full, ..Counts::default() })
+    }
+}

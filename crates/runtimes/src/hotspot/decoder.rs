@@ -1,0 +1,326 @@
+//! Parsing cells.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use tospace_heap::{BadCell, Cell, CellKind, Decoder, Object, Slots, TypeId};
+use tospace_protocol::Address;
+
+use super::Result;
+use super::bitmap::{Bitmap, Bits};
+use super::classes::{Class, Form};
+use super::fields::Basic;
+use super::layout::{HEAD_BYTES, Layout, MARKED, WORD, forwarding_pointer};
+use super::view::{Progress, Sight, View};
+use super::vm::uint_in;
+
+const LINES: usize = 1 << 13;
+/// No two classes are closer than this power of two, so those that were loaded together do not share a line.
+const CLASS_SPACING: u32 = 8;
+/// Bytes of the heap whose marks are read at once.
+const MARKS_REACH: u64 = 1 << 20;
+const FILLER: u32 = u32::MAX;
+/// The flag of a stack chunk whose references a collection has listed in a bitmap.
+const HAS_BITMAP: u64 = 1 << 4;
+
+/// All that the usual cell needs of its class. Its size is `size` plus `element` for each element, rounded up.
+#[derive(Clone, Copy, Default)]
+struct Line {
+    key: u64,
+    type_id: u32,
+    size: u16,
+    element: u16,
+}
+
+/// A class, and its `java.lang.Class` once that has been asked for.
+type ClassAndMirror = (Arc<Class>, Option<Option<Address>>);
+
+/// One worker's memory of classes. It lasts as long as a view: between pauses a class can be unloaded, and another
+/// loaded at its address.
+pub struct Cache {
+    lines: Box<[Line; LINES]>,
+    by_key: FxHashMap<u64, Option<Arc<Class>>>,
+    by_id: Vec<Option<ClassAndMirror>>,
+}
+
+impl Default for Cache {
+    fn default() -> Self {
+        let mut lines = vec![Line::default(); LINES].into_boxed_slice();
+        // The key zero belongs in this line, and must not be found there.
+        lines[0].key = u64::MAX;
+        let lines = lines.try_into().unwrap_or_else(|_| unreachable!("the length is that of the type"));
+        Self { lines, by_key: FxHashMap::default(), by_id: Vec::new() }
+    }
+}
+
+pub struct CellDecoder<'a> {
+    view: &'a View,
+    layout: Layout,
+    line_shift: u32,
+    /// Goes back to the view with the decoder.
+    cache: Option<Cache>,
+    /// The start and length of a range in which every cell has a header that can be trusted.
+    trusted: (Address, u64),
+    /// Outside that range, the marks that were read last.
+    marks: Bits,
+}
+
+impl Drop for CellDecoder<'_> {
+    fn drop(&mut self) {
+        self.view.caches.lock().extend(self.cache.take());
+    }
+}
+
+impl<'a> CellDecoder<'a> {
+    pub fn new(view: &'a View) -> Self {
+        let (layout, cache) = (view.heap.classes.layout, view.caches.lock().pop());
+        let line_shift = CLASS_SPACING.saturating_sub(layout.klass_shift);
+        Self { view, layout, line_shift, cache, trusted: (Address::NULL, 0), marks: Bits::default() }
+    }
+
+    #[inline]
+    fn cache(&mut self) -> &mut Cache {
+        self.cache.get_or_insert_default()
+    }
+
+    #[inline]
+    fn line_index(&self, key: u64) -> usize {
+        (key >> self.line_shift) as usize % LINES
+    }
+
+    fn line(&mut self, key: u64) -> &mut Line {
+        let index = self.line_index(key);
+        &mut self.cache().lines[index]
+    }
+
+    #[inline]
+    fn by_line(&self, line: Line, head: &[u8]) -> Cell {
+        let size = self.layout.align(u64::from(line.size) + u64::from(line.element) * self.layout.length(head));
+        let kind = if line.type_id == FILLER { CellKind::Filler } else { CellKind::Object(TypeId(line.type_id)) };
+        Cell { size, kind }
+    }
+
+    fn class(&mut self, key: u64) -> Option<Arc<Class>> {
+        let view = self.view;
+        self.cache().by_key.entry(key).or_insert_with(|| view.class_at(view.heap.classes.layout.klass(key))).clone()
+    }
+
+    #[inline]
+    fn class_by_id(&mut self, id: TypeId) -> &mut ClassAndMirror {
+        let (view, by_id) = (self.view, &mut self.cache().by_id);
+        if by_id.len() <= id.0 as usize {
+            by_id.resize(id.0 as usize + 1, None);
+        }
+        by_id[id.0 as usize].get_or_insert_with(|| (view.heap.classes.by_id(id), None))
+    }
+
+    fn head_at(&self, address: Address) -> [u8; HEAD_BYTES] {
+        let mut head = [0; HEAD_BYTES];
+        // What is not there stays zero, which is no header.
+        let _ = self.view.heap.vm.memory().read(address, &mut head);
+        head
+    }
+
+    /// The cell at an address that is said to start one.
+    pub fn cell_at(&mut self, address: Address) -> Result<Cell, BadCell> {
+        self.cell(address, &self.head_at(address))
+    }
+
+    /// A cell by its class alone.
+    fn by_class(&mut self, head: &[u8]) -> Result<Cell, BadCell> {
+        let key = self.layout.key(head);
+        if let line = *self.line(key)
+            && line.key == key
+        {
+            return Ok(self.by_line(line, head));
+        }
+        let class = self.class(key).ok_or(BadCell::Header)?;
+        let size = match class.form {
+            Form::Plain | Form::Array(_) => class.size,
+            Form::Mirror => uint_in(head, self.layout.mirror_size, 4) * WORD,
+            Form::StackChunk => {
+                let stack = self.chunk_stack(&class, head).map_err(|_| BadCell::Header)?;
+                class.size + stack + (stack / u64::from(self.layout.pointers.width)).div_ceil(64) * WORD
+            }
+        };
+        let element = if let Form::Array(element) = class.form { element.size(&self.layout) as u16 } else { 0 };
+        match (class.form, u16::try_from(size)) {
+            _ if size < class.size => Err(BadCell::Size),
+            (Form::Plain | Form::Array(_), Ok(size)) => {
+                let line = Line { key, type_id: if class.is_filler { FILLER } else { class.id.0 }, size, element };
+                *self.line(key) = line;
+                Ok(self.by_line(line, head))
+            }
+            _ => Ok(Cell { size: self.layout.align(size), kind: CellKind::Object(class.id) }),
+        }
+    }
+
+    /// The bytes of frames in a stack chunk. A bit for each place that could hold a reference follows them.
+    fn chunk_stack(&self, class: &Class, head: &[u8]) -> Result<u64> {
+        Ok(uint_in(head, self.view.heap.classes.field_offset(class, "size")?, 4) * WORD)
+    }
+
+    #[inline(never)]
+    fn unusual(&mut self, start: Address, head: &[u8]) -> Result<Cell, BadCell> {
+        if start - self.trusted.0 >= self.trusted.1
+            && let Some(end) = self.garbage_end(start).map_err(|_| BadCell::Header)?
+        {
+            return Ok(Cell { size: end - start, kind: CellKind::Garbage });
+        }
+        let mark = uint_in(head, 0, 8);
+        if mark & self.layout.impossible_marks != 0 {
+            return Err(BadCell::Header);
+        }
+        match (self.view.sight, forwarding_pointer(mark)) {
+            (Sight::Marking(_), None) if self.view.marks_in_headers() => {
+                Ok(Cell { kind: CellKind::Garbage, ..self.by_class(head)? })
+            }
+            (Sight::Marking(Progress::Midway | Progress::Decided), _) | (_, None) => self.by_class(head),
+            (_, Some(_)) if self.layout.forwardee(start, mark) == Some(start) => self.by_class(head),
+            (_, Some(copy)) => self.forwarder(head, copy),
+        }
+    }
+
+    fn forwarder(&mut self, head: &[u8], copy: Address) -> Result<Cell, BadCell> {
+        if !self.view.heap.reserved.contains(&copy) {
+            return Err(BadCell::Header);
+        }
+        let mut head: [u8; HEAD_BYTES] = *head.first_chunk().ok_or(BadCell::Header)?;
+        if self.layout.compact {
+            // The forwarding word took the place of the class.
+            head[..8].copy_from_slice(&self.head_at(copy)[..8]);
+        }
+        let Cell { mut size, kind: CellKind::Object(id) } = self.by_class(&head)? else { return Err(BadCell::Header) };
+        if self.class_by_id(id).0.form == Form::Array(Basic::Reference) {
+            // A long array is scanned in parts, and the length in one of its copies counts them meanwhile.
+            let copy = self.by_class(&self.head_at(copy)).ok().filter(|copy| copy.kind == CellKind::Object(id));
+            size = size.max(copy.map_or(0, |copy| copy.size));
+        }
+        Ok(Cell { size, kind: CellKind::Forwarder(id) })
+    }
+
+    /// Where the next object starts, if a bitmap says that none starts at `start`.
+    fn garbage_end(&mut self, start: Address) -> Result<Option<Address>> {
+        let Some((bitmap, doubts)) = self.view.doubts()? else {
+            self.trusted = (Address::NULL, if self.view.marks_in_headers() { 0 } else { u64::MAX });
+            return Ok(None);
+        };
+        let index = doubts.partition_point(|range| range.end <= start);
+        let next = doubts.get(index).cloned().unwrap_or(Address(u64::MAX)..Address(u64::MAX));
+        if start < next.start {
+            let from = index.checked_sub(1).map_or(Address::NULL, |index| doubts[index].end);
+            self.trusted = (from, next.start - from);
+            return Ok(None);
+        }
+        Ok(Some(self.next_mark(bitmap, start..next.end)?).filter(|&end| end != start))
+    }
+
+    fn next_mark(&mut self, bitmap: &Bitmap, mut range: Range<Address>) -> Result<Address> {
+        while range.start < range.end {
+            if !self.marks.range().contains(&range.start) {
+                let part = range.start..range.end.min(range.start + MARKS_REACH);
+                self.marks = bitmap.load(self.view.heap.vm.memory(), part)?;
+            }
+            match self.marks.next(range.start) {
+                Some(mark) => return Ok(mark.min(range.end)),
+                None => range.start = self.marks.range().end,
+            }
+        }
+        Ok(range.end)
+    }
+
+    /// The part of a chunk that its frames are in, and the bitmap of their references if a collection has made it.
+    fn chunk_frames(&self, class: &Class, chunk: &Object, head: &[u8]) -> Result<(Range<Address>, Option<Bitmap>)> {
+        let field = |name, width| self.view.heap.classes.field_offset(class, name).map(|at| uint_in(head, at, width));
+        let start = chunk.address + class.size;
+        let end = start + self.chunk_stack(class, head)?.min(chunk.size.saturating_sub(class.size));
+        let bitmap = Bitmap { covers: start, shift: self.layout.pointers.width.ilog2(), words: end };
+        // The caller's frame pointer lies two words below the top frame, and may hold a reference too.
+        let top = start + field("sp", 4)?.saturating_sub(2) * WORD;
+        Ok((top.min(end)..end, (field("flags", 1)? & HAS_BITMAP != 0).then_some(bitmap)))
+    }
+
+    fn chunk_slots(&self, class: &Class, chunk: &Object, head: &[u8], into: &mut Vec<Slots>) -> Result<()> {
+        if let (frames, Some(bitmap)) = self.chunk_frames(class, chunk, head)? {
+            let bits = bitmap.load(self.view.heap.vm.memory(), frames.clone())?;
+            let slots = bits.iter(frames.start).take_while(|&slot| slot < frames.end);
+            into.extend(slots.map(|slot| Slots { offset: slot - chunk.address, count: 1, weak: false }));
+        }
+        Ok(())
+    }
+
+    /// Until a chunk is old it has no bitmap, so each word of its frames that leads to an object is taken to hold it.
+    fn chunk_guesses(&mut self, class: &Class, chunk: &Object, head: &[u8], into: &mut Vec<Address>) -> Result<()> {
+        let (frames, None) = self.chunk_frames(class, chunk, head)? else { return Ok(()) };
+        let (heap, pointers) = (&self.view.heap, self.layout.pointers);
+        for word in heap.vm.memory().words(frames.start, ((frames.end - frames.start) / WORD) as usize)? {
+            // Compiled frames hold compressed references too.
+            let mut guesses =
+                Vec::from_iter([word & 0xffff_ffff, word >> 32].into_iter().filter_map(|it| pointers.decode(it)));
+            guesses.push(Address(word));
+            guesses.retain(|guess| heap.reserved.contains(guess) && guess.0.is_multiple_of(self.layout.alignment));
+            into.extend(
+                guesses
+                    .into_iter()
+                    .filter(|&guess| self.cell_at(guess).is_ok_and(|cell| matches!(cell.kind, CellKind::Object(_)))),
+            );
+        }
+        Ok(())
+    }
+}
+
+impl Decoder for CellDecoder<'_> {
+    #[inline]
+    fn cell(&mut self, start: Address, head: &[u8]) -> Result<Cell, BadCell> {
+        self.known_cell(start, head).map_or_else(|| self.unusual(start, head), Ok)
+    }
+
+    #[inline]
+    fn known_cell(&self, start: Address, head: &[u8]) -> Option<Cell> {
+        let head: &[u8; HEAD_BYTES] = head.first_chunk()?;
+        let (mark, key) = (uint_in(head, 0, 8), self.layout.key(head));
+        let line = self.cache.as_ref()?.lines[self.line_index(key)];
+        let is_usual = line.key == key && mark & MARKED != MARKED && mark & self.layout.impossible_marks == 0;
+        (is_usual && (start - self.trusted.0 < self.trusted.1 || self.marks.has(start)))
+            .then(|| self.by_line(line, head))
+    }
+
+    fn forwardee(&mut self, start: Address, head: &[u8]) -> Option<Address> {
+        self.layout.forwardee(start, uint_in(head, 0, 8))
+    }
+
+    #[inline]
+    fn slots(&mut self, object: &Object, head: &[u8], into: &mut Vec<Slots>) {
+        let (classes, layout) = (&self.view.heap.classes, self.layout);
+        let class = &self.class_by_id(object.type_id).0;
+        let after_fields = |count: u64| {
+            let room = object.size.saturating_sub(class.size) / u64::from(layout.pointers.width);
+            Slots { offset: class.size, count: count.min(room), weak: false }
+        };
+        match class.form {
+            Form::Array(Basic::Reference) => into.push(after_fields(layout.length(head))),
+            Form::Array(_) => {}
+            form => {
+                into.extend_from_slice(classes.slots(class).unwrap_or_default());
+                if form == Form::Mirror {
+                    into.push(after_fields(uint_in(head, layout.mirror_references, 4)));
+                } else if form == Form::StackChunk {
+                    let class = class.clone();
+                    // A chunk that cannot be read has no other slots to give.
+                    let _ = self.chunk_slots(&class, object, head, into);
+                }
+            }
+        }
+    }
+
+    fn implied(&mut self, object: &Object, head: &[u8], into: &mut Vec<Address>) {
+        let classes = &self.view.heap.classes;
+        let (class, mirror) = self.class_by_id(object.type_id);
+        into.extend(*mirror.get_or_insert_with(|| classes.mirror(class.klass).ok().flatten()));
+        if class.form == Form::StackChunk {
+            let class = class.clone();
+            let _ = self.chunk_guesses(&class, object, head, into);
+        }
+    }
+}

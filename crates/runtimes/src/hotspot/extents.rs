@@ -1,0 +1,153 @@
+//! Which bytes of each area hold cells: not the unused ends of the buffers of threads, nor those of GC workers.
+
+use std::ops::{ControlFlow, Range};
+
+use tospace_heap::walk::walk;
+use tospace_heap::{Extent, Parse, Role};
+use tospace_protocol::Address;
+use tospace_target::Job;
+
+use super::Result;
+use super::collector::{Area, Family, Usage};
+use super::decoder::CellDecoder;
+use super::threads::{JavaThread, State};
+use super::view::{Progress, Sight, View};
+
+/// No array that is scanned in parts is smaller.
+const LONG_ARRAY: u64 = 128;
+
+impl View {
+    pub fn has_thread_in_vm(&self) -> Result<bool> {
+        Ok(self.java_threads()?.iter().any(|thread| thread.state == State::Vm))
+    }
+
+    pub fn find_extents(&self) -> Result<Vec<Extent>> {
+        let mut extents = Vec::new();
+        if let Sight::Opaque(why) = self.sight {
+            // Objects may be on their way to any part of an area, even of a free one.
+            let whole =
+                |area: &Area| Extent { range: area.range.clone(), role: Role::Condemned, parse: Parse::Unknown(why) };
+            return Ok(self.areas.iter().map(whole).collect());
+        }
+        self.doubts()?;
+        let mut buffers: Vec<_> = self.java_threads()?.iter().filter(|thread| !thread.buffer.start.is_null()).collect();
+        buffers.sort_unstable_by_key(|thread| thread.buffer.start);
+        for area in self.areas.iter().filter(|area| !area.used().is_empty()) {
+            self.add_area(area, &buffers, &mut extents)?;
+        }
+        if let Sight::Copying(progress @ (Progress::Midway | Progress::Decided)) = self.sight {
+            extents = self.with_copies(extents, progress)?;
+        }
+        extents.retain(|extent| !extent.range.is_empty());
+        Ok(extents)
+    }
+
+    fn add_area(&self, area: &Area, buffers: &[&JavaThread], extents: &mut Vec<Extent>) -> Result<()> {
+        let (role, vm) = (self.role(area), &self.heap.vm);
+        let mut add = |range, parse| extents.push(Extent { range, role, parse });
+        // A thread in the JVM's own code may have taken the end of any area for an object without a header.
+        let may_grow = area.top < area.range.end || area.usage == Usage::Humongous;
+        let last = if may_grow && self.has_thread_in_vm()? { Parse::OpenEnded } else { Parse::Whole };
+        match area.usage {
+            Usage::Eden if self.heap.family == Family::Parallel && vm.flag("UseNUMA") => {
+                add(area.used(), Parse::Unknown("with -XX:+UseNUMA, eden has holes that the JVM does not list"));
+            }
+            Usage::Eden => {
+                let mut next = area.range.start;
+                let first = buffers.partition_point(|thread| thread.buffer.start < next);
+                for thread in buffers[first..].iter().take_while(|thread| thread.buffer.start < area.top) {
+                    let marks = [next, thread.buffer.start, thread.buffer.end, thread.buffer_end, area.top];
+                    // Otherwise the thread is halfway through changing buffers.
+                    if marks.is_sorted() {
+                        add(next..thread.buffer.start, Parse::Whole);
+                        add(thread.buffer.clone(), if thread.is_running() { Parse::OpenEnded } else { Parse::Whole });
+                        next = thread.buffer_end;
+                    }
+                }
+                let is_shared = !vm.flag("UseTLAB") && self.java_threads()?.iter().any(JavaThread::is_running);
+                add(next..area.top, if is_shared { Parse::OpenEnded } else { last });
+            }
+            Usage::Humongous => {
+                // A filler may follow the object, and some JDKs make it a plain array.
+                let size = CellDecoder::new(self).cell_at(area.range.start).map_or(u64::MAX, |cell| cell.size);
+                add(area.range.start..area.range.start + size.min(area.top - area.range.start), last);
+            }
+            Usage::Continued => add(area.used(), Parse::Unknown("a thread is making a humongous object here")),
+            Usage::Old if self.has_lost_its_marks(area) => {
+                add(area.used(), Parse::Unknown("a full collection has taken over the marks that tell its garbage"));
+            }
+            Usage::Old if self.heap.family != Family::G1 => add(area.used(), last),
+            _ => add(area.used(), Parse::Whole),
+        }
+        Ok(())
+    }
+
+    fn has_lost_its_marks(&self, area: &Area) -> bool {
+        let has_one_bitmap = self.heap.vm.release.g1_bitmaps.is_none();
+        self.sight == Sight::Marking(Progress::Midway) && has_one_bitmap && area.parsable > area.range.start
+    }
+
+    /// Workers copy into buffers of their own, which are not exported, so the copies are found by their forwarders.
+    fn with_copies(&self, extents: Vec<Extent>, progress: Progress) -> Result<Vec<Extent>> {
+        let (mut condemned, mut others): (Vec<_>, Vec<_>) =
+            extents.into_iter().partition(|extent| self.evacuated.contains(extent.range.start));
+        let mut copies = self.copies(&condemned)?;
+        let is_decided = progress == Progress::Decided;
+        if is_decided {
+            condemned.clear();
+            copies.iter_mut().for_each(|copy| copy.role = Role::Settled);
+        } else {
+            copies.retain(|copy| !self.evacuated.contains(copy.range.start));
+        }
+        for extent in &mut others {
+            let Range { start, end } = extent.range;
+            let first_copy = copies.get(copies.partition_point(|copy| copy.range.start < start));
+            let first_copy = first_copy.map(|copy| copy.range.start).filter(|&copy| copy < end);
+            let usage = tospace_heap::holding(&self.areas, start, |area| &area.range).map(|area| area.usage);
+            match (usage, first_copy) {
+                // The forwarders have been wiped already: the collection has either succeeded or failed.
+                (Some(Usage::Spare), _) if condemned.is_empty() && !is_decided => extent.role = Role::Settled,
+                (Some(Usage::Spare), None) if copies.is_empty() && !is_decided => {
+                    extent.parse = Parse::Unknown("the collection is making its first copy, or undoing its work");
+                    extent.role = Role::Settled;
+                }
+                (Some(Usage::Spare | Usage::Survivor), _) => extent.range.end = start,
+                // A worker's buffer that holds no copy yet may come before the first.
+                (_, Some(copy)) => (extent.range.end, extent.parse) = (copy, Parse::OpenEnded),
+                (Some(Usage::Old), None) if !is_decided && self.heap.family != Family::G1 => {
+                    extent.parse = Parse::OpenEnded
+                }
+                _ => {}
+            }
+        }
+        let mut extents = [condemned, others, copies].concat();
+        extents.sort_unstable_by_key(|extent| extent.range.start);
+        Ok(extents)
+    }
+
+    /// The runs of copies that the forwarders in `condemned` lead to, and of objects that forward to themselves.
+    fn copies(&self, condemned: &[Extent]) -> Result<Vec<Extent>> {
+        let job = Job::default();
+        let walked = walk(self, condemned, (&job, "finding copies"), Vec::new, |copies, batch| {
+            copies.extend(batch.entries.iter().filter_map(|entry| Some((batch.forwardee(entry)?, entry.size))));
+            ControlFlow::Continue(())
+        })?;
+        let mut copies: Vec<(Address, u64)> = walked.parts.concat();
+        copies.sort_unstable();
+        let (mut decoder, mut runs) = (CellDecoder::new(self), Vec::<Extent>::new());
+        for (start, size) in copies {
+            let is_whole = size < LONG_ARRAY
+                || self.sight == Sight::Copying(Progress::Decided)
+                || decoder.cell_at(start).is_ok_and(|cell| cell.size == size);
+            let parse = if is_whole { Parse::Whole } else { Parse::Unknown("the collector is still making this copy") };
+            // No extent may reach from one area into the next.
+            let starts_area = || self.areas.binary_search_by_key(&start, |area| area.range.start).is_ok();
+            match runs.last_mut() {
+                Some(run) if run.range.end == start && run.parse == parse && !starts_area() => run.range.end += size,
+                Some(run) if run.range.end > start => {}
+                _ => runs.push(Extent { range: start..start + size, role: Role::Copies, parse }),
+            }
+        }
+        Ok(runs)
+    }
+}

@@ -1,0 +1,204 @@
+//! G1: a table of regions, the collection set and the mark bitmaps.
+//!
+//! The last two are not exported, and their offsets differ between builds of one release, so they are found by shape.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use tospace_heap::HeapError;
+use tospace_protocol::Address;
+
+use super::bitmap::Bitmap;
+use super::collector::{Area, CollectionSet, Collector, Counts, Usage};
+use super::layout::WORD;
+use super::vm::{Vm, gather, pointer_in, uint_in};
+use super::{Result, damaged, perf_data};
+
+const MOST_REGIONS: u64 = 1 << 22;
+/// Young, full and concurrent pauses, as `jstat` counts them.
+const PAUSES: [&str; 3] =
+    ["sun.gc.collector.0.invocations", "sun.gc.collector.1.invocations", "sun.gc.collector.2.invocations"];
+
+pub struct G1 {
+    vm: Arc<Vm>,
+    heap: Address,
+    reserved: Range<Address>,
+    /// A pointer for each region, null until the region is first used.
+    table: Address,
+    regions: u64,
+    region_shift: u32,
+    tags: Vec<(u32, &'static str, Usage)>,
+    pauses: Option<Vec<Address>>,
+    marker: OnceLock<Result<Address>>,
+    /// The array of each region's part in a collection, and the size of an entry.
+    attributes: OnceLock<Result<(Address, usize)>>,
+}
+
+fn not_found(what: &str) -> HeapError {
+    HeapError::Unsupported(format!("this build keeps G1's {what} where tospace cannot find it: use JDK 17, 21 or 25"))
+}
+
+impl G1 {
+    pub fn open(vm: &Arc<Vm>, heap: Address, reserved: Range<Address>) -> Result<Self> {
+        let table = heap + vm.offset("G1CollectedHeap::_hrm")? + vm.offset("G1HeapRegionManager::_regions")?;
+        let regions = vm.pointer(table, "G1HeapRegionTable::_length")?.0;
+        let region_shift = vm.int(table, "G1HeapRegionTable::_shift_by")?;
+        if regions > MOST_REGIONS || region_shift > 32 || regions << region_shift != reserved.end - reserved.start {
+            return Err(damaged(table, "the regions do not add up to the heap"));
+        }
+        let mut tags = Vec::from_iter(vm.release.g1_closed_archive.map(|tag| (tag, "archive", Usage::Immortal)));
+        for (tag, name, usage) in [
+            ("FreeTag", "free", Usage::Free),
+            ("EdenTag", "eden", Usage::Eden),
+            ("SurvTag", "survivor", Usage::Survivor),
+            ("StartsHumongousTag", "humongous", Usage::Humongous),
+            ("ContinuesHumongousTag", "humongous", Usage::Continued),
+        ] {
+            tags.push((vm.constant(&format!("G1HeapRegionType::{tag}"))?, name, usage));
+        }
+        Ok(Self {
+            vm: vm.clone(),
+            heap,
+            reserved,
+            table: vm.pointer(table, "G1HeapRegionTable::_base")?,
+            regions,
+            region_shift,
+            tags,
+            // A core may lack the counters, which are in a shared mapping.
+            pauses: perf_data::counters(vm, PAUSES).ok().and_then(|found| found.into_iter().collect()),
+            marker: OnceLock::new(),
+            attributes: OnceLock::new(),
+        })
+    }
+
+    fn range_of(&self, index: u64) -> Range<Address> {
+        let start = self.reserved.start + (index << self.region_shift);
+        start..start + (1 << self.region_shift)
+    }
+
+    /// The regions with these indices, given the table's entry for each.
+    fn read_areas(&self, indices: impl Iterator<Item = u64>, entries: Vec<u64>) -> Result<Vec<Area>> {
+        let vm = &self.vm;
+        let (top, tag) = (vm.offset("G1HeapRegion::_top")?, vm.offset("G1HeapRegion::_type")?);
+        let parsable = tag + vm.release.g1_parsable;
+        let width = (parsable + WORD) as usize;
+        let bytes =
+            gather(vm.memory(), entries.iter().filter(|&&entry| entry != 0).map(|&entry| Address(entry)), width)?;
+        let mut regions = bytes.chunks_exact(width);
+        let area = |(index, entry)| {
+            let range = self.range_of(index);
+            let free = Area { name: "free", usage: Usage::Free, top: range.start, parsable: range.start, range };
+            let Some(region) = (entry != 0).then(|| regions.next()).flatten() else { return Ok(free) };
+            let known = self.tags.iter().find(|(known, ..)| u64::from(*known) == uint_in(region, tag, 4));
+            let (name, usage) = known.map_or(("old", Usage::Old), |&(_, name, usage)| (name, usage));
+            if usage == Usage::Free {
+                return Ok(free);
+            }
+            let parsable = if usage == Usage::Old { pointer_in(region, parsable) } else { free.parsable };
+            let area = Area { name, usage, top: pointer_in(region, top), parsable, ..free };
+            if [area.top, area.parsable].iter().any(|mark| !(area.range.start..=area.range.end).contains(mark)) {
+                return Err(damaged(
+                    Address(entry),
+                    format!("the marks of the region at {} lie outside it", area.range.start),
+                ));
+            }
+            Ok(area)
+        };
+        indices.zip(entries).map(area).collect()
+    }
+
+    fn heap_words(&self) -> Result<Vec<u64>> {
+        Ok(self.vm.memory().words(self.heap, self.vm.size_of("G1CollectedHeap")?.min(1 << 16) as usize / 8)?)
+    }
+
+    /// The `G1ConcurrentMark`: it points back to the heap from its second word, and a bitmap follows.
+    fn marker(&self) -> Result<Address> {
+        let is_marker = |&candidate: &Address| {
+            self.vm.memory().pointer(candidate + WORD) == Ok(self.heap) && self.bitmap_at(candidate + 2 * WORD).is_ok()
+        };
+        let find = || self.heap_words()?.into_iter().map(Address).find(is_marker).ok_or_else(|| not_found("marker"));
+        self.marker.get_or_init(find).clone()
+    }
+
+    fn bitmap_at(&self, bitmap: Address) -> Result<Bitmap> {
+        let covered = (self.reserved.end - self.reserved.start) / WORD;
+        match self.vm.memory().words(bitmap, 5)?[..] {
+            [_, start, words, shift, map]
+                if (start, words) == (self.reserved.start.0, covered) && (shift as u32) < 8 =>
+            {
+                Ok(Bitmap { covers: self.reserved.start, shift: shift as u32 + WORD.ilog2(), words: Address(map) })
+            }
+            _ => Err(not_found("mark bitmap")),
+        }
+    }
+
+    /// Of two bitmaps, the finished one is the first.
+    fn bitmap(&self, which: usize) -> Result<Option<Bitmap>> {
+        let bitmap = match self.vm.release.g1_bitmaps {
+            Some(pointers) => self.vm.memory().pointer(self.marker()? + pointers[which])?,
+            None => self.marker()? + 2 * WORD,
+        };
+        self.bitmap_at(bitmap).map(Some)
+    }
+
+    /// An array that is indexed like the table of regions, and has two to four bytes in an entry.
+    fn attributes(&self) -> Result<(Address, usize)> {
+        let bias = self.reserved.start.0 >> self.region_shift;
+        let array = |words: &[u64]| {
+            let [base, length, biased, its_bias, shift] = *words else { return None };
+            let is_alike = (length, its_bias, shift as u32) == (self.regions, bias, self.region_shift);
+            (2..=4)
+                .find(|size| is_alike && base.wrapping_sub(biased) == bias * size)
+                .map(|size| (Address(base), size as usize))
+        };
+        let find = || self.heap_words()?.windows(5).find_map(array).ok_or_else(|| not_found("collection set"));
+        self.attributes.get_or_init(find).clone()
+    }
+}
+
+impl Collector for G1 {
+    fn areas(&self) -> Result<Vec<Area>> {
+        self.read_areas(0..self.regions, self.vm.memory().words(self.table, self.regions as usize)?)
+    }
+
+    fn areas_at(&self, addresses: &[Address]) -> Result<Vec<Area>> {
+        let indices = addresses.iter().map(|&address| (address - self.reserved.start) >> self.region_shift);
+        let mut indices: Vec<_> = indices.filter(|&index| index < self.regions).collect();
+        indices.dedup();
+        let entries: Vec<_> = indices.iter().map(|index| self.table + index * WORD).collect();
+        self.read_areas(indices.into_iter(), self.vm.memory().words_at(&entries)?)
+    }
+
+    fn counts(&self, totals: Counts) -> Result<Counts> {
+        let Some(pauses) = &self.pauses else { return Ok(totals) };
+        let counts = self.vm.memory().words_at(pauses)?;
+        Ok(Counts { young: counts[0], full: counts[1], sweeps: Some(counts[2]), declined: false })
+    }
+
+    fn collection_set(&self) -> Result<CollectionSet> {
+        const YOUNG: u8 = 0;
+        const OLD: u8 = 1;
+        let ((array, size), mut set) = (self.attributes()?, CollectionSet::default());
+        let entries = self.vm.memory().bytes(array, self.regions as usize * size)?;
+        for (index, entry) in (0..).zip(entries.chunks_exact(size)).filter(|(_, entry)| matches!(entry[1], YOUNG | OLD))
+        {
+            set.ranges.push(self.range_of(index));
+            set.has_old |= entry[1] == OLD;
+        }
+        Ok(set)
+    }
+
+    fn full_marks(&self) -> Result<Option<Bitmap>> {
+        self.bitmap(1)
+    }
+
+    fn last_marks(&self) -> Result<Option<Bitmap>> {
+        self.bitmap(0)
+    }
+
+    fn descriptors(&self) -> BTreeMap<String, Address> {
+        let marker = self.marker().map(|marker| ("concurrentMark".into(), marker));
+        [("regionTable".into(), self.table)].into_iter().chain(marker).collect()
+    }
+}

@@ -1,0 +1,174 @@
+//! Everything that differs between JDKs and that a JVM does not say of itself.
+
+/// Exported names as the code spells them, beside a spelling of an earlier JDK.
+pub const RENAMED: &[(&str, &str)] = &[
+    ("CollectedHeap::_is_stw_gc_active", "CollectedHeap::_is_gc_active"),
+    ("CompressedKlassPointers::_base", "CompressedKlassPointers::_narrow_klass._base"),
+    ("CompressedKlassPointers::_base", "Universe::_narrow_klass._base"),
+    ("CompressedKlassPointers::_shift", "CompressedKlassPointers::_narrow_klass._shift"),
+    ("CompressedKlassPointers::_shift", "Universe::_narrow_klass._shift"),
+    ("CompressedOops::_base", "CompressedOops::_narrow_oop._base"),
+    ("CompressedOops::_base", "Universe::_narrow_oop._base"),
+    ("CompressedOops::_shift", "CompressedOops::_narrow_oop._shift"),
+    ("CompressedOops::_shift", "Universe::_narrow_oop._shift"),
+    ("ContiguousSpace::_bottom", "Space::_bottom"),
+    ("ContiguousSpace::_end", "Space::_end"),
+    ("G1HeapRegion::_bottom", "HeapRegion::_bottom"),
+    ("G1HeapRegion::_end", "HeapRegion::_end"),
+    ("G1HeapRegion::_top", "HeapRegion::_top"),
+    ("G1HeapRegion::_type", "HeapRegion::_type"),
+    ("G1HeapRegionManager::_regions", "HeapRegionManager::_regions"),
+    ("G1HeapRegionType::ContinuesHumongousTag", "HeapRegionType::ContinuesHumongousTag"),
+    ("G1HeapRegionType::EdenTag", "HeapRegionType::EdenTag"),
+    ("G1HeapRegionType::FreeTag", "HeapRegionType::FreeTag"),
+    ("G1HeapRegionType::StartsHumongousTag", "HeapRegionType::StartsHumongousTag"),
+    ("G1HeapRegionType::SurvTag", "HeapRegionType::SurvTag"),
+    ("SerialHeap::_old_gen", "GenCollectedHeap::_old_gen"),
+    ("SerialHeap::_young_gen", "GenCollectedHeap::_young_gen"),
+    ("TenuredGeneration::_bts", "CardGeneration::_bts"),
+    ("Thread::_osthread", "JavaThread::_osthread"),
+];
+
+/// Before this JDK, nothing tells the padding in a heap from real objects.
+pub const FIRST_WITH_FILLER_CLASSES: u32 = 19;
+
+/// Where a full collection records new addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sliding {
+    /// The mark word holds the address.
+    Pointer,
+    /// The mark word holds a distance from the start of the heap, in words.
+    Distance,
+    /// Nowhere: they follow from the mark bitmaps and a summary of each region.
+    Summary,
+}
+
+/// How Parallel finds an object start in its old generation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StartArray {
+    /// Part of the generation; a card's entry gives the last start in the card.
+    LastInCard,
+    /// Apart from the generation, and in the form of Serial's block offset table.
+    BlockOffsets,
+}
+
+/// Functions are given as the start of a mangled name, since parameters change within a release.
+#[derive(Debug)]
+pub struct Release {
+    pub major: u32,
+    /// The mark-word bit of an object whose copy failed; without one, it forwards to its own address.
+    pub self_forwarded: u64,
+    /// For Serial and G1.
+    pub sliding: Sliding,
+    pub parallel_sliding: Sliding,
+    pub start_array: StartArray,
+
+    pub serial_full: &'static str,
+    /// Runs when a full collection of Serial has given every object its new address.
+    pub serial_forwarded: &'static str,
+
+    /// Runs only when a young pause of G1 considers old regions too.
+    pub g1_mixed: &'static str,
+    pub gc_active_end: &'static str,
+    /// From a region's type to the address below which only the mark bitmap tells objects from garbage.
+    pub g1_parsable: u64,
+    /// Where G1's marker points to its finished bitmap and to the one being marked, if it has two.
+    pub g1_bitmaps: Option<[u64; 2]>,
+    /// The region type of shared objects that are never marked and never die.
+    pub g1_closed_archive: Option<u32>,
+}
+
+const JDK_17: Release = Release {
+    major: 17,
+    self_forwarded: 0,
+    sliding: Sliding::Pointer,
+    parallel_sliding: Sliding::Summary,
+    start_array: StartArray::LastInCard,
+    serial_full: "_ZN12GenMarkSweep19invoke_at_safepointE",
+    serial_forwarded: "_ZN12GenMarkSweep17mark_sweep_phase3E",
+    g1_mixed: "_ZN8G1Policy36calculate_old_collection_set_regionsE",
+    gc_active_end: "_ZN14IsGCActiveMarkD1E",
+    g1_parsable: 36,
+    g1_bitmaps: Some([144, 152]),
+    g1_closed_archive: Some(41),
+};
+
+const JDK_21: Release = Release {
+    major: 21,
+    g1_mixed: "_ZN8G1Policy30select_candidates_from_markingE",
+    gc_active_end: "_ZN17IsSTWGCActiveMarkD1E",
+    g1_parsable: 44,
+    g1_bitmaps: None,
+    g1_closed_archive: None,
+    ..JDK_17
+};
+
+const JDK_25: Release = Release {
+    major: 25,
+    self_forwarded: 4,
+    sliding: Sliding::Distance,
+    parallel_sliding: Sliding::Distance,
+    start_array: StartArray::BlockOffsets,
+    serial_full: "_ZN12SerialFullGC19invoke_at_safepointE",
+    serial_forwarded: "_ZN13WeakProcessor7oops_doE",
+    g1_mixed: "_ZN15G1CollectionSet31select_candidates_from_retainedE",
+    g1_parsable: 36,
+    ..JDK_21
+};
+
+/// Functions as the code spells them, beside the spelling of an earlier update of the same JDK.
+pub const RENAMED_FUNCTIONS: &[(&str, &str)] = &[
+    ("_ZN17IsSTWGCActiveMarkD1E", "_ZN14IsGCActiveMarkD1E"),
+    ("_ZN20VM_G1PauseConcurrent4doitE", "_ZN15VM_G1Concurrent4doitE"),
+];
+
+impl Release {
+    /// The release whose structures a JDK's are most like.
+    pub fn nearest(major: u32) -> &'static Self {
+        match major {
+            ..=19 => &JDK_17,
+            20..=22 => &JDK_21,
+            23.. => &JDK_25,
+        }
+    }
+}
+
+/// What the VM thread is doing in a collection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// Nothing that changes the heap.
+    Outside,
+    Copying,
+    /// G1 frees the regions that it has evacuated.
+    Freeing,
+    Marking,
+    Compacting,
+    /// G1's remark or cleanup pause.
+    Sweeping,
+}
+
+/// The innermost frame that matches an entry decides, by the first entry that it matches.
+pub const PLACES: &[(&str, Place)] = &[
+    ("_ZN16DefNewGeneration7collectE", Place::Copying),
+    ("_ZN10PSScavenge16invoke_no_policyE", Place::Copying),
+    ("_ZN10PSScavenge6invokeE", Place::Copying),
+    ("_ZN15G1CollectedHeap31evacuate_initial_collection_setE", Place::Copying),
+    ("_ZN15G1CollectedHeap32evacuate_optional_collection_setE", Place::Copying),
+    ("_ZN15G1CollectedHeap29process_discovered_referencesE", Place::Copying),
+    ("_ZN15G1CollectedHeap28post_evacuate_collection_setE", Place::Freeing),
+    ("_ZN16G1YoungCollector31evacuate_initial_collection_setE", Place::Copying),
+    ("_ZN16G1YoungCollector32evacuate_optional_collection_setE", Place::Copying),
+    ("_ZN16G1YoungCollector29process_discovered_referencesE", Place::Copying),
+    ("_ZN16G1YoungCollector28post_evacuate_collection_setE", Place::Freeing),
+    ("_ZN12GenMarkSweep17mark_sweep_phase1E", Place::Marking),
+    ("_ZN12SerialFullGC11phase1_markE", Place::Marking),
+    ("_ZN17PSParallelCompact13marking_phaseE", Place::Marking),
+    ("_ZN15G1FullCollector24phase1_mark_live_objectsE", Place::Marking),
+    ("_ZN12GenMarkSweep19invoke_at_safepointE", Place::Compacting),
+    ("_ZN12SerialFullGC19invoke_at_safepointE", Place::Compacting),
+    ("_ZN17PSParallelCompact16invoke_no_policyE", Place::Compacting),
+    ("_ZN15G1CollectedHeap18do_full_collectionE", Place::Compacting),
+    ("_ZN20VM_G1PauseConcurrent4doitE", Place::Sweeping),
+    ("_ZN15VM_G1Concurrent4doitE", Place::Sweeping),
+    ("_ZN8VMThread", Place::Outside),
+];

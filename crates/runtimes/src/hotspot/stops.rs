@@ -1,0 +1,180 @@
+//! The functions at which a collection can be observed. All of them run on the VM thread.
+
+use tospace_heap::HeapError;
+use tospace_protocol::Address;
+use tospace_symbols::{Module, Symbol, unwind};
+use tospace_target::Thread;
+
+use super::collector::{Family, Heap};
+use super::layout::WORD;
+use super::releases::{PLACES, Place, RENAMED_FUNCTIONS};
+use super::vm::missing_symbol;
+use super::{Result, arch, threads};
+
+/// Runs once, when the JVM has started.
+pub const STARTED: &str = "_Z18set_init_completedv";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Point {
+    /// A young or full collection is about to change the heap.
+    Begin,
+    /// It has found all that lives, with references and finalizers.
+    Traced,
+    /// A full collection has chosen every new address, and moved nothing yet.
+    Forwarded,
+    /// A young or full collection has made its last change.
+    End,
+    /// A full collection is on its way. This and the next spare young collections a stop.
+    FullAhead,
+    /// G1 may add old regions to the young collection that is on its way.
+    MixedAhead,
+    /// G1's remark or cleanup pause.
+    SweepBegin,
+    SweepEnd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// It copies: a young or a mixed collection.
+    Young,
+    Full,
+    /// It frees old objects in place.
+    Sweep,
+}
+
+pub struct Stops {
+    points: Vec<(Point, Address)>,
+    /// The table of methods of the tracer that each kind of collection passes to its stops.
+    tracers: [(Kind, Address); 2],
+}
+
+impl Stops {
+    /// Finds every stop, or says which one this JVM lacks.
+    pub fn find(heap: &Heap) -> Result<Self> {
+        let (vm, release) = (&heap.vm, heap.vm.release);
+        if vm.major != release.major {
+            let major = vm.major;
+            return Err(HeapError::Unsupported(format!(
+                "collections of JDK {major} cannot be followed: use JDK 17, 21 or 25"
+            )));
+        }
+        let (full, forwarded, tracers) = match heap.family {
+            Family::Serial => {
+                (release.serial_full, release.serial_forwarded, ["_ZTV12DefNewTracer", "_ZTV15SerialOldTracer"])
+            }
+            Family::Parallel => (
+                "_ZN17PSParallelCompact13marking_phaseE",
+                "_ZN17PSParallelCompact7compactE",
+                ["_ZTV22ParallelScavengeTracer", "_ZTV17ParallelOldTracer"],
+            ),
+            Family::G1 => (
+                "_ZN15G1FullCollector18prepare_collectionE",
+                "_ZN15G1FullCollector20phase4_do_compactionE",
+                ["_ZTV11G1NewTracer", "_ZTV14G1FullGCTracer"],
+            ),
+        };
+        let mut points = vec![
+            (Point::Begin, "_ZN13CollectedHeap20trace_heap_before_gcE"),
+            (Point::Traced, "_ZNK8GCTracer25report_gc_reference_statsE"),
+            (Point::End, "_ZN13CollectedHeap19trace_heap_after_gcE"),
+            (Point::FullAhead, full),
+            (Point::Forwarded, forwarded),
+        ];
+        if heap.family == Family::G1 {
+            points.push((Point::MixedAhead, release.g1_mixed));
+            points.push((Point::SweepBegin, "_ZN20VM_G1PauseConcurrent4doitE"));
+            points.push((Point::SweepEnd, release.gc_active_end));
+        }
+        const G1_FULL: &str = "_ZN15G1FullCollector7collectE";
+        let found = Found::among(&vm.library, points.iter().map(|&(_, name)| name).chain(tracers).chain([G1_FULL]));
+        if heap.family == Family::G1 {
+            // G1 may rightly skip this stop, so nothing would show at run time that it had been inlined.
+            let caller = found.get(G1_FULL)?;
+            let code = vm.memory().bytes(caller.address, caller.size.min(1 << 16) as usize)?;
+            if !arch::calls(&code, caller.address, found.get(forwarded)?.address) {
+                return Err(missing_symbol(&vm.library, forwarded));
+            }
+            heap.collector.collection_set()?;
+            heap.collector.full_marks()?;
+        }
+        // Objects point past the first two words of their table.
+        let table = |name| found.get(name).map(|symbol| symbol.address + 2 * WORD);
+        Ok(Self {
+            tracers: [(Kind::Young, table(tracers[0])?), (Kind::Full, table(tracers[1])?)],
+            points: points
+                .into_iter()
+                .map(|(point, name)| Ok((point, found.get(name)?.address)))
+                .collect::<Result<_>>()?,
+        })
+    }
+
+    /// `None` if this collector has no such point.
+    pub fn address(&self, point: Point) -> Option<Address> {
+        self.points.iter().find(|(it, _)| *it == point).map(|&(_, address)| address)
+    }
+
+    /// The point that a thread has hit, and the kind of collection if the point tells it.
+    pub fn identify(&self, heap: &Heap, thread: &Thread) -> Result<Option<(Point, Option<Kind>)>> {
+        let Some(&(point, _)) = self.points.iter().find(|(_, address)| *address == thread.registers.pc()) else {
+            return Ok(None);
+        };
+        let by_tracer = |argument| -> Result<_> {
+            let table = heap.vm.memory().pointer(Address(thread.registers.argument(argument)))?;
+            Ok(self.tracers.iter().find(|(_, known)| *known == table).map(|&(kind, _)| kind))
+        };
+        let kind = match point {
+            Point::Begin | Point::End => by_tracer(1)?,
+            Point::Traced => by_tracer(0)?,
+            Point::Forwarded => Some(Kind::Full),
+            Point::SweepBegin | Point::SweepEnd => Some(Kind::Sweep),
+            Point::FullAhead | Point::MixedAhead => None,
+        };
+        Ok(Some((point, kind)))
+    }
+}
+
+/// Symbols by the start of their names, from one pass over the table.
+struct Found<'a> {
+    library: &'a Module,
+    symbols: Vec<(&'static str, Option<Symbol<'a>>)>,
+}
+
+impl<'a> Found<'a> {
+    fn among(library: &'a Module, names: impl Iterator<Item = &'static str>) -> Self {
+        let mut symbols: Vec<_> = names.flat_map(spellings).map(|name| (name, None)).collect();
+        symbols.sort_unstable_by_key(|&(name, _)| name);
+        for symbol in library.symbols() {
+            let after = symbols.partition_point(|&(name, _)| name <= symbol.name);
+            // A name with a dot is a part that the compiler split off.
+            if let Some((name, found)) = symbols[..after].last_mut()
+                && symbol.name.strip_prefix(*name).is_some_and(|rest| !rest.contains('.'))
+            {
+                *found = Some(symbol);
+            }
+        }
+        Self { library, symbols }
+    }
+
+    fn get(&self, name: &'static str) -> Result<Symbol<'a>> {
+        let found = spellings(name).find_map(|name| self.symbols.iter().find(|(it, _)| *it == name)?.1);
+        found.ok_or_else(|| missing_symbol(self.library, name))
+    }
+}
+
+fn spellings(name: &'static str) -> impl Iterator<Item = &'static str> {
+    [name].into_iter().chain(RENAMED_FUNCTIONS.iter().filter(move |(now, _)| *now == name).map(|&(_, former)| former))
+}
+
+/// The thread that runs collections.
+pub fn vm_thread(heap: &Heap, threads: &[Thread]) -> Result<Option<Thread>> {
+    let owner = heap.vm.memory().pointer(heap.vm.symbol("_ZN8VMThread10_vm_threadE")?)?;
+    Ok(threads::kernel_threads(&heap.vm, &[owner], threads)?[0])
+}
+
+/// Where in a collection the VM thread is, if its stack tells.
+pub fn place(heap: &Heap, vm_thread: &Thread) -> Option<Place> {
+    unwind(&heap.vm.modules, vm_thread, None).frames.iter().find_map(|frame| {
+        let function = heap.vm.library.symbol_at(frame.site())?.name;
+        PLACES.iter().find(|(name, _)| function.starts_with(name)).map(|&(_, place)| place)
+    })
+}

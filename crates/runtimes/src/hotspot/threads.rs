@@ -1,0 +1,132 @@
+//! Java threads: what each is doing, and its allocation buffer.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashSet;
+use tospace_protocol::Address;
+use tospace_target::{Thread, ThreadId};
+
+use super::arch::{self, ALLOCATION_CODE};
+use super::collector::Heap;
+use super::layout::WORD;
+use super::vm::{Vm, bytes_up_to, gather, pointer_in, uint_in};
+use super::{Result, damaged};
+
+const MOST_THREADS: u32 = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// It runs interpreted or compiled code.
+    Java,
+    /// It runs the JVM's own code, which may be refilling its buffer or allocating outside it.
+    Vm,
+    Native,
+    Blocked,
+}
+
+#[derive(Clone, Debug)]
+pub struct JavaThread {
+    pub state: State,
+    /// The used part of its allocation buffer; empty if it has none.
+    pub buffer: Range<Address>,
+    /// The end of the unused part, which holds stale bytes.
+    pub buffer_end: Address,
+    /// The thread as the kernel knows it, if it has started.
+    pub thread: Option<Thread>,
+}
+
+impl JavaThread {
+    /// Whether it may be changing the heap.
+    pub fn is_running(&self) -> bool {
+        matches!(self.state, State::Java | State::Vm)
+    }
+}
+
+/// Matches the JVM's `Thread`s with the kernel's by their stacks, which holds in any PID namespace and in a core.
+pub fn kernel_threads(vm: &Vm, owners: &[Address], threads: &[Thread]) -> Result<Vec<Option<Thread>>> {
+    let field = |name| -> Result<_> {
+        let offset = vm.offset(name)?;
+        gather(vm.memory(), owners.iter().map(|&owner| owner + offset), 8)
+    };
+    let (bases, sizes) = (field("JavaThread::_stack_base")?, field("JavaThread::_stack_size")?);
+    let mut threads: Vec<_> = threads.iter().collect();
+    threads.sort_unstable_by_key(|thread| thread.registers.sp());
+    let on_stack = |(base, size)| {
+        let (base, size) = (pointer_in(base, 0), uint_in(size, 0, 8));
+        let below = &threads[..threads.partition_point(|thread| thread.registers.sp() < base)];
+        below.last().filter(|thread| base - thread.registers.sp() <= size).map(|&&thread| thread)
+    };
+    Ok(bases.chunks_exact(8).zip(sizes.chunks_exact(8)).map(on_stack).collect())
+}
+
+/// The JVM's `JavaThread`s.
+pub fn addresses(vm: &Vm) -> Result<Vec<Address>> {
+    let list = vm.static_pointer("ThreadsSMRSupport::_java_thread_list")?;
+    match vm.int(list, "ThreadsList::_length")? {
+        count @ ..MOST_THREADS => {
+            let threads = vm.memory().words(vm.pointer(list, "ThreadsList::_threads")?, count as usize)?;
+            Ok(threads.into_iter().map(Address).collect())
+        }
+        count => Err(damaged(list, format!("the JVM claims {count} threads"))),
+    }
+}
+
+pub fn java_threads(heap: &Heap, threads: &[Thread]) -> Result<Vec<JavaThread>> {
+    let (vm, layout, owners) = (&heap.vm, &heap.classes.layout, addresses(&heap.vm)?);
+    let (state, buffer) = (vm.offset("JavaThread::_thread_state")?, vm.offset("Thread::_tlab")?);
+    let (start, top) = (vm.offset("ThreadLocalAllocBuffer::_start")?, vm.offset("ThreadLocalAllocBuffer::_top")?);
+    // The exported end is drawn in while allocations are sampled. The true one follows it.
+    let end = vm.offset("ThreadLocalAllocBuffer::_end")? + WORD;
+    let width = (start.max(top).max(end) + WORD) as usize;
+    // Past its end a buffer keeps room for prefetching, or at least for a filler.
+    let least_object = if layout.compact { WORD } else { 2 * WORD };
+    let prefetch = u64::from(vm.static_int("ThreadLocalAllocBuffer::_reserve_for_allocation_prefetch")?) * WORD;
+    let reserve = layout.align(prefetch.max(if least_object > layout.alignment { least_object } else { 0 }));
+
+    let mut states = Vec::new();
+    for (name, state) in [("in_Java", State::Java), ("in_vm", State::Vm), ("blocked", State::Blocked)] {
+        states.push((u64::from(vm.constant(&format!("_thread_{name}"))?), state));
+    }
+    let numbers = gather(vm.memory(), owners.iter().map(|&owner| owner + state), 4)?;
+    let buffers = gather(vm.memory(), owners.iter().map(|&owner| owner + buffer), width)?;
+    let thread = |((number, buffer), thread): ((&[u8], &[u8]), _)| JavaThread {
+        // The odd number after a state is the way out of it.
+        state: states.iter().find(|(it, _)| *it == uint_in(number, 0, 4) & !1).map_or(State::Native, |found| found.1),
+        buffer: pointer_in(buffer, start)..pointer_in(buffer, top),
+        buffer_end: pointer_in(buffer, end) + reserve,
+        thread,
+    };
+    let parts = numbers.chunks_exact(4).zip(buffers.chunks_exact(width));
+    Ok(parts.zip(kernel_threads(vm, &owners, threads)?).map(thread).collect())
+}
+
+/// Whether a thread may hold memory that is not an object yet.
+pub fn is_allocating(heap: &Heap, java: &JavaThread) -> Result<bool> {
+    let (State::Java, Some(thread)) = (java.state, &java.thread) else { return Ok(java.state == State::Vm) };
+    let vm = &heap.vm;
+    let code = bytes_up_to(vm.memory(), thread.registers.pc() - ALLOCATION_CODE as u64, 2 * ALLOCATION_CODE);
+    let top = vm.offset("Thread::_tlab")? + vm.offset("ThreadLocalAllocBuffer::_top")?;
+    let fresh = if vm.flag("UseTLAB") { java.buffer.clone() } else { heap.reserved.clone() };
+    let code = code.split_at_checked(ALLOCATION_CODE).unwrap_or_default();
+    let layout = &heap.classes.layout;
+    let offsets = arch::Offsets { top, class: layout.key_offset, length: layout.length_offset };
+    Ok(arch::owes_header(code, &thread.registers, &offsets, fresh))
+}
+
+/// The threads that a collection may need: all but the Java threads that wait. One in native code may hold a lock.
+pub fn collectors(heap: &Heap, threads: &[Thread]) -> Result<Vec<ThreadId>> {
+    let waiting = java_threads(heap, threads)?.into_iter().filter(|java| java.state == State::Blocked);
+    let waiting: FxHashSet<_> = waiting.filter_map(|java| Some(java.thread?.id)).collect();
+    Ok(threads.iter().map(|thread| thread.id).filter(|id| !waiting.contains(id)).collect())
+}
+
+/// The threads that must run on before the whole heap can be parsed.
+pub fn allocating(heap: &Heap, threads: &[Thread]) -> Result<Vec<ThreadId>> {
+    let mut restless = Vec::new();
+    for java in java_threads(heap, threads)?.iter().filter(|java| java.is_running()) {
+        if is_allocating(heap, java)? {
+            restless.extend(java.thread.map(|thread| thread.id));
+        }
+    }
+    Ok(restless)
+}

@@ -222,6 +222,10 @@ results! {
     }
 
     pub struct Histogram {
+        /// Of this result as a saved file.
+        pub format_version: Option<u32>,
+        /// True in the result of `heap.compare`.
+        pub growth: Option<bool>,
         /// Most bytes first.
         pub types: Vec<TypeCount>,
         pub complete: bool,

@@ -18,3 +18,5 @@ pub const HOLDERS: usize = 100_000;
 pub const DECOMPRESSED_CORE_BYTES: u64 = 128 << 30;
 /// Segments in one core.
 pub const CORE_SEGMENTS: usize = 8_000_000;
+/// Bytes in a saved histogram.
+pub const HISTOGRAM_BYTES: u64 = 256 << 20;

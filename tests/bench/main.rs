@@ -1,7 +1,14 @@
 //! Every figure in the manual: `cargo bench`, or `cargo bench -- NAME…` for some groups. Run it on a quiet machine.
 
+mod analysis;
+
 const GROUPS: &[(&str, fn())] = &[
     // Keep these in the order of the manual's tables.
+    ("histogram", analysis::histogram),
+    ("core-histogram", analysis::core_histogram),
+    ("verify", analysis::verify),
+    ("status", analysis::status),
+    ("huge", analysis::huge),
 ];
 
 fn main() {

@@ -10,7 +10,10 @@ use tospace_target::Job;
 use crate::names::suggest;
 use crate::view::holding;
 use crate::walk::{Batch, Entry, gaps, walk};
-use crate::{CellKind, Extent, HeapError, HeapView, Located, Marks, Object, Parse, Role, TypeId};
+use crate::{CellKind, Extent, HeapError, HeapView, Object, Parse, Role, TypeId};
+
+/// Rises when a saved histogram of an earlier version would be misread.
+pub const HISTOGRAM_FORMAT: u32 = 1;
 
 /// Picks one of the two cells of each moved object. [`Role::Copies`] gives the rule.
 pub struct Census<'a> {
@@ -78,7 +81,8 @@ pub fn histogram(view: &dyn HeapView, job: &Job) -> Result<Histogram, HeapError>
         TypeCount { type_name: types.name(TypeId(index as u32)), count: count as i64, bytes: bytes as i64 }
     });
     let gaps = gaps(&walked.unparsed);
-    Ok(Histogram { types: sum_by_name(rows), complete: gaps.is_empty(), gaps, notes: view.notes() })
+    let (types, notes, format_version) = (sum_by_name(rows), view.notes(), Some(HISTOGRAM_FORMAT));
+    Ok(Histogram { format_version, growth: None, types, complete: gaps.is_empty(), gaps, notes })
 }
 
 /// What `now` has more than `earlier`, most growth first. Types that did not change are left out.
@@ -86,6 +90,7 @@ pub fn growth(earlier: Histogram, mut now: Histogram) -> Histogram {
     let negated =
         |row: TypeCount| TypeCount { count: row.count.saturating_neg(), bytes: row.bytes.saturating_neg(), ..row };
     now.types = sum_by_name(now.types.into_iter().chain(earlier.types.into_iter().map(negated)));
+    now.growth = Some(true);
     if !earlier.complete {
         now.complete = false;
         now.notes.push("the earlier histogram lacks part of its heap, so growth may be overstated".into());
@@ -162,26 +167,4 @@ pub fn find(view: &dyn HeapView, type_name: &str, limit: Option<u64>, job: &Job)
     }
     let addresses = walked.parts.into_iter().flat_map(|search| search.addresses).take(limit).collect();
     Ok(Found { addresses, handles: None, complete: gaps.is_empty(), gaps })
-}
-
-/// The objects that the roots of one name hold.
-pub fn find_root(view: &dyn HeapView, marks: &Marks, name: &str, job: &Job) -> Result<Found, HeapError> {
-    let (set, name) = (view.roots()?, name.trim());
-    let named: Vec<_> = set.roots.iter().filter(|root| *root.name == *name).collect();
-    if named.is_empty() {
-        let near = suggest(name, set.roots.iter().map(|root| &*root.name));
-        let remedy = near.as_deref().unwrap_or("it may be null, or the list of roots may spell it otherwise");
-        return Err(HeapError::UnknownRoot(format!("no root named {name:?} holds an object: {remedy}")));
-    }
-    let values: Vec<_> = named.iter().map(|root| root.address).collect();
-    let located = marks.locate(view, &values, job)?;
-    let held = named.iter().zip(&located).filter_map(|(root, located)| match *located {
-        Located::Object { object, .. } => Some(object.address),
-        Located::Forwarder { to, .. } => to,
-        _ => (!root.conservative).then_some(root.address),
-    });
-    let mut addresses: Vec<_> = held.collect();
-    addresses.sort_unstable();
-    addresses.dedup();
-    Ok(Found { addresses, handles: None, complete: true, gaps: Vec::new() })
 }

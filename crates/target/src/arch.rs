@@ -42,6 +42,8 @@ impl Registers {
     pub const FRAME_POINTER: usize = 6;
     pub const STACK_POINTER: usize = 7;
     pub const PC: usize = 16;
+    /// The bytes below the stack pointer that a function may use.
+    pub const RED_ZONE: u64 = 128;
     /// Those that a C function keeps for its caller.
     pub const CALLEE_SAVED: [usize; 6] = [3, 6, 12, 13, 14, 15];
     /// Where a C function finds its integer arguments.

@@ -10,7 +10,8 @@ mod tests;
 
 use std::ops::{ControlFlow, Range};
 
-use tospace_protocol::{Address, Finding, Gap, Verified, limits};
+use rustc_hash::FxHashSet;
+use tospace_protocol::{Address, Finding, FindingKind, Gap, Verified, limits};
 use tospace_target::Job;
 
 use self::judge::Judge;
@@ -70,8 +71,12 @@ pub fn verify(view: &dyn HeapView, job: &Job) -> Result<Verified, HeapError> {
         Parse::Rewriting(why) => Some(Unparsed { range: extent.range.clone(), cause: Cause::Unknown(why) }),
         _ => None,
     }));
+    // A root may be a field of an object too.
+    let bad_roots = findings.iter().filter(|finding| finding.kind == FindingKind::BadRoot);
+    let root_slots: FxHashSet<_> = bad_roots.filter_map(|finding| finding.holder).collect();
+    let is_root = |it: &Finding| it.holder.zip(it.offset).is_some_and(|(at, by)| root_slots.contains(&at.offset(by)));
     for part in checked.parts {
-        findings.extend(part.findings);
+        findings.extend(part.findings.into_iter().filter(|finding| !is_root(finding)));
         unchecked.extend(part.unread);
     }
     unchecked.sort_by_key(|unparsed| unparsed.range.start);

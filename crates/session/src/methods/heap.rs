@@ -61,6 +61,14 @@ pub fn histogram(request: &Request, _: Empty) -> Result<At<Histogram>, Error> {
     request.with_heap(None, |still| Ok(tospace_heap::histogram(&*still.view, &request.job)?))
 }
 
+pub fn verify(request: &Request, _: Empty) -> Result<At<Verified>, Error> {
+    request.with_heap(None, |still| Ok(tospace_heap::verify(&*still.view, &request.job)?))
+}
+
+pub fn roots(request: &Request, _: Empty) -> Result<At<Roots>, Error> {
+    request.with_heap(None, |still| Ok(tospace_heap::roots(&*still.view, &still.paused.marks, &request.job)?))
+}
+
 pub fn read_object(request: &Request, params: ReadObjectParams) -> Result<At<Object>, Error> {
     let (start, count) = (params.start.unwrap_or(0), params.count.unwrap_or(DEFAULT_FIELDS));
     within(limits::FIELDS, count, "fields")?;

@@ -1,8 +1,10 @@
 //! The one method table. Every frontend comes through here.
 
+mod compare;
 mod dump;
 mod graph;
 mod heap;
+mod holders;
 mod refs;
 mod stats;
 mod target;
@@ -41,6 +43,10 @@ pub fn call(request: &Request, id: &Value, method: &str, params: Option<Box<RawV
         HeapStatusAt => heap::status_at,
         HeapFind => heap::find,
         HeapHistogram => heap::histogram,
+        HeapCompare => compare::compare,
+        HeapVerify => heap::verify,
+        HeapRoots => heap::roots,
+        HeapHolders => holders::holders,
         ObjectRead => heap::read_object,
 
         HeapReferrers => graph::referrers,

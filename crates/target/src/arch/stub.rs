@@ -3,13 +3,11 @@
 use std::arch::global_asm;
 use std::slice;
 
-use super::Context;
+use super::{Context, Registers};
 use crate::Address;
 
 /// How far past a stub its [`Switch`] lies.
 pub(crate) const SWITCH_DISTANCE: u64 = 16 << 10;
-/// The bytes below the stack pointer that a function may use.
-const RED_ZONE: u64 = 128;
 
 global_asm!(
     ".pushsection .rodata.tospace_stub, \"a\"",
@@ -52,7 +50,7 @@ global_asm!(
     "    ret {red_zone}",
     "tospace_syscall_end:",
     ".popsection",
-    red_zone = const RED_ZONE,
+    red_zone = const Registers::RED_ZONE,
     switch = const SWITCH_DISTANCE,
     gettid = const libc::SYS_gettid,
     tkill = const libc::SYS_tkill,
@@ -114,7 +112,7 @@ pub(crate) const FRAME_WORDS: usize = 10;
 pub(crate) fn unwind(context: &mut Context, frame: [u64; FRAME_WORDS]) -> u64 {
     let (r, mask) = (&mut context.0, frame[0]);
     [_, _, r.r11, r.r10, r.rdi, r.rsi, r.rdx, r.rcx, r.rax, r.eflags] = frame;
-    r.rsp += FRAME_WORDS as u64 * 8 + RED_ZONE;
+    r.rsp += FRAME_WORDS as u64 * 8 + Registers::RED_ZONE;
     r.orig_rax = u64::MAX;
     mask
 }
@@ -140,7 +138,7 @@ impl Syscall {
         let mut r = stopped.0;
         [r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9] = arguments;
         (r.rax, r.orig_rax, r.rip) = (number as u64, u64::MAX, code.0);
-        r.rsp = r.rsp.wrapping_sub(RED_ZONE + size_of_val(&words) as u64);
+        r.rsp = r.rsp.wrapping_sub(Registers::RED_ZONE + size_of_val(&words) as u64);
         Self { context: Context(r), frame: words.iter().flat_map(|word| word.to_le_bytes()).collect() }
     }
 

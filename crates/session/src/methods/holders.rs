@@ -1,0 +1,120 @@
+//! `heap.holders`: the heap's answer, joined with what is known of threads, modules and malloc.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+use tospace_heap::{Needle, mapping_name};
+use tospace_protocol::*;
+use tospace_symbols::{Stack, demangle, unwind};
+use tospace_target::{Job, Mapping, Registers, Thread};
+
+use crate::attachment::Attachment;
+use crate::request::Request;
+
+pub fn holders(request: &Request, AddressParams { address, gc }: AddressParams) -> Result<At<Holders>, Error> {
+    if address.is_null() {
+        return Err(super::invalid_params("every empty word holds 0x0: give the address of an object"));
+    }
+    request.with_heap(gc, |still| {
+        let (attachment, threads) = (&*still.paused.attachment, &still.paused.threads);
+        let unlisted = |error| Error::new(ErrorKind::Io, format!("cannot list the target's mappings: {error}"));
+        let mappings = attachment.target.mappings().map_err(unlisted)?;
+        let native = Native::new(attachment, &mappings, threads);
+        let needle = Needle::new(address, still.view.shape().pointers);
+        let mut found =
+            tospace_heap::holders(&*still.view, &still.paused.marks, needle, &native.ranges(), &request.job)?;
+        native.name(&mut found.holders, &request.job)?;
+        found.holders.extend(threads.iter().flat_map(|thread| registers(thread, needle)));
+        found.holders.sort_by_key(|holder| holder.kind);
+        Ok(found)
+    })
+}
+
+fn registers(thread: &Thread, needle: Needle) -> impl Iterator<Item = Holder> {
+    let holding = thread.registers.general.iter().zip(Registers::NAMES).filter(move |it| needle.is_in_register(*it.0));
+    holding.map(|(_, name)| Holder {
+        kind: HolderKind::Register,
+        name: name.into(),
+        thread: Some(thread.id.0),
+        ..Holder::default()
+    })
+}
+
+/// The memory outside the heap.
+struct Native<'a> {
+    attachment: &'a Attachment,
+    mappings: &'a [Mapping],
+    /// By the start of a mapping that is a stack, the thread whose it is.
+    stacks: FxHashMap<Address, &'a Thread>,
+}
+
+impl<'a> Native<'a> {
+    fn new(attachment: &'a Attachment, mappings: &'a [Mapping], threads: &'a [Thread]) -> Self {
+        // A thread may also run on a block from malloc, whose neighbours are no part of any stack.
+        let own_stack = |thread: &'a Thread| {
+            let (below, rest) = mappings.split_at(mappings.partition_point(|it| it.range.end <= thread.registers.sp()));
+            let stack = rest.first().filter(|it| it.range.start <= thread.registers.sp())?;
+            let guarded = below.last().is_some_and(|guard| !guard.readable && guard.range.end == stack.range.start);
+            (guarded || stack.label.as_deref() == Some("[stack]")).then_some((stack.range.start, thread))
+        };
+        Self { attachment, mappings, stacks: threads.iter().filter_map(own_stack).collect() }
+    }
+
+    /// Where a program can keep an address. What lies below a stack pointer is left over from calls that have ended.
+    fn ranges(&self) -> Vec<Range<Address>> {
+        let writable = self.mappings.iter().filter(|mapping| mapping.readable && mapping.writable);
+        let in_use = |mapping: &Mapping| {
+            let thread = self.stacks.get(&mapping.range.start);
+            let floor = thread.map_or(Address::NULL, |thread| thread.registers.sp() - Registers::RED_ZONE);
+            self.attachment.target.populated(mapping).into_iter().map(move |part| part.start.max(floor)..part.end)
+        };
+        writable.flat_map(in_use).filter(|range| !range.is_empty()).collect()
+    }
+
+    /// Says what each word that has no name yet belongs to.
+    fn name(&self, holders: &mut [Holder], job: &Job) -> Result<(), Error> {
+        let modules = &self.attachment.modules;
+        modules.refresh();
+        let (mut unwound, mut rest) = (FxHashMap::default(), Vec::new());
+        for holder in holders.iter_mut().filter(|holder| holder.name.is_empty()) {
+            let slot = holder.slot.unwrap_or_default();
+            let Some(mapping) = Mapping::holding(self.mappings, slot) else { continue };
+            holder.name = mapping_name(mapping).to_string();
+            if let Some(thread) = self.stacks.get(&mapping.range.start) {
+                let stack = unwound.entry(thread.id).or_insert_with(|| self.unwind(thread));
+                (holder.kind, holder.thread) = (HolderKind::Stack, Some(thread.id.0));
+                holder.name = self.function_at(stack, slot).unwrap_or_else(|| "(no known frame)".into());
+            } else if let Some(module) = modules.at(slot) {
+                let nameless = || (module.name().to_owned(), module.range().start);
+                let (name, start) = module.symbol_at(slot).map_or_else(nameless, |it| (demangle(it.name), it.address));
+                holder.kind = HolderKind::Global;
+                holder.name = if slot == start { name } else { format!("{name}+{:#x}", slot - start) };
+            } else {
+                rest.push((slot, holder));
+            }
+        }
+        let (slots, rest): (Vec<_>, Vec<_>) = rest.into_iter().unzip();
+        let blocks = tospace_native::malloc_blocks_around(modules, &slots, job)?;
+        for ((holder, slot), block) in rest.into_iter().zip(slots).zip(blocks) {
+            if let Some(block) = block {
+                (holder.kind, holder.holder) = (HolderKind::Malloc, Some(block.start));
+                holder.name = format!("offset {} of {} bytes", slot - block.start, block.end - block.start);
+            }
+        }
+        Ok(())
+    }
+
+    fn unwind(&self, thread: &Thread) -> Stack {
+        let managed = self.attachment.runtime.get().and_then(|runtime| runtime.frames());
+        unwind(&self.attachment.modules, thread, managed.as_deref())
+    }
+
+    fn function_at(&self, stack: &Stack, slot: Address) -> Option<String> {
+        let frame = stack.frames.iter().find(|frame| frame.cfa.is_some_and(|cfa| slot < cfa))?;
+        let managed = self.attachment.runtime.get().and_then(|runtime| runtime.frames());
+        let alone = Stack { frames: vec![frame.clone()], complete: true };
+        // The frame belongs to the outermost of the functions that were inlined into each other.
+        let named = alone.describe(&self.attachment.modules, managed.as_deref()).frames.pop()?;
+        Some(named.function.or(named.module).unwrap_or_else(|| frame.pc.to_string()))
+    }
+}

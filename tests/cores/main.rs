@@ -1,1 +1,7 @@
-//! End-to-end tests: cores.
+//! Cores, dumps and backtraces, through the shipped binary.
+
+mod backtraces;
+mod corpse;
+mod dumps;
+mod files;
+mod memory;

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tospace_heap::{Cycle, Graph, HeapView, Marks, Spelling};
 use tospace_protocol::{Backtrace, Error, ErrorKind};
 use tospace_runtimes::Runtime;
-use tospace_symbols::Modules;
+use tospace_symbols::{Modules, unwind};
 use tospace_target::{Target, Thread};
 
 /// The target, for as long as it is attached.
@@ -29,8 +29,8 @@ impl Attachment {
     /// The stack of a thread that stands still.
     pub fn backtrace(&self, thread: &Thread) -> Backtrace {
         self.modules.refresh();
-        let innermost = tospace_protocol::Frame { pc: Some(thread.registers.pc()), ..Default::default() };
-        Backtrace { frames: vec![innermost], complete: false }
+        let managed = self.runtime.get().and_then(|runtime| runtime.frames());
+        unwind(&self.modules, thread, managed.as_deref()).describe(&self.modules, managed.as_deref())
     }
 }
 

@@ -5,6 +5,7 @@
 pub mod bench;
 mod build;
 mod cli;
+mod cores;
 mod server;
 mod subject;
 pub mod vms;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 
 pub use build::{built, cc, java, jdk_tool, output_of, runtime, tools};
 pub use cli::{Run, binary, run, tospace};
+pub use cores::dumpable;
 pub use serde_json::{Value, json};
 pub use server::{RpcError, Server};
 pub use subject::Subject;

@@ -11,7 +11,7 @@ use tospace_heap::{Owner, Spelling, Tracker};
 use tospace_protocol::{Capabilities, Error, ErrorKind, Exited, Phase, TargetInfo};
 use tospace_runtimes::{Launched, detect, launch};
 use tospace_symbols::Modules;
-use tospace_target::{Process, Target, Thread, Tracer, Trap, Waker};
+use tospace_target::{Core, Process, Target, Tracer, Trap, Waker};
 
 use super::watches::Watchpoint;
 use crate::attachment::{Attachment, Standstill};
@@ -28,11 +28,7 @@ pub enum Origin {
         max_pause: Option<Duration>,
     },
     Launch(Command),
-    #[allow(dead_code)]
-    Core {
-        core: Arc<dyn Target>,
-        threads: Vec<Thread>,
-    },
+    Core(Arc<Core>),
 }
 
 pub struct Attached {
@@ -67,7 +63,7 @@ impl Attached {
                 attached.max_pause = max_pause;
                 (attached, None)
             }
-            Origin::Core { core, threads } => (new(Modules::new(core), None), Some(threads)),
+            Origin::Core(core) => (new(Modules::new(core.clone()), None), Some(core.threads().to_vec())),
             Origin::Launch(command) => {
                 let Launched { tracer, modules, runtime, tracker, threads } = launch(command, description.as_deref())?;
                 let mut attached = new(modules, Some(tracer));
@@ -86,6 +82,13 @@ impl Attached {
             _ => {}
         }
         if let Some(threads) = threads {
+            // What a core lacks is the likelier cause of a heap that cannot be found.
+            if let Err(error) = &mut attached.tracker
+                && matches!(error.kind, ErrorKind::NoRuntime | ErrorKind::Unreadable)
+                && let Some(lack) = attached.attachment.modules.core_shortfall()
+            {
+                error.message = format!("{lack}. As it is, {}", error.message);
+            }
             attached.observe_standstill(threads);
         }
         Ok(attached)

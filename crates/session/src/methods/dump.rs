@@ -1,14 +1,44 @@
 //! `heap.dump`.
 
+use std::path::Path;
+
 use tospace_protocol::*;
+use tospace_target::{Dump, DumpError, write_failed, write_private};
 
 use super::graph;
 use crate::request::Request;
 
 pub fn dump(request: &Request, params: DumpParams) -> Result<Dumped, Error> {
     match params.format {
+        DumpFormat::Core if params.redact => Err(Error::new(
+            ErrorKind::Unsupported,
+            "a core cannot be redacted, as stacks and native memory hold data too: dump as hprof or parquet",
+        )),
+        DumpFormat::Core => dump_core(request, &params.path),
         // The tables hold no contents, so there is nothing in them to redact.
         DumpFormat::Parquet => graph::dump_tables(request, &params.path),
         format => Err(Error::new(ErrorKind::Unsupported, format!("this target cannot be dumped as {format}"))),
     }
+}
+
+fn dump_core(request: &Request, path: &Path) -> Result<Dumped, Error> {
+    let attachment = request.attachment()?;
+    attachment.modules.refresh();
+    let modules: Vec<_> = attachment.modules.all().iter().filter_map(|module| module.to_carried()).collect();
+    write_private(path, |file| {
+        // Any process can be dumped, whether or not its heap can be read.
+        let (paused, needed) = match request.still(None) {
+            Ok(still) => (still.paused, still.view.spaces().iter().map(|space| space.range.start..space.top).collect()),
+            Err(_) => (request.paused()?, Vec::new()),
+        };
+        let dump = Dump { target: &*attachment.target, threads: &paused.threads, modules: &modules, needed: &needed };
+        let outcome = dump.write(file, &request.job);
+        let paused_ms = paused.finish()?;
+        let written = outcome.map_err(|error| match error {
+            DumpError::Interrupted(why) => why.into(),
+            DumpError::Io(cause) => write_failed(path, &cause),
+        })?;
+        let (bytes, complete) = (written.bytes, written.complete);
+        Ok::<_, Error>(Dumped { path: path.into(), format: DumpFormat::Core, bytes, complete, paused_ms })
+    })
 }

@@ -31,6 +31,7 @@ pub fn call(request: &Request, id: &Value, method: &str, params: Option<Box<RawV
         Initialize => target::initialize,
         TargetAttach => target::attach,
         TargetLaunch => target::launch,
+        TargetOpenCore => target::open_core,
         TargetPause => target::pause,
         TargetResume => target::resume,
         TargetDetach => target::detach,

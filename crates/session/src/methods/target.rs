@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::{Map, Value};
 use tospace_protocol::*;
-use tospace_target::{Process, ThreadId};
+use tospace_target::{Core, Process, ThreadId};
 
 use super::{invalid_params, within};
 use crate::engine::{Origin, Source};
@@ -32,6 +32,11 @@ pub fn launch(request: &Request, params: LaunchParams) -> Result<TargetInfo, Err
         command.current_dir(cwd);
     }
     open(request, Source { origin: Origin::Launch(command), description: params.description })
+}
+
+pub fn open_core(request: &Request, params: OpenCoreParams) -> Result<TargetInfo, Error> {
+    let core = Core::open(&params.path, params.executable.as_deref(), params.sysroot.as_deref())?;
+    open(request, Source { origin: Origin::Core(core), description: params.description })
 }
 
 pub fn pause(request: &Request, _: Empty) -> Result<Done, Error> {

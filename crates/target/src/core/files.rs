@@ -21,6 +21,8 @@ use crate::{Address, MappedFile, Memory};
 #[derive(Debug)]
 pub(super) struct Search {
     pub sysroot: Option<PathBuf>,
+    /// The folder of the program that the user named, where its debug file and description may be.
+    pub beside_executable: Option<PathBuf>,
     /// When the core was last written.
     pub written: SystemTime,
 }
@@ -38,7 +40,8 @@ impl Search {
             let unchanged = located.metadata().ok()?.modified().ok()? <= self.written;
             Some((MappedFile::reopen(located).ok()?, unchanged))
         });
-        in_sysroot.chain(here.flatten())
+        let beside = self.beside_executable.iter().filter_map(|folder| Some((MappedFile::open(&folder.join(path.file_name()?)).ok()?, false)));
+        in_sysroot.chain(beside).chain(here.flatten())
     }
 }
 

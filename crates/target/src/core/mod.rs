@@ -59,6 +59,7 @@ impl Core {
             Self::read(file, sysroot).map_err(|flaw| CoreError::Flawed { path: path.into(), flaw })?;
         if let Some(path) = executable {
             let file = MappedFile::open(path).map_err(unreadable(path))?;
+            core.search.beside_executable = path.parent().map(Into::into);
             let program = core.auxv(libc::AT_ENTRY).and_then(|entry| core.image_at(Address(entry)));
             let adopted = program.map_or(Ok(()), |image| image.adopt(&core.contents, file));
             adopted.map_err(|reason| CoreError::WrongExecutable { path: path.into(), reason })?;
@@ -68,7 +69,7 @@ impl Core {
     }
 
     fn read(mut file: File, sysroot: Option<&Path>) -> Result<(Self, Vec<Segment>), Flaw> {
-        let search = Search { sysroot: sysroot.map(Into::into), written: file.metadata()?.modified()? };
+        let search = Search { sysroot: sysroot.map(Into::into), beside_executable: None, written: file.metadata()?.modified()? };
         let start_of = |file: &File| {
             let mut start = vec![0; size_of::<Header>()];
             file.read_at(&mut start, 0).map(|read| start[..read].to_vec())

@@ -1,0 +1,61 @@
+//! A core is read with the very files that its process had, and no others.
+
+use std::fs::{self, File};
+use std::time::{Duration, SystemTime};
+
+use tospace_testkit::*;
+
+use crate::corpse::*;
+use crate::memory::assert_true_to_life;
+
+const OTHER_MOTTO: &str = r#"-DMOTTO="different bytes""#;
+
+#[test]
+fn another_file_at_the_same_path_is_never_used() {
+    for id in ["-Wl,--build-id", "-Wl,--build-id=none"] {
+        let corpse = Corpse::start_with(&[id], &[], |_| ());
+        let (ours, gcore) = (corpse.dump(), corpse.subject.gcore(&corpse.folder));
+        let kernel = corpse.subject.kernel_core(&corpse.folder);
+        assert_true_to_life(&mut open(&kernel), &corpse.facts);
+        install(&build(&[id, OTHER_MOTTO]), &corpse.executable);
+        File::open(&corpse.executable).unwrap().set_modified(SystemTime::now() + Duration::from_secs(1)).unwrap();
+        assert_true_to_life(&mut open(&ours), &corpse.facts);
+
+        let (mirror, flat) = (corpse.folder.join("mirror"), corpse.folder.join("flat"));
+        install(&build(&[id]), &mirror.join(corpse.executable.strip_prefix("/").unwrap()));
+        install(&build(&[id]), &flat.join("the corpse"));
+        for core in [gcore, kernel] {
+            let mut server = open(&core);
+            assert_eq!(read(&mut server, corpse.facts["motto"], 1), None, "{id}");
+            let message = server.refused("heap.histogram", json!({})).message;
+            assert!(message.contains("the corpse") && message.contains("--sysroot"), "{message}");
+            for (key, value) in [("sysroot", &mirror), ("sysroot", &flat), ("executable", &build(&[id]))] {
+                assert_true_to_life(&mut open_with(json!({ "path": core, key: value })), &corpse.facts);
+            }
+        }
+    }
+}
+
+#[test]
+fn the_wrong_executable_is_refused() {
+    let corpse = Corpse::start();
+    let params = json!({ "path": corpse.subject.kernel_core(&corpse.folder), "executable": build(&[OTHER_MOTTO]) });
+    let error = Server::start().refused("target.openCore", params);
+    assert!(error.kind == "bad-core" && error.message.contains("build id"), "{error:?}");
+}
+
+#[test]
+fn a_core_without_file_headers_needs_the_executable_named() {
+    let corpse = Corpse::start();
+    corpse.set_filter("0x3");
+    let core = corpse.subject.kernel_core(&corpse.folder);
+    assert_eq!(read(&mut open(&core), corpse.facts["motto"], 1), None);
+    assert_true_to_life(&mut open_with(json!({ "path": core, "executable": corpse.executable })), &corpse.facts);
+}
+
+#[test]
+fn a_program_that_was_deleted_while_it_ran_is_carried_by_a_dump() {
+    let corpse = Corpse::start();
+    fs::remove_file(&corpse.executable).unwrap();
+    assert_true_to_life(&mut open(&corpse.dump()), &corpse.facts);
+}

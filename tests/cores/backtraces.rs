@@ -31,14 +31,24 @@ fn outline(frames: &[Value]) -> Vec<String> {
 }
 
 fn outlines_by_gdb(corpse_file: &Path, core: &Path, threads: &[u64]) -> Vec<Vec<String>> {
-    let commands = ["set print frame-info location-and-address", "set print frame-arguments none", "thread apply all frame apply all -q printf \"@ %lu\\n\", $pc", "thread apply all backtrace"];
+    let commands = [
+        "set print frame-info location-and-address",
+        "set print frame-arguments none",
+        "thread apply all frame apply all -q printf \"@ %lu\\n\", $pc",
+        "thread apply all backtrace",
+    ];
     let text = gdb(corpse_file, core, &commands);
     let outline = |thread: &u64| {
-        let sections: Vec<_> = text.split("\nThread ").filter(|it| it.lines().next().unwrap().contains(&format!("LWP {thread})"))).collect();
+        let sections: Vec<_> = text
+            .split("\nThread ")
+            .filter(|it| it.lines().next().unwrap().contains(&format!("LWP {thread})")))
+            .collect();
         let [.., addresses, names] = sections[..] else { panic!("{text}") };
         let addresses = addresses.lines().filter_map(|line| line.strip_prefix("@ "));
         let frame = |(pc, line): (&str, &str)| match line.split_once("corpse.c:") {
-            Some((call, number)) => format!("{pc} {} {number}", call.split(" (").next().unwrap().rsplit(' ').next().unwrap()),
+            Some((call, number)) => {
+                format!("{pc} {} {number}", call.split(" (").next().unwrap().rsplit(' ').next().unwrap())
+            }
             None => pc.to_owned(),
         };
         addresses.zip(names.lines().filter(|line| line.starts_with('#'))).map(frame).collect()

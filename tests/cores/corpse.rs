@@ -42,7 +42,8 @@ impl Corpse {
         prepare(&executable);
         let mut subject = Subject::spawn(&mut dumpable(Command::new(&executable).args(args), &folder));
         let lines = std::iter::repeat_with(|| subject.line());
-        let facts = lines.map_while(|line| line.split_once(' ').map(|(name, value)| (name.into(), unhex(value)))).collect();
+        let facts =
+            lines.map_while(|line| line.split_once(' ').map(|(name, value)| (name.into(), unhex(value)))).collect();
         let corpse = Self { subject, facts, executable, folder, _scratch: scratch };
         corpse.set_filter("0x33");
         corpse

@@ -87,9 +87,13 @@ impl Modules {
     /// What a core lacks, if its end was lost or a module's file is not to be had, with the remedy.
     pub fn core_shortfall(&self) -> Option<String> {
         match self.target.as_core()?.missing_bytes() {
-            0 if self.executable().is_none() => Some("the core lacks the program's header: name the program with --executable".into()),
+            0 if self.executable().is_none() => {
+                Some("the core lacks the program's header: name the program with --executable".into())
+            }
             0 => self.executable().iter().chain(&*self.list()).find_map(|it| it.file_error().map(ToString::to_string)),
-            bytes => Some(format!("the core is cut short by {bytes} bytes: check `ulimit -c` and the free space where it was written")),
+            bytes => Some(format!(
+                "the core is cut short by {bytes} bytes: check `ulimit -c` and the free space where it was written"
+            )),
         }
     }
 

@@ -23,10 +23,7 @@ pub struct Source {
 }
 
 pub enum Origin {
-    Attach {
-        process: Arc<Process>,
-        max_pause: Option<Duration>,
-    },
+    Attach { process: Arc<Process>, max_pause: Option<Duration> },
     Launch(Command),
     Core(Arc<Core>),
 }

@@ -40,7 +40,10 @@ impl Search {
             let unchanged = located.metadata().ok()?.modified().ok()? <= self.written;
             Some((MappedFile::reopen(located).ok()?, unchanged))
         });
-        let beside = self.beside_executable.iter().filter_map(|folder| Some((MappedFile::open(&folder.join(path.file_name()?)).ok()?, false)));
+        let beside = self
+            .beside_executable
+            .iter()
+            .filter_map(|folder| Some((MappedFile::open(&folder.join(path.file_name()?)).ok()?, false)));
         in_sysroot.chain(beside).chain(here.flatten())
     }
 }

@@ -69,7 +69,8 @@ impl Core {
     }
 
     fn read(mut file: File, sysroot: Option<&Path>) -> Result<(Self, Vec<Segment>), Flaw> {
-        let search = Search { sysroot: sysroot.map(Into::into), beside_executable: None, written: file.metadata()?.modified()? };
+        let search =
+            Search { sysroot: sysroot.map(Into::into), beside_executable: None, written: file.metadata()?.modified()? };
         let start_of = |file: &File| {
             let mut start = vec![0; size_of::<Header>()];
             file.read_at(&mut start, 0).map(|read| start[..read].to_vec())

@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -159,6 +160,7 @@ static void *serve(void *unused) {
         ON("pending") syscall(SYS_rt_sigpending, &mask, sizeof mask), printf("%lx\n", mask);
         ON("catch") signal(SIGURG, count_signal), signal(SIGWINCH, count_signal), signal(SIGCHLD, count_signal), puts("ok");
         ON("raise") raise((int)first), puts("ok");
+        ON("undumpable") prctl(PR_SET_DUMPABLE, 0), puts("ok");
         ON("peek") printf("%ld\n", *(long *)first);
         ON("handled") printf("%ld\n", handled);
         ON("storm") weather_storm(first);
@@ -179,6 +181,7 @@ static void *serve(void *unused) {
 int main(int count, char **given) {
     (void)count;
     arguments = given;
+    prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
     setvbuf(stdout, NULL, _IOLBF, 0);
     /* Each word holds its own address, and the last page is missing. */
     char **words = mmap(NULL, (PAGES + 1) * PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -1,6 +1,7 @@
 //! `Process` and `Tracer` on a real process.
 
 mod awkward;
+mod killed;
 mod launched;
 mod pauses;
 mod reading;

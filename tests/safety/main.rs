@@ -1,1 +1,8 @@
-//! End-to-end tests: safety.
+//! The target is never harmed, and is inspected as it is deployed.
+
+mod clients;
+mod deployed;
+mod kills;
+mod permissions;
+mod terminal;
+mod world;

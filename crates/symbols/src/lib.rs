@@ -8,6 +8,7 @@ mod elf;
 mod module;
 mod modules;
 mod portable;
+mod remnant;
 mod stack;
 mod symbol_table;
 mod types;

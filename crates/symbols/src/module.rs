@@ -17,7 +17,7 @@ use crate::cfi::{FrameTable, Unwound};
 use crate::describe::Names;
 use crate::elf::{Elf, Reader};
 use crate::symbol_table::{self, Entry, SymbolTable};
-use crate::{StackFrame, debug_file, portable};
+use crate::{StackFrame, debug_file, portable, remnant};
 
 /// A named function or variable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +49,7 @@ pub struct Module {
     writable: Vec<Range<Address>>,
     bias: u64,
     file: OnceLock<io::Result<Elf>>,
+    substitute: OnceLock<Option<Elf>>,
     debug_file: OnceLock<Option<Elf>>,
     symtab: OnceLock<Option<SymbolTable>>,
     dynsym: OnceLock<Option<SymbolTable>>,
@@ -77,6 +78,7 @@ impl Module {
             writable,
             bias,
             file: OnceLock::new(),
+            substitute: OnceLock::new(),
             debug_file: OnceLock::new(),
             symtab: OnceLock::new(),
             dynsym: OnceLock::new(),
@@ -112,7 +114,7 @@ impl Module {
         self.file()?.build_id()
     }
 
-    /// Why the module has no symbols at all, if its file is not to be had. The message names the remedy.
+    /// Why the module's file is not to be had, with the remedy. A live target's may still have its exported symbols.
     pub fn file_error(&self) -> Option<&io::Error> {
         self.opened().as_ref().err()
     }
@@ -211,7 +213,15 @@ impl Module {
     }
 
     pub(crate) fn file(&self) -> Option<&Elf> {
-        self.opened().as_ref().ok()
+        self.opened().as_ref().ok().or_else(|| self.substitute.get_or_init(|| self.find_substitute()).as_ref())
+    }
+
+    /// For a live target's file that is gone: the same build installed anew, or else what memory holds.
+    fn find_substitute(&self) -> Option<Elf> {
+        let start = self.target.is_live().then_some(self.range.start)?;
+        let remnant = remnant::rebuild(&*self.target, start, self.bias)?;
+        let is_same_build = |file: &Elf| remnant.build_id().is_some_and(|id| file.build_id() == Some(id));
+        self.target.open_path(self.path()).ok().map(Elf).filter(is_same_build).or(Some(remnant))
     }
 
     pub(crate) fn debug_file(&self) -> Option<&Elf> {

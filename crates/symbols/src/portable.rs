@@ -9,8 +9,8 @@ use crate::elf::{Elf, Header};
 /// An ELF file with the sections of `file` that tospace reads: all but code, relocations and, unless `with_dwarf`,
 /// debug information. What only `debug_file` has is merged in. It has no program headers.
 pub(crate) fn copy(file: &Elf, debug_file: Option<&Elf>, with_dwarf: bool) -> Option<Vec<u8>> {
-    let mut header = *Header::parse(&*file.0).ok()?;
-    let mut image = Image { bytes: vec![0; size_of::<Header>()], names: vec![0], sections: Vec::new() };
+    let header = *Header::parse(&*file.0).ok()?;
+    let mut image = Image::new();
     let is_dwarf = |name: &[u8]| name.starts_with(b".debug_") || name.starts_with(b".zdebug_");
     let wanted = |name: &[u8]| with_dwarf || !is_dwarf(name) || name.ends_with(b"debug_frame");
 
@@ -32,17 +32,7 @@ pub(crate) fn copy(file: &Elf, debug_file: Option<&Elf>, with_dwarf: bool) -> Op
         }
     }
 
-    let mut name_table = *image.sections.first()?;
-    name_table.sh_type.set(LE, elf::SHT_STRTAB);
-    let names = image.names.clone();
-    header.e_shstrndx.set(LE, elf::SymbolSection(image.add(b"", name_table, Some(&names))));
-    header.e_shnum.set(LE, image.sections.len().try_into().ok()?);
-    header.e_shoff.set(LE, image.bytes.len() as u64);
-    header.e_phoff.set(LE, 0);
-    header.e_phnum.set(LE, 0);
-    image.bytes[..size_of::<Header>()].copy_from_slice(bytes_of(&header));
-    image.bytes.extend(bytes_of_slice(&image.sections));
-    Some(image.bytes)
+    image.finish(header)
 }
 
 fn named_sections(file: &Elf) -> impl Iterator<Item = (&[u8], &SectionHeader64<LE>)> {
@@ -50,15 +40,34 @@ fn named_sections(file: &Elf) -> impl Iterator<Item = (&[u8], &SectionHeader64<L
     table.iter().map(move |section| (table.section_name(LE, section).unwrap_or_default(), section))
 }
 
-struct Image {
+/// An ELF file of sections alone, as it is put together.
+pub(crate) struct Image {
     bytes: Vec<u8>,
     names: Vec<u8>,
-    sections: Vec<SectionHeader64<LE>>,
+    pub sections: Vec<SectionHeader64<LE>>,
 }
 
 impl Image {
+    pub fn new() -> Self {
+ Self { bytes: vec![0; size_of::<Header>()], names: vec![0], sections: Vec::new() }
+}
+
+    pub fn finish(mut self, mut header: Header) -> Option<Vec<u8>> {
+    let mut name_table = *self.sections.first()?;
+    name_table.sh_type.set(LE, elf::SHT_STRTAB);
+    let names = self.names.clone();
+    header.e_shstrndx.set(LE, elf::SymbolSection(self.add(b"", name_table, Some(&names))));
+    header.e_shnum.set(LE, self.sections.len().try_into().ok()?);
+    header.e_shoff.set(LE, self.bytes.len() as u64);
+    header.e_phoff.set(LE, 0);
+    header.e_phnum.set(LE, 0);
+    self.bytes[..size_of::<Header>()].copy_from_slice(bytes_of(&header));
+    self.bytes.extend(bytes_of_slice(&self.sections));
+    Some(self.bytes)
+}
+
     /// Gives the section's index.
-    fn add(&mut self, name: &[u8], mut section: SectionHeader64<LE>, contents: Option<&[u8]>) -> u16 {
+    pub fn add(&mut self, name: &[u8], mut section: SectionHeader64<LE>, contents: Option<&[u8]>) -> u16 {
         section.sh_name.set(LE, if name.is_empty() { 0 } else { self.names.len() as u32 });
         self.names.extend(name.iter().chain(&[0]));
         section.sh_offset.set(LE, self.bytes.len() as u64);

@@ -52,7 +52,7 @@ fn a_client_that_never_reads_holds_up_nobody() {
 #[test]
 fn the_pause_budget_resumes_the_target_and_says_so() {
     let mut vm = tospace_testkit::vms::semispace().start(&["--heap", "64M", "l = list(1000000)"]);
-    let refused = run(["verify", &vm.arg(), "--max-pause", "1ms"]);
+    let refused = run(["histogram", &vm.arg(), "--max-pause", "1ms"]);
     assert!(refused.status == Some(2) && refused.stderr.contains("--max-pause"), "{refused:?}");
 
     let mut server = Server::start();
@@ -95,20 +95,23 @@ fn a_stuck_thread_is_named_and_nothing_stays_frozen() {
 }
 
 #[test]
-fn an_exec_or_an_exit_is_told() {
-    for (order, member, value) in [("thread-exec", "exec", json!(true)), ("exit 3", "status", json!(3))] {
-        let mut subject = Subject::ready(&mut std::process::Command::new(awkward()));
-        let mut server = Server::attached(subject.pid());
-        subject.send(order);
-        // An exec is only an end for a target whose runtime was known.
-        if member == "status" {
-            assert_eq!(server.notification("target.exited")[member], value);
-            assert_eq!(server.refused("target.pause", json!({})).kind, "target-exited");
-        } else {
-            subject.skip_to("ready");
-            eventually("a pause", || server.try_call("target.pause", json!({})).ok());
-            server.call("target.resume", json!({}));
-            assert_eq!(subject.ask("work 1"), "ok");
-        }
-    }
+fn a_parent_learns_of_an_end_after_we_have_left() {
+    let mut subject = Subject::ready(&mut std::process::Command::new(awkward()));
+    let mut server = Server::attached(subject.pid());
+    subject.ask("leave");
+    server.call("target.pause", json!({}));
+    server.call("target.detach", json!({}));
+    subject.send("exit 3");
+    assert_eq!(subject.finish().0.code(), Some(3));
+}
+
+#[test]
+fn a_target_that_is_killed_in_a_pause_is_gone_for_its_parent_and_for_us() {
+    let vm = vm_with_nodes();
+    let mut server = Server::attached(vm.pid());
+    server.call("target.pause", json!({}));
+    vm.signal(Signal::SIGKILL);
+    assert_eq!(server.notification("target.exited")["signal"], 9);
+    assert_eq!(server.refused("heap.histogram", json!({})).kind, "target-exited");
+    assert!(!vm.finish().0.success());
 }

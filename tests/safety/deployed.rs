@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use tospace_testkit::{Server, Subject, eventually, items, java, json, output_of, runtime};
+use tospace_testkit::{Server, Subject, eventually, items, java, json, runtime};
 
 use crate::world::{Public, Stops, awkward, follows_nodes, ordinary, under, unshared};
 
@@ -34,7 +34,8 @@ fn a_vm_in_a_container_is_read_from_its_own_files() {
 fn follows_orders(server: &mut Server, jvm: &mut Subject) {
     for (dropping, collecting) in [("drop 1", "young 2"), ("drop 2", "full 1")] {
         assert_eq!([jvm.ask(dropping), jvm.ask("restock")], ["ok", "ok"]);
-        let spelled = |jvm: &mut Subject| jvm.ask("addresses").split_whitespace().map(str::to_owned).collect::<Vec<_>>();
+        let spelled =
+            |jvm: &mut Subject| jvm.ask("addresses").split_whitespace().map(str::to_owned).collect::<Vec<_>>();
         let handles = server.call("ref.make", json!({ "addresses": spelled(jvm) }))["handles"].take();
         assert_eq!(jvm.ask(collecting), "ok");
         let refs = server.call("ref.get", json!({ "handles": handles }));
@@ -75,7 +76,15 @@ fn a_jdk_may_be_upgraded_under_a_jvm() {
         let launcher = runtime(&format!("jdk-{version}")).join("bin/java").canonicalize().unwrap();
         launcher.ancestors().nth(2).unwrap().join("lib/server/libjvm.so")
     };
-    output_of(Command::new("cp").arg("-rL").arg(library_of(17).ancestors().nth(3).unwrap()).arg(&home));
+    let installed = library_of(17).ancestors().nth(3).unwrap().to_owned();
+    fs::create_dir(&home).unwrap();
+    // It fails for links that lead nowhere, which the JVM does not need.
+    Command::new("cp")
+        .arg("-rL")
+        .args(["bin", "conf", "lib"].map(|it| installed.join(it)))
+        .arg(&home)
+        .output()
+        .unwrap();
     let classes = public.copy(shop.get_args().nth(1).unwrap().as_ref());
     let mut command = Command::new(home.join("bin/java"));
     command.args(["-Xmx32m", "-XX:+UseSerialGC", "-XX:-UsePerfData", "-cp"]).arg(classes).arg("Shop");
@@ -96,5 +105,8 @@ fn a_jdk_may_be_upgraded_under_a_jvm() {
     let target = server.call("initialize", json!({}))["target"].take();
     assert!(target["version"].as_str().unwrap().starts_with("17"), "{target}");
     assert!(target["capabilities"]["missing"].to_string().contains("replaced"), "{target}");
-    assert_eq!(items(&server.call("heap.find", json!({ "type": "Shop$Order", "limit": 5000 }))["addresses"]).len(), 1000);
+    assert_eq!(
+        items(&server.call("heap.find", json!({ "type": "Shop$Order", "limit": 5000 }))["addresses"]).len(),
+        1000
+    );
 }

@@ -50,7 +50,8 @@ fn yama_is_named_with_its_setting() {
     let public = Public::new();
     let subject = Subject::ready(&mut ordinary(&Command::new(public.copy(&awkward()))));
     let denied = under(&[public.copy(&deny()), "ptrace".into()], &public.tospace(&["serve"]));
-    let powerless = if getuid().is_root() { ordinary(&denied) } else { under(&["setpriv", "--bounding-set=-all"], &denied) };
+    let powerless =
+        if getuid().is_root() { ordinary(&denied) } else { under(&["setpriv", "--bounding-set=-all"], &denied) };
     for (scope, remedy) in [(1, "launch the program"), (2, "as root"), (3, "core")] {
         // A private mount hides the real setting from this one process, and the filter plays Yama's part.
         let script = format!(
@@ -66,7 +67,11 @@ fn another_tracer_is_named() {
     let mut subject = Subject::ready(&mut Command::new(awkward()));
     let (mut first, mut second) = (Server::attached(subject.pid()), Server::attached(subject.pid()));
     first.call("target.pause", json!({}));
-    assert_names(second.refused("target.pause", json!({})), "already-traced", &format!("tospace (process {})", first.pid()));
+    assert_names(
+        second.refused("target.pause", json!({})),
+        "already-traced",
+        &format!("tospace (process {})", first.pid()),
+    );
     first.call("target.resume", json!({}));
     second.call("target.pause", json!({}));
     second.call("target.resume", json!({}));

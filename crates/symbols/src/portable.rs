@@ -49,22 +49,22 @@ pub(crate) struct Image {
 
 impl Image {
     pub fn new() -> Self {
- Self { bytes: vec![0; size_of::<Header>()], names: vec![0], sections: Vec::new() }
-}
+        Self { bytes: vec![0; size_of::<Header>()], names: vec![0], sections: Vec::new() }
+    }
 
     pub fn finish(mut self, mut header: Header) -> Option<Vec<u8>> {
-    let mut name_table = *self.sections.first()?;
-    name_table.sh_type.set(LE, elf::SHT_STRTAB);
-    let names = self.names.clone();
-    header.e_shstrndx.set(LE, elf::SymbolSection(self.add(b"", name_table, Some(&names))));
-    header.e_shnum.set(LE, self.sections.len().try_into().ok()?);
-    header.e_shoff.set(LE, self.bytes.len() as u64);
-    header.e_phoff.set(LE, 0);
-    header.e_phnum.set(LE, 0);
-    self.bytes[..size_of::<Header>()].copy_from_slice(bytes_of(&header));
-    self.bytes.extend(bytes_of_slice(&self.sections));
-    Some(self.bytes)
-}
+        let mut name_table = *self.sections.first()?;
+        name_table.sh_type.set(LE, elf::SHT_STRTAB);
+        let names = self.names.clone();
+        header.e_shstrndx.set(LE, elf::SymbolSection(self.add(b"", name_table, Some(&names))));
+        header.e_shnum.set(LE, self.sections.len().try_into().ok()?);
+        header.e_shoff.set(LE, self.bytes.len() as u64);
+        header.e_phoff.set(LE, 0);
+        header.e_phnum.set(LE, 0);
+        self.bytes[..size_of::<Header>()].copy_from_slice(bytes_of(&header));
+        self.bytes.extend(bytes_of_slice(&self.sections));
+        Some(self.bytes)
+    }
 
     /// Gives the section's index.
     pub fn add(&mut self, name: &[u8], mut section: SectionHeader64<LE>, contents: Option<&[u8]>) -> u16 {

@@ -27,7 +27,8 @@ impl<'a> Loaded<'a> {
 
     /// With no `length`, up to the end of the segment.
     fn read(&self, address: u64, length: Option<u64>) -> Option<Vec<u8>> {
-        let rest = self.segments(elf::PT_LOAD).find_map(|(start, size)| size.checked_sub(address.checked_sub(start)?))?;
+        let rest =
+            self.segments(elf::PT_LOAD).find_map(|(start, size)| size.checked_sub(address.checked_sub(start)?))?;
         let length = Some(length.unwrap_or(rest)).filter(|&length| length <= rest.min(TABLE_LIMIT))?;
         self.target.bytes(Address(address) + self.bias, length as usize).ok()
     }
@@ -62,7 +63,8 @@ impl<'a> Loaded<'a> {
         let (address, length) = self.segments(elf::PT_GNU_EH_FRAME).next()?;
         let index = self.read(address, Some(length))?;
         let bases = BaseAddresses::default().set_eh_frame_hdr(address);
-        let frames = EhFrameHdr::new(&index, gimli::LittleEndian).parse(&bases, 8).ok()?.eh_frame_ptr().direct().ok()?;
+        let frames =
+            EhFrameHdr::new(&index, gimli::LittleEndian).parse(&bases, 8).ok()?.eh_frame_ptr().direct().ok()?;
         self.add(".eh_frame", elf::SHT_PROGBITS, frames, &self.read(frames, None)?);
         self.add(".eh_frame_hdr", elf::SHT_PROGBITS, address, &index);
         Some(())

@@ -28,4 +28,4 @@ pub use output::{write_failed, write_private};
 pub use process::Process;
 pub use target::{Mapping, Target, Thread, ThreadId};
 pub use tospace_protocol::Address;
-pub use tracer::{Event, Tracer, Trap, TrapKind, Waker};
+pub use tracer::{Event, Tracer, Trap, TrapKind, Waker, release_stragglers};

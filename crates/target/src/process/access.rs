@@ -42,9 +42,11 @@ pub(crate) fn refusal(pid: u32, thread: ThreadId) -> ProcessError {
         (Some(3), _) => yama(3, "that holds until the machine restarts, so ask a core"),
         (_, 0) => missing("a seccomp filter, a security module or a user namespace stands in the way"),
         (_, tracer) => {
+            // The kernel names a thread.
+            let tracer = Status::of(tracer).map_or(tracer, |status| status.number("Tgid"));
             let status = Status::of(tracer).ok();
             let name = status.as_ref().map_or("a debugger", |status| status.text("Name")).to_owned();
-            ProcessError::AlreadyTraced { pid, tracer: status.map_or(tracer, |status| status.number("Tgid")), name }
+            ProcessError::AlreadyTraced { pid, tracer, name }
         }
     }
 }

@@ -78,6 +78,10 @@ impl Process {
         Ok(entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(ThreadId)).collect())
     }
 
+    pub(crate) fn has_thread(&self, thread: ThreadId) -> bool {
+        Path::new(&format!("/proc/{}/task/{thread}", self.pid)).exists()
+    }
+
     /// An ending thread gives up its memory, and with it this link, some time before it is a zombie.
     fn has_memory(&self, thread: u32) -> bool {
         let link = fs::read_link(format!("/proc/{}/task/{thread}/exe", self.pid));

@@ -55,17 +55,13 @@ impl Tracer {
         }
     }
 
-    pub(super) fn owns(&self, thread: ThreadId) -> bool {
-        Path::new(&format!("/proc/{}/task/{thread}", self.process.pid())).exists()
-    }
-
     /// A traced thread has made a thread or a process, which the kernel has given us too.
     pub(super) fn on_birth(&mut self, parent: ThreadId) {
         self.tracees.entry(parent).or_default().cloning = true;
         self.review_signal(parent);
         self.tracees.entry(parent).or_default().cloning = false;
         let Ok(born) = ptrace::event_thread(parent) else { return };
-        if !self.owns(born) {
+        if !self.process.has_thread(born) {
             self.set_free(born);
         } else if !self.tracees.contains_key(&born) && Request::Interrupt.send(born, 0).is_ok() {
             self.tracees.insert(born, Tracee { cloning: true, ..Tracee::default() });
@@ -78,7 +74,7 @@ impl Tracer {
         if self.child.is_some() && is_fork() {
             ptrace::take_stop(thread);
         } else {
-            let _ = Request::Detach.send(thread, if event == 0 { signal } else { 0 });
+            super::stragglers::detach(thread, signal, event);
         }
     }
 

@@ -13,6 +13,7 @@ pub(crate) mod ptrace;
 mod resume;
 mod signal;
 mod stops;
+mod stragglers;
 mod stubs;
 mod suspend;
 mod syscall;
@@ -30,6 +31,7 @@ use rustc_hash::FxHashMap;
 use tospace_protocol::Exited;
 
 pub use doorbell::Waker;
+pub use stragglers::release_stragglers;
 
 use self::code::{Breakpoints, Image};
 use self::doorbell::Doorbell;
@@ -135,12 +137,13 @@ impl Tracer {
     /// Traces nothing yet.
     pub fn attach(process: Arc<Process>) -> Result<Self> {
         let image = process.directory().and_then(|directory| Image::open(&directory));
+        let left = stragglers::take(|thread| process.has_thread(thread));
         Ok(Self {
             image: image.map_err(|error| life::unreachable(&process, error))?,
             process,
             child: None,
             doorbell: Doorbell::new().map_err(ProcessError::system("listen for the target's stops"))?,
-            tracees: FxHashMap::default(),
+            tracees: left.into_iter().map(|thread| (thread, Tracee::default())).collect(),
             still: false,
             tracing_all: false,
             traps: Vec::new(),
@@ -400,7 +403,7 @@ impl Tracer {
 }
 
 impl Drop for Tracer {
-    /// A thread that is stuck in the kernel cannot be detached. It is let go when the tracer's own thread ends.
+    /// A thread that is stuck in the kernel cannot be detached. See [`release_stragglers`].
     fn drop(&mut self) {
         let _ = self.set_traps(&[]);
         self.tracees.values_mut().for_each(|tracee| tracee.hits.clear());
@@ -408,5 +411,8 @@ impl Drop for Tracer {
         self.events.clear();
         let _ = self.resume();
         let _ = self.shed();
+        if self.exit.is_none() {
+            stragglers::leave(self.ids().into_iter().chain([self.main_thread()]));
+        }
     }
 }

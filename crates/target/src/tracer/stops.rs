@@ -48,7 +48,7 @@ impl Tracer {
         if event == libc::PTRACE_EVENT_EXEC {
             self.on_exec(thread);
         } else if !self.tracees.contains_key(&thread) {
-            if !self.owns(thread) {
+            if !self.process.has_thread(thread) {
                 return self.on_stranger(thread, signal, event);
             }
             self.tracees.insert(thread, Tracee { cloning: true, ..Tracee::default() });

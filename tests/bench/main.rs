@@ -1,6 +1,7 @@
 //! Every figure in the manual: `cargo bench`, or `cargo bench -- NAME…` for some groups. Run it on a quiet machine.
 
 mod analysis;
+mod stops;
 
 const GROUPS: &[(&str, fn())] = &[
     // Keep these in the order of the manual's tables.
@@ -9,6 +10,7 @@ const GROUPS: &[(&str, fn())] = &[
     ("verify", analysis::verify),
     ("status", analysis::status),
     ("huge", analysis::huge),
+    ("stops", stops::stops),
 ];
 
 fn main() {

@@ -258,6 +258,8 @@ pub fn missing_symbol(library: &Module, name: &str) -> HeapError {
     let path = library.path().display();
     HeapError::Unsupported(if library.has_symtab() {
         format!("{path} has no symbol {name}, so its collections cannot be followed: use another build of the JDK")
+    } else if let Some(error) = library.file_error() {
+        format!("collections cannot be followed, because {error}")
     } else {
         format!("{path} has no symbol table, so its collections cannot be followed: install the JDK's debug symbols")
     })

@@ -1,11 +1,12 @@
 //! What a runtime says about one still moment of its heap.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tospace_protocol::{Address, Field, Root};
-use tospace_target::Memory;
+use tospace_protocol::{Address, DumpFormat, Error, Field, Root};
+use tospace_target::{Job, Memory};
 
 use crate::HeapError;
 use crate::walk::{Entry, Scanned, Window, scan_cells, scan_implied, scan_slots};
@@ -61,6 +62,12 @@ pub trait HeapView: Send + Sync {
     /// The collector's record of old-to-young pointers, if it keeps one and it should be whole at this moment.
     fn remembered(&self) -> Result<Option<Box<dyn Remembered + '_>>, HeapError> {
         Ok(None)
+    }
+
+    /// Writes the heap in a format that is this runtime's own, and says whether that took in all of it.
+    /// `None` if the format is not its own.
+    fn export(&self, _format: DumpFormat, _file: &File, _redact: bool, _job: &Job) -> Option<Result<bool, Error>> {
+        None
     }
 
     /// Where the collector's own structures are.

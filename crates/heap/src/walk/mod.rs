@@ -149,6 +149,18 @@ pub fn walk<'a, P: Send>(
     Ok(walked)
 }
 
+/// Shows `visit` the cells of one span on this thread. None is a guess, so `visit` may act on them.
+pub fn walk_in_order(
+    view: &dyn HeapView,
+    span: Span<'_>,
+    job: &Job,
+    visit: impl FnMut(&mut Batch<'_>) -> ControlFlow<()>,
+) -> Result<(), HeapError> {
+    let progress = Progress { job, stage: "walking", done: AtomicU64::new(0), total: 0 };
+    let _ = Cursor::new(view, &progress).walk(span, &mut Vec::new(), visit)?;
+    Ok(job.check()?)
+}
+
 #[derive(Default)]
 struct Task<'a> {
     spans: Vec<Span<'a>>,

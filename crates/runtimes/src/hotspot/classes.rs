@@ -217,8 +217,11 @@ impl Classes {
         let mut slots: Vec<_> =
             maps.iter().map(|map| Slots { offset: map & 0xffff_ffff, count: map >> 32, weak: false }).collect();
         if uint_in(&bytes, vm.offset("InstanceKlass::_reference_type")?, 1) != 0 {
-            for field in ["referent", "discovered"] {
-                slots.push(Slots { offset: self.field_offset(class, field)?, count: 1, weak: true });
+            // A soft reference holds its object until memory runs short.
+            let is_soft = |&klass: &Address| self.read(klass).is_ok_and(|it| &*it.name == "java.lang.ref.SoftReference");
+            let is_soft = self.list(class.klass, "Klass::_super")?.iter().any(is_soft);
+            for (field, weak) in [("referent", !is_soft), ("discovered", true)] {
+                slots.push(Slots { offset: self.field_offset(class, field)?, count: 1, weak });
             }
             slots.sort_by_key(|slots| slots.offset);
         }
@@ -255,6 +258,14 @@ impl Types for Classes {
             Form::Mirror if offset >= class.size => covering(&self.statics(object.address).ok()?),
             Form::StackChunk if offset >= class.size => Some(format!("stack[{}]", (offset - class.size) / WORD)),
             _ => covering(self.fields(&class).ok()?),
+        }
+    }
+
+    fn implied_name(&self, object: &Object) -> &'static str {
+        match self.by_id(object.type_id).form {
+            Form::Mirror => "<constants>",
+            Form::StackChunk => "<frames>",
+            Form::Plain | Form::Array(_) => "<class>",
         }
     }
 

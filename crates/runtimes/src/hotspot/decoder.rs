@@ -33,15 +33,33 @@ struct Line {
     element: u16,
 }
 
-/// A class, and its `java.lang.Class` once that has been asked for.
-type ClassAndMirror = (Arc<Class>, Option<Option<Address>>);
+/// What the instances of a class keep alive through no slot.
+#[derive(Clone, Copy, Default)]
+struct Ties {
+    /// Its `java.lang.Class`, if it can be unloaded.
+    mirror: Option<Address>,
+    /// Whether some are class loaders, or stand in for one.
+    may_hold_classes: bool,
+}
+
+impl Ties {
+    fn of(view: &View, class: &Class) -> Result<Self> {
+        let (loaders, classes) = (view.loaders()?, &view.heap.classes);
+        let is_permanent = loaders.permanent.contains(&classes.vm.pointer(class.klass, "Klass::_class_loader_data")?);
+        let mirror = if is_permanent { None } else { classes.mirror(class.klass)? };
+        Ok(Self { mirror, may_hold_classes: loaders.holder_types.contains(&class.id) })
+    }
+}
+
+/// A class, and its ties once they have been asked for.
+type ClassAndTies = (Arc<Class>, Option<Ties>);
 
 /// One worker's memory of classes. It lasts as long as a view: between pauses a class can be unloaded, and another
 /// loaded at its address.
 pub struct Cache {
     lines: Box<[Line; LINES]>,
     by_key: FxHashMap<u64, Option<Arc<Class>>>,
-    by_id: Vec<Option<ClassAndMirror>>,
+    by_id: Vec<Option<ClassAndTies>>,
 }
 
 impl Default for Cache {
@@ -107,7 +125,7 @@ impl<'a> CellDecoder<'a> {
     }
 
     #[inline]
-    fn class_by_id(&mut self, id: TypeId) -> &mut ClassAndMirror {
+    fn class_by_id(&mut self, id: TypeId) -> &mut ClassAndTies {
         let (view, by_id) = (self.view, &mut self.cache().by_id);
         if by_id.len() <= id.0 as usize {
             by_id.resize(id.0 as usize + 1, None);
@@ -314,10 +332,16 @@ impl Decoder for CellDecoder<'_> {
         }
     }
 
+    #[inline]
     fn implied(&mut self, object: &Object, head: &[u8], into: &mut Vec<Address>) {
-        let classes = &self.view.heap.classes;
-        let (class, mirror) = self.class_by_id(object.type_id);
-        into.extend(*mirror.get_or_insert_with(|| classes.mirror(class.klass).ok().flatten()));
+        let view = self.view;
+        let (class, ties) = self.class_by_id(object.type_id);
+        // Loaders that cannot be read fail the roots, and with them the graph.
+        let ties = *ties.get_or_insert_with(|| Ties::of(view, class).unwrap_or_default());
+        into.extend(ties.mirror);
+        if ties.may_hold_classes {
+            into.extend(view.loaders().iter().flat_map(|loaders| loaders.held_by(object.address)));
+        }
         if class.form == Form::StackChunk {
             let class = class.clone();
             let _ = self.chunk_guesses(&class, object, head, into);

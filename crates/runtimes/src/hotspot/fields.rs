@@ -6,6 +6,7 @@ use tospace_protocol::Address;
 
 use super::classes::Classes;
 use super::layout::{Layout, WORD};
+use super::stream::Stream;
 use super::vm::uint_in;
 use super::{Result, damaged};
 
@@ -152,18 +153,8 @@ fn parse_table(mut bytes: &[u8]) -> Vec<Record> {
 fn parse_stream(bytes: &[u8]) -> Option<Vec<Record>> {
     const INJECTED: u32 = 0b00010;
     const OPTIONAL: u32 = 0b10101;
-    let mut bytes = bytes.iter();
-    let mut next = || {
-        let mut number = 0u32;
-        for place in 0..5 {
-            let byte = *bytes.next()?;
-            number = number.wrapping_add(u32::from(byte.checked_sub(1)?) << (6 * place));
-            if byte < 192 {
-                break;
-            }
-        }
-        Some(number)
-    };
+    let mut stream = Stream::new(bytes, 1);
+    let mut next = || stream.unsigned();
     let count = next()?.checked_add(next()?)?;
     let record = |_| {
         let (name, descriptor, offset, access, flags) = (next()?, next()?, next()?.into(), next()?, next()?);

@@ -9,14 +9,18 @@ mod decoder;
 mod extents;
 mod fates;
 mod fields;
+mod frames;
 mod g1;
 mod generational;
+mod hprof;
 mod layout;
+mod loaders;
 mod perf_data;
 mod releases;
 mod roots;
 mod scheme;
 mod stops;
+mod stream;
 mod threads;
 mod values;
 mod view;
@@ -26,9 +30,11 @@ use std::sync::{Arc, OnceLock};
 
 use tospace_heap::{HeapError, HeapScheme, Identity};
 use tospace_protocol::Address;
-use tospace_symbols::{Module, Modules};
+use tospace_symbols::{ManagedFrames, Module, Modules};
 
+use self::classes::Classes;
 use self::collector::Family;
+use self::frames::Frames;
 use self::scheme::Scheme;
 use self::vm::Vm;
 use crate::Runtime;
@@ -79,5 +85,10 @@ impl Runtime for HotSpot {
     fn scheme(&self) -> Result<Box<dyn HeapScheme>> {
         self.vm()?.map(|vm| Family::of(vm)).transpose()?;
         Ok(Box::new(Scheme::new(self.clone())))
+    }
+
+    fn frames(&self) -> Option<Arc<dyn ManagedFrames>> {
+        let classes = Classes::new(self.vm().ok()??).ok()?;
+        Some(Arc::new(Frames::new(&Arc::new(classes)).ok()?))
     }
 }

@@ -11,6 +11,7 @@ pub const RENAMED: &[(&str, &str)] = &[
     ("CompressedOops::_base", "Universe::_narrow_oop._base"),
     ("CompressedOops::_shift", "CompressedOops::_narrow_oop._shift"),
     ("CompressedOops::_shift", "Universe::_narrow_oop._shift"),
+    ("ConstMethod::_flags._flags", "ConstMethod::_flags"),
     ("ContiguousSpace::_bottom", "Space::_bottom"),
     ("ContiguousSpace::_end", "Space::_end"),
     ("G1HeapRegion::_bottom", "HeapRegion::_bottom"),
@@ -23,10 +24,12 @@ pub const RENAMED: &[(&str, &str)] = &[
     ("G1HeapRegionType::FreeTag", "HeapRegionType::FreeTag"),
     ("G1HeapRegionType::StartsHumongousTag", "HeapRegionType::StartsHumongousTag"),
     ("G1HeapRegionType::SurvTag", "HeapRegionType::SurvTag"),
+    ("JavaThread::_active_handles", "Thread::_active_handles"),
     ("SerialHeap::_old_gen", "GenCollectedHeap::_old_gen"),
     ("SerialHeap::_young_gen", "GenCollectedHeap::_young_gen"),
     ("TenuredGeneration::_bts", "CardGeneration::_bts"),
     ("Thread::_osthread", "JavaThread::_osthread"),
+    ("nmethod::_method", "CompiledMethod::_method"),
 ];
 
 /// Before this JDK, nothing tells the padding in a heap from real objects.
@@ -62,6 +65,8 @@ pub struct Release {
     pub sliding: Sliding,
     pub parallel_sliding: Sliding,
     pub start_array: StartArray,
+    /// What is added to each byte of a variable-length number.
+    pub stream_bias: u8,
 
     pub serial_full: &'static str,
     /// Runs when a full collection of Serial has given every object its new address.
@@ -84,6 +89,7 @@ const JDK_17: Release = Release {
     sliding: Sliding::Pointer,
     parallel_sliding: Sliding::Summary,
     start_array: StartArray::LastInCard,
+    stream_bias: 0,
     serial_full: "_ZN12GenMarkSweep19invoke_at_safepointE",
     serial_forwarded: "_ZN12GenMarkSweep17mark_sweep_phase3E",
     g1_mixed: "_ZN8G1Policy36calculate_old_collection_set_regionsE",
@@ -95,6 +101,7 @@ const JDK_17: Release = Release {
 
 const JDK_21: Release = Release {
     major: 21,
+    stream_bias: 1,
     g1_mixed: "_ZN8G1Policy30select_candidates_from_markingE",
     gc_active_end: "_ZN17IsSTWGCActiveMarkD1E",
     g1_parsable: 44,

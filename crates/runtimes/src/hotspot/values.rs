@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde_json::Value;
 use tospace_heap::{CellKind, HeapView, Object};
-use tospace_protocol::Field;
+use tospace_protocol::{Address, Field};
 
 use super::Result;
 use super::classes::{Class, Form};
@@ -86,7 +86,10 @@ impl View {
 
     /// The object that a reference leads to, or its copy.
     fn referent(&self, bits: u64) -> Option<Object> {
-        let address = self.heap.classes.layout.pointers.decode(bits).filter(|it| self.heap.reserved.contains(it))?;
+        self.object_at(self.heap.classes.layout.pointers.decode(bits).filter(|it| self.heap.reserved.contains(it))?)
+    }
+
+    fn object_at(&self, address: Address) -> Option<Object> {
         let cell = CellDecoder::new(self).cell_at(address).ok()?;
         let (address, type_id) = match cell.kind {
             CellKind::Object(type_id) => (address, type_id),
@@ -153,6 +156,12 @@ impl View {
         let class = self.heap.classes.by_id(object.type_id);
         let field = self.heap.classes.fields(&class)?.iter().find(|field| &*field.name == name);
         field.map(|field| Ok((field.basic, self.bits(object, field)?))).transpose()
+    }
+
+    /// The object that a named field of the object at an address leads to.
+    pub fn member_object(&self, address: Address, name: &str) -> Option<Object> {
+        let (basic, bits) = self.member(&self.object_at(address)?, name).ok()??;
+        self.referent(bits).filter(|_| basic == Basic::Reference)
     }
 
     /// At most `limit` UTF-16 units of a string or a builder, and whether there are more.

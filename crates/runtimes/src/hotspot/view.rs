@@ -1,14 +1,15 @@
 //! One still moment of a JVM's heap.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
 use tospace_heap::{Decoder, Extent, HeapView, Object, Remembered, Role, RootSet, Shape, Space, Types, holding};
-use tospace_protocol::{Address, Field};
-use tospace_target::{Memory, Thread};
+use tospace_protocol::{Address, DumpFormat, Error, Field};
+use tospace_target::{Job, Memory, Thread};
 
 use super::Result;
 use super::bitmap::Bitmap;
@@ -17,6 +18,7 @@ use super::classes::Class;
 use super::collector::{Area, CollectionSet, Family, Heap, Usage};
 use super::decoder::{Cache, CellDecoder};
 use super::layout::forwarding_pointer;
+use super::loaders::Loaders;
 use super::threads::{JavaThread, java_threads};
 
 /// How far a collection has come in finding what lives.
@@ -55,6 +57,7 @@ pub struct View {
     classes: RwLock<FxHashMap<Address, Arc<Class>>>,
     java_threads: OnceLock<Result<Vec<JavaThread>>>,
     doubts: OnceLock<Result<Doubts>>,
+    loaders: OnceLock<Result<Loaders>>,
     extents: OnceLock<Vec<Extent>>,
 }
 
@@ -72,6 +75,7 @@ impl View {
             classes: RwLock::default(),
             java_threads: OnceLock::new(),
             doubts: OnceLock::new(),
+            loaders: OnceLock::new(),
             extents: OnceLock::new(),
         };
         let space = |area: &Area| Space {
@@ -110,6 +114,10 @@ impl View {
 
     pub fn java_threads(&self) -> Result<&[JavaThread]> {
         self.java_threads.get_or_init(|| java_threads(&self.heap, &self.threads)).as_deref().map_err(Clone::clone)
+    }
+
+    pub fn loaders(&self) -> Result<&Loaders> {
+        self.loaders.get_or_init(|| Loaders::read(self)).as_ref().map_err(Clone::clone)
     }
 
     /// Whether an object without a mark in its header has been found dead.
@@ -215,6 +223,10 @@ impl HeapView for View {
         let running = self.java_threads()?.iter().filter(|java| java.is_running());
         let running: Vec<_> = running.filter_map(|java| java.thread).collect();
         Ok(Some(Box::new(Cards::read(&self.heap, old, &running)?)))
+    }
+
+    fn export(&self, format: DumpFormat, file: &File, redact: bool, job: &Job) -> Option<Result<bool, Error>> {
+        (format == DumpFormat::Hprof).then(|| super::hprof::write(self, file, redact, job))
     }
 
     fn descriptors(&self) -> BTreeMap<String, Address> {

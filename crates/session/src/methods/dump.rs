@@ -6,7 +6,7 @@ use tospace_protocol::*;
 use tospace_target::{Dump, DumpError, write_failed, write_private};
 
 use super::graph;
-use crate::request::Request;
+use crate::request::{Request, Still};
 
 pub fn dump(request: &Request, params: DumpParams) -> Result<Dumped, Error> {
     match params.format {
@@ -17,8 +17,20 @@ pub fn dump(request: &Request, params: DumpParams) -> Result<Dumped, Error> {
         DumpFormat::Core => dump_core(request, &params.path),
         // The tables hold no contents, so there is nothing in them to redact.
         DumpFormat::Parquet => graph::dump_tables(request, &params.path),
-        format => Err(Error::new(ErrorKind::Unsupported, format!("this target cannot be dumped as {format}"))),
+        DumpFormat::Hprof => export(request, params),
     }
+}
+
+/// Writes a format that is the runtime's own.
+fn export(request: &Request, DumpParams { path, format, redact }: DumpParams) -> Result<Dumped, Error> {
+    write_private(&path, |file| {
+        let message = || format!("this runtime has no {format} format: dump it as core or parquet");
+        let unsupported = || Err(Error::new(ErrorKind::Unsupported, message()));
+        let export = |still: &Still| still.view.export(format, file, redact, &request.job).unwrap_or_else(unsupported);
+        let At { answer: complete, paused_ms, .. } = request.with_heap(None, export)?;
+        let bytes = file.metadata().map_err(|error| write_failed(&path, &error))?.len();
+        Ok::<_, Error>(Dumped { path: path.clone(), format, bytes, complete, paused_ms })
+    })
 }
 
 fn dump_core(request: &Request, path: &Path) -> Result<Dumped, Error> {

@@ -1,0 +1,144 @@
+//! Frames of interpreted and compiled Java code: what runs in each, and where its caller is.
+
+mod code;
+mod locals;
+mod methods;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use tospace_protocol::{Address, Frame};
+use tospace_symbols::{ManagedFrames, StackFrame, Step};
+
+use self::code::CodeCache;
+pub use self::code::{Code, Compiled, Location};
+pub use self::methods::Method;
+use super::Result;
+use super::arch::frame;
+use super::classes::Classes;
+use super::layout::WORD;
+
+/// A method, and the index of the bytecode that it is at if that is known.
+#[derive(Clone)]
+pub struct Scope {
+    pub method: Arc<Method>,
+    pub index: Option<u32>,
+}
+
+impl Scope {
+    pub fn line(&self) -> Option<u32> {
+        self.method.line_at(self.index?)
+    }
+
+    pub fn describe(&self, pc: Address) -> Frame {
+        let function = Some(format!("{}.{}", self.method.holder.name, self.method.name));
+        Frame { pc: Some(pc), function, module: None, file: self.method.source.clone(), line: self.line() }
+    }
+}
+
+/// The three registers that place a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub pc: Address,
+    pub sp: Address,
+    pub fp: Address,
+}
+
+/// Reads frames. It remembers code and methods by address, and both can be unloaded, so keep one only briefly.
+pub struct Frames {
+    classes: Arc<Classes>,
+    cache: CodeCache,
+    code: Mutex<FxHashMap<Address, Option<Code>>>,
+    methods: Mutex<FxHashMap<Address, Arc<Method>>>,
+}
+
+impl Frames {
+    pub fn new(classes: &Arc<Classes>) -> Result<Self> {
+        let (code, methods) = Default::default();
+        Ok(Self { classes: classes.clone(), cache: CodeCache::read(&classes.vm)?, code, methods })
+    }
+
+    /// What generated code is at an address, if any.
+    pub fn code_at(&self, pc: Address) -> Option<Code> {
+        self.code.lock().entry(pc).or_insert_with(|| self.read_code(pc).ok().flatten()).clone()
+    }
+
+    fn method(&self, address: Address) -> Result<Arc<Method>> {
+        let mut methods = self.methods.lock();
+        if let Some(method) = methods.get(&address) {
+            return Ok(method.clone());
+        }
+        let method = Arc::new(Method::read(&self.classes, address)?);
+        methods.insert(address, method.clone());
+        Ok(method)
+    }
+
+    fn word(&self, base: Address, index: i64) -> Result<Address> {
+        Ok(self.classes.vm.memory().pointer(base.offset(index * WORD as i64))?)
+    }
+
+    /// What an interpreted frame runs. Its index is that of its last call.
+    pub fn interpreted(&self, fp: Address) -> Result<Scope> {
+        let method = self.method(self.word(fp, frame::METHOD)?)?;
+        Ok(Scope { index: method.index_of(self.word(fp, frame::BYTECODE)?), method })
+    }
+
+    /// The caller of a frame that is whole. `None` for the stub by which the JVM itself calls Java.
+    pub fn caller(&self, code: &Code, at: Place) -> Result<Option<Place>> {
+        // The caller's frame pointer and return address lie at `link`.
+        let (link, sp) = match code {
+            Code::Interpreter => (at.fp, self.word(at.fp, frame::CALLER_SP)?),
+            Code::Compiled(compiled) if compiled.frame_bytes > 0 => {
+                let sp = at.sp + compiled.frame_bytes;
+                (sp - 2 * WORD, sp)
+            }
+            Code::Compiled(_) | Code::Entry => return Ok(None),
+        };
+        Ok(Some(Place { pc: self.word(link, 1)?, sp, fp: self.word(link, 0)? }))
+    }
+
+    /// The caller of a frame that was stopped anywhere, perhaps while it was being built or taken down.
+    fn caller_of_interrupted(&self, code: &Code, at: Place) -> Option<Place> {
+        let is_return = |place: &Place| match self.code_at(place.pc) {
+            Some(Code::Compiled(compiled)) => compiled.references.is_some(),
+            other => other.is_some(),
+        };
+        let whole = || self.caller(code, at).ok().flatten();
+        let Code::Compiled(compiled) = code else { return whole() };
+        let bare = || Some(Place { pc: self.word(at.sp, 0).ok()?, sp: at.sp + WORD, fp: at.fp });
+        let linked = || Some(Place { pc: self.word(at.sp, 1).ok()?, sp: at.sp + 2 * WORD, fp: self.word(at.sp, 0).ok()? });
+        let guesses = if compiled.is_framed { [whole(), linked(), bare()] } else { [bare(), linked(), whole()] };
+        guesses.into_iter().flatten().find(is_return)
+    }
+
+    /// The frames that a return address stands for, once its stack has gone. `method` is the word that the frame had in
+    /// the interpreter's place for its method.
+    #[allow(dead_code)]
+    pub fn describe_site(&self, pc: Address, method: Address) -> Option<Vec<Frame>> {
+        self.describe_with(pc, || Ok(Scope { method: self.method(method)?, index: None }))
+    }
+
+    fn describe_with(&self, pc: Address, interpreted: impl FnOnce() -> Result<Scope>) -> Option<Vec<Frame>> {
+        let stub = |name: &str| vec![Frame { pc: Some(pc), function: Some(format!("<{name}>")), ..Frame::default() }];
+        Some(match self.code_at(pc)? {
+            Code::Interpreter => interpreted().map_or_else(|_| stub("interpreter"), |scope| vec![scope.describe(pc)]),
+            Code::Entry => stub("call stub"),
+            Code::Compiled(compiled) if compiled.scopes.is_empty() => stub(&compiled.name),
+            Code::Compiled(compiled) => compiled.scopes.iter().map(|scope| scope.describe(pc)).collect(),
+        })
+    }
+}
+
+impl ManagedFrames for Frames {
+    fn step(&self, frame: &StackFrame) -> Option<Step> {
+        let code = self.code_at(frame.pc)?;
+        let at = Place { pc: frame.pc, sp: frame.sp, fp: frame.frame_pointer().unwrap_or_default() };
+        let caller = if frame.interrupted { self.caller_of_interrupted(&code, at) } else { self.caller(&code, at).ok()? };
+        caller.map(|caller| Step::to(caller.pc, caller.sp, Some(caller.fp)))
+    }
+
+    fn describe(&self, frame: &StackFrame) -> Option<Vec<Frame>> {
+        self.describe_with(frame.pc, || self.interpreted(frame.frame_pointer().unwrap_or_default()))
+    }
+}

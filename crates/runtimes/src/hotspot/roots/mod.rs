@@ -1,0 +1,111 @@
+//! The references that keep objects alive from outside the heap.
+
+mod stacks;
+
+use std::sync::Arc;
+
+use tospace_heap::{HeapError, HeapView, RootSet};
+use tospace_protocol::{Address, Root};
+
+pub use self::stacks::ThreadRoots;
+use super::fields::Basic;
+use super::layout::WORD;
+use super::view::{Sight, View};
+use super::{Result, damaged};
+
+/// The `kind` of each root.
+pub mod kind {
+    pub const STATIC: &str = "static";
+    pub const CLASS: &str = "class";
+    pub const THREAD: &str = "thread";
+    pub const STACK: &str = "stack";
+    pub const JNI_LOCAL: &str = "jni-local";
+    pub const JNI: &str = "jni";
+    pub const VM: &str = "vm";
+}
+
+const STORAGES: &str = "_ZN13OopStorageSet9_storagesE";
+/// The strong storages come first in the JVM's list of them.
+const STRONG_STORAGES: usize = 5;
+/// A storage's block has this many slots, and then a bit for each that is in use.
+const BLOCK_SLOTS: usize = 64;
+const MOST_BLOCKS: u64 = 1 << 24;
+
+fn root(kind: &str, name: &Arc<str>, address: Address, slot: Option<Address>) -> Root {
+    Root { kind: kind.into(), name: name.clone(), address, slot, ..Root::default() }
+}
+
+impl View {
+    /// Of two roots that hold one object, the one that says more to a reader comes first.
+    pub fn read_roots(&self) -> Result<RootSet> {
+        if let Sight::Opaque(why) = self.sight {
+            return Err(HeapError::InCollection(why.into()));
+        }
+        let mut roots = Vec::new();
+        for loader in &self.loaders()?.all {
+            // The statics of a class that can be unloaded live only as long as it does.
+            loader.klasses.iter().try_for_each(|&klass| self.add_statics(klass, loader.holder.is_some(), &mut roots))?;
+        }
+        roots.extend(self.thread_roots()?.into_iter().flat_map(|thread| thread.roots).map(|(_, root)| root));
+        let complete = self.add_handles(&mut roots)?;
+        Ok(RootSet { roots, complete })
+    }
+
+    /// A class's static fields lie in its `java.lang.Class`.
+    fn add_statics(&self, klass: Address, weak: bool, roots: &mut Vec<Root>) -> Result<()> {
+        let (classes, memory) = (&self.heap.classes, self.memory());
+        let Some(mirror) = classes.mirror(klass)? else { return Ok(()) };
+        if memory.u32(mirror + classes.layout.mirror_references)? == 0 {
+            return Ok(());
+        }
+        let (class, pointers) = (classes.read(klass)?, classes.layout.pointers);
+        for field in classes.declared(klass, |field| field.is_static)?.iter().filter(|it| it.basic == Basic::Reference)
+        {
+            let slot = mirror + field.offset;
+            if let Some(address) = pointers.decode(memory.uint(slot, pointers.width.into())?) {
+                let name = format!("{}.{}", class.name, field.name).into();
+                roots.push(Root { weak, ..root(kind::STATIC, &name, address, Some(slot)) });
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the handles of JNI, the JVM and the built-in loaders. Says whether it found them all.
+    pub fn add_handles(&self, roots: &mut Vec<Root>) -> Result<bool> {
+        let vm = &self.heap.vm;
+        let jni = vm.static_pointer("JNIHandles::_global_handles")?;
+        self.add_storage(kind::JNI, jni, roots)?;
+        for loader in self.loaders()?.all.iter().filter(|loader| loader.holder.is_none()) {
+            let name = if loader.object.is_some() { "a built-in class loader" } else { "the boot class loader" }.into();
+            roots.extend(loader.handles.iter().map(|&(slot, object)| root(kind::CLASS, &name, object, Some(slot))));
+        }
+        let Ok(storages) = vm.symbol(STORAGES) else { return Ok(false) };
+        for storage in self.memory().words(storages, STRONG_STORAGES)?.into_iter().map(Address) {
+            if storage != jni && !storage.is_null() {
+                self.add_storage(kind::VM, storage, roots)?;
+            }
+        }
+        Ok(true)
+    }
+
+    /// An `OopStorage`, whose layout is not exported: its name, and then its array of blocks.
+    fn add_storage(&self, kind: &str, storage: Address, roots: &mut Vec<Root>) -> Result<()> {
+        let memory = self.memory();
+        let (name, array) = (memory.c_string(memory.pointer(storage)?, 64)?.into(), memory.pointer(storage + WORD)?);
+        let count = memory.u64(array + WORD)?;
+        let unknown = || damaged(storage, format!("the handles of {name} are not where tospace expects them"));
+        if count > MOST_BLOCKS {
+            return Err(unknown());
+        }
+        for block in memory.words(array + 3 * WORD, count as usize)?.into_iter().map(Address) {
+            let words = memory.words(block, BLOCK_SLOTS + 2)?;
+            let (in_use, owner) = (words[BLOCK_SLOTS], words[BLOCK_SLOTS + 1]);
+            if owner != storage.0 {
+                return Err(unknown());
+            }
+            let used = (0..BLOCK_SLOTS).filter(|&index| in_use >> index & 1 == 1 && words[index] != 0);
+            roots.extend(used.map(|index| root(kind, &name, Address(words[index]), Some(block + index as u64 * WORD))));
+        }
+        Ok(())
+    }
+}

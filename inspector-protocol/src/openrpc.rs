@@ -60,7 +60,8 @@ mod tests {
     fn every_reference_has_its_schema() {
         let document = document();
         let text = document.to_string();
-        let names: Vec<_> = text.split("\"#/components/schemas/").skip(1).filter_map(|it| it.split('"').next()).collect();
+        let names: Vec<_> =
+            text.split("\"#/components/schemas/").skip(1).filter_map(|it| it.split('"').next()).collect();
         assert!(names.contains(&"Address"));
         for name in names {
             assert!(document["components"]["schemas"].get(name).is_some(), "{name}");

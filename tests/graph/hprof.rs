@@ -46,7 +46,8 @@ fn hprof_slurp_counts_what_it_counts_in_the_jvms_own_dump() {
         let [theirs, ours] = both_dumps(version, &jvm, &mut server, folder.path()).map(|path| slurp(&path));
         assert_eq!(ours["Shop$Order"][0], 1000);
         let differing = |name: &&String| theirs.get(*name) != ours.get(*name);
-        let differences: Vec<_> = theirs.keys().chain(ours.keys()).filter(differing).map(|it| (it, theirs.get(it), ours.get(it))).collect();
+        let differences: Vec<_> =
+            theirs.keys().chain(ours.keys()).filter(differing).map(|it| (it, theirs.get(it), ours.get(it))).collect();
         assert_eq!(differences, [], "JDK {version}");
     }
 }
@@ -55,7 +56,12 @@ fn hprof_slurp_counts_what_it_counts_in_the_jvms_own_dump() {
 fn hprof_analyzer_reads_the_same_values_and_retained_sizes() {
     let ((mut jvm, mut server), folder) = (owners(17, &["-XX:+UseG1GC"]), tempdir().unwrap());
     let ask = |path: &Path, query: &str| -> Value {
-        let answer = output_of(reader("hprof-analyzer").args(["heap", "query", "--json", "--oql", query]).arg(path).env("HOME", folder.path()));
+        let answer = output_of(
+            reader("hprof-analyzer")
+                .args(["heap", "query", "--json", "--oql", query])
+                .arg(path)
+                .env("HOME", folder.path()),
+        );
         serde_json::from_str::<Value>(&answer).unwrap()["rows"].take()
     };
     let [theirs, ours] = both_dumps(17, &jvm, &mut server, folder.path());

@@ -33,6 +33,7 @@ fn dump(server: &mut Server, path: &Path, format: &str, redact: bool) {
 
 /// The rows of a query, run by DuckDB in a folder of tables.
 fn sql(folder: &Path, query: &str) -> Vec<Value> {
-    let text = output_of(Command::new(runtime("duckdb").join("bin/duckdb")).args(["-json", "-c", query]).current_dir(folder));
+    let text =
+        output_of(Command::new(runtime("duckdb").join("bin/duckdb")).args(["-json", "-c", query]).current_dir(folder));
     serde_json::from_str(&text).unwrap_or_default()
 }

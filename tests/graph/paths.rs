@@ -31,12 +31,19 @@ fn every_survivor_of_a_full_collection_has_a_path_and_each_root_is_named() {
         let folder = tempdir().unwrap();
         dump(&mut server, folder.path(), "parquet", false);
         let query = "SELECT reachable::INT AS reached, type, count(*) AS objects FROM 'objects.parquet' GROUP BY ALL";
-        let (reached, orphans): (Vec<_>, Vec<_>) = sql(folder.path(), query).into_iter().partition(|row| row["reached"] == 1);
+        let (reached, orphans): (Vec<_>, Vec<_>) =
+            sql(folder.path(), query).into_iter().partition(|row| row["reached"] == 1);
         assert!(reached.len() > 100 && orphans.is_empty(), "JDK {version}: {orphans:?}");
 
-        for (type_name, frame) in [("Interpreted", "\"keeper\", Owners.keepInterpreted"), ("Compiled", "\"hot keeper\", Owners.keepCompiled")] {
+        for (type_name, frame) in
+            [("Interpreted", "\"keeper\", Owners.keepInterpreted"), ("Compiled", "\"hot keeper\", Owners.keepCompiled")]
+        {
             let (root, fields) = why_only(&mut server, &format!("Owners${type_name}"));
-            assert_eq!((&root["kind"], &root["conservative"], fields.len()), (&json!("stack"), &json!(false), 0), "{root}");
+            assert_eq!(
+                (&root["kind"], &root["conservative"], fields.len()),
+                (&json!("stack"), &json!(false), 0),
+                "{root}"
+            );
             assert!(root["name"].as_str().unwrap().starts_with(&format!("thread {frame}(Owners.java:")), "{root}");
         }
         let (root, fields) = why_only(&mut server, "Owners$PerThread");
@@ -54,7 +61,10 @@ fn a_weak_reference_is_a_referrer_but_no_path() {
     let fields = server.call("object.read", json!({ "address": strongly }))["fields"].take();
     let referent = &items(&fields).iter().find(|field| field["name"] == "other").unwrap()["value"];
     let (root, path) = why(&mut server, referent);
-    assert_eq!((&root["kind"], &root["name"], path), (&json!("static"), &json!("Owners.strongly"), vec!["other".into()]));
+    assert_eq!(
+        (&root["kind"], &root["name"], path),
+        (&json!("static"), &json!("Owners.strongly"), vec!["other".into()])
+    );
 
     let referrers = server.call("heap.referrers", json!({ "address": referent }))["referrers"].take();
     let mut found: Vec<_> = items(&referrers).iter().map(|it| format!("{} {}", it["type"], it["field"])).collect();

@@ -17,7 +17,8 @@ fn shared_and_weakly_held_objects_are_not_retained_and_softly_held_ones_are() {
     ];
     let addresses = expected.map(|(name, _)| static_field(&mut jvm, name));
     let answer = server.call("heap.retained", json!({ "addresses": addresses }));
-    let retained: Vec<_> = items(&answer["objects"]).iter().map(|object| object["retained"].as_u64().unwrap()).collect();
+    let retained: Vec<_> =
+        items(&answer["objects"]).iter().map(|object| object["retained"].as_u64().unwrap()).collect();
     assert_eq!(retained, expected.map(|(_, bytes)| bytes));
 
     let plugin = static_field(&mut jvm, "plugin");
@@ -25,13 +26,17 @@ fn shared_and_weakly_held_objects_are_not_retained_and_softly_held_ones_are() {
     assert!((400_000..420_000).contains(&plugin.as_u64().unwrap()), "a class's statics go with its loader: {plugin}");
 
     let largest = server.call("heap.retained", json!({ "limit": 2 }))["objects"].take();
-    assert_eq!((&largest[0]["address"], &largest[0]["why"]["root"]["name"]), (&json!(addresses[0]), &json!("Owners.alone")));
+    assert_eq!(
+        (&largest[0]["address"], &largest[0]["why"]["root"]["name"]),
+        (&json!(addresses[0]), &json!("Owners.alone"))
+    );
     assert_eq!((&largest[1]["type"], &largest[1]["owner"]), (&json!("byte[]"), &json!(addresses[0])));
 }
 
 #[test]
 fn dropping_an_object_frees_what_it_retained() {
-    let mut vm = vms::semispace().start(&["s = nodes(50); v = vector(3); v[0] = list(200); v[1] = s; v[2] = \"text\"; gc()"]);
+    let mut vm =
+        vms::semispace().start(&["s = nodes(50); v = vector(3); v[0] = list(200); v[1] = s; v[2] = \"text\"; gc()"]);
     let bytes = |vm: &mut Subject| -> u64 {
         vm.ask("count()").split(' ').map(|kind| kind.rsplit(':').next().unwrap().parse::<u64>().unwrap()).sum()
     };

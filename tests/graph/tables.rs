@@ -14,6 +14,12 @@ fn the_manuals_queries_find_the_largest_owner() {
 
     let orders = by_type.iter().find(|row| row["type"] == "Shop$Order").unwrap();
     assert_eq!(orders["objects"], 1000);
-    assert_eq!((&by_field[0]["holder"], &by_field[0]["field"], &by_field[0]["pointers"]), (&json!("Owners$Box"), &json!("cargo"), &json!(10)));
-    assert_eq!((&by_root[0]["name"], &by_root[0]["address"]), (&json!("Owners.alone"), &json!(static_field(&mut jvm, "alone"))));
+    assert_eq!(
+        (&by_field[0]["holder"], &by_field[0]["field"], &by_field[0]["pointers"]),
+        (&json!("Owners$Box"), &json!("cargo"), &json!(10))
+    );
+    assert_eq!(
+        (&by_root[0]["name"], &by_root[0]["address"]),
+        (&json!("Owners.alone"), &json!(static_field(&mut jvm, "alone")))
+    );
 }

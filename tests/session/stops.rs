@@ -20,7 +20,10 @@ fn a_collection_is_seen_phase_by_phase_with_its_forwarder() {
         held
     };
     let [first, second] = stop("analyzing");
-    assert_eq!((&first["state"], address(&first["address"]), &second["status"]), (&json!("from"), before, &json!("live")));
+    assert_eq!(
+        (&first["state"], address(&first["address"]), &second["status"]),
+        (&json!("from"), before, &json!("live"))
+    );
     let [reclaiming, _] = stop("reclaiming");
     let [first, second] = stop("mutating");
     let after = vm.line();

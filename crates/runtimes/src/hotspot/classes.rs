@@ -218,7 +218,8 @@ impl Classes {
             maps.iter().map(|map| Slots { offset: map & 0xffff_ffff, count: map >> 32, weak: false }).collect();
         if uint_in(&bytes, vm.offset("InstanceKlass::_reference_type")?, 1) != 0 {
             // A soft reference holds its object until memory runs short.
-            let is_soft = |&klass: &Address| self.read(klass).is_ok_and(|it| &*it.name == "java.lang.ref.SoftReference");
+            let is_soft =
+                |&klass: &Address| self.read(klass).is_ok_and(|it| &*it.name == "java.lang.ref.SoftReference");
             let is_soft = self.list(class.klass, "Klass::_super")?.iter().any(is_soft);
             for (field, weak) in [("referent", !is_soft), ("discovered", true)] {
                 slots.push(Slots { offset: self.field_offset(class, field)?, count: 1, weak });

@@ -50,7 +50,8 @@ impl Loaders {
             let object = (!handle.is_null()).then(|| vm.memory().pointer(handle)).transpose()?;
             let is_hidden = uint_in(&data, vm.offset("ClassLoaderData::_has_class_mirror_holder")?, 1) != 0;
             // A hidden class comes after its array classes in the list.
-            let holder = if is_hidden { klasses.last().map_or(Ok(None), |&klass| classes.mirror(klass))? } else { object };
+            let holder =
+                if is_hidden { klasses.last().map_or(Ok(None), |&klass| classes.mirror(klass))? } else { object };
             let holder = holder.filter(|_| unloads).and_then(|holder| match decoder.cell_at(holder).ok()?.kind {
                 CellKind::Object(id) | CellKind::Forwarder(id) if !classes.by_id(id).name.starts_with(BUILT_IN) => {
                     loaders.holder_types.insert(id);

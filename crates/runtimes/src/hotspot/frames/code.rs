@@ -38,9 +38,15 @@ pub struct Compiled {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Location {
-    Stack { offset: u64, is_narrow: bool },
+    Stack {
+        offset: u64,
+        is_narrow: bool,
+    },
     /// By the JVM's numbering, which counts halves of registers.
-    Register { number: u32, is_narrow: bool },
+    Register {
+        number: u32,
+        is_narrow: bool,
+    },
 }
 
 struct CodeHeap {

@@ -63,7 +63,9 @@ impl Method {
             is_native: access & NATIVE != 0,
             is_static: access & STATIC != 0,
             code_start: constant + header,
-            code_length: Some(short("ConstMethod::_code_size")? as usize).filter(|&it| it <= body.len()).ok_or_else(no_method)?,
+            code_length: Some(short("ConstMethod::_code_size")? as usize)
+                .filter(|&it| it <= body.len())
+                .ok_or_else(no_method)?,
             flags: short("ConstMethod::_flags._flags")?,
             local_count: short("ConstMethod::_max_locals")?.max(short("ConstMethod::_size_of_parameters")?) as usize,
             body,
@@ -106,7 +108,12 @@ impl Method {
             }
         }
         let short = |row, offset| uint_in(row, offset, 2) as usize;
-        Some(table.chunks_exact(8).map(|row| Handler { covers: short(row, 0)..short(row, 2), start: short(row, 4) }).collect())
+        Some(
+            table
+                .chunks_exact(8)
+                .map(|row| Handler { covers: short(row, 0)..short(row, 2), start: short(row, 4) })
+                .collect(),
+        )
     }
 
     pub fn local_count(&self) -> usize {

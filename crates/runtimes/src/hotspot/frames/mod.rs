@@ -107,7 +107,8 @@ impl Frames {
         let whole = || self.caller(code, at).ok().flatten();
         let Code::Compiled(compiled) = code else { return whole() };
         let bare = || Some(Place { pc: self.word(at.sp, 0).ok()?, sp: at.sp + WORD, fp: at.fp });
-        let linked = || Some(Place { pc: self.word(at.sp, 1).ok()?, sp: at.sp + 2 * WORD, fp: self.word(at.sp, 0).ok()? });
+        let linked =
+            || Some(Place { pc: self.word(at.sp, 1).ok()?, sp: at.sp + 2 * WORD, fp: self.word(at.sp, 0).ok()? });
         let guesses = if compiled.is_framed { [whole(), linked(), bare()] } else { [bare(), linked(), whole()] };
         guesses.into_iter().flatten().find(is_return)
     }
@@ -134,7 +135,8 @@ impl ManagedFrames for Frames {
     fn step(&self, frame: &StackFrame) -> Option<Step> {
         let code = self.code_at(frame.pc)?;
         let at = Place { pc: frame.pc, sp: frame.sp, fp: frame.frame_pointer().unwrap_or_default() };
-        let caller = if frame.interrupted { self.caller_of_interrupted(&code, at) } else { self.caller(&code, at).ok()? };
+        let caller =
+            if frame.interrupted { self.caller_of_interrupted(&code, at) } else { self.caller(&code, at).ok()? };
         caller.map(|caller| Step::to(caller.pc, caller.sp, Some(caller.fp)))
     }
 

@@ -65,7 +65,8 @@ impl<'a> Catalogue<'a> {
                 let has_fields = !matches!(class.form, Form::Array(_));
                 let own_fields = if has_fields { classes.declared(klass, |it| !it.is_static)? } else { Vec::new() };
                 let own_fields = own_fields.into_iter().filter(|field| !field.is_injected).collect();
-                let entry = Entry { class, mirror, loader: loader.object, own_fields, members: vec![], record_bytes: 0 };
+                let entry =
+                    Entry { class, mirror, loader: loader.object, own_fields, members: vec![], record_bytes: 0 };
                 entries.insert(klass, entry);
             }
         }
@@ -133,7 +134,8 @@ impl<'a> Catalogue<'a> {
                 _ if class.superclass.is_null() => (None, statics(view, class, *mirror)?),
                 _ => (classes.mirror(class.superclass)?, statics(view, class, *mirror)?),
             };
-            let [signers, domain] = ["signers", "protectionDomain"].map(|name| Some(view.member_object(*mirror, name)?.address));
+            let [signers, domain] =
+                ["signers", "protectionDomain"].map(|name| Some(view.member_object(*mirror, name)?.address));
             segment.u1(dump::CLASS).id(own_id).u4(NO_TRACE).id(id(superclass)).id(id(*loader));
             // Two reserved identifiers, and later an empty constant pool.
             segment.id(id(signers)).id(id(domain)).id(0).id(0).u4(*record_bytes).u2(0).u2(statics.len() as u16);

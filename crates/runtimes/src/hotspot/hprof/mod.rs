@@ -72,7 +72,8 @@ pub fn write(view: &View, file: &File, redact: bool, job: &Job) -> Result<bool, 
 
 fn survey<'a>(view: &'a View, job: &Job) -> Result<(Vec<Span<'a>>, Forwarders, bool)> {
     let extents = view.extents()?;
-    if let Some(Parse::Rewriting(why)) = extents.iter().map(|it| it.parse).find(|it| matches!(it, Parse::Rewriting(_))) {
+    if let Some(Parse::Rewriting(why)) = extents.iter().map(|it| it.parse).find(|it| matches!(it, Parse::Rewriting(_)))
+    {
         return Err(HeapError::InCollection(why.into()));
     }
     let begin = || (Vec::<std::ops::Range<Address>>::new(), Vec::new());

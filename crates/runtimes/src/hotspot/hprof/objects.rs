@@ -48,8 +48,12 @@ impl Values<'_> {
     fn elements(&self, basic: Basic, width: usize, bytes: &[u8], into: &mut Buffer) {
         let start = into.0.len();
         match (basic, width) {
-            (Basic::Reference, 4) => bytes.as_chunks().0.iter().for_each(|it| _ = into.id(self.id(u32::from_le_bytes(*it).into()))),
-            (Basic::Reference, _) => bytes.as_chunks().0.iter().for_each(|it| _ = into.id(self.id(u64::from_le_bytes(*it)))),
+            (Basic::Reference, 4) => {
+                bytes.as_chunks().0.iter().for_each(|it| _ = into.id(self.id(u32::from_le_bytes(*it).into())))
+            }
+            (Basic::Reference, _) => {
+                bytes.as_chunks().0.iter().for_each(|it| _ = into.id(self.id(u64::from_le_bytes(*it))))
+            }
             _ if self.redact => into.0.resize(start + bytes.len(), 0),
             (_, 1) => _ = into.bytes(bytes),
             (_, 2) => into.bytes(bytes).0[start..].as_chunks_mut::<2>().0.iter_mut().for_each(|it| it.reverse()),
@@ -71,7 +75,9 @@ impl<'a> Encoder<'a> {
             let Some(entry) = self.catalogue.get(type_id) else { continue };
             let written = match entry.class.form {
                 Form::Array(basic) => self.array(batch, entry, basic, cell.start),
-                _ if self.catalogue.is_instance(self.view, entry, cell.start) => self.instance(batch, entry, cell.start),
+                _ if self.catalogue.is_instance(self.view, entry, cell.start) => {
+                    self.instance(batch, entry, cell.start)
+                }
                 _ => Ok(()),
             };
             if let Err(error) = written {
@@ -122,13 +128,22 @@ impl<'a> Encoder<'a> {
             (length, self.outcome) = (MOST_ARRAY_BYTES / written_width, Ok(false));
         }
         let begin = |out: &mut Buffer| match basic {
-            Basic::Reference => _ = out.u1(dump::OBJECT_ARRAY).id(object.0).u4(NO_TRACE).u4(length as u32).id(values.forwarders.id(entry.mirror)),
+            Basic::Reference => {
+                _ = out
+                    .u1(dump::OBJECT_ARRAY)
+                    .id(object.0)
+                    .u4(NO_TRACE)
+                    .u4(length as u32)
+                    .id(values.forwarders.id(entry.mirror))
+            }
             _ => _ = out.u1(dump::PRIMITIVE_ARRAY).id(object.0).u4(NO_TRACE).u4(length as u32).u1(type_tag(basic)),
         };
         let elements = object + entry.class.size..object + entry.class.size + length * width;
         if length * width <= STRETCH {
             begin(&mut self.segment);
-            return Ok(batch.bytes(elements, |_, bytes| values.elements(basic, width as usize, bytes, &mut self.segment))?);
+            return Ok(
+                batch.bytes(elements, |_, bytes| values.elements(basic, width as usize, bytes, &mut self.segment))?
+            );
         }
         // A long array is a segment of its own, written piece by piece.
         let (mut start, mut piece) = (Buffer::default(), Buffer::default());

@@ -44,7 +44,10 @@ impl View {
         let mut roots = Vec::new();
         for loader in &self.loaders()?.all {
             // The statics of a class that can be unloaded live only as long as it does.
-            loader.klasses.iter().try_for_each(|&klass| self.add_statics(klass, loader.holder.is_some(), &mut roots))?;
+            loader
+                .klasses
+                .iter()
+                .try_for_each(|&klass| self.add_statics(klass, loader.holder.is_some(), &mut roots))?;
         }
         roots.extend(self.thread_roots()?.into_iter().flat_map(|thread| thread.roots).map(|(_, root)| root));
         let complete = self.add_handles(&mut roots)?;

@@ -73,7 +73,8 @@ impl<'a> Reader<'a> {
             _ => last_frame.0.checked_sub(WORD).unwrap_or(base.0),
         };
         let bytes = bytes_up_to(vm.memory(), Address(top), base.0.saturating_sub(top).min(MOST_STACK_BYTES) as usize);
-        let (stack, found) = (Address(top)..Address(top) + bytes.len() as u64, ThreadRoots { object, ..Default::default() });
+        let (stack, found) =
+            (Address(top)..Address(top) + bytes.len() as u64, ThreadRoots { object, ..Default::default() });
         Ok(Self { view, frames, id, thread_name: name.clone(), stack, bytes, name, scope: None, found })
     }
 

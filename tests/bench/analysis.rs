@@ -6,27 +6,27 @@ use std::process::{Command, Stdio};
 use tospace_testkit::bench::{alone, at_most, beside, median, peak_memory, seconds, wall};
 use tospace_testkit::*;
 
-const JDK: u32 = 25;
-const MB: f64 = (1 << 20) as f64;
+pub const JDK: u32 = 25;
+pub const MB: f64 = (1 << 20) as f64;
 const RUNS: usize = 5;
 
-fn shapes(collector: &str, shape: &str, objects: usize, flags: &[&str]) -> Subject {
+pub fn shapes(collector: &str, shape: &str, objects: usize, flags: &[&str]) -> Subject {
     let size = 64 + objects * if objects > 20_000_000 { 40 } else { 72 } / (1 << 20);
     let own = [format!("-XX:+Use{collector}GC"), format!("-Xms{size}m"), format!("-Xmx{size}m")];
     let flags: Vec<_> = own.iter().map(String::as_str).chain(flags.iter().copied()).collect();
     Subject::ready(java(JDK, &flags, "Shapes").args([shape, &objects.to_string()]))
 }
 
-fn count(objects: usize) -> String {
+pub fn count(objects: usize) -> String {
     if objects < 1_000_000 { format!("{}k", objects / 1000) } else { format!("{}M", objects / 1_000_000) }
 }
 
-fn ask_seconds(subject: &mut Subject, question: &str) -> f64 {
+pub fn ask_seconds(subject: &mut Subject, question: &str) -> f64 {
     subject.ask(question).parse::<f64>().unwrap() / 1e9
 }
 
 /// The median wall time of a command, and the median of the pauses that the subject sees.
-fn wall_and_pause(subject: &mut Subject, command: &mut Command) -> (f64, f64) {
+pub fn wall_and_pause(subject: &mut Subject, command: &mut Command) -> (f64, f64) {
     let mut walls = Vec::new();
     let pause = median(RUNS, || {
         subject.ask("pause");

@@ -1,6 +1,8 @@
 //! Every figure in the manual: `cargo bench`, or `cargo bench -- NAME…` for some groups. Run it on a quiet machine.
 
 mod analysis;
+mod graph;
+mod handles;
 mod stops;
 
 const GROUPS: &[(&str, fn())] = &[
@@ -10,6 +12,10 @@ const GROUPS: &[(&str, fn())] = &[
     ("verify", analysis::verify),
     ("status", analysis::status),
     ("huge", analysis::huge),
+    ("retained", graph::retained),
+    ("hprof", graph::hprof),
+    ("million-handles", handles::million),
+    ("soak", handles::soak),
     ("stops", stops::stops),
 ];
 

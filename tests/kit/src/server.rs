@@ -6,6 +6,7 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, OnceLock};
 use std::sync::mpsc::{Receiver, channel};
 
 use serde_json::{Value, json};
@@ -31,6 +32,8 @@ pub struct Server {
     frames: Receiver<Value>,
     notifications: VecDeque<Value>,
     last_id: u64,
+    /// Frames that start like this are dropped unparsed.
+    ignored: Arc<OnceLock<String>>,
 }
 
 impl Server {
@@ -62,8 +65,14 @@ impl Server {
     fn over(peer: Peer, input: impl Write + Send + 'static, output: impl Read + Send + 'static) -> Self {
         let (sender, frames) = channel();
         let mut output = BufReader::new(output);
-        std::thread::spawn(move || std::iter::from_fn(|| read_frame(&mut output)).try_for_each(|it| sender.send(it)));
-        Self { peer, input: Box::new(input), frames, notifications: VecDeque::new(), last_id: 0 }
+        let ignored = Arc::<OnceLock<String>>::default();
+        let start = ignored.clone();
+        std::thread::spawn(move || {
+            let is_wanted = |body: &Vec<u8>| start.get().is_none_or(|start| !body.starts_with(start.as_bytes()));
+            let mut bodies = std::iter::from_fn(|| read_frame(&mut output)).filter(is_wanted);
+            bodies.try_for_each(|body| sender.send(serde_json::from_slice(&body).unwrap()).ok())
+        });
+        Self { peer, input: Box::new(input), frames, notifications: VecDeque::new(), last_id: 0, ignored }
     }
 
     /// The id of a server that this client started.
@@ -72,6 +81,11 @@ impl Server {
             Peer::Child(child) => child.id(),
             Peer::Socket(_) => panic!("this client did not start its server"),
         }
+    }
+
+    /// Drops one kind of notification from now on, for a client that would get millions.
+    pub fn ignore(&mut self, method: &str) {
+        self.ignored.set(format!("{{\"jsonrpc\":\"2.0\",\"method\":\"{method}\"")).unwrap();
     }
 
     /// Sends bytes as they are.
@@ -165,7 +179,7 @@ impl Drop for Server {
     }
 }
 
-fn read_frame(output: &mut impl BufRead) -> Option<Value> {
+fn read_frame(output: &mut impl BufRead) -> Option<Vec<u8>> {
     let mut header = String::new();
     while !header.ends_with("\r\n\r\n") {
         output.read_line(&mut header).ok().filter(|&read| read > 0)?;
@@ -173,5 +187,5 @@ fn read_frame(output: &mut impl BufRead) -> Option<Value> {
     let length = header.trim().strip_prefix("Content-Length: ").unwrap_or_else(|| panic!("not a header: {header:?}"));
     let mut body = vec![0; length.parse().unwrap()];
     output.read_exact(&mut body).ok()?;
-    Some(serde_json::from_slice(&body).unwrap())
+    Some(body)
 }

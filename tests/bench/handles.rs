@@ -46,7 +46,8 @@ pub fn soak() {
     let socket = folder.path().join("socket");
     let server = Subject::spawn(tospace(["serve", &vm.arg(), "--socket"]).arg(&socket));
     let hold = |addresses: &[u64]| {
-        let (mut client, addresses) = (Server::connect(&socket), addresses.iter().copied().map(hex).collect::<Vec<_>>());
+        let (mut client, addresses) =
+            (Server::connect(&socket), addresses.iter().copied().map(hex).collect::<Vec<_>>());
         client.ignore("heap.collected");
         let handles = client.call("ref.make", json!({ "addresses": addresses }))["handles"].take();
         (client, handles)
@@ -57,7 +58,8 @@ pub fn soak() {
         vm.run("gc(1000)");
         for ((client, handles), expected) in clients.iter_mut().zip(vm.addresses_in("v").chunks(2500)) {
             let refs = client.call("ref.get", json!({ "handles": handles }))["refs"].take();
-            wrong += items(&refs).iter().zip(expected).filter(|(held, true_one)| held["address"] != hex(**true_one)).count();
+            wrong +=
+                items(&refs).iter().zip(expected).filter(|(held, true_one)| held["address"] != hex(**true_one)).count();
         }
         sizes.push((resident_bytes(server.pid()), descriptors(server.pid())));
     }

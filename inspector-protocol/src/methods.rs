@@ -134,6 +134,8 @@ protocol! {
         NativeBaselines "native.baselines" (Empty) -> Baselines;
         /// Forgets a named baseline.
         NativeDrop "native.drop" (NameParams) -> Done;
+        /// Writes the tracked call sites as a pprof profile or as folded stacks.
+        NativeExport "native.export" (ExportParams) -> Exported;
         /// Runs a program under the verifier, apart from the session's target.
         CheckRun "check.run" (CheckParams) -> Checked;
     }

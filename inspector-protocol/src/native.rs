@@ -162,6 +162,8 @@ results! {
 
     pub struct Tracking {
         pub mode: TrackMode,
+        /// True if the recorder was running before this request.
+        pub was_tracking: bool,
     }
 
     pub struct BaselineInfo {

@@ -165,6 +165,14 @@ results! {
     }
 }
 
+impl Frame {
+    /// The function, or else the module or the address.
+    pub fn name(&self) -> String {
+        let module = || self.module.as_ref().map(|module| format!("[{module}]"));
+        self.function.clone().or_else(module).unwrap_or_else(|| self.pc.unwrap_or_default().to_string())
+    }
+}
+
 /// A result that was taken from a still target.
 #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "camelCase")]

@@ -19,7 +19,7 @@ const LARGEST_FILE: u64 = 1 << 30;
 /// A snapshot, and whose it is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Baseline {
+pub(crate) struct Baseline {
     format: String,
     version: u64,
     process: Identity,
@@ -41,15 +41,16 @@ pub(crate) struct Identity {
 }
 
 impl Identity {
-    pub fn of(modules: &Modules) -> Self {
+    /// `None` once the process has ended.
+    pub fn of(modules: &Modules) -> Option<Self> {
         let target = modules.target();
         let stat = target.proc_dir().and_then(|_| procfs::process::Process::new(target.pid() as i32).ok()?.stat().ok());
-        Self {
+        Some(Self {
             pid: target.pid(),
             program: modules.executable().map(|it| it.path().to_string_lossy().as_ref().into()).unwrap_or_default(),
-            stack: Address(target.auxv(AT_RANDOM).unwrap_or(0)),
+            stack: Address(target.auxv(AT_RANDOM)?),
             started: stat.map(|stat| stat.starttime),
-        }
+        })
     }
 
     fn is(&self, other: &Self) -> bool {
@@ -60,13 +61,8 @@ impl Identity {
 }
 
 impl Baseline {
-    pub(crate) fn new(process: Identity, tracking_run: Option<String>, snapshot: Snapshot) -> Self {
+    pub fn new(process: Identity, tracking_run: Option<String>, snapshot: Snapshot) -> Self {
         Self { format: FORMAT.into(), version: VERSION, process, tracking_run, snapshot }
-    }
-
-    /// A baseline of a target that is not being tracked.
-    pub fn of(modules: &Modules, snapshot: Snapshot) -> Self {
-        Self::new(Identity::of(modules), None, snapshot)
     }
 
     pub fn save(&self, path: &Path) -> Result<(), Error> {

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use tospace_protocol::{Address, Frame, Tally};
+use tospace_protocol::{Address, Category, Frame, Tally};
+use tospace_symbols::FrameLayout;
 
 /// The names of the categories that are not particular to one runtime.
 pub mod category {
@@ -30,6 +31,30 @@ pub trait NativeFacts: Send + Sync {
     fn categorize(&self, _frames: &[Frame]) -> Option<&'static str> {
         None
     }
+
+    /// Lets the recorder's stacks go on through the code that the runtime generates.
+    fn generated_code(&self) -> Option<&dyn GeneratedCode> {
+        None
+    }
+}
+
+/// The frames of code that belongs to no module. It is asked while the target runs.
+pub trait GeneratedCode: Send + Sync {
+    /// What a return address stands for; `None` if it is not the runtime's. The code must never be unmapped.
+    fn returning_to(&self, pc: Address) -> Option<Generated>;
+
+    /// The offsets from an interpreted frame's pointer of its caller's stack pointer, and of two words that name it.
+    fn interpreter_slots(&self) -> [i64; 3];
+
+    fn interpreted(&self, words: [u64; 2]) -> Frame;
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Generated {
+    /// A frame that starts with the usual link to its caller's frame pointer, and that its contents name.
+    Interpreted,
+    /// The functions, inlined ones first. With no layout the stack ends here.
+    Compiled(Vec<Frame>, Option<FrameLayout>),
 }
 
 /// One reading of a runtime's tables.
@@ -66,4 +91,10 @@ pub struct Counter {
     pub category: String,
     pub malloc: Option<Tally>,
     pub arena: Option<Tally>,
+}
+
+impl Counter {
+    pub(crate) fn category(self, resident: Option<i64>) -> Category {
+        Category { name: self.category, resident, malloc: self.malloc, arena: self.arena, ..Category::default() }
+    }
 }

@@ -1,17 +1,20 @@
 //! The census, recorder, baselines and diffs of native memory.
 
+mod accounts;
 mod baseline;
 mod census;
 mod diff;
+mod export;
 mod facts;
 mod malloc;
 mod pages;
 mod residency;
+mod track;
 
-pub use baseline::Baseline;
-pub use census::census;
-pub use facts::{Counter, Facts, Label, NativeFacts, category};
+pub use accounts::{Accounts, Kept};
+pub use facts::{Counter, Facts, Generated, GeneratedCode, Label, NativeFacts, category};
 pub use malloc::malloc_blocks_around;
+pub use track::{Detect, Injector, Recording};
 
 const PAGE: u64 = 4096;
 

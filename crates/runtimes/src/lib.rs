@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 pub use launch::{Launched, launch};
 use tospace_heap::{HeapError, HeapScheme, Identity};
+use tospace_native::NativeFacts;
 use tospace_protocol::Error;
 use tospace_symbols::{ManagedFrames, Modules};
 
@@ -22,6 +23,11 @@ pub trait Runtime: Send + Sync {
 
     /// Names and steps over the frames of its generated code.
     fn frames(&self) -> Option<Arc<dyn ManagedFrames>> {
+        None
+    }
+
+    /// What it knows of its native memory. Without this, only its heap's spaces are named.
+    fn native(&self) -> Option<Arc<dyn NativeFacts>> {
         None
     }
 }

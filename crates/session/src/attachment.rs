@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use tospace_heap::{Cycle, Graph, HeapView, Marks, Spelling};
+use tospace_native::Accounts;
 use tospace_protocol::{Backtrace, Error, ErrorKind};
 use tospace_runtimes::Runtime;
 use tospace_symbols::{Modules, unwind};
@@ -19,11 +20,13 @@ pub struct Attachment {
     /// A young process may load its runtime after the attach.
     pub runtime: OnceLock<Arc<dyn Runtime>>,
     pub spelling: Spelling,
+    pub native: Accounts,
 }
 
 impl Attachment {
     pub fn new(modules: Arc<Modules>, description: Option<PathBuf>, spelling: Spelling) -> Self {
-        Self { target: modules.target().clone(), modules, description, runtime: OnceLock::new(), spelling }
+        let native = Accounts::new(modules.clone());
+        Self { target: modules.target().clone(), modules, description, runtime: OnceLock::new(), spelling, native }
     }
 
     /// The stack of a thread that stands still.

@@ -9,7 +9,7 @@ use object::read::elf::SectionHeader;
 use tospace_target::{Address, Memory, Registers};
 
 use crate::elf::{Elf, Reader};
-use crate::{FrameRegisters, Step};
+use crate::{FrameLayout, FrameRegisters, Step};
 
 /// Operations in one expression: a damaged one may loop.
 const EXPRESSION_STEPS: u32 = 1000;
@@ -86,6 +86,22 @@ impl<S: UnwindSection<Reader>> FrameTable<S> {
         let entry = self.entry(site)?;
         let step = self.step(&entry, site, callee, memory).unwrap_or(Step::Unknown);
         Some(Unwound { step, signal: entry.is_signal_trampoline() })
+    }
+
+    /// `None` if the table does not cover `site`, the stack ends there, or the frame has no such simple form.
+    pub fn layout(&self, site: u64) -> Option<FrameLayout> {
+        let (entry, mut context) = (self.entry(site)?, UnwindContext::new());
+        let row = entry.unwind_info_for_address(&self.section, &self.bases, &mut context, site).ok()?;
+        let &CfaRule::RegisterAndOffset { register, offset } = row.cfa() else { return None };
+        let from_frame_pointer = usize::from(register.0) == Registers::FRAME_POINTER;
+        let saved_frame_pointer = match row.register(Register(Registers::FRAME_POINTER as u16)) {
+            None | Some(RegisterRule::SameValue) => None,
+            Some(RegisterRule::Offset(offset @ ..0)) => Some(offset.unsigned_abs()),
+            Some(_) => return None,
+        };
+        let is_plain = row.register(entry.cie().return_address_register()) == Some(RegisterRule::Offset(-8))
+            && (from_frame_pointer || usize::from(register.0) == Registers::STACK_POINTER);
+        is_plain.then_some(FrameLayout { size: offset.try_into().ok()?, from_frame_pointer, saved_frame_pointer })
     }
 
     fn step(

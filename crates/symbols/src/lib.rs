@@ -19,6 +19,6 @@ pub use describe::demangle;
 pub use elf::Reader;
 pub use module::{Module, Section, Symbol};
 pub use modules::Modules;
-pub use stack::{FrameRegisters, ManagedFrames, Stack, StackFrame, Step};
+pub use stack::{FrameLayout, FrameRegisters, ManagedFrames, Stack, StackFrame, Step};
 pub use types::{Form, Layout, Member, TypeRef};
 pub use unwind::{Unwinder, unwind};

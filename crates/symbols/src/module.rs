@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use tospace_protocol::Frame;
 use tospace_target::{Address, CarriedModule, Mapping, Target};
 
+use crate::FrameLayout;
 use crate::cfi::{FrameTable, Unwound};
 use crate::describe::Names;
 use crate::elf::{Elf, Reader};
@@ -181,18 +182,31 @@ impl Module {
         Some(CarriedModule { range: self.range(), writable: self.writable.clone(), image: image.into() })
     }
 
-    pub(crate) fn describe(&self, pc: Address) -> Vec<Frame> {
+    /// The function at `pc`, after those inlined into it there. Never empty.
+    pub fn describe(&self, pc: Address) -> Vec<Frame> {
         self.names.lock().get_or_insert_with(|| Names::new(self.load_dwarf().cloned())).at(self, pc)
     }
 
     /// `None` if no call frame information covers the frame's code.
     pub(crate) fn unwind(&self, frame: &StackFrame) -> Option<Unwound> {
         let (site, memory) = (frame.site().0.wrapping_sub(self.bias), &*self.target);
-        let eh_frame = self.eh_frame.get_or_init(|| FrameTable::eh_frame(self.file()?));
-        eh_frame.as_ref().and_then(|table| table.unwind(site, &frame.registers, memory)).or_else(|| {
-            let load = || FrameTable::debug_frame(self.file()?).or_else(|| FrameTable::debug_frame(self.debug_file()?));
-            self.debug_frame.get_or_init(load).as_ref()?.unwind(site, &frame.registers, memory)
-        })
+        let by_eh_frame = self.eh_frame().and_then(|table| table.unwind(site, &frame.registers, memory));
+        by_eh_frame.or_else(|| self.debug_frame()?.unwind(site, &frame.registers, memory))
+    }
+
+    /// The form of the frame that is making the call at `site`, if it has a caller and a simple form.
+    pub fn frame_layout(&self, site: Address) -> Option<FrameLayout> {
+        let site = site.0.wrapping_sub(self.bias);
+        self.eh_frame().and_then(|table| table.layout(site)).or_else(|| self.debug_frame()?.layout(site))
+    }
+
+    fn eh_frame(&self) -> Option<&FrameTable<gimli::EhFrame<Reader>>> {
+        self.eh_frame.get_or_init(|| FrameTable::eh_frame(self.file()?)).as_ref()
+    }
+
+    fn debug_frame(&self) -> Option<&FrameTable<gimli::DebugFrame<Reader>>> {
+        let load = || FrameTable::debug_frame(self.file()?).or_else(|| FrameTable::debug_frame(self.debug_file()?));
+        self.debug_frame.get_or_init(load).as_ref()
     }
 
     fn load_dwarf(&self) -> Option<&Arc<gimli::Dwarf<Reader>>> {

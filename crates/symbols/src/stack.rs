@@ -39,6 +39,22 @@ pub struct Stack {
     pub complete: bool,
 }
 
+/// The form of a frame at a call, for an unwinder that has only the stack and frame pointers. The return address is
+/// the frame's last word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FrameLayout {
+    /// Bytes from the stack pointer, or from the frame pointer, to the frame's end.
+    pub size: u64,
+    pub from_frame_pointer: bool,
+    /// Bytes from the caller's saved frame pointer to the frame's end. `None` if the register still holds it.
+    pub saved_frame_pointer: Option<u64>,
+}
+
+impl FrameLayout {
+    /// The frame pointer leads to the caller's, which the return address follows.
+    pub const LINKED: Self = Self { size: 16, from_frame_pointer: true, saved_frame_pointer: Some(16) };
+}
+
 /// What lies beyond a frame.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {

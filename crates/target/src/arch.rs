@@ -2,9 +2,10 @@
 
 mod context;
 pub(crate) mod relocate;
+pub(crate) mod signal_frame;
 pub(crate) mod stub;
 
-pub(crate) use context::{BREAKPOINT, Context, DEBUG_REGISTERS};
+pub(crate) use context::{AUDIT_ARCHITECTURE, BREAKPOINT, Context, DEBUG_REGISTERS};
 
 use crate::Address;
 

@@ -44,6 +44,8 @@ pub enum ProcessError {
          allow that call (kernel.perf_event_paranoid 2; in a container, CAP_PERFMON), or let tospace launch the program"
     )]
     NoStub { address: Address, why: &'static str },
+    #[error("cannot run code in the process, as {0}")]
+    CannotCall(&'static str),
     #[error("no debug register is left for {0}: a thread has four, so remove a watchpoint")]
     TooManyTraps(Address),
     #[error("cannot watch {length} bytes at {address}: the length must be 1, 2, 4 or 8, and divide the address")]
@@ -78,7 +80,7 @@ impl From<ProcessError> for Error {
             AlreadyTraced { .. } => ErrorKind::AlreadyTraced,
             ThreadStuck { .. } | JobStopped(_) => ErrorKind::ThreadStuck,
             NoSuchThread(_) => ErrorKind::NoSuchThread,
-            KernelThread(_) | TrapsUnavailable(_) | NoStub { .. } => ErrorKind::Unsupported,
+            KernelThread(_) | TrapsUnavailable(_) | NoStub { .. } | CannotCall(_) => ErrorKind::Unsupported,
             TooManyTraps(_) => ErrorKind::LimitExceeded,
             Unwritable(_) | Unreadable(_) => ErrorKind::Unreadable,
             Launch { .. } => ErrorKind::LaunchFailed,

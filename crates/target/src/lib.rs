@@ -13,6 +13,7 @@ mod memory;
 mod output;
 mod pagemap;
 mod process;
+mod shared;
 mod target;
 mod tracer;
 
@@ -26,6 +27,7 @@ pub use mapped_file::MappedFile;
 pub use memory::{Memory, ReadError};
 pub use output::{write_failed, write_private};
 pub use process::Process;
+pub use shared::SharedMemory;
 pub use target::{Mapping, Target, Thread, ThreadId};
 pub use tospace_protocol::Address;
-pub use tracer::{Event, Tracer, Trap, TrapKind, Waker, release_stragglers};
+pub use tracer::{Argument, CallStubs, Event, Tracer, Trap, TrapKind, Waker, release_stragglers};

@@ -3,7 +3,6 @@
 mod atlas;
 mod stacks;
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use tospace_protocol::{Category, Error, ErrorKind, MallocTotals, Snapshot};
@@ -11,7 +10,8 @@ use tospace_symbols::Modules;
 use tospace_target::{Address, Job, Mapping};
 
 use self::atlas::Atlas;
-pub(crate) use self::stacks::AT_RANDOM;
+pub(crate) use self::stacks::{AT_BASE, AT_RANDOM};
+use crate::diff::merged;
 use crate::facts::{Facts, Label, category};
 use crate::malloc::{GLIBC, Malloc, Usage};
 use crate::residency::Residency;
@@ -23,7 +23,7 @@ pub(crate) const RECORDER_FILE: &str = "tospace-recorder";
 const LARGEST_LOADER_AREA: u64 = 256 << 10;
 
 /// Takes a snapshot with its region map. The target runs on meanwhile.
-pub fn census(modules: &Modules, facts: Facts, job: &Job) -> Result<Snapshot, Error> {
+pub(crate) fn census(modules: &Modules, facts: Facts, job: &Job) -> Result<Snapshot, Error> {
     let target = modules.target();
     let failed = |cause: std::io::Error| {
         let ended = target.is_live() && target.proc_dir().is_none();
@@ -33,8 +33,6 @@ pub fn census(modules: &Modules, facts: Facts, job: &Job) -> Result<Snapshot, Er
     modules.refresh();
     let mut mappings = target.mappings().map_err(failed)?;
     mappings.retain(|mapping| !mapping.range.is_empty() && mapping.range.end.0 <= i64::MAX as u64);
-    let residency = target.proc_dir().map(|dir| Residency::read(&dir)).transpose().map_err(failed)?;
-    let residency = residency.as_ref();
     let mut notes = facts.notes;
 
     let mut atlas = Atlas::new(&mappings);
@@ -48,13 +46,16 @@ pub fn census(modules: &Modules, facts: Facts, job: &Job) -> Result<Snapshot, Er
     for (span, secondary) in malloc.heaps() {
         atlas.claim(Label::new(span, category::MALLOC_IN_USE, if secondary { "arena" } else { "main arena" }));
     }
+    // Only now, since reading the C library's data may have brought a page of it in.
+    let residency = target.proc_dir().map(|dir| Residency::read(&dir)).transpose().map_err(failed)?;
+    let residency = residency.as_ref();
     let usage = malloc.usage(&atlas.unclaimed(), residency, job)?;
     for chunk in &usage.mapped {
         atlas.claim(Label::new(chunk.clone(), category::MALLOC_IN_USE, "mapped chunk"));
     }
     usage.unparsed.iter().for_each(|span| atlas.disown(span, category::MALLOC_IN_USE));
 
-    for label in facts.fallbacks.into_iter().chain(mappings.iter().filter_map(by_kernel)) {
+    for label in mappings.iter().filter_map(by_kernel).chain(facts.fallbacks) {
         atlas.claim(label);
     }
     for range in atlas.unclaimed() {
@@ -65,16 +66,12 @@ pub fn census(modules: &Modules, facts: Facts, job: &Job) -> Result<Snapshot, Er
 
     let (map, mut categories) = atlas.survey(residency);
     split_malloc(&mut categories, &usage);
-    for counter in facts.counters {
-        let blank = || Category { resident: residency.map(|_| 0), ..Category::default() };
-        let category = categories.entry(counter.category).or_insert_with(blank);
-        for (sum, part) in [(&mut category.malloc, counter.malloc), (&mut category.arena, counter.arena)] {
-            part.into_iter().for_each(|part| *sum.get_or_insert_default() += part);
-        }
-    }
-    let mut categories: Vec<_> = categories.into_iter().map(|(name, rest)| Category { name, ..rest }).collect();
-    categories.sort_by_key(|it| Reverse((it.resident, it.committed, it.malloc.map(|malloc| malloc.bytes))));
+    let mapped = categories.into_iter().map(|(name, figures)| Category { name, ..figures });
+    let counted = facts.counters.into_iter().map(|counter| counter.category(residency.map(|_| 0)));
+    let categories = merged(mapped.chain(counted));
 
+    // What was read of a process that ended meanwhile is only part of it.
+    target.mappings().map_err(failed)?;
     let rss = residency.map(|residency| residency.rss as i64);
     let named: i64 = categories.iter().filter_map(|category| category.resident).sum();
     Ok(Snapshot {

@@ -8,7 +8,7 @@ use crate::facts::{Label, category};
 use crate::{PAGE, Span, length, overlap};
 
 /// The auxiliary vector's keys for the loader's base, and for some bytes on the main thread's stack.
-const AT_BASE: u64 = 7;
+pub(crate) const AT_BASE: u64 = 7;
 pub(crate) const AT_RANDOM: u64 = 25;
 /// The offsets in glibc's `struct pthread` of its place in a list, and of the thread's id.
 const LIST: u64 = 0x2c0;
@@ -35,8 +35,7 @@ pub(super) fn loader_words(modules: &Modules, mappings: &[Mapping]) -> Vec<Addre
 pub(super) fn stacks(modules: &Modules, mappings: &[Mapping], loader_words: &[Address]) -> Vec<Label> {
     let target = modules.target();
     let holding = |address: Address| {
-        let mapping = mappings[..mappings.partition_point(|it| it.range.start <= address)].last()?;
-        Some(mapping).filter(|it| it.range.contains(&address) && it.writable && it.path.is_none())
+        Mapping::holding(mappings, address).filter(|it| it.writable && it.path.is_none())
     };
     let main = target.auxv(AT_RANDOM).and_then(|address| holding(Address(address)));
     let mut labels: Vec<_> =

@@ -139,7 +139,7 @@ impl<'a> Malloc<'a> {
     }
 }
 
-fn is_libc(module: &Module) -> bool {
+pub(crate) fn is_libc(module: &Module) -> bool {
     module.name().starts_with("libc.so.6") || module.name().starts_with("libc-2.")
 }
 

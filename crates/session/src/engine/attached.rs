@@ -128,6 +128,10 @@ impl Attached {
         self.tracker.as_mut().map_err(|error| error.clone())
     }
 
+    pub fn tracer(&mut self) -> Result<&mut Tracer, Error> {
+        self.tracer.as_mut().ok_or_else(not_live)
+    }
+
     pub(super) fn is(&self, source: &Source) -> bool {
         let same = |process: &Process| self.tracer.is_some() && process.pid() == self.attachment.target.pid();
         matches!(&source.origin, Origin::Attach { process, .. } if same(process))
@@ -159,7 +163,6 @@ impl Attached {
     /// Whether collections can be followed; if not, why.
     pub fn check_follow(&mut self) -> Result<(), Error> {
         self.tracker()?.scheme().can_follow()?;
-        let not_live = || Error::new(ErrorKind::NotLive, "a core does not run: attach to a process for this");
         Ok(self.tracer.as_ref().ok_or_else(not_live)?.can_trap()?)
     }
 
@@ -206,6 +209,10 @@ impl Drop for Attached {
     fn drop(&mut self) {
         self.end_standstill();
     }
+}
+
+fn not_live() -> Error {
+    Error::new(ErrorKind::NotLive, "a core does not run: attach to a process for this")
 }
 
 fn no_runtime() -> Error {

@@ -26,7 +26,13 @@ impl Attached {
             }
             Ok(Some(Event::Missed { .. })) => self.lose_all(clients, "the collector passed a stop without stopping"),
             Ok(Some(Event::Suspended)) => self.catch_up(clients),
-            Ok(Some(Event::Exec)) if self.attachment.runtime.get().is_none() => self.attachment.modules.refresh(),
+            Ok(Some(Event::Exec)) if self.attachment.runtime.get().is_none() => {
+                self.attachment.modules.refresh();
+                // A launched child stands at its exec.
+                if self.is_running() {
+                    self.go_on(clients, None);
+                }
+            }
             Ok(Some(Event::Exec)) => self.end(clients, Exited { exec: Some(true), ..Exited::default() }),
             Ok(Some(Event::Exited(exited))) => self.end(clients, exited),
             // A tracer that cannot wait cannot follow. Dropping it lets the process go.

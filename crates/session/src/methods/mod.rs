@@ -5,6 +5,7 @@ mod dump;
 mod graph;
 mod heap;
 mod holders;
+mod native;
 mod refs;
 mod stats;
 mod target;
@@ -62,6 +63,14 @@ pub fn call(request: &Request, id: &Value, method: &str, params: Option<Box<RawV
         WatchAdd => watch::add,
         WatchRemove => watch::remove,
         SessionStats => stats::stats,
+
+        NativeSnapshot => native::snapshot,
+        NativeTrack => native::track,
+        NativeBaseline => native::baseline,
+        NativeDiff => native::diff,
+        NativeBaselines => native::baselines,
+        NativeDrop => native::drop_baseline,
+        NativeExport => native::export,
     }
 }
 

@@ -4,6 +4,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use serde_json::{Map, Value};
+use tospace_native::Recording;
 use tospace_protocol::*;
 use tospace_target::{Core, Process, ThreadId};
 
@@ -31,7 +32,19 @@ pub fn launch(request: &Request, params: LaunchParams) -> Result<TargetInfo, Err
     if let Some(cwd) = params.cwd {
         command.current_dir(cwd);
     }
-    open(request, Source { origin: Origin::Launch(command), description: params.description })
+    let mode = params.track.filter(|&mode| mode != TrackMode::Off);
+    let preload = |mode| Recording::preload(&mut command, mode, super::native::detector(params.description.clone()));
+    let recording = mode.map(preload).transpose()?;
+    let source = Source { origin: Origin::Launch(command), description: params.description };
+    request.engine(move |engine, owner| {
+        let attached = engine.open(owner, source)?;
+        if let Some(Err(error)) = recording.map(|recording| attached.attachment.native.adopt(recording)) {
+            attached.tracer()?.kill();
+            engine.detach();
+            return Err(error);
+        }
+        Ok(attached.info())
+    })
 }
 
 pub fn open_core(request: &Request, params: OpenCoreParams) -> Result<TargetInfo, Error> {

@@ -8,6 +8,8 @@ use crate::{Address, Registers};
 pub(crate) const BREAKPOINT: u8 = 0xcc;
 /// Debug registers in each thread, shared by breakpoints and watchpoints.
 pub(crate) const DEBUG_REGISTERS: usize = 4;
+/// How seccomp names the processor.
+pub(crate) const AUDIT_ARCHITECTURE: u32 = 0xc000_003e;
 /// With this flag set, the next instruction does not trigger a debug register's breakpoint.
 const RESUME_FLAG: u64 = 1 << 16;
 

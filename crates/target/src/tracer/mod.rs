@@ -3,6 +3,7 @@
 //! Whatever moment tospace dies at, the kernel lets an attached process run on unharmed: its traps go with our
 //! descriptors, and a signal that we were about to pass on is still delivered.
 
+mod call;
 mod code;
 mod detours;
 mod doorbell;
@@ -11,6 +12,7 @@ mod life;
 mod perf;
 pub(crate) mod ptrace;
 mod resume;
+mod seccomp;
 mod signal;
 mod stops;
 mod stragglers;
@@ -30,6 +32,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use tospace_protocol::Exited;
 
+pub use call::{Argument, CallStubs};
 pub use doorbell::Waker;
 pub use stragglers::release_stragglers;
 

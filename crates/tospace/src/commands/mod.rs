@@ -9,6 +9,8 @@ pub mod graph;
 pub mod heap;
 mod held;
 mod manual;
+mod native;
+mod native_text;
 pub mod objects;
 pub mod pick;
 pub mod process;
@@ -69,6 +71,11 @@ const TABLE: &[Entry] = &[
     entry::<graph::Holders>("holders", Scope::Target),
     entry::<graph::Roots>("roots", Scope::Target),
     entry::<heap::Dump>("dump", Scope::Target),
+    entry::<native::Summary>("native summary", Scope::Target),
+    entry::<native::Baseline>("native baseline", Scope::Target),
+    entry::<native::Diff>("native diff", Scope::Target),
+    entry::<native::Track>("native track", Scope::Shell),
+    entry::<native::Switch>("native track", Scope::Prompt),
     entry::<crate::report::Report>("report", Scope::Target),
     entry::<process::Threads>("threads", Scope::Target),
     entry::<process::Backtrace>("backtrace", Scope::Target),
@@ -121,11 +128,15 @@ impl Entry {
             (Scope::Target, _) => {
                 let command = (self.define)(command);
                 let examples = crate::text::or_blank(command.get_after_help());
-                command.after_help(examples.replace("tospace ", "").replace(" core.4242", "").replace(" 4242", ""))
+                command.after_help(at_a_prompt(&examples))
             }
             _ => (self.define)(command),
         }
     }
+}
+
+fn at_a_prompt(examples: &str) -> String {
+    examples.replace("tospace ", "").replace(" core.4242", "").replace(" 4242", "")
 }
 
 /// The commands that a frontend offers.
@@ -152,6 +163,7 @@ pub fn grammar(frontend: Frontend) -> clap::Command {
         if let Some(&(_, about, example)) =
             GROUPS.iter().find(|it| it.0 == group && root.find_subcommand(group).is_none())
         {
+            let example = if frontend == Frontend::CommandLine { example.into() } else { at_a_prompt(example) };
             let command = clap::Command::new(group).about(about).after_help(example);
             root = root.subcommand(command.subcommand_required(true).arg_required_else_help(true));
         }

@@ -69,7 +69,6 @@ fn part<M: Method>(cx: &mut Context, data: &mut Value, name: &str, params: M::Pa
 }
 
 /// Writes the page for a diff of native memory, with a flame graph of the call sites that grew.
-#[allow(dead_code)]
 pub fn write_growth(path: &Path, target: &TargetInfo, growth: &Snapshot) -> Result {
     let mut data = heading(target, "Native memory growth");
     data["growth"] = json!(growth);

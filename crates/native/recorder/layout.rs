@@ -1,0 +1,172 @@
+//! The memory that the recorder and tospace share. Both compile this file. Places are indices of 64-bit words.
+
+/// Loading the recorder with this variable set starts it, on the area that the path names.
+pub const AREA_VARIABLE: &str = "TOSPACE_RECORDER";
+
+pub const PAGE_WORDS: usize = 512;
+
+/// [`mode`] bits. Zero switches the recorder off.
+pub const MODE: usize = 0;
+/// A robust futex that tospace holds. The kernel sets [`OWNER_DIED`] in it, however tospace ends.
+pub const OWNER: usize = 1;
+/// Not zero once a wait for tospace has run out. Nobody waits again until tospace clears it.
+pub const STALLED: usize = 2;
+/// Not zero once the table of rules is full.
+pub const NO_MORE_RULES: usize = 3;
+/// The offsets from an interpreted frame's pointer of its caller's stack pointer, and of the two words that name it.
+pub const INTERPRETER: usize = 4;
+/// A futex on which tospace sleeps while it is zero.
+pub const DOORBELL: usize = 8;
+pub const RINGS_USED: usize = 16;
+/// Records that were dropped.
+pub const LOST: usize = 17;
+/// Stacks that were cut short for want of a rule.
+pub const CUT: usize = 18;
+/// tospace's id. Only its own child may start on this area by preloading, and leaves its id in the next word.
+pub const PARENT: usize = 19;
+pub const CHILD: usize = 20;
+/// A [`status`], or an error number.
+pub const STATUS: usize = 21;
+/// Not zero if a library that defines a hooked function could not be changed.
+pub const UNPATCHED: usize = 22;
+/// The control block for questions about the whole process.
+pub const LIFE: usize = 32;
+
+pub const OWNER_DIED: u64 = 0x4000_0000;
+
+/// Counters that number the records, a cache line apart. Order matters only among records about one address.
+pub const SEQUENCES: usize = PAGE_WORDS;
+pub const STRIPES: usize = 32;
+/// 16-bit counts of the sampled blocks whose address falls in each lane. A free whose lane is zero is not recorded.
+pub const FILTER: usize = SEQUENCES + PAGE_WORDS;
+pub const FILTER_LANES: usize = 1 << 16;
+/// The hashes of stacks that have been sent, direct-mapped.
+pub const SEEN: usize = FILTER + FILTER_LANES / 4;
+pub const SEEN_SLOTS: usize = 1 << 16;
+/// Pairs of a return address and its [`rule`], with linear probing. Only tospace writes them.
+pub const RULES: usize = SEEN + SEEN_SLOTS;
+pub const RULE_SLOTS: usize = 1 << 17;
+pub const MOST_PROBES: usize = 64;
+/// For each rule about generated code, the eight bytes before its return address.
+pub const WITNESSES: usize = RULES + 2 * RULE_SLOTS;
+/// A [`control`] block for each ring.
+pub const CONTROLS: usize = WITNESSES + RULE_SLOTS;
+pub const MOST_RINGS: usize = 4096;
+pub const RINGS: usize = CONTROLS + MOST_RINGS * control::WORDS;
+pub const RING_WORDS: usize = 32 << 10;
+pub const AREA_WORDS: usize = RINGS + MOST_RINGS * RING_WORDS;
+
+/// The mean number of bytes between samples.
+pub const SAMPLE_INTERVAL: f64 = (128 << 10) as f64;
+
+pub mod mode {
+    pub const ON: u64 = 1;
+    pub const SAMPLED: u64 = 2;
+    /// Every block on record is in the filter.
+    pub const FILTERED: u64 = 4;
+}
+
+pub mod status {
+    pub const STARTED: u64 = 1 << 16;
+    /// Another tospace is tracking the process.
+    pub const TAKEN: u64 = 2 << 16;
+}
+
+/// Places in a control block. The thread writes the first cache line and tospace the second.
+pub mod control {
+    /// The count of words published.
+    pub const HEAD: usize = 0;
+    pub const THREAD: usize = 1;
+    /// A [`question`](super::question), or a return address that needs a rule.
+    pub const QUESTION: usize = 2;
+    /// A futex that is not zero until the question is answered.
+    pub const PENDING: usize = 3;
+    /// The count of words that may be overwritten.
+    pub const TAIL: usize = 8;
+    pub const WORDS: usize = 16;
+}
+
+pub mod question {
+    pub const ROOM: u64 = 1;
+    /// A library may be gone, and its rules with it.
+    pub const UNLOADED: u64 = 2;
+    /// A program has been preloaded with the recorder, and all that came before it is void.
+    pub const BEGINNING: u64 = 3;
+    pub const ENDING: u64 = 4;
+}
+
+/// How to step from a return address to its caller: the frame's size in words, then the distance in words from its end
+/// to the saved frame pointer (or zero), then flags, and in the high half tospace's number for the address.
+pub mod rule {
+    pub const SAVED_SHIFT: u32 = 16;
+    /// The size is measured from the frame pointer.
+    pub const FROM_FRAME_POINTER: u64 = 1 << 24;
+    pub const LAST: u64 = 1 << 25;
+    pub const INTERPRETED: u64 = 1 << 26;
+    /// The rule holds only while its witness does.
+    pub const WITNESSED: u64 = 1 << 27;
+    pub const NUMBER_SHIFT: u32 = 32;
+}
+
+/// A record's first word has its kind, its length in words and its sequence number. The comments give the rest.
+///
+/// What gives up an address is published before the real call, and what takes one is numbered after it. So a record is
+/// visible before any that must follow it has a number.
+pub mod record {
+    pub const LENGTH_SHIFT: u32 = 6;
+    pub const SEQUENCE_SHIFT: u32 = 16;
+    /// Words in a category's name, which is padded with zeros.
+    pub const NAME_WORDS: usize = 4;
+
+    /// Each frame's rule, followed by two words if it is interpreted; then the hash. It has no number.
+    pub const STACK: u64 = 1;
+    /// Address, size, stack.
+    pub const BLOCK: u64 = 2;
+    pub const SAMPLE: u64 = 3;
+    /// Address.
+    pub const FREE: u64 = 4;
+    /// Address: freed, unless the same thread's `UNMOVED` follows.
+    pub const MOVING: u64 = 5;
+    pub const UNMOVED: u64 = 6;
+    /// Address, name.
+    pub const BLOCK_TAG: u64 = 7;
+    /// Address.
+    pub const CHUNK_TAG: u64 = 8;
+    /// Address, name.
+    pub const ARENA: u64 = 9;
+    /// Address, size.
+    pub const ARENA_SIZE: u64 = 10;
+    /// Address.
+    pub const ARENA_END: u64 = 11;
+
+    /// From here on records are about regions, and begin with a start and a length. Then stack, accessible, fixed.
+    pub const MAP: u64 = 16;
+    pub const UNMAP: u64 = 17;
+    /// Accessible.
+    pub const PROTECT: u64 = 18;
+    /// Unmapped, and then the same thread's `REMAPPED` says where the pages are.
+    pub const REMAPPING: u64 = 19;
+    /// Stack, or zero if they did not move.
+    pub const REMAPPED: u64 = 20;
+    /// Stack, name.
+    pub const REGION_TAG: u64 = 21;
+}
+
+/// Threads tend to have heaps of their own, so they seldom share a counter.
+#[inline]
+pub fn stripe(kind: u64, address: u64) -> usize {
+    if kind >= record::MAP { 0 } else { (address >> 26) as usize % STRIPES }
+}
+
+/// The word of an address's lane in the filter, and the lane's lowest bit.
+#[inline]
+pub fn lane(address: u64) -> (usize, u32) {
+    let lane = (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - FILTER_LANES.ilog2())) as usize;
+    (FILTER + lane / 4, lane as u32 % 4 * 16)
+}
+
+/// Where the search for a rule begins. Calls that are near each other get slots that are, and it costs three cycles.
+#[inline]
+pub fn first_rule_slot(pc: u64) -> usize {
+    ((pc >> 1) ^ (pc >> 18)) as usize % RULE_SLOTS
+}

@@ -1,0 +1,148 @@
+//! A snapshot of native memory, or a diff, for people.
+
+use tospace_protocol::{Category, MallocTotals, SizeClass, Snapshot, Tally};
+
+use super::first;
+use crate::text::{self, BOLD, DIM, PLAIN, Text, or_blank};
+
+/// The classes of block sizes that are listed, largest share first.
+const SIZES: usize = 6;
+
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub is_diff: bool,
+    pub with_map: bool,
+    /// How many call sites of each kind to list.
+    pub sites: Option<usize>,
+}
+
+impl Layout {
+    fn size(self, bytes: i64) -> String {
+        if self.is_diff { text::signed(text::size, bytes) } else { text::size(bytes) }
+    }
+
+    fn count(self, number: i64) -> String {
+        if self.is_diff { text::signed(text::count, number) } else { text::count(number) }
+    }
+
+    /// Zeros would hide the figures that matter.
+    fn cell(self, bytes: Option<i64>) -> String {
+        or_blank(bytes.filter(|&bytes| bytes != 0).map(|bytes| self.size(bytes)))
+    }
+
+    fn tally(self, tally: Option<Tally>) -> String {
+        let tally = tally.filter(|&tally| tally != Tally::default());
+        or_blank(tally.map(|Tally { bytes, count }| format!("{} in {}", self.size(bytes), self.count(count))))
+    }
+}
+
+pub fn lay_out(text: &mut Text, snapshot: &Snapshot, layout: Layout) {
+    let headline = [
+        snapshot.rss.map(|rss| format!("{} resident", layout.size(rss))),
+        snapshot.swapped.filter(|&bytes| bytes != 0).map(|bytes| format!("{} swapped", layout.size(bytes))),
+        Some(snapshot.threads)
+            .filter(|&threads| threads != 0)
+            .map(|threads| format!("threads: {}", layout.count(threads))),
+        snapshot.classes.map(|classes| format!("classes: {}", layout.count(classes))),
+    ];
+    text.styled(BOLD, headline.into_iter().flatten().collect::<Vec<_>>().join(", "));
+    categories(text, snapshot, layout);
+    malloc(text, &snapshot.malloc, layout);
+    if let Some(map) = snapshot.map.as_ref().filter(|_| layout.with_map) {
+        text.blank();
+        text.table(
+            ["START", "END", "CATEGORY", ">COMMITTED", ">RESIDENT", "NAME"],
+            map.iter().map(|it| {
+                let (committed, resident) = (layout.cell(Some(it.committed)), layout.cell(it.resident));
+                [
+                    it.start.to_string(),
+                    it.end.to_string(),
+                    it.category.clone(),
+                    committed,
+                    resident,
+                    or_blank(it.name.as_ref()),
+                ]
+            }),
+        );
+    }
+    sites(text, snapshot, layout);
+    snapshot.notes.iter().for_each(|note| text.note(note));
+}
+
+fn categories(text: &mut Text, snapshot: &Snapshot, layout: Layout) {
+    let unaccounted = Category { name: "unaccounted".into(), resident: snapshot.unaccounted, ..Category::default() };
+    let share = |bytes: Option<i64>| {
+        let of_rss = bytes.filter(|&bytes| bytes != 0 && !layout.is_diff).zip(snapshot.rss);
+        or_blank(of_rss.map(|(part, whole)| text::share(part as f64, whole as f64)))
+    };
+    let rows = snapshot.categories.iter().chain([&unaccounted]).map(|it| {
+        let [resident, committed, reserved] =
+            [it.resident, Some(it.committed), Some(it.reserved)].map(|it| layout.cell(it));
+        [
+            it.name.clone(),
+            resident,
+            share(it.resident),
+            committed,
+            reserved,
+            layout.tally(it.malloc),
+            layout.tally(it.arena),
+        ]
+    });
+    let rows: Vec<_> = rows.filter(|row| row[1..].iter().any(|cell| !cell.is_empty())).collect();
+    let mut headings = ["CATEGORY", ">RESIDENT", ">SHARE", ">COMMITTED", ">RESERVED", ">MALLOC", ">ARENAS"];
+    for (column, heading) in headings.iter_mut().enumerate() {
+        if rows.iter().all(|row| row[column].is_empty()) {
+            *heading = "";
+        }
+    }
+    text.blank();
+    text.styled_table(
+        headings,
+        rows.into_iter().map(|row| (if row[0] == unaccounted.name { DIM } else { PLAIN }, row)),
+    );
+}
+
+fn malloc(text: &mut Text, malloc: &MallocTotals, layout: Layout) {
+    let Some((bytes, blocks)) = malloc.in_use.zip(malloc.blocks) else { return };
+    let free = or_blank(malloc.free.map(|free| format!(", {} free and not given back", layout.size(free))));
+    text.blank();
+    text.line(format_args!(
+        "{} malloc: {} in {} blocks{free}",
+        malloc.allocator,
+        layout.size(bytes),
+        layout.count(blocks)
+    ));
+    let mut sizes = malloc.sizes.clone().unwrap_or_default();
+    sizes.sort_by_key(|class| std::cmp::Reverse(class.bytes.unsigned_abs()));
+    let row = |&SizeClass { min, max, bytes, count }: &SizeClass| {
+        let range = if min == max { text::count(min) } else { format!("{} to {}", text::count(min), text::count(max)) };
+        [range, layout.count(count), layout.size(bytes)]
+    };
+    if !sizes.is_empty() {
+        text.table([">BLOCK SIZE", ">BLOCKS", ">BYTES"], sizes.iter().take(SIZES).map(row));
+    }
+}
+
+fn sites(text: &mut Text, snapshot: &Snapshot, layout: Layout) {
+    let Some(tracked) = &snapshot.tracked else { return };
+    let total = layout.tally(Some(Tally { bytes: tracked.bytes, count: tracked.count }));
+    let total = if total.is_empty() { "no".into() } else { total };
+    text.blank();
+    text.line(format_args!("tracked, {}: {total} blocks; peak {}", tracked.mode, layout.size(tracked.peak_bytes)));
+    let blocks = snapshot.sites.iter().flatten().map(|site| {
+        (format!("{} in {} blocks, {}", layout.size(site.bytes), layout.count(site.count), site.category), &site.frames)
+    });
+    let regions = snapshot.region_sites.iter().flatten().map(|site| {
+        let (committed, reserved) = (layout.size(site.committed), layout.size(site.reserved));
+        (format!("{committed} committed of {reserved} reserved, {}", site.category), &site.frames)
+    });
+    for sites in [blocks.collect::<Vec<_>>(), regions.collect()] {
+        first(text, &sites, layout.sites, |text, shown| {
+            for (heading, frames) in shown {
+                text.blank();
+                text.styled(BOLD, heading);
+                text.frames(frames);
+            }
+        });
+    }
+}

@@ -214,6 +214,7 @@ impl Tracer {
 
     /// Stops one thread, until [`release`](Self::release).
     pub fn hold(&mut self, thread: ThreadId) -> Result<Thread> {
+        self.notice_exec();
         self.seize(&[thread])?;
         self.tracee(thread)?.held = true;
         if let Err(error) = self.halt(&[thread]) {

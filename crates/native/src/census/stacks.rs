@@ -34,9 +34,7 @@ pub(super) fn loader_words(modules: &Modules, mappings: &[Mapping]) -> Vec<Addre
 /// Every stack with its guard, those that wait for reuse too.
 pub(super) fn stacks(modules: &Modules, mappings: &[Mapping], loader_words: &[Address]) -> Vec<Label> {
     let target = modules.target();
-    let holding = |address: Address| {
-        Mapping::holding(mappings, address).filter(|it| it.writable && it.path.is_none())
-    };
+    let holding = |address: Address| Mapping::holding(mappings, address).filter(|it| it.writable && it.path.is_none());
     let main = target.auxv(AT_RANDOM).and_then(|address| holding(Address(address)));
     let mut labels: Vec<_> =
         main.iter().map(|it| Label::new(it.range.clone(), category::THREAD_STACKS, "main")).collect();

@@ -1,0 +1,155 @@
+//! Handles against the addresses that the JVM reports.
+
+use tospace_testkit::*;
+
+use crate::jvm::{Gc, Jvm, matrix};
+
+/// A young generation that fills quickly.
+const SMALL_YOUNG: &str = "-Xmn3m";
+/// `System.gc()` runs a concurrent cycle, and mixed collections take every old region that has any garbage.
+const CONCURRENT: [&str; 5] = [
+    "-XX:+ExplicitGCInvokesConcurrent",
+    "-XX:MaxTenuringThreshold=1",
+    "-XX:G1HeapWastePercent=0",
+    "-XX:+UnlockExperimentalVMOptions",
+    "-XX:G1MixedGCLiveThresholdPercent=100",
+];
+
+/// Each round holds fresh young orders beside the older ones, and ends with a full collection.
+fn follow(jvm: &mut Jvm, rounds: usize) {
+    jvm.tell("hash 3, lock 11, crates 4");
+    let (mut groups, mut crates) = (vec![jvm.hold("orders", 1)], jvm.hold("crates", 1));
+    for round in 0..rounds {
+        for young in [1, 1, 8] {
+            jvm.tell(&format!("young {young}"));
+            groups.iter_mut().chain([&mut crates]).for_each(|held| _ = jvm.check(held));
+        }
+        // The locked orders are never among these.
+        jvm.tell(&format!("drop 10 {}, discard, full", 3 + round));
+        groups.iter_mut().chain([&mut crates]).for_each(|held| assert_eq!(jvm.check(held), 0));
+        jvm.tell("restock");
+        groups.push(jvm.hold("orders", 1));
+    }
+    assert_eq!((jvm.stat("collected"), jvm.stat("lost")), (100 * rounds as u64 + 2, 0));
+    assert!(jvm.stat("forwarded") >= 1000);
+    assert!(jvm.logged("Pause Young") >= 10 * rounds && jvm.logged("Pause Full") >= rounds);
+    jvm.assert_sound();
+}
+
+matrix!(through_young_and_full_collections);
+fn through_young_and_full_collections(jdk: u32, gc: Gc) {
+    follow(&mut Jvm::start(jdk, gc, &[SMALL_YOUNG]), 5);
+}
+
+matrix!(in_other_layouts);
+fn in_other_layouts(jdk: u32, gc: Gc) {
+    let based = ["-XX:HeapBaseMinAddress=70g", "-XX:-UsePerfData"];
+    let layouts: [&[&str]; 2] = match jdk {
+        17 => [&based, &["-XX:-UseCompressedOops", "-XX:-UseCompressedClassPointers", "-XX:+UseBiasedLocking"]],
+        21 => [&["-XX:-UseCompressedOops"], &["-XX:ObjectAlignmentInBytes=32", "-XX:HeapBaseMinAddress=20g"]],
+        _ => [&["-XX:+UseCompactObjectHeaders"], &["-XX:+UseCompactObjectHeaders", "-XX:-UseCompressedOops"]],
+    };
+    for flags in layouts {
+        follow(&mut Jvm::start(jdk, gc, &[flags, &[SMALL_YOUNG]].concat()), 1);
+    }
+}
+
+matrix!(young_garbage_dies_in_one_stop_and_old_objects_cost_none);
+fn young_garbage_dies_in_one_stop_and_old_objects_cost_none(jdk: u32, gc: Gc) {
+    let mut jvm = Jvm::start(jdk, gc, &["-Xmn8m"]);
+    jvm.tell("young 1, drop 1, restock");
+    assert_eq!(jvm.stat("stopsArmed"), 0);
+    let mut held = jvm.hold("orders", 1);
+    jvm.tell("drop 2, young 1");
+    assert_eq!((jvm.check(&mut held), jvm.stat("stopsTaken")), (0, 1));
+    jvm.tell("full");
+    let stops = jvm.stat("stopsTaken");
+    jvm.tell("young 5");
+    assert_eq!((jvm.check(&mut held), jvm.stat("stopsTaken")), (0, stops));
+    jvm.tell("drop 4 1, full");
+    assert_eq!((jvm.check(&mut held), jvm.stat("collected")), (0, 750));
+}
+
+matrix!(through_a_failed_promotion);
+fn through_a_failed_promotion(jdk: u32, gc: Gc) {
+    let compact = if gc == Gc::Parallel { "-XX:-UseCompactObjectHeaders" } else { "-XX:+UseCompactObjectHeaders" };
+    let flags =
+        ["-Xmn12m", "-XX:-ScavengeBeforeFullGC", "-XX:-G1UsePreventiveGC", "-XX:-UseAdaptiveSizePolicy", compact];
+    let mut jvm = Jvm::with_orders(jdk, gc, &flags, 120_000);
+    let ballast = if gc == Gc::G1 { 21_000 } else { 19_000 };
+    jvm.tell(&format!("drop 1, ballast {ballast}, restock, hash 7"));
+    let mut held = jvm.hold("orders", 121);
+    jvm.tell("drop 10, young 1");
+    jvm.check(&mut held);
+    let first = jvm.server.notification("heap.collected");
+    let accounted = items(&first["moved"]).len() + items(&first["died"]).len();
+    assert!(accounted < held.handles.len(), "no held object failed to move\n{}", jvm.log());
+    assert!(["Promotion failed", "To-space exhausted", "Evacuation Failure"].iter().any(|text| jvm.logged(text) > 0));
+    jvm.tell("drop 3, young 2");
+    jvm.check(&mut held);
+    jvm.assert_sound();
+    jvm.tell("overflow, full");
+    assert_eq!(jvm.check(&mut held), 0);
+}
+
+matrix!(through_remark_and_mixed_collections on G1);
+fn through_remark_and_mixed_collections(jdk: u32, gc: Gc) {
+    let mut jvm = Jvm::with_orders(jdk, gc, &[&CONCURRENT[..], &[SMALL_YOUNG]].concat(), 100_000);
+    jvm.tell("young 3");
+    let mut held = jvm.hold("orders", 101);
+    jvm.tell("drop 3, full");
+    assert_eq!(jvm.check(&mut held), 0, "remark finds the old garbage");
+    jvm.assert_sound();
+    let at_remark = jvm.stat("collected");
+    jvm.tell("drop 3 1, young 12");
+    jvm.check(&mut held);
+    assert!(jvm.logged("(Mixed)") > 0 && jvm.logged("Pause Full") == 0, "{}", jvm.log());
+    assert!(jvm.stat("forwarded") > 0 && jvm.stat("collected") > at_remark);
+    jvm.assert_sound();
+}
+
+matrix!(a_young_collection_frees_humongous_garbage on G1);
+fn a_young_collection_frees_humongous_garbage(jdk: u32, gc: Gc) {
+    let mut jvm = Jvm::start(jdk, gc, &[SMALL_YOUNG, "-XX:InitiatingHeapOccupancyPercent=100"]);
+    jvm.tell("crates 4");
+    let mut held = jvm.hold("crates", 2);
+    let first = jvm.addresses("crates")[0];
+    assert_eq!(jvm.statuses(&[first + (1 << 20)])[0]["origin"], hex(first));
+    jvm.tell("discard, young 2");
+    assert_eq!((jvm.check(&mut held), jvm.stat("collected"), jvm.logged("Pause Remark")), (0, 1, 0));
+}
+
+#[test]
+fn a_pinned_region_stays_and_is_collected_later() {
+    let javac = runtime("jdk-17").join("bin/javac").canonicalize().unwrap();
+    let include = javac.ancestors().nth(2).unwrap().join("include").display().to_string();
+    let library = cc("test-vms/java/pin.c", &["-shared", "-fPIC", "-I", &include, "-I", &format!("{include}/linux")]);
+    let mut jvm = Jvm::start(25, Gc::G1, &["-Xmn8m", "--enable-native-access=ALL-UNNAMED"]);
+    jvm.tell(&format!("call Extras.dismiss, young 1, drop 1, restock, call Extras.pin {}", library.display()));
+    let (before, mut held) = (jvm.addresses("orders"), jvm.hold("orders", 1));
+    jvm.tell("drop 2, young 1");
+    assert_eq!(jvm.check(&mut held), 0);
+    assert!(jvm.logged("Pinned") > 0 && jvm.addresses("orders")[999] == before[999], "{}", jvm.log());
+    jvm.assert_sound();
+    jvm.tell("call Extras.unpin, drop 4 1, young 3");
+    assert_eq!(jvm.check(&mut held), 0);
+    assert_ne!(jvm.addresses("orders")[999], before[999], "a young collection takes the region in");
+}
+
+matrix!(a_new_class_at_the_address_of_an_unloaded_one_has_its_own_name: serial_17 17 Serial, parallel_21 21 Parallel,
+    g1_17 17 G1, g1_21 21 G1, g1_25 25 G1);
+fn a_new_class_at_the_address_of_an_unloaded_one_has_its_own_name(jdk: u32, gc: Gc) {
+    let mut jvm = Jvm::start(jdk, gc, if gc == Gc::G1 { &CONCURRENT } else { &[] });
+    for first in [1000, 2000, 3000] {
+        jvm.tell(&format!("call Extras.invite {first}, full 2"));
+        let mut held = jvm.hold("Extras.guests", 1);
+        let names: Vec<_> = jvm.histogram().into_keys().filter(|name| name.contains("$Guest")).collect();
+        assert_eq!(names, Vec::from_iter((first..first + 50).map(|number| format!("Extras$Guest{number}"))));
+        jvm.tell("call Extras.dismiss, full 2");
+        assert_eq!(jvm.check(&mut held), 0);
+        let refs = jvm.server.call("ref.get", json!({ "handles": held.handles }));
+        assert_eq!(refs["refs"][0]["type"], format!("Extras$Guest{first}"));
+        jvm.assert_sound();
+    }
+    assert!(jvm.logged("unloading class Extras$Guest") >= 100);
+}

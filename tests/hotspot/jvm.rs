@@ -1,0 +1,150 @@
+//! A running `Shop` with a server attached, and the matrix of JDKs and collectors.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use tospace_testkit::*;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gc {
+    Serial,
+    Parallel,
+    G1,
+}
+
+/// Makes one test of `$check(jdk, gc)` for each JDK and collector.
+macro_rules! matrix {
+    ($check:ident) => {
+        $crate::jvm::matrix!($check: serial_17 17 Serial, serial_21 21 Serial, serial_25 25 Serial,
+            parallel_17 17 Parallel, parallel_21 21 Parallel, parallel_25 25 Parallel, g1_17 17 G1, g1_21 21 G1, g1_25 25 G1);
+    };
+    ($check:ident on G1) => {
+        $crate::jvm::matrix!($check: g1_17 17 G1, g1_21 21 G1, g1_25 25 G1);
+    };
+    ($check:ident: $($name:ident $jdk:literal $gc:ident),*) => {
+        mod $check {
+            $(#[test]
+            fn $name() {
+                super::$check($jdk, $crate::jvm::Gc::$gc);
+            })*
+        }
+    };
+}
+pub(crate) use matrix;
+
+pub struct Jvm {
+    pub jdk: u32,
+    pub server: Server,
+    pub subject: Subject,
+    folder: TempDir,
+}
+
+impl Jvm {
+    /// With 1,000 orders in 32 MB, unless `flags` says otherwise.
+    pub fn start(jdk: u32, gc: Gc, flags: &[&str]) -> Self {
+        Self::with_orders(jdk, gc, flags, 1000)
+    }
+
+    pub fn with_orders(jdk: u32, gc: Gc, flags: &[&str], orders: usize) -> Self {
+        let folder = tempdir().unwrap();
+        let log = format!("-Xlog:gc,gc+promotion,class+unload:file={}", folder.path().join("log").display());
+        let collector = format!("-XX:+Use{gc:?}GC");
+        let usual =
+            [&collector, &log, "-Xms32m", "-Xmx32m", "-XX:ParallelGCThreads=2", "-XX:+IgnoreUnrecognizedVMOptions"];
+        let quiet = (jdk >= 24).then_some("--sun-misc-unsafe-memory-access=allow");
+        let flags: Vec<_> = usual.into_iter().chain(quiet).chain(flags.iter().copied()).collect();
+        let subject = Subject::ready(java(jdk, &flags, "Shop").arg(orders.to_string()));
+        Self { jdk, server: Server::attached(subject.pid()), subject, folder }
+    }
+
+    /// Gives orders, which are separated by commas.
+    #[track_caller]
+    pub fn tell(&mut self, orders: &str) {
+        orders.split(", ").for_each(|order| assert_eq!(self.subject.ask(order), "ok", "{order}"));
+    }
+
+    /// What the JVM says that a static array holds; zero for null.
+    pub fn addresses(&mut self, root: &str) -> Vec<u64> {
+        self.subject.ask(&format!("addresses {root}")).split_whitespace().map(unhex).collect()
+    }
+
+    pub fn address(&mut self, root: &str) -> u64 {
+        unhex(&self.subject.ask(&format!("address {root}")))
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.folder.path().join("log")).unwrap()
+    }
+
+    /// How many lines of the JVM's log have `text`.
+    pub fn logged(&self, text: &str) -> usize {
+        self.log().lines().filter(|line| line.contains(text)).count()
+    }
+
+    pub fn call(&mut self, method: &str) -> Value {
+        self.server.call(method, json!({}))
+    }
+
+    pub fn statuses(&mut self, addresses: &[u64]) -> Vec<Value> {
+        let addresses: Vec<_> = addresses.iter().copied().map(hex).collect();
+        items(&self.server.call("heap.statusAt", json!({ "addresses": addresses }))["statuses"]).to_vec()
+    }
+
+    /// Count and bytes by type, of a histogram that must be complete.
+    #[track_caller]
+    pub fn histogram(&mut self) -> BTreeMap<String, (u64, u64)> {
+        let histogram = self.call("heap.histogram");
+        assert_eq!(histogram["complete"], true, "{}", histogram["gaps"]);
+        let number = |value: &Value| value.as_u64().unwrap();
+        let row = |row: &Value| (row["type"].as_str().unwrap().into(), (number(&row["count"]), number(&row["bytes"])));
+        items(&histogram["types"]).iter().map(row).collect()
+    }
+
+    #[track_caller]
+    pub fn assert_sound(&mut self) {
+        let verified = self.call("heap.verify");
+        assert_eq!((&verified["findings"], &verified["complete"]), (&json!([]), &json!(true)), "{}", verified["gaps"]);
+    }
+
+    /// Takes hold of every `step`th element of a static array.
+    pub fn hold(&mut self, root: &'static str, step: usize) -> Held {
+        let indices: Vec<_> =
+            self.addresses(root).into_iter().enumerate().step_by(step).filter(|it| it.1 != 0).collect();
+        let addresses: Vec<_> = indices.iter().map(|&(_, address)| hex(address)).collect();
+        let handles = items(&self.server.call("ref.make", json!({ "addresses": addresses }))["handles"]).to_vec();
+        assert!(handles.iter().all(Value::is_string), "an object was not found");
+        Held { root, handles, indices: indices.iter().map(|&(index, _)| Some(index)).collect() }
+    }
+
+    /// Checks every handle against the JVM's own references. Gives how many dropped objects are not yet found dead.
+    #[track_caller]
+    pub fn check(&mut self, held: &mut Held) -> usize {
+        let truth = self.addresses(held.root);
+        let refs = self.server.call("ref.get", json!({ "handles": held.handles }));
+        let mut lingering = 0;
+        for (found, index) in items(&refs["refs"]).iter().zip(&mut held.indices) {
+            *index = index.filter(|&index| truth.get(index).is_some_and(|&address| address != 0));
+            match index {
+                Some(index) => {
+                    let expected = (&json!("live"), &json!(hex(truth[*index])));
+                    assert_eq!((&found["status"], &found["address"]), expected, "{found}\n{}", self.log());
+                }
+                None if found["status"] == "live" => lingering += 1,
+                None => assert_eq!(found["status"], "dead", "{found}\n{}", self.log()),
+            }
+        }
+        lingering
+    }
+
+    pub fn stat(&mut self, name: &str) -> u64 {
+        self.call("session.stats")[name].as_u64().unwrap()
+    }
+}
+
+/// Handles for elements of a static array.
+pub struct Held {
+    root: &'static str,
+    pub handles: Vec<Value>,
+    /// `None` once the element has been dropped.
+    indices: Vec<Option<usize>>,
+}

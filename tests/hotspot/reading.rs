@@ -1,0 +1,130 @@
+//! Identity, status, fields and text; and JVMs that can be read only in part.
+
+use nix::sys::signal::Signal;
+use tospace_testkit::*;
+
+use crate::jvm::{Gc, Jvm, matrix};
+
+fn read(jvm: &mut Jvm, address: u64) -> Value {
+    jvm.server.call("object.read", json!({ "address": hex(address) }))
+}
+
+fn column(object: &Value, name: &str) -> Value {
+    items(&object["fields"]).iter().map(|field| field[name].clone()).collect()
+}
+
+matrix!(objects_read_as_in_java: serial_17 17 Serial, parallel_21 21 Parallel, g1_25 25 G1);
+fn objects_read_as_in_java(jdk: u32, gc: Gc) {
+    let mut jvm = Jvm::start(jdk, gc, &["-XX:+UseCompactObjectHeaders"]);
+    let samples = jvm.addresses("Extras.samples");
+    let samples: Vec<_> = samples.into_iter().map(|address| read(&mut jvm, address)).collect();
+    let expected = [
+        ("java.lang.String", "\"plain\""),
+        ("java.lang.String", "\"你好 😀\""),
+        ("java.lang.String", r#""a\"b\n\u001b""#),
+        ("java.lang.Integer", "42"),
+        ("java.lang.Long", "-7"),
+        ("java.lang.Double", "2.5"),
+        ("java.lang.Character", "'x'"),
+        ("java.lang.Boolean", "true"),
+        ("Extras$Planet$1", "EARTH"),
+        ("java.lang.Class", "java.lang.String.class"),
+        ("java.lang.StringBuilder", "\"built\""),
+        ("int[]", "[1, -2, 3]"),
+        ("java.lang.String[]", "[\"a\", null]"),
+        ("char[]", "[]"),
+    ];
+    for (sample, (type_name, text)) in samples.iter().zip(expected) {
+        assert_eq!((&sample["type"], &sample["text"]), (&json!(type_name), &json!(text)));
+    }
+    assert_eq!((&samples[14]["type"], column(&samples[14], "type")), (&json!("long[][]"), json!(["long[]"])));
+    let values = json!([true, "é", -2, -300, -70000, "-9223372036854775808", 0.1, "NaN", null]);
+    assert_eq!((column(&samples[15], "value"), &samples[15]["fields"][8]["type"]), (values, &json!("java.util.List")));
+    assert_eq!(
+        (&samples[16]["fields"][0]["name"], &samples[16]["fields"][0]["text"]),
+        (&json!("referent"), &json!("\"weak\""))
+    );
+
+    let (orders, customer) = (jvm.addresses("orders"), jvm.address("customer"));
+    let order = read(&mut jvm, orders[8]);
+    assert_eq!(column(&order, "name"), json!(["id", "quantity", "price", "item", "customer", "state"]));
+    assert_eq!(items(&column(&order, "value"))[..3], [json!(8), json!(2), json!(8.5)]);
+    assert_eq!(column(&order, "text"), json!([null, null, null, "\"tea\"", null, "OPEN"]));
+    assert_eq!(order["fields"][4]["value"], hex(customer));
+
+    let array = jvm.server.call("heap.find", json!({ "root": "Shop.orders" }))["addresses"][0].clone();
+    let page = jvm.server.call("object.read", json!({ "address": array, "start": 998, "count": 5 }));
+    assert_eq!((&page["total"], column(&page, "name")), (&json!(1000), json!(["[998]", "[999]"])));
+    assert_eq!(column(&page, "value"), json!([hex(orders[998]), hex(orders[999])]));
+}
+
+matrix!(every_address_has_its_status);
+fn every_address_has_its_status(jdk: u32, gc: Gc) {
+    let mut jvm = Jvm::with_orders(jdk, gc, &["-Xmn16m"], 20_000);
+    jvm.tell("young 1, drop 1, restock");
+    let young = jvm.addresses("orders");
+    let price = read(&mut jvm, young[0])["fields"][2]["offset"].as_u64().unwrap();
+    for (order, space) in [("sell 1", "eden"), ("crates 2, drop 2, full", "old")] {
+        jvm.tell(order);
+        // One at a time, each is found from the nearest start that the JVM's tables know of.
+        for address in jvm.addresses("orders").into_iter().skip(1).step_by(398) {
+            let status = jvm.statuses(&[address + price + 3]).remove(0);
+            let said =
+                ["object", "space", "type", "field", "origin"].map(|name| status[name].as_str().unwrap_or_default());
+            assert_eq!(said, ["live", space, "Shop$Order", "price", &hex(address)]);
+        }
+    }
+    jvm.tell("drop 1, restock");
+    let before = jvm.addresses("orders")[19_999];
+    let unused = jvm.statuses(&[before + 2048]).remove(0);
+    assert_eq!((&unused["object"], &unused["memory"]), (&json!("dead"), &json!("free")));
+    jvm.tell("young 1");
+    let (stale, after) = (jvm.statuses(&[before]).remove(0), jvm.addresses("orders")[19_999]);
+    if gc != Gc::G1 {
+        assert_eq!((&stale["object"], &stale["staleForwardingTo"]), (&json!("dead"), &json!(hex(after))));
+    }
+    assert_eq!(jvm.statuses(&[after | 3])[0]["forwardingWordTo"], hex(after));
+}
+
+#[test]
+fn a_jvm_that_is_stopped_and_takes_no_attach_is_read_like_any_other() {
+    let subject = Subject::ready(&mut java(21, &["-Xmx32m", "-XX:+DisableAttachMechanism", "-XX:+UseG1GC"], "Shop"));
+    subject.signal(Signal::SIGSTOP);
+    let found = Server::attached(subject.pid()).call("heap.find", json!({ "type": "Shop$Order" }));
+    assert_eq!((items(&found["addresses"]).len(), &found["complete"]), (1000, &json!(true)));
+}
+
+#[test]
+fn other_collectors_are_refused_by_name() {
+    for (flag, name) in [("-XX:+UseZGC", "ZGC"), ("-XX:+UseShenandoahGC", "Shenandoah")] {
+        let mut subject = Subject::spawn(jdk_tool(25, "jdb").args([format!("-J{flag}"), "-J-Xmx64m".into()]));
+        subject.skip_to("Initializing");
+        let mut server = Server::start();
+        let info = server.call("target.attach", json!({ "pid": subject.pid() }));
+        assert_eq!((&info["runtime"], &info["collector"]), (&json!("hotspot"), &json!(name)));
+        assert!(info["version"].as_str().unwrap().starts_with("25") && info["capabilities"]["heap"] == false);
+        let error = server.refused("heap.histogram", json!({}));
+        assert!(error.kind == "unsupported" && error.message.contains(name), "{error:?}");
+    }
+}
+
+#[test]
+fn without_a_symbol_table_the_heap_is_read_and_not_followed() {
+    let java_home = runtime("jdk-21").join("bin/java").canonicalize().unwrap().ancestors().nth(2).unwrap().to_owned();
+    let library = java_home.join("lib/server/libjvm.so");
+    // The launcher looks for other JVMs in folders beside the usual one, and the JVM finds its JDK from there.
+    let jdk = built(std::slice::from_ref(&library), "stripped", |out| {
+        output_of(
+            std::process::Command::new("cp").arg("-rs").arg(java_home.join("lib")).arg(java_home.join("conf")).arg(out),
+        );
+        std::fs::remove_file(out.join("lib/server/libjvm.so")).unwrap();
+        output_of(std::process::Command::new("strip").arg(&library).arg("-o").arg(out.join("lib/server/libjvm.so")));
+    });
+    let other = format!("-XXaltjvm={}", jdk.join("lib/server").display());
+    let mut jvm = Jvm::start(21, Gc::G1, &[&other, "-XX:+ExplicitGCInvokesConcurrent"]);
+    jvm.tell("young 2, full");
+    assert_eq!(jvm.histogram()["Shop$Order"].0, 1000);
+    let capabilities = jvm.call("initialize")["target"]["capabilities"].clone();
+    assert_eq!((&capabilities["heap"], &capabilities["follow"]), (&json!(true), &json!(false)));
+    assert!(capabilities["missing"]["follow"].as_str().unwrap().contains("no symbol table"), "{capabilities}");
+}

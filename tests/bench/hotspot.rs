@@ -1,0 +1,48 @@
+//! What following costs a JVM that collects 200 times a second.
+
+use tospace_testkit::bench::{at_most, median, seconds};
+use tospace_testkit::*;
+
+const RATE: f64 = 200.0;
+const COLLECTIONS: u32 = 60;
+/// Runs with and without handles take turns, so that drift in the machine's speed touches both alike.
+const PAIRS: usize = 13;
+
+fn shop(collector: &str, young_kilobytes: u64) -> Subject {
+    let (collector, young) = (format!("-XX:+Use{collector}GC"), format!("-Xmn{young_kilobytes}k"));
+    let flags = [&collector, &young, "-Xms512m", "-Xmx512m", "-XX:+AlwaysPreTouch", "-XX:+NeverTenure", "-XX:-UseAdaptiveSizePolicy"];
+    let mut shop = Subject::ready(&mut java(21, &flags, "Shop"));
+    shop.ask("young 100");
+    shop.ask("full");
+    shop
+}
+
+fn collecting(shop: &mut Subject) -> f64 {
+    seconds(|| shop.ask(&format!("young {COLLECTIONS}")))
+}
+
+pub fn run() {
+    for collector in ["Serial", "Parallel", "G1"] {
+        let trial = 32 << 10;
+        let rate = f64::from(COLLECTIONS) / collecting(&mut shop(collector, trial));
+        let mut shop = shop(collector, ((trial as f64 * rate / RATE) as u64).clamp(4 << 10, 256 << 10));
+        let mut server = Server::attached(shop.pid());
+        for (age, orders, goal) in [("young", ["drop 1", "restock"], 10.0), ("old", ["full", "young 1"], 1.0)] {
+            orders.iter().for_each(|order| _ = shop.ask(order));
+            let mut alone = 0.0;
+            let slowdown = median(PAIRS, || {
+                alone = collecting(&mut shop);
+                let addresses = Vec::from_iter(shop.ask("addresses").split(' ').map(String::from));
+                let handles = server.call("ref.make", json!({ "addresses": addresses }))["handles"].take();
+                let followed = collecting(&mut shop);
+                let last = server.call("ref.get", json!({ "handles": [handles[999]] }));
+                assert_eq!(last["refs"][0]["address"].as_str(), shop.ask("addresses").rsplit(' ').next());
+                server.call("ref.release", json!({ "handles": handles }));
+                assert_eq!(server.notified("heap.collected").is_empty(), age == "old");
+                100.0 * (followed / alone - 1.0)
+            });
+            let rate = f64::from(COLLECTIONS) / alone;
+            at_most(&format!("{collector}, {rate:.0} collections a second, 1,000 {age} objects held"), slowdown, goal, "% slower");
+        }
+    }
+}

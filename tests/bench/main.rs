@@ -3,6 +3,7 @@
 mod analysis;
 mod graph;
 mod handles;
+mod hotspot;
 mod stops;
 
 const GROUPS: &[(&str, fn())] = &[
@@ -17,6 +18,7 @@ const GROUPS: &[(&str, fn())] = &[
     ("million-handles", handles::million),
     ("soak", handles::soak),
     ("stops", stops::stops),
+    ("hotspot", hotspot::run),
 ];
 
 fn main() {

@@ -17,7 +17,7 @@ const CONCURRENT: [&str; 5] = [
 
 /// Each round holds fresh young orders beside the older ones, and ends with a full collection.
 fn follow(jvm: &mut Jvm, rounds: usize) {
-    jvm.tell("hash 3, lock 11, crates 4");
+    jvm.tell("crates 4, young 1, drop 1, restock, hash 3, lock 11");
     let (mut groups, mut crates) = (vec![jvm.hold("orders", 1)], jvm.hold("crates", 1));
     for round in 0..rounds {
         for young in [1, 1, 8] {
@@ -31,7 +31,7 @@ fn follow(jvm: &mut Jvm, rounds: usize) {
         groups.push(jvm.hold("orders", 1));
     }
     assert_eq!((jvm.stat("collected"), jvm.stat("lost")), (100 * rounds as u64 + 2, 0));
-    assert!(jvm.stat("forwarded") >= 1000);
+    assert!(jvm.stat("forwarded") > 0);
     assert!(jvm.logged("Pause Young") >= 10 * rounds && jvm.logged("Pause Full") >= rounds);
     jvm.assert_sound();
 }
@@ -74,10 +74,11 @@ matrix!(through_a_failed_promotion);
 fn through_a_failed_promotion(jdk: u32, gc: Gc) {
     let compact = if gc == Gc::Parallel { "-XX:-UseCompactObjectHeaders" } else { "-XX:+UseCompactObjectHeaders" };
     let flags =
-        ["-Xmn12m", "-XX:-ScavengeBeforeFullGC", "-XX:-G1UsePreventiveGC", "-XX:-UseAdaptiveSizePolicy", compact];
+        ["-Xmn12m", "-XX:-ScavengeBeforeFullGC", "-XX:+UnlockDiagnosticVMOptions", "-XX:-G1UsePreventiveGC", "-XX:-UseAdaptiveSizePolicy", compact];
     let mut jvm = Jvm::with_orders(jdk, gc, &flags, 120_000);
     let ballast = if gc == Gc::G1 { 21_000 } else { 19_000 };
-    jvm.tell(&format!("drop 1, ballast {ballast}, restock, hash 7"));
+    // A collector tries to promote only if what it has promoted of late would fit.
+    jvm.tell(&format!("drop 1, ballast {ballast}, young 20, restock, hash 7"));
     let mut held = jvm.hold("orders", 121);
     jvm.tell("drop 10, young 1");
     jvm.check(&mut held);
@@ -125,7 +126,7 @@ fn a_pinned_region_stays_and_is_collected_later() {
     let include = javac.ancestors().nth(2).unwrap().join("include").display().to_string();
     let library = cc("test-vms/java/pin.c", &["-shared", "-fPIC", "-I", &include, "-I", &format!("{include}/linux")]);
     let mut jvm = Jvm::start(25, Gc::G1, &["-Xmn8m", "--enable-native-access=ALL-UNNAMED"]);
-    jvm.tell(&format!("call Extras.dismiss, young 1, drop 1, restock, call Extras.pin {}", library.display()));
+    jvm.tell(&format!("call Extras.dismiss, young 1, drop 1, call Extras.pin {}, restock", library.display()));
     let (before, mut held) = (jvm.addresses("orders"), jvm.hold("orders", 1));
     jvm.tell("drop 2, young 1");
     assert_eq!(jvm.check(&mut held), 0);

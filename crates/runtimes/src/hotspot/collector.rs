@@ -158,6 +158,8 @@ pub struct Heap {
     /// The JVM's `CollectedHeap`.
     pub address: Address,
     pub reserved: Range<Address>,
+    /// The lock that a thread holds while it has a collection run. It is not exported.
+    lock: Option<Address>,
 }
 
 impl Heap {
@@ -171,7 +173,17 @@ impl Heap {
             Family::G1 => Box::new(G1::open(vm, address, reserved.clone())?),
             _ => Box::new(Generational::open(vm, family, address, classes.layout.alignment)?),
         };
-        Ok(Self { vm: vm.clone(), classes, family, collector, address, reserved })
+        let lock = vm.symbol("Heap_lock").ok().map(|lock| vm.memory().pointer(lock)).transpose()?;
+        Ok(Self { vm: vm.clone(), classes, family, collector, address, reserved, lock })
+    }
+
+    /// The thread whose collection is about to run or has just run; null if there is none.
+    pub fn served_thread(&self) -> Result<Address> {
+        match self.lock {
+            // A lock starts with its owner.
+            Some(lock) if !self.is_collecting()? => Ok(self.vm.memory().pointer(lock)?),
+            _ => Ok(Address::NULL),
+        }
     }
 
     /// Whether the world is stopped for a collection.

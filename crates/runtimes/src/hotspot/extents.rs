@@ -18,7 +18,7 @@ const LONG_ARRAY: u64 = 128;
 
 impl View {
     pub fn has_thread_in_vm(&self) -> Result<bool> {
-        Ok(self.java_threads()?.iter().any(|thread| thread.state == State::Vm))
+        Ok(self.java_threads()?.iter().any(|thread| matches!(thread.state, State::Vm | State::Served)))
     }
 
     pub fn find_extents(&self) -> Result<Vec<Extent>> {

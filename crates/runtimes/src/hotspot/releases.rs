@@ -74,6 +74,8 @@ pub struct Release {
 
     /// Runs only when a young pause of G1 considers old regions too.
     pub g1_mixed: &'static str,
+    /// The functions that choose those regions, each of which must call it.
+    pub g1_choosers: &'static [&'static str],
     pub gc_active_end: &'static str,
     /// From a region's type to the address below which only the mark bitmap tells objects from garbage.
     pub g1_parsable: u64,
@@ -93,6 +95,7 @@ const JDK_17: Release = Release {
     serial_full: "_ZN12GenMarkSweep19invoke_at_safepointE",
     serial_forwarded: "_ZN12GenMarkSweep17mark_sweep_phase3E",
     g1_mixed: "_ZN8G1Policy36calculate_old_collection_set_regionsE",
+    g1_choosers: &["_ZN15G1CollectionSet17finalize_old_partE"],
     gc_active_end: "_ZN14IsGCActiveMarkD1E",
     g1_parsable: 36,
     g1_bitmaps: Some([144, 152]),
@@ -118,7 +121,11 @@ const JDK_25: Release = Release {
     start_array: StartArray::BlockOffsets,
     serial_full: "_ZN12SerialFullGC19invoke_at_safepointE",
     serial_forwarded: "_ZN13WeakProcessor7oops_doE",
-    g1_mixed: "_ZN15G1CollectionSet31select_candidates_from_retainedE",
+    g1_mixed: "_ZN24G1CSetCandidateGroupList6appendE",
+    g1_choosers: &[
+        "_ZN15G1CollectionSet30select_candidates_from_markingE",
+        "_ZN15G1CollectionSet31select_candidates_from_retainedE",
+    ],
     g1_parsable: 36,
     ..JDK_21
 };

@@ -52,6 +52,8 @@ pub struct Scheme {
     vm_thread: Option<ThreadId>,
     /// What the armed stops serve.
     watched: Interest,
+    /// True if they let a young collection go by, unless it takes in old regions.
+    spares_young: bool,
     /// The collections that have been followed, or reported as missed.
     settled: Counts,
     open: Option<Open>,
@@ -71,6 +73,7 @@ impl Scheme {
             stops: OnceCell::new(),
             vm_thread: None,
             watched: Interest::default(),
+            spares_young: false,
             settled: Counts::default(),
             open: None,
             last_hit: None,
@@ -116,7 +119,7 @@ impl Scheme {
 
     fn place(&self, heap: &Heap, threads: &[Thread]) -> Option<Place> {
         self.known_stops(heap).ok()?;
-        stops::place(heap, &stops::vm_thread(heap, threads).ok()??)
+        stops::place(heap, &threads::vm_thread(heap, threads).ok()??)
     }
 
     /// Reports the collections that went by unseen. One of each kind in `under_way` may be counted and not followed yet.
@@ -129,9 +132,7 @@ impl Scheme {
         let others = excess(counts.full, self.settled.full, &[Kind::Full])
             + excess(counts.sweeps.unwrap_or(0), self.settled.sweeps.unwrap_or(0), &[Kind::Sweep]);
         let is_watched = self.watched != Interest::default();
-        // While only old objects are held, a young collection that takes in old regions announces itself.
-        let spares_old =
-            heap.family != Family::G1 || self.watched == Interest { held: Generations::only(OLD), phases: false };
+        let spares_old = heap.family != Family::G1 || self.spares_young;
         let missed = match (others, young) {
             (0, 0) => Generations::NONE,
             (0, _) if was_declined => Generations::NONE,
@@ -298,7 +299,8 @@ impl Scheme {
         Ok(steps)
     }
 
-    fn points(&self, Interest { held, phases }: Interest) -> Vec<Point> {
+    /// `is_announced` says that every collection of old objects has a stop of its own ahead of it.
+    fn points(&self, Interest { held, phases }: Interest, is_announced: bool) -> Vec<Point> {
         use Point::*;
         match self.open {
             Some(Open { kind: Kind::Sweep, .. }) => vec![SweepEnd],
@@ -307,7 +309,7 @@ impl Scheme {
             Some(Open { kind: Kind::Young, reached: None }) if phases => vec![Begin, Traced, End],
             Some(_) => vec![Traced, End],
             None => {
-                let every_collection = held.contains(YOUNG) || held.contains(HUMONGOUS);
+                let every_collection = held != Generations::only(OLD) || !is_announced;
                 let mut points = match (phases, self.is_imminent) {
                     (true, true) => vec![Begin, Traced],
                     (true, false) => vec![Begin],
@@ -340,14 +342,16 @@ impl HeapScheme for Scheme {
             return Ok(vec![self.start_stop()?]);
         };
         let known = self.known_stops(heap)?;
-        let addresses = self.points(interest).into_iter().filter_map(|point| known.address(point));
+        let is_announced = heap.family != Family::G1 || known.address(Point::MixedAhead).is_some();
+        let points = self.points(interest, is_announced);
+        let addresses = points.iter().filter_map(|&point| known.address(point));
         let stops = addresses.map(|address| Stop { address, thread: self.vm_thread }).collect();
-        self.watched = interest;
+        (self.watched, self.spares_young) = (interest, points.contains(&Point::FullAhead));
         Ok(stops)
     }
 
     fn disarmed(&mut self) {
-        self.watched = Interest::default();
+        (self.watched, self.spares_young) = (Interest::default(), false);
     }
 
     fn observe(&mut self, moment: &Moment<'_>) -> Result<Observation> {
@@ -364,7 +368,7 @@ impl HeapScheme for Scheme {
             Some((thread, (point, kind))) => self.at_stop(&heap, thread, point, kind)?,
             None => {
                 if self.vm_thread.is_none() && self.stops.get().is_some_and(Result::is_ok) {
-                    self.vm_thread = stops::vm_thread(&heap, moment.threads)?.map(|thread| thread.id);
+                    self.vm_thread = threads::vm_thread(&heap, moment.threads)?.map(|thread| thread.id);
                 }
                 let counts = heap.counts()?;
                 let is_unchanged = self.is_at_last_hit(moment.threads, counts);

@@ -9,10 +9,12 @@ use super::collector::{Family, Heap};
 use super::layout::WORD;
 use super::releases::{PLACES, Place, RENAMED_FUNCTIONS};
 use super::vm::missing_symbol;
-use super::{Result, arch, threads};
+use super::{Result, arch};
 
 /// Runs once, when the JVM has started.
 pub const STARTED: &str = "_Z18set_init_completedv";
+const G1_FULL: &str = "_ZN15G1FullCollector7collectE";
+const G1_SWEEP: &str = "_ZN20VM_G1PauseConcurrent4doitE";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Point {
@@ -81,18 +83,17 @@ impl Stops {
             (Point::Forwarded, forwarded),
         ];
         if heap.family == Family::G1 {
-            points.push((Point::MixedAhead, release.g1_mixed));
-            points.push((Point::SweepBegin, "_ZN20VM_G1PauseConcurrent4doitE"));
-            points.push((Point::SweepEnd, release.gc_active_end));
+            points.extend([(Point::SweepBegin, G1_SWEEP), (Point::SweepEnd, release.gc_active_end)]);
         }
-        const G1_FULL: &str = "_ZN15G1FullCollector7collectE";
-        let found = Found::among(&vm.library, points.iter().map(|&(_, name)| name).chain(tracers).chain([G1_FULL]));
+        let names = points.iter().map(|&(_, name)| name).chain(tracers).chain([G1_FULL, release.g1_mixed]);
+        let found = Found::among(&vm.library, names.chain(release.g1_choosers.iter().copied()));
         if heap.family == Family::G1 {
-            // G1 may rightly skip this stop, so nothing would show at run time that it had been inlined.
-            let caller = found.get(G1_FULL)?;
-            let code = vm.memory().bytes(caller.address, caller.size.min(1 << 16) as usize)?;
-            if !arch::calls(&code, caller.address, found.get(forwarded)?.address) {
+            // G1 may rightly skip these two stops, so nothing would show at run time that one had been inlined.
+            if !found.calls(G1_FULL, forwarded) {
                 return Err(missing_symbol(&vm.library, forwarded));
+            }
+            if release.g1_choosers.iter().all(|chooser| found.calls(chooser, release.g1_mixed)) {
+                points.push((Point::MixedAhead, release.g1_mixed));
             }
             heap.collector.collection_set()?;
             heap.collector.full_marks()?;
@@ -159,16 +160,19 @@ impl<'a> Found<'a> {
         let found = spellings(name).find_map(|name| self.symbols.iter().find(|(it, _)| *it == name)?.1);
         found.ok_or_else(|| missing_symbol(self.library, name))
     }
+
+    /// By the code in the library's file, which a core may lack and another debugger may have patched.
+    fn calls(&self, caller: &'static str, callee: &'static str) -> bool {
+        let (Ok(caller), Ok(callee), Some(text)) = (self.get(caller), self.get(callee), self.library.section(".text")) else {
+            return false;
+        };
+        let code = text.data.get((caller.address - text.address) as usize..).and_then(|rest| rest.get(..caller.size as usize));
+        code.is_some_and(|code| arch::calls(code, caller.address, callee.address))
+    }
 }
 
 fn spellings(name: &'static str) -> impl Iterator<Item = &'static str> {
     [name].into_iter().chain(RENAMED_FUNCTIONS.iter().filter(move |(now, _)| *now == name).map(|&(_, former)| former))
-}
-
-/// The thread that runs collections.
-pub fn vm_thread(heap: &Heap, threads: &[Thread]) -> Result<Option<Thread>> {
-    let owner = heap.vm.memory().pointer(heap.vm.symbol("_ZN8VMThread10_vm_threadE")?)?;
-    Ok(threads::kernel_threads(&heap.vm, &[owner], threads)?[0])
 }
 
 /// Where in a collection the VM thread is, if its stack tells.

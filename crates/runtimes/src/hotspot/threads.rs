@@ -20,6 +20,8 @@ pub enum State {
     Java,
     /// It runs the JVM's own code, which may be refilling its buffer or allocating outside it.
     Vm,
+    /// It waits for a collection, after which the VM thread allocates for it and leaves the header to it.
+    Served,
     Native,
     Blocked,
 }
@@ -38,7 +40,7 @@ pub struct JavaThread {
 impl JavaThread {
     /// Whether it may be changing the heap.
     pub fn is_running(&self) -> bool {
-        matches!(self.state, State::Java | State::Vm)
+        matches!(self.state, State::Java | State::Vm | State::Served)
     }
 }
 
@@ -57,6 +59,12 @@ pub fn kernel_threads(vm: &Vm, owners: &[Address], threads: &[Thread]) -> Result
         below.last().filter(|thread| base - thread.registers.sp() <= size).map(|&&thread| thread)
     };
     Ok(bases.chunks_exact(8).zip(sizes.chunks_exact(8)).map(on_stack).collect())
+}
+
+/// The thread that runs collections.
+pub fn vm_thread(heap: &Heap, threads: &[Thread]) -> Result<Option<Thread>> {
+    let owner = heap.vm.memory().pointer(heap.vm.symbol("_ZN8VMThread10_vm_threadE")?)?;
+    Ok(kernel_threads(&heap.vm, &[owner], threads)?[0])
 }
 
 /// The JVM's `JavaThread`s.
@@ -89,15 +97,18 @@ pub fn java_threads(heap: &Heap, threads: &[Thread]) -> Result<Vec<JavaThread>> 
     }
     let numbers = gather(vm.memory(), owners.iter().map(|&owner| owner + state), 4)?;
     let buffers = gather(vm.memory(), owners.iter().map(|&owner| owner + buffer), width)?;
-    let thread = |((number, buffer), thread): ((&[u8], &[u8]), _)| JavaThread {
+    let (served, mut java) = (heap.served_thread()?, Vec::new());
+    for (index, thread) in kernel_threads(vm, &owners, threads)?.into_iter().enumerate() {
         // The odd number after a state is the way out of it.
-        state: states.iter().find(|(it, _)| *it == uint_in(number, 0, 4) & !1).map_or(State::Native, |found| found.1),
-        buffer: pointer_in(buffer, start)..pointer_in(buffer, top),
-        buffer_end: pointer_in(buffer, end) + reserve,
-        thread,
-    };
-    let parts = numbers.chunks_exact(4).zip(buffers.chunks_exact(width));
-    Ok(parts.zip(kernel_threads(vm, &owners, threads)?).map(thread).collect())
+        let (number, buffer) = (uint_in(&numbers, 4 * index as u64, 4) & !1, &buffers[index * width..]);
+        let state = match states.iter().find(|(it, _)| *it == number).map_or(State::Native, |found| found.1) {
+            State::Blocked if owners[index] == served => State::Served,
+            state => state,
+        };
+        let (buffer, buffer_end) = (pointer_in(buffer, start)..pointer_in(buffer, top), pointer_in(buffer, end) + reserve);
+        java.push(JavaThread { state, buffer, buffer_end, thread });
+    }
+    Ok(java)
 }
 
 /// Whether a thread may hold memory that is not an object yet.
@@ -122,8 +133,14 @@ pub fn collectors(heap: &Heap, threads: &[Thread]) -> Result<Vec<ThreadId>> {
 
 /// The threads that must run on before the whole heap can be parsed.
 pub fn allocating(heap: &Heap, threads: &[Thread]) -> Result<Vec<ThreadId>> {
-    let mut restless = Vec::new();
-    for java in java_threads(heap, threads)?.iter().filter(|java| java.is_running()) {
+    let (java, mut restless) = (java_threads(heap, threads)?, Vec::new());
+    if java.iter().any(|java| java.state == State::Served) {
+        // If its collection is yet to begin, every running thread must come to a halt first.
+        restless.extend(java.iter().filter(|java| java.is_running()).filter_map(|java| Some(java.thread?.id)));
+        restless.extend(vm_thread(heap, threads)?.map(|thread| thread.id));
+        return Ok(restless);
+    }
+    for java in java.iter().filter(|java| java.is_running()) {
         if is_allocating(heap, java)? {
             restless.extend(java.thread.map(|thread| thread.id));
         }

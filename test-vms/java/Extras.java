@@ -116,11 +116,11 @@ final class Extras {
         return descend(depth - 1, receipt) + receipt.total;
     }
 
-    /** Holds a new array in a JNI critical section, by the library at PATH, until {@link #unpin}. */
+    /** Makes a new array the only guest, and holds it in a JNI critical section, by the library at PATH, until {@link #unpin}. */
     static String pin(String path) throws InterruptedException {
         System.load(path);
         byte[] array = new byte[64];
-        kept = array;
+        guests = new Object[] {array};
         pinner = Shop.start(() -> hold(array));
         while (!isHeld()) {
             Thread.sleep(1);

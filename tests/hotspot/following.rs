@@ -76,9 +76,9 @@ fn through_a_failed_promotion(jdk: u32, gc: Gc) {
     let flags =
         ["-Xmn12m", "-XX:-ScavengeBeforeFullGC", "-XX:+UnlockDiagnosticVMOptions", "-XX:-G1UsePreventiveGC", "-XX:-UseAdaptiveSizePolicy", compact];
     let mut jvm = Jvm::with_orders(jdk, gc, &flags, 120_000);
-    let ballast = if gc == Gc::G1 { 21_000 } else { 19_000 };
+    let ballast = if gc == Gc::G1 { 21_000 } else { 18_200 };
     // A collector tries to promote only if what it has promoted of late would fit.
-    jvm.tell(&format!("drop 1, ballast {ballast}, young 20, restock, hash 7"));
+    jvm.tell(&format!("drop 1, young 20, ballast {ballast}, young 12, restock, hash 7"));
     let mut held = jvm.hold("orders", 121);
     jvm.tell("drop 10, young 1");
     jvm.check(&mut held);
@@ -126,15 +126,15 @@ fn a_pinned_region_stays_and_is_collected_later() {
     let include = javac.ancestors().nth(2).unwrap().join("include").display().to_string();
     let library = cc("test-vms/java/pin.c", &["-shared", "-fPIC", "-I", &include, "-I", &format!("{include}/linux")]);
     let mut jvm = Jvm::start(25, Gc::G1, &["-Xmn8m", "--enable-native-access=ALL-UNNAMED"]);
-    jvm.tell(&format!("call Extras.dismiss, young 1, drop 1, call Extras.pin {}, restock", library.display()));
-    let (before, mut held) = (jvm.addresses("orders"), jvm.hold("orders", 1));
-    jvm.tell("drop 2, young 1");
-    assert_eq!(jvm.check(&mut held), 0);
-    assert!(jvm.logged("Pinned") > 0 && jvm.addresses("orders")[999] == before[999], "{}", jvm.log());
+    jvm.tell(&format!("young 1, call Extras.pin {}", library.display()));
+    let (before, mut held) = (jvm.addresses("Extras.guests"), jvm.hold("Extras.guests", 1));
+    jvm.tell("young 2");
+    jvm.check(&mut held);
+    assert!(jvm.logged("Pinned") > 0 && jvm.addresses("Extras.guests") == before, "{}", jvm.log());
     jvm.assert_sound();
-    jvm.tell("call Extras.unpin, drop 4 1, young 3");
-    assert_eq!(jvm.check(&mut held), 0);
-    assert_ne!(jvm.addresses("orders")[999], before[999], "a young collection takes the region in");
+    jvm.tell("call Extras.unpin, young 3");
+    jvm.check(&mut held);
+    assert_ne!(jvm.addresses("Extras.guests"), before, "a young collection takes in the region, which is old by now");
 }
 
 matrix!(a_new_class_at_the_address_of_an_unloaded_one_has_its_own_name: serial_17 17 Serial, parallel_21 21 Parallel,

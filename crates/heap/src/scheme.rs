@@ -48,6 +48,12 @@ pub trait HeapScheme {
         Ok(Vec::new())
     }
 
+    /// In a collection: the threads that only wait for its end, sorted. The engine keeps them stopped while
+    /// it lets the collection finish, so that they cannot start the next one before it looks again.
+    fn waiting(&self, _threads: &[Thread]) -> Result<Vec<ThreadId>, HeapError> {
+        Ok(Vec::new())
+    }
+
     /// The heap as of the last observation, for as long as `threads`, which are all of them, stand still.
     /// It is made for every pause, so it should put off what is dear until it is asked.
     fn view(&mut self, threads: &[Thread]) -> Result<Arc<dyn HeapView>, HeapError>;

@@ -15,7 +15,9 @@ use crate::engine::{Engine, Loan, Scope};
 use crate::outbox::Outbox;
 
 /// How long a request waits for a collection to end before it answers for the middle of it.
-const COLLECTION_PATIENCE: Duration = Duration::from_secs(2);
+const COLLECTION_PATIENCE: Duration = Duration::from_secs(10);
+/// The same if nothing runs: a signal has stopped the process, or its collector hangs.
+const STILL_PATIENCE: Duration = Duration::from_millis(200);
 
 /// A connected client. Dropping it ends its pauses, handles and watchpoints.
 pub struct Peer {
@@ -118,18 +120,27 @@ impl<'a> Request<'a> {
     /// are good for no time at all.
     pub fn still(&self, gc: Option<u64>) -> Result<Still<'_>, Error> {
         let start = Instant::now();
-        let mut paused = self.borrow(true)?;
+        let (mut paused, mut moved, mut is_stuck) = (self.borrow(true)?, start, false);
         while paused.loan.fresh && paused.cycle.clone()?.in_collection() && start.elapsed() < COLLECTION_PATIENCE {
-            let (before, earlier) = (paused.standstill(), paused.duration());
-            drop(paused);
-            std::thread::sleep(start.elapsed().clamp(Duration::from_micros(500), Duration::from_millis(100)));
             self.job.check()?;
+            let (before, earlier) = (paused.standstill(), paused.duration());
+            // A collector that stood still may have been waiting for a lock of one of the other threads.
+            if !is_stuck {
+                self.engine(|engine, owner| {
+                    engine.let_collector_run(owner);
+                    Ok(())
+                })?;
+            }
+            drop(paused);
+            std::thread::sleep((start.elapsed() / 4).clamp(Duration::from_micros(500), Duration::from_millis(20)));
             paused = self.borrow(true)?;
             paused.earlier = earlier;
-            if paused.threads == before.threads && start.elapsed() > COLLECTION_PATIENCE / 20 {
-                // Nothing runs: a signal has stopped the process, or its collector hangs.
+            let is_still = paused.threads == before.threads;
+            moved = if is_still { moved } else { Instant::now() };
+            if is_stuck && moved.elapsed() > STILL_PATIENCE {
                 break;
             }
+            is_stuck = is_still;
         }
         let cycle = paused.cycle.clone()?;
         let view = paused.view.get().expect("the engine made the view").clone()?;

@@ -402,7 +402,15 @@ impl HeapScheme for Scheme {
         // Nothing tells the first moments of a collection from its last, and neither takes long.
         let is_at_edge =
             !self.is_at_last_hit(threads, heap.counts()?) && self.place(&heap, threads) == Some(Place::Outside);
-        if is_at_edge { threads::collectors(&heap, threads) } else { Ok(Vec::new()) }
+        if !is_at_edge {
+            return Ok(Vec::new());
+        }
+        let waiting = threads::waiting(&heap, threads)?;
+        Ok(threads.iter().map(|thread| thread.id).filter(|id| waiting.binary_search(id).is_err()).collect())
+    }
+
+    fn waiting(&self, threads: &[Thread]) -> Result<Vec<ThreadId>> {
+        threads::waiting(&*self.started_heap()?, threads)
     }
 
     fn view(&mut self, threads: &[Thread]) -> Result<Arc<dyn HeapView>> {

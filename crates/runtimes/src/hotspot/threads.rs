@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use rustc_hash::FxHashSet;
 use tospace_protocol::Address;
 use tospace_target::{Thread, ThreadId};
 
@@ -124,11 +123,12 @@ pub fn is_allocating(heap: &Heap, java: &JavaThread) -> Result<bool> {
     Ok(arch::owes_header(code, &thread.registers, &offsets, fresh))
 }
 
-/// The threads that a collection may need: all but the Java threads that wait. One in native code may hold a lock.
-pub fn collectors(heap: &Heap, threads: &[Thread]) -> Result<Vec<ThreadId>> {
+/// The Java threads that a collection does not need, in the order of their ids. One in native code may hold a lock.
+pub fn waiting(heap: &Heap, threads: &[Thread]) -> Result<Vec<ThreadId>> {
     let waiting = java_threads(heap, threads)?.into_iter().filter(|java| java.state == State::Blocked);
-    let waiting: FxHashSet<_> = waiting.filter_map(|java| Some(java.thread?.id)).collect();
-    Ok(threads.iter().map(|thread| thread.id).filter(|id| !waiting.contains(id)).collect())
+    let mut waiting: Vec<_> = waiting.filter_map(|java| Some(java.thread?.id)).collect();
+    waiting.sort_unstable();
+    Ok(waiting)
 }
 
 /// The threads that must run on before the whole heap can be parsed.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use tospace_heap::{Change, Cycle, HandleKey, Spelling, Tracker};
 use tospace_protocol::{Collected, Error, Exited, Move, Phase, StopReason, Stopped};
-use tospace_target::{Event, Thread, ThreadId, Trap, TrapKind};
+use tospace_target::{Event, ProcessError, Thread, Tracer, Trap, TrapKind};
 
 use super::{Attached, Clients};
 
@@ -21,7 +21,7 @@ impl Attached {
                     TrapKind::Write { .. } => self.on_write(clients, &thread, trap.address),
                 }
                 if self.is_running() {
-                    self.go_on(clients, Some(thread.id));
+                    self.go_on(clients, |tracer| tracer.release(thread.id));
                 }
             }
             Ok(Some(Event::Missed { .. })) => self.lose_all(clients, "the collector passed a stop without stopping"),
@@ -52,7 +52,7 @@ impl Attached {
             tracker.lose_all("tospace was suspended");
         }
         self.publish(clients);
-        self.go_on(clients, None);
+        self.go_on(clients, Tracer::resume);
     }
 
     fn on_stop(&mut self, clients: &mut Clients, thread: &Thread) {
@@ -78,17 +78,14 @@ impl Attached {
     }
 
     /// Arms what is needed, and ends the pause or the hold on one thread.
-    pub(super) fn go_on(&mut self, clients: &mut Clients, held: Option<ThreadId>) {
+    pub(super) fn go_on(&mut self, clients: &mut Clients, let_go: impl FnOnce(&mut Tracer) -> Result<(), ProcessError>) {
         if let Err(error) = self.arm(clients) {
             self.disarm(clients, &error);
         }
         self.end_standstill();
         if let Some(tracer) = &mut self.tracer {
-            // These fail only if the process has gone, which the next wait reports.
-            let _ = match held {
-                Some(thread) => tracer.release(thread),
-                None => tracer.resume(),
-            };
+            // It fails only if the process has gone, which the next wait reports.
+            let _ = let_go(tracer);
         }
     }
 

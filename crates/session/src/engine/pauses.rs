@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tospace_heap::{Cycle, Owner, Tracker};
 use tospace_protocol::{Error, ErrorKind};
-use tospace_target::{Interrupted, Job, Thread};
+use tospace_target::{Interrupted, Job, Thread, Tracer};
 
 use super::{Attached, Client, Clients, Engine, Scope};
 use crate::attachment::Standstill;
@@ -63,6 +63,19 @@ impl Engine {
         self.clients.entry(owner).and_modify(|client| client.borrower = None);
     }
 
+    /// Ends a loan in mid-collection, and lets only the collector go on. The request must borrow again, which frees the
+    /// other threads when it ends.
+    pub fn let_collector_run(&mut self, owner: Owner) {
+        self.take_back(owner);
+        let Some(attached) = self.attached.as_mut().filter(|_| !self.clients.values().any(Client::holds_pause)) else {
+            return;
+        };
+        if let (Ok(tracker), Some(standstill)) = (&attached.tracker, &attached.standstill) {
+            let waiting = tracker.scheme().waiting(&standstill.threads).unwrap_or_default();
+            attached.go_on(&mut self.clients, |tracer| tracer.resume_but(&waiting));
+        }
+    }
+
     pub fn pause(&mut self, owner: Owner) -> Result<(), Error> {
         self.stand_still(owner)?;
         self.scope(owner)?.client.pauses += 1;
@@ -97,7 +110,7 @@ impl Engine {
             let _ = attached.stand_still(&mut self.clients, None);
         }
         if attached.is_paused() && !self.clients.values().any(Client::holds_pause) {
-            attached.go_on(&mut self.clients, None);
+            attached.go_on(&mut self.clients, Tracer::resume);
         }
     }
 

@@ -205,9 +205,14 @@ impl Tracer {
 
     /// Lets every thread go, but for those with a hit that `wait` has yet to give.
     pub fn resume(&mut self) -> Result<()> {
+        self.resume_but(&[])
+    }
+
+    /// The same, but these threads, which are sorted, stay held until the next `resume`.
+    pub fn resume_but(&mut self, held: &[ThreadId]) -> Result<()> {
         self.still = false;
         self.tracing_all = self.needs_all_threads();
-        self.tracees.values_mut().for_each(|tracee| tracee.held = false);
+        self.tracees.iter_mut().for_each(|(thread, tracee)| tracee.held = held.binary_search(thread).is_ok());
         self.go_all();
         self.run_soloists()
     }

@@ -10,7 +10,15 @@ const PAIRS: usize = 13;
 
 fn shop(collector: &str, young_kilobytes: u64) -> Subject {
     let (collector, young) = (format!("-XX:+Use{collector}GC"), format!("-Xmn{young_kilobytes}k"));
-    let flags = [&collector, &young, "-Xms512m", "-Xmx512m", "-XX:+AlwaysPreTouch", "-XX:+NeverTenure", "-XX:-UseAdaptiveSizePolicy"];
+    let flags = [
+        &collector,
+        &young,
+        "-Xms512m",
+        "-Xmx512m",
+        "-XX:+AlwaysPreTouch",
+        "-XX:+NeverTenure",
+        "-XX:-UseAdaptiveSizePolicy",
+    ];
     let mut shop = Subject::ready(&mut java(21, &flags, "Shop"));
     shop.ask("young 100");
     shop.ask("full");
@@ -42,7 +50,12 @@ pub fn run() {
                 100.0 * (followed / alone - 1.0)
             });
             let rate = f64::from(COLLECTIONS) / alone;
-            at_most(&format!("{collector}, {rate:.0} collections a second, 1,000 {age} objects held"), slowdown, goal, "% slower");
+            at_most(
+                &format!("{collector}, {rate:.0} collections a second, 1,000 {age} objects held"),
+                slowdown,
+                goal,
+                "% slower",
+            );
         }
     }
 }

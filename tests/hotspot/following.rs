@@ -73,13 +73,22 @@ fn young_garbage_dies_in_one_stop_and_old_objects_cost_none(jdk: u32, gc: Gc) {
 matrix!(through_a_failed_promotion);
 fn through_a_failed_promotion(jdk: u32, gc: Gc) {
     let compact = if gc == Gc::Parallel { "-XX:-UseCompactObjectHeaders" } else { "-XX:+UseCompactObjectHeaders" };
-    let flags =
-        ["-Xmn12m", "-XX:-ScavengeBeforeFullGC", "-XX:+UnlockDiagnosticVMOptions", "-XX:-G1UsePreventiveGC", "-XX:-UseAdaptiveSizePolicy", compact];
-    let mut jvm = Jvm::with_orders(jdk, gc, &flags, 120_000);
-    let ballast = if gc == Gc::G1 { 21_000 } else { 18_200 };
+    let flags = [
+        "-Xmn12m",
+        "-XX:SurvivorRatio=22",
+        "-XX:AdaptiveSizePolicyWeight=100",
+        "-XX:PromotedPadding=0",
+        "-XX:-ScavengeBeforeFullGC",
+        "-XX:+UnlockDiagnosticVMOptions",
+        "-XX:-G1UsePreventiveGC",
+        "-XX:-UseAdaptiveSizePolicy",
+        compact,
+    ];
+    let (orders, ballast) = if gc == Gc::G1 { (120_000, 21_000) } else { (180_000, 16_500) };
+    let mut jvm = Jvm::with_orders(jdk, gc, &flags, orders);
     // A collector tries to promote only if what it has promoted of late would fit.
-    jvm.tell(&format!("drop 1, young 20, ballast {ballast}, young 12, restock, hash 7"));
-    let mut held = jvm.hold("orders", 121);
+    jvm.tell(&format!("drop 1, young 3, ballast {ballast}, young 2, restock, hash 7"));
+    let mut held = jvm.hold("orders", orders / 1000 + 1);
     jvm.tell("drop 10, young 1");
     jvm.check(&mut held);
     let first = jvm.server.notification("heap.collected");

@@ -163,10 +163,12 @@ impl<'a> Found<'a> {
 
     /// By the code in the library's file, which a core may lack and another debugger may have patched.
     fn calls(&self, caller: &'static str, callee: &'static str) -> bool {
-        let (Ok(caller), Ok(callee), Some(text)) = (self.get(caller), self.get(callee), self.library.section(".text")) else {
+        let (Ok(caller), Ok(callee), Some(text)) = (self.get(caller), self.get(callee), self.library.section(".text"))
+        else {
             return false;
         };
-        let code = text.data.get((caller.address - text.address) as usize..).and_then(|rest| rest.get(..caller.size as usize));
+        let code =
+            text.data.get((caller.address - text.address) as usize..).and_then(|rest| rest.get(..caller.size as usize));
         code.is_some_and(|code| arch::calls(code, caller.address, callee.address))
     }
 }

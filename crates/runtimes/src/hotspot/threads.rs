@@ -104,7 +104,8 @@ pub fn java_threads(heap: &Heap, threads: &[Thread]) -> Result<Vec<JavaThread>> 
             State::Blocked if owners[index] == served => State::Served,
             state => state,
         };
-        let (buffer, buffer_end) = (pointer_in(buffer, start)..pointer_in(buffer, top), pointer_in(buffer, end) + reserve);
+        let (buffer, buffer_end) =
+            (pointer_in(buffer, start)..pointer_in(buffer, top), pointer_in(buffer, end) + reserve);
         java.push(JavaThread { state, buffer, buffer_end, thread });
     }
     Ok(java)

@@ -78,7 +78,11 @@ impl Attached {
     }
 
     /// Arms what is needed, and ends the pause or the hold on one thread.
-    pub(super) fn go_on(&mut self, clients: &mut Clients, let_go: impl FnOnce(&mut Tracer) -> Result<(), ProcessError>) {
+    pub(super) fn go_on(
+        &mut self,
+        clients: &mut Clients,
+        let_go: impl FnOnce(&mut Tracer) -> Result<(), ProcessError>,
+    ) {
         if let Err(error) = self.arm(clients) {
             self.disarm(clients, &error);
         }

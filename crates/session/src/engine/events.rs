@@ -30,7 +30,7 @@ impl Attached {
                 self.attachment.modules.refresh();
                 // A launched child stands at its exec.
                 if self.is_running() {
-                    self.go_on(clients, None);
+                    self.go_on(clients, Tracer::resume);
                 }
             }
             Ok(Some(Event::Exec)) => self.end(clients, Exited { exec: Some(true), ..Exited::default() }),

@@ -5,6 +5,7 @@
 mod commands;
 mod context;
 mod dap;
+mod demo;
 mod files;
 mod names;
 mod output;

@@ -54,6 +54,7 @@ const fn entry<C: Command>(name: &'static str, scope: Scope) -> Entry {
 
 /// In the order of `--help`.
 const TABLE: &[Entry] = &[
+    entry::<crate::demo::Demo>("demo", Scope::Shell),
     entry::<heap::Info>("info", Scope::Target),
     entry::<objects::Status>("status", Scope::Target),
     entry::<objects::Find>("find", Scope::Target),

@@ -32,9 +32,9 @@
     ((#\M) (gc #t))
     ((#\d) (repeat 100 (lambda (i) (vector-set! orders (* 3 i) #f))) (gc #t))
     ((#\g) (repeat 200000 (lambda (i) (set! ballast (cons i ballast)))))
-    ((#\s) (set! ballast '()) (repeat 30 (lambda (i) (gc #t))))
+    ((#\s) (assert (pair? ballast)) (set! ballast '()) (repeat 30 (lambda (i) (gc #t))))
     ((#\c) (let ((ring (make-vector 5000 #f)))
-             (repeat 300000 (lambda (i) (vector-set! ring (modulo i 5000) (list i i i))))))
+             (repeat 100000 (lambda (i) (vector-set! ring (modulo i 5000) (list i i i))))))
     (else (exit 0))))
 
 (repeat 300 (lambda (i) (vector-set! orders i (make-order i (string-append "item " (number->string i))))))

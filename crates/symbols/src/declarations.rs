@@ -175,14 +175,17 @@ impl Declarations {
     }
 
     /// An attribute of an entry or of the declaration that it completes, and the entry that has it.
-    pub(crate) fn inherited(&self, die: Die, name: gimli::DwAt) -> Option<(Die, AttributeValue<Reader>)> {
-        let entry = self.entry(die)?;
-        entry.attr_value(name).map(|value| (die, value)).or_else(|| {
-            let origin =
-                [dw::DW_AT_specification, dw::DW_AT_abstract_origin].iter().find_map(|&it| entry.attr_value(it));
-            let origin = self.follow(die, origin?)?;
-            Some((origin, self.entry(origin)?.attr_value(name)?))
-        })
+    pub(crate) fn inherited(&self, mut die: Die, name: gimli::DwAt) -> Option<(Die, AttributeValue<Reader>)> {
+        // A placed variable, its abstract origin, and the declaration of that.
+        for _ in 0..3 {
+            let entry = self.entry(die)?;
+            if let Some(value) = entry.attr_value(name) {
+                return Some((die, value));
+            }
+            let origin = entry.attr_value(dw::DW_AT_abstract_origin).or(entry.attr_value(dw::DW_AT_specification));
+            die = self.follow(die, origin?)?;
+        }
+        None
     }
 
     pub(crate) fn name(&self, die: Die) -> Option<String> {

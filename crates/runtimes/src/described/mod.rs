@@ -11,6 +11,8 @@ mod roots;
 mod scheme;
 mod stacks;
 mod tally;
+#[cfg(test)]
+mod tests;
 mod view;
 
 use std::io::{self, Read};

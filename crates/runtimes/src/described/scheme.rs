@@ -15,7 +15,7 @@ use super::description::{Description, PERMANENT};
 use super::expression::Context;
 use super::lines::Lines;
 use super::names::TypeNames;
-use super::stacks::Stacks;
+use super::stacks::{DEEPEST, SHALLOW, Stacks};
 use super::tally::Tally;
 use super::view::View;
 
@@ -36,7 +36,7 @@ pub(super) struct Scheme {
     condemned: Generations,
     /// Where the start function of the collection under way returns to, once that is known.
     exit: Option<Stop>,
-    /// Whether the last stops named included the reclaim stop.
+    /// Whether stops are armed, so that no collection should pass unseen.
     armed: bool,
 }
 
@@ -68,7 +68,6 @@ impl Scheme {
         let mut lines = Lines::new(&**self.modules.target());
         let context = &mut Context::new(&mut lines).with_stacks(&stacks);
         let is_hit = |functions: &[Range<Address>]| functions.iter().any(|function| Some(function.start) == hit);
-        let inside = |functions| stacks.calls(functions).next().is_some();
         if self.stage == Stage::Starting && !is_hit(&description.startup_stops) && !self.has_heap(context) {
             return Ok((Stage::Starting, 0));
         }
@@ -76,16 +75,9 @@ impl Scheme {
         let was_open = matches!(self.stage, Stage::Opening | Stage::Analyzing);
         let analyzing = |context: &mut Context<'_, '_>| match &collector.analyzing {
             Some(analyzing) => analyzing.holds(context),
-            None => Ok(inside(&collector.start)),
+            None => Ok(stacks.inside(&collector.start, DEEPEST)),
         };
-        let at_reclaim = |context: &mut Context<'_, '_>, is_at: &dyn Fn(&Range<Address>) -> bool| {
-            let mut stops =
-                collector.reclaim.iter().zip(&collector.reclaim_when).filter(|(function, _)| is_at(function));
-            stops.try_fold(false, |any, (_, when)| {
-                Ok::<_, HeapError>(any || when.as_ref().map_or(Ok(true), |when| when.holds(context))?)
-            })
-        };
-        let stage = if at_reclaim(context, &|function| Some(function.start) == hit)? {
+        let stage = if collector.reclaims(context, is_hit)? {
             Stage::Verdict
         } else if is_hit(&collector.start) && !(was_open && analyzing(context)?) {
             Stage::Opening
@@ -96,12 +88,9 @@ impl Scheme {
         } else if analyzing(context)? {
             // The variables change some instructions after the reclaim stop.
             let counted_nothing = !collector.counts_early && self.counter_at_verdict == Some(counter);
-            if counted_nothing || at_reclaim(context, &|function| stacks.inside(function))? {
-                Stage::Reclaiming
-            } else {
-                Stage::Analyzing
-            }
-        } else if self.stage == Stage::Opening && inside(&collector.start) {
+            let is_past = counted_nothing || collector.reclaims(context, |it| stacks.inside(it, SHALLOW))?;
+            if is_past { Stage::Reclaiming } else { Stage::Analyzing }
+        } else if self.stage == Stage::Opening && stacks.inside(&collector.start, SHALLOW) {
             Stage::Opening
         } else {
             Stage::Mutating
@@ -125,6 +114,7 @@ impl Scheme {
         }
         let (stacks, mut lines) = (self.stacks(), Lines::new(&**self.modules.target()));
         let areas = Areas::read(&self.description, &mut Context::new(&mut lines).with_stacks(&stacks), self.stage)?;
+        drop(stacks);
         Ok(self.areas.insert(Arc::new(areas)).clone())
     }
 
@@ -188,10 +178,8 @@ impl Scheme {
     fn ends(&mut self) -> Vec<Stop> {
         let collector = &self.description.collector;
         if self.exit.is_none() && collector.end.is_empty() {
-            let exit = |(thread, caller): (&Thread, _)| {
-                Some(Stop { address: Option::clone(&caller)?, thread: Some(thread.id) })
-            };
-            let found = self.stacks().calls(&collector.start).find_map(exit);
+            let stop = |(thread, address): (&Thread, _)| Stop { address, thread: Some(thread.id) };
+            let found = self.stacks().way_out(&collector.start).map(stop);
             self.exit = found;
         }
         entries(&collector.end).chain(self.exit).collect()
@@ -234,7 +222,7 @@ impl HeapScheme for Scheme {
                 return Err(HeapError::Unsupported(why.into()));
             }
             // A thread that is already past the start stop would reach the reclaim stop unannounced.
-            Stage::Mutating if self.stacks().calls(&collector.start).next().is_some() => start.chain(reclaim).collect(),
+            Stage::Mutating if self.stacks().inside(&collector.start, SHALLOW) => start.chain(reclaim).collect(),
             Stage::Mutating => start.collect(),
             Stage::Opening | Stage::Analyzing if collector.end.is_empty() => reclaim.chain(self.ends()).collect(),
             Stage::Opening | Stage::Analyzing => reclaim.collect(),
@@ -248,6 +236,10 @@ impl HeapScheme for Scheme {
         Ok(stops)
     }
 
+    fn disarmed(&mut self) {
+        self.armed = false;
+    }
+
     fn observe(&mut self, moment: &Moment<'_>) -> Result<Observation, HeapError> {
         self.threads = moment.hit.map_or(moment.threads, std::slice::from_ref).to_vec();
         self.entered = moment.hit.copied().or(self.entered.filter(|thread| moment.threads.contains(thread)));
@@ -258,7 +250,7 @@ impl HeapScheme for Scheme {
             return Ok(Observation { phase: stage.phase(), ..Observation::default() });
         }
         let counts_early = self.description.collector.counts_early;
-        let missed = self.tally.advance(counter, counts_early, [before, stage], std::mem::take(&mut self.armed));
+        let missed = self.tally.advance(counter, counts_early, [before, stage], self.armed);
         match stage {
             Stage::Verdict => self.counter_at_verdict = Some(counter),
             Stage::Mutating | Stage::Opening if before != stage => (self.exit, self.counter_at_verdict) = (None, None),
@@ -310,7 +302,7 @@ impl HeapScheme for Scheme {
 
     fn restless(&mut self, threads: &[Thread]) -> Result<Vec<ThreadId>, HeapError> {
         let stacks = Stacks::new(&self.modules, threads, None);
-        Ok(stacks.calls(&self.description.collector.busy).map(|(thread, _)| thread.id).collect())
+        Ok(stacks.running(&self.description.collector.busy, SHALLOW).map(|thread| thread.id).collect())
     }
 
     fn view(&mut self, threads: &[Thread]) -> Result<Arc<dyn HeapView>, HeapError> {

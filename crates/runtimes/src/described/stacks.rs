@@ -1,49 +1,68 @@
 //! Which functions the threads of one moment are running.
 
-use std::cell::OnceCell;
+use std::cell::RefCell;
 use std::ops::Range;
 
 use tospace_symbols::{Modules, StackFrame, Unwinder};
 use tospace_target::{Address, Thread};
 
-/// A collector's phase functions are near the top of a stack, which may itself be very deep.
-const DEEPEST: usize = 256;
+/// Enough frames to find a function that has only just been called, or that calls little.
+pub(super) const SHALLOW: usize = 32;
+/// A damaged stack may never end.
+pub(super) const DEEPEST: usize = 100_000;
 
-/// Threads that stand still. Each is unwound once, when a question needs it.
+/// Threads that stand still. Each is unwound once, and only as far as the questions need.
 pub(super) struct Stacks<'a> {
-    modules: &'a Modules,
+    pid: u32,
     threads: &'a [Thread],
     /// A thread that has hit the stop at which it stands. Any other at a function's entry is not yet inside.
     entered: Option<Thread>,
-    unwound: Vec<OnceCell<Vec<StackFrame>>>,
+    unwound: RefCell<Vec<(Unwinder<'a>, Vec<StackFrame>)>>,
 }
 
 impl<'a> Stacks<'a> {
     pub fn new(modules: &'a Modules, threads: &'a [Thread], entered: Option<Thread>) -> Self {
-        Self { modules, threads, entered, unwound: vec![OnceCell::new(); threads.len()] }
+        let unwound = threads.iter().map(|thread| (Unwinder::new(modules, thread, None), Vec::new())).collect();
+        Self { pid: modules.target().pid(), threads, entered, unwound: RefCell::new(unwound) }
     }
 
     /// The main thread's, if it is among the threads.
     pub fn stack_pointer(&self) -> Address {
-        let main = self.threads.iter().find(|thread| thread.id.0 == self.modules.target().pid());
+        let main = self.threads.iter().find(|thread| thread.id.0 == self.pid);
         main.or(self.threads.first()).map_or(Address::NULL, |thread| thread.registers.sp())
     }
 
-    pub fn inside(&self, function: &Range<Address>) -> bool {
-        self.calls(std::slice::from_ref(function)).next().is_some()
+    fn frame(&self, thread: usize, depth: usize) -> Option<StackFrame> {
+        let (unwinder, frames) = &mut self.unwound.borrow_mut()[thread];
+        frames.extend(unwinder.take((depth + 1).saturating_sub(frames.len())));
+        frames.get(depth).cloned()
     }
 
-    /// Each thread that is inside one of `functions`, and where its outermost call of them returns to.
-    pub fn calls<'s>(&'s self, functions: &'s [Range<Address>]) -> impl Iterator<Item = (&'s Thread, Option<Address>)> {
-        let threads = self.threads.iter().zip(&self.unwound).filter(|_| !functions.is_empty());
-        threads.filter_map(move |(thread, unwound)| {
-            let stack = unwound.get_or_init(|| Unwinder::new(self.modules, thread, None).take(DEEPEST).collect());
-            let runs = |(depth, frame): (usize, &StackFrame), function: &Range<Address>| {
-                let waits = depth == 0 && frame.pc == function.start && self.entered != Some(*thread);
-                function.contains(&frame.site()) && !waits
-            };
-            let (depth, _) = stack.iter().enumerate().rfind(|&frame| functions.iter().any(|it| runs(frame, it)))?;
-            Some((thread, stack.get(depth + 1).map(|caller| caller.pc)))
+    /// The depths, below `limit`, at which a thread is running one of `functions`.
+    fn depths(&self, thread: usize, functions: &[Range<Address>], limit: usize) -> impl Iterator<Item = usize> {
+        let limit = if functions.is_empty() { 0 } else { limit };
+        let frames = (0..limit).map_while(move |depth| Some((depth, self.frame(thread, depth)?)));
+        frames.filter_map(move |(depth, frame)| {
+            let waits = |entry| depth == 0 && frame.pc == entry && self.entered != Some(self.threads[thread]);
+            functions.iter().any(|function| function.contains(&frame.site()) && !waits(function.start)).then_some(depth)
+        })
+    }
+
+    /// The threads that have one of `functions` among their innermost `limit` frames.
+    pub fn running(&self, functions: &[Range<Address>], limit: usize) -> impl Iterator<Item = &Thread> {
+        let runs = move |&index: &usize| self.depths(index, functions, limit).next().is_some();
+        (0..self.threads.len()).filter(runs).map(|index| &self.threads[index])
+    }
+
+    pub fn inside(&self, functions: &[Range<Address>], limit: usize) -> bool {
+        self.running(functions, limit).next().is_some()
+    }
+
+    /// A thread that has lately called one of `functions`, and where its outermost such call returns to.
+    pub fn way_out(&self, functions: &[Range<Address>]) -> Option<(&Thread, Address)> {
+        self.threads.iter().enumerate().find_map(|(index, thread)| {
+            let outermost = self.depths(index, functions, SHALLOW).last()?;
+            Some((thread, self.frame(index, outermost + 1)?.pc))
         })
     }
 }

@@ -178,7 +178,7 @@ impl Attached {
             pid: target.pid(),
             live: target.is_live(),
             runtime: identity.as_ref().map(|it| it.runtime.clone()),
-            version: identity.as_ref().map(|it| it.version.clone()),
+            version: identity.as_ref().map(|it| it.version.clone()).filter(|version| !version.is_empty()),
             collector: identity.map(|it| it.collector),
             capabilities: Capabilities { heap, follow, watchpoints, missing },
         }

@@ -13,11 +13,11 @@ pub(super) use repeat::{MOST, Repeat};
 pub(super) use section::Mistake;
 use section::{Item, LineStarts, Outcome, Section};
 use toml::de::DeTable;
-use tospace_heap::{Generation, Identity, suggest};
+use tospace_heap::{Generation, HeapError, Identity, suggest};
 use tospace_symbols::{Module, Modules};
 use tospace_target::Address;
 
-use super::expression::{Compiler, Formula, Local, Macro, Program, Scope, Template};
+use super::expression::{Compiler, Context, Formula, Local, Macro, Program, Scope, Template};
 
 const FORMAT: &str = "1";
 /// What the collector's state may depend on, beside the VM's variables.
@@ -49,7 +49,7 @@ pub(super) struct Collector {
     pub start: Functions,
     pub reclaim: Functions,
     /// For each of `reclaim`: whether a call of it is the reclaim stop.
-    pub reclaim_when: Vec<Option<Formula>>,
+    reclaim_when: Vec<Option<Formula>>,
     pub end: Functions,
     pub busy: Functions,
     pub analyzing: Option<Formula>,
@@ -187,6 +187,20 @@ fn stops(section: Section<'_>, key: &str, compiler: &Compiler<'_>) -> Outcome<Fu
 }
 
 impl Collector {
+    /// Whether `is_at` one of the reclaim functions, in a call that counts as the reclaim stop.
+    pub fn reclaims(
+        &self,
+        context: &mut Context<'_, '_>,
+        is_at: impl Fn(&[Range<Address>]) -> bool,
+    ) -> Result<bool, HeapError> {
+        for (function, when) in self.reclaim.chunks(1).zip(&self.reclaim_when) {
+            if is_at(function) && when.as_ref().map_or(Ok(true), |when| when.holds(context))? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     fn read(section: Section<'_>, compiler: &Compiler<'_>) -> Outcome<Self> {
         section.allow("name start reclaim end busy analyzing reclaiming completed counter unlisted_roots")?;
         if section.get("start").or(section.get("analyzing")).is_none() {

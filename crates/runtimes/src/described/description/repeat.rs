@@ -6,7 +6,7 @@ use tospace_target::Address;
 use super::section::{Outcome, Section};
 use crate::described::expression::{Compiler, Context, Formula, Local, Scope};
 
-/// Past this, a count is nonsense or a list is a circle.
+/// Past this, a count or the length of a list is nonsense.
 pub(in crate::described) const MOST: u64 = 1 << 24;
 
 enum Kind {
@@ -64,10 +64,16 @@ impl Repeat {
             },
             Kind::List(first, next) => {
                 let head = first.address(context)?;
-                let mut item = head;
+                // Brent's way of finding a circle: compare with the item at the last power of two.
+                let (mut item, mut landmark) = (head, Address::NULL);
                 for index in 0..most {
                     if item.is_null() || (item == head && index > 0) {
                         return Ok(());
+                    }
+                    if item == landmark {
+                        return Err(next.damaged(item, "follows a list that runs in a circle"));
+                    } else if index.is_power_of_two() {
+                        landmark = item;
                     }
                     context.set(Local::Item, item.0);
                     turn(context, index)?;

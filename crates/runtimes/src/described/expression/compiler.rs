@@ -8,6 +8,7 @@ use tospace_target::Address;
 use super::lexer::{self, Lexer};
 use super::typed::Value;
 use super::{Local, Node, Operator, Program};
+use crate::described::stacks::DEEPEST;
 
 /// The most steps that one expression may have, with its definitions written out. It bounds all recursion too.
 const STEPS: usize = 1000;
@@ -239,7 +240,9 @@ impl<'a> Parser<'a> {
             }
             "inside" if self.scope.contains(&Local::StackPointer) => {
                 let function = self.number()?.constant().and_then(|it| compiler.program.function_at(Address(it)));
-                Node::Inside(function.ok_or("`inside` needs a function")?)
+                let limit = if self.lexer.eat(",") { self.number()?.constant() } else { Some(u64::MAX) };
+                let limit = limit.ok_or("the number of frames must be a constant")?.min(DEEPEST as u64);
+                Node::Inside(function.ok_or("`inside` needs a function")?, limit as usize)
             }
             "inside" => return Err("`inside` may be used only in [collector], [startup] and [[space]]".into()),
             _ => {

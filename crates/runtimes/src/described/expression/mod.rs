@@ -97,8 +97,8 @@ pub(super) enum Node {
     Binary(Operator, Box<[Node; 2]>),
     /// A condition, and the values if it holds and if it does not.
     Choose(Box<[Node; 3]>),
-    /// Whether a thread is running this function.
-    Inside(Range<Address>),
+    /// Whether a thread is running this function, in one of so many innermost frames.
+    Inside(Range<Address>, usize),
 }
 
 impl Node {
@@ -183,7 +183,9 @@ impl Node {
                 operator.apply(sides[0].value(context)?, sides[1].value(context)?).ok_or(Fault::Division)
             }
             Self::Choose(parts) => parts[if parts[0].value(context)? != 0 { 1 } else { 2 }].value(context),
-            Self::Inside(function) => Ok(context.stacks.is_some_and(|stacks| stacks.inside(function)).into()),
+            Self::Inside(function, limit) => {
+                Ok(context.stacks.is_some_and(|stacks| stacks.runs(function, *limit)).into())
+            }
         }
     }
 }
@@ -237,10 +239,21 @@ impl Formula {
     }
 }
 
+/// Hides the lifetime of [`Stacks`].
+trait Running {
+    fn runs(&self, function: &Range<Address>, limit: usize) -> bool;
+}
+
+impl Running for Stacks<'_> {
+    fn runs(&self, function: &Range<Address>, limit: usize) -> bool {
+        self.inside(std::slice::from_ref(function), limit)
+    }
+}
+
 /// What expressions are evaluated against.
 pub(super) struct Context<'a, 'm> {
     pub lines: &'a mut Lines<'m>,
-    stacks: Option<&'a Stacks<'a>>,
+    stacks: Option<&'a dyn Running>,
     locals: [u64; Local::ALL.len()],
     cell: Address,
     head: &'a [u8],
@@ -253,7 +266,7 @@ impl<'a, 'm> Context<'a, 'm> {
         Self { lines, stacks: None, locals: Default::default(), cell: Address::NULL, head: &[], reach: 0 }
     }
 
-    pub fn with_stacks(self, stacks: &'a Stacks<'a>) -> Self {
+    pub fn with_stacks(self, stacks: &'a Stacks<'_>) -> Self {
         let mut context = Self { stacks: Some(stacks), ..self };
         context.set(Local::StackPointer, stacks.stack_pointer().0);
         context

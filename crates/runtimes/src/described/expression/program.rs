@@ -26,6 +26,10 @@ impl<'a> Program<'a> {
     pub(super) fn value(&self, name: &str) -> Result<Option<Value>, String> {
         let mut found = self.find(name);
         found.retain(|(_, declaration)| !matches!(declaration, Declaration::Type(_)));
+        // After link-time optimisation, a variable has one entry with its name and another with its place.
+        if found.iter().any(|(_, declaration)| matches!(declaration, Declaration::Variable { .. })) {
+            found.retain(|(_, declaration)| *declaration != Declaration::Unplaced);
+        }
         let identity = |declaration: &Declaration| match *declaration {
             Declaration::Variable { address, .. } => Some(address.0),
             Declaration::Constant(value) => Some(value),

@@ -1,0 +1,139 @@
+//! Descriptions as users write them: with mistakes, saved by any editor, or for a VM with no DWARF.
+
+use std::fs;
+
+use tospace_testkit::vms::{Vm, generational, generational_with, semispace};
+use tospace_testkit::{RpcError, Server, Subject, json, tempdir};
+
+use crate::{census, hold, sorted, whereabouts};
+
+fn attach(vm: &Subject, description: impl AsRef<[u8]>) -> Result<Server, RpcError> {
+    let (folder, mut server) = (tempdir().unwrap(), Server::start());
+    let path = folder.path().join("my vm.toml");
+    fs::write(&path, description).unwrap();
+    server.try_call("target.attach", json!({ "pid": vm.pid(), "description": path })).map(|_| server)
+}
+
+fn text_of(vm: &Vm) -> String {
+    fs::read_to_string(&vm.description).unwrap()
+}
+
+/// Each case is text of the description, what replaces it, and part of the message.
+fn assert_mistakes(vm: &Vm, cases: &[(&str, &str, &str)]) {
+    let (text, subject) = (text_of(vm), vm.start(&[]));
+    for (right, wrong, advice) in cases {
+        let line = 1 + text[..text.find(right).expect(right)].matches('\n').count();
+        let error = attach(&subject, text.replacen(right, wrong, 1)).err().expect(wrong);
+        assert_eq!(error.kind, "bad-description");
+        assert!(error.message.contains(&format!("my vm.toml:{line}: ")), "line {line}: {}", error.message);
+        assert!(error.message.contains(advice), "{advice}: {}", error.message);
+    }
+}
+
+#[test]
+fn a_mistake_gets_its_line_and_the_near_names_in_rust() {
+    assert_mistakes(
+        &semispace(),
+        &[
+            ("HEAP.collections", "HAEP.collections", "did you mean HEAP"),
+            ("HEAP.collections", "HEAP.colections", "has no member `colections`: did you mean collections?"),
+            ("HEAP.collections", "HEAP.immortal", "is not a number"),
+            ("collector::release", "collector::relase", "semispace::collector::release"),
+            ("Phase::Copying", "Phase::Copyng", "did you mean Copying"),
+            ("HEAP.collections", "HEAP.spaces[i].top", "it needs a `count`"),
+        ],
+    );
+}
+
+#[test]
+fn a_mistake_gets_its_line_and_the_near_names_in_c() {
+    assert_mistakes(
+        &generational(),
+        &[
+            ("format = 1", "format = 2", "reads format 1 only"),
+            ("reclaim =", "recliam =", "did you mean reclaim"),
+            ("\"release_spaces\"", "\"heap.depth\"", "expected a function"),
+            ("\"release_spaces\"", "\"release_spaces", "this is not TOML"),
+            ("heap.state == COPYING", "heap.state = COPYING", "expected an operator before `= COPYING`"),
+            ("heap.state == COPYING", "(heap.state", "expected `)` at the end"),
+            ("u32(object)", "u23(object)", "there is no function `u23`"),
+            ("struct = \"node\"", "struct = \"globl\"", "did you mean global"),
+            ("id = \"NODE\"", "id = \"PAIR\"", "an earlier type has this id"),
+            ("id = \"NODE\"", "id = \"heap.depth\"", "must be a constant"),
+            ("width = 4", "width = 3", "must be 4 or 8"),
+            ("born_whole = true", "born_whole = \"yes\"", "expected true or false"),
+            ("kind = \"f64\"", "kind = \"double\"", "there is no kind `double`"),
+            ("[[remembered]]", "[[remembred]]", "did you mean remembered"),
+        ],
+    );
+}
+
+#[test]
+fn files_that_are_no_descriptions_are_refused() {
+    let vm = generational().start(&[]);
+    let large = "# padding\n".repeat(200_000);
+    for (bytes, cause) in [(&b""[..], "format = 1"), (b"\xff\xfef\0", "UTF-8"), (large.as_bytes(), "larger than")] {
+        let error = attach(&vm, bytes).err().unwrap();
+        assert!(error.kind == "bad-description" && error.message.contains(cause), "{error:?}");
+    }
+    let missing = Server::start().refused("target.attach", json!({ "pid": vm.pid(), "description": "/no/such.toml" }));
+    assert!(missing.kind == "io" && missing.message.contains("/no/such.toml"), "{missing:?}");
+}
+
+#[test]
+fn a_byte_order_mark_and_windows_line_ends_change_nothing() {
+    let mut vm = generational().start(&["v = nodes(3)"]);
+    let saved = format!("\u{feff}{}", text_of(&generational()).replace('\n', " \r\n\r\n"));
+    assert_eq!(census(&mut attach(&vm, saved).unwrap()), sorted(vm.ask("count()").split(' ')));
+}
+
+#[test]
+fn a_vm_without_dwarf_is_told_so_and_can_be_described_by_offsets() {
+    let mut vm = generational_with(&["-g0"]).start(&["v = nodes(3)"]);
+    let error = attach(&vm, text_of(&generational())).err().unwrap();
+    assert!(error.message.contains("it has no DWARF"), "{error:?}");
+    let by_offsets = r#"
+        format = 1
+        name = "plain"
+        define = { "word(n)" = "u64(&heap + 8 * n)", header = "u32(object - 8)" }
+        collector = { start = "collect", reclaim = "release_spaces", counter = "word(9)" }
+        pointers = { width = 4, tag_mask = 1, tag = 1, shift = 2, base = "word(0)" }
+        type = [
+            { name = "Node", id = 2, size = 24 },
+            { name = "Vector", id = 3, size = "8 + align(4 * u32(object - 4), 8)" },
+        ]
+        [[space]]
+        name = "nursery"
+        start = "word(1)"
+        top = "word(2)"
+        end = "word(3)"
+        condemned = true
+        [[space]]
+        name = "old"
+        generation = 1
+        first = "word(7)"
+        next = "u64(item + 40)"
+        start = "u64(item)"
+        top = "u64(item + 8)"
+        end = "u64(item + 16)"
+        condemned = "u8(item + 32)"
+        [objects]
+        header_before = 8
+        type = "header >> 1 & 0x7f"
+        forwarded = "header & 1"
+        forwardee = "word(0) + (u32(object) - 1) * 4"
+    "#;
+    let mut server = attach(&vm, by_offsets).unwrap();
+    let handles = hold(&mut server, &vm.addresses_in("v"));
+    vm.run("minor(); v[1] = nil; gc()");
+    assert_eq!(whereabouts(&mut server, &handles), vm.addresses_in("v"));
+}
+
+#[test]
+fn a_reclaim_stop_that_is_never_reached_loses_handles_and_gives_no_wrong_address() {
+    let mut vm = generational().start(&["v = nodes(3)"]);
+    let mut server = attach(&vm, text_of(&generational()).replace("\"release_spaces\"", "\"heap_create\"")).unwrap();
+    let handles = hold(&mut server, &vm.addresses_in("v"));
+    vm.run("minor()");
+    assert_eq!(server.call("ref.get", json!({ "handles": handles }))["refs"][0]["status"], "lost");
+}

@@ -137,3 +137,27 @@ fn a_reclaim_stop_that_is_never_reached_loses_handles_and_gives_no_wrong_address
     vm.run("minor()");
     assert_eq!(server.call("ref.get", json!({ "handles": handles }))["refs"][0]["status"], "lost");
 }
+
+#[test]
+fn each_step_of_the_guide_does_what_it_says() {
+    let guide = fs::read_to_string(tospace_testkit::repo("docs/describing-a-vm.md")).unwrap();
+    let blocks: Vec<_> = guide.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
+    let mut vm = generational().start(&["p = pair(1, node(7, nil, nil))"]);
+    let after = |vm: &Subject, count: usize| attach(vm, blocks[..count].concat()).unwrap();
+
+    assert_eq!(census(&mut after(&vm, 1)), sorted(vm.ask("count()").split(' ')));
+    let mistake = attach(&vm, blocks[0].replace("nursery.top", "nursery.tops")).err().unwrap().message;
+    assert!(guide.contains(mistake.split_once(".toml").unwrap().1), "{mistake}");
+
+    let mut server = after(&vm, 3);
+    let handles = hold(&mut server, &[vm.address_of("p")]);
+    vm.run("minor(); gc()");
+    assert_eq!(whereabouts(&mut server, &handles), [vm.address_of("p")]);
+    drop(server);
+
+    let path = after(&vm, 4).call("heap.pathToRoot", json!({ "address": vm.ask("address(p.tail)") }));
+    assert_eq!(json!([path["root"]["name"], path["path"][0]["field"]]), json!(["p", "tail"]));
+
+    vm.run(r#"bug("missing-barrier"); p.head = pair(1, 2)"#);
+    assert_eq!(after(&vm, blocks.len()).call("heap.verify", json!({}))["findings"][0]["kind"], "missing-barrier");
+}

@@ -26,7 +26,10 @@ fn a_forgotten_root() {
 fn a_field_that_is_not_scanned() {
     for (vm, kind) in [(semispace(), "stale-pointer"), (generational(), "free-pointer")] {
         let (mut vm, found) = finding(&vm, r#"p = pair(nil, "lost")"#, "field-not-scanned", "gc()");
-        assert_eq!(json!([found["kind"], found["holder"], found["field"]]), json!([kind, hex(vm.address_of("p")), "tail"]));
+        assert_eq!(
+            json!([found["kind"], found["holder"], found["field"]]),
+            json!([kind, hex(vm.address_of("p")), "tail"])
+        );
     }
 }
 

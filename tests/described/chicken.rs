@@ -40,7 +40,8 @@ fn handles_follow_minor_major_and_resizing_collections() {
     let (mut shop, mut server, mut orders) = start();
     let handles = hold(&mut server, &orders);
     let mut sizes = Vec::new();
-    for (letter, moves) in [("m", false), ("M", true), ("d", true), ("c", true), ("g", true), ("s", true), ("M", true)] {
+    for (letter, moves) in [("m", false), ("M", true), ("d", true), ("c", true), ("g", true), ("s", true), ("M", true)]
+    {
         let forwarded = server.call("session.stats", json!({}))["forwarded"].take();
         orders = addresses(&shop.ask(letter));
         assert_eq!(whereabouts(&mut server, &handles), orders, "after {letter}");

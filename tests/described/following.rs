@@ -124,7 +124,10 @@ fn a_launched_vm_stops_at_each_phase() {
                 server.call("target.resume", json!({}));
                 assert_eq!(server.notification("target.stopped")["phase"], phase);
                 let state = server.call("heap.state", json!({}));
-                assert_eq!(json!([state["phase"], state["gcStarted"], state["gcCompleted"]]), json!([phase, gc, completed]));
+                assert_eq!(
+                    json!([state["phase"], state["gcStarted"], state["gcCompleted"]]),
+                    json!([phase, gc, completed])
+                );
                 assert!(census(&mut server)[0].starts_with("Pair:1:"), "{phase}");
             }
         }

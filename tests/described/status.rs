@@ -14,7 +14,11 @@ fn verdict(server: &mut Server, at: u64) -> String {
 
 fn space(server: &mut Server, at: u64) -> Value {
     let state = server.call("heap.state", json!({}));
-    items(&state["spaces"]).iter().find(|it| (address(&it["start"])..address(&it["end"])).contains(&at)).unwrap().clone()
+    items(&state["spaces"])
+        .iter()
+        .find(|it| (address(&it["start"])..address(&it["end"])).contains(&at))
+        .unwrap()
+        .clone()
 }
 
 #[test]
@@ -106,8 +110,11 @@ fn an_immortal_object_is_a_root() {
 
 #[test]
 fn the_histogram_is_the_vms_own_count() {
-    let program = r#"l = list(200000); v = nodes(500); t = "text"; e = ""; z = vector(0); garbage(999); p = pair(1, 2)"#;
-    for (vm, args) in [(semispace(), &["--heap", "16M", program, "churn(3); gc(2); stop()"][..]), (generational(), &[program])] {
+    let program =
+        r#"l = list(200000); v = nodes(500); t = "text"; e = ""; z = vector(0); garbage(999); p = pair(1, 2)"#;
+    for (vm, args) in
+        [(semispace(), &["--heap", "16M", program, "churn(3); gc(2); stop()"][..]), (generational(), &[program])]
+    {
         let mut vm = vm.start(args);
         // The VM's count retires the allocation buffers, so tospace goes first.
         let ours = census(&mut Server::attached(vm.pid()));

@@ -16,7 +16,12 @@ use tospace_testkit::{rounds, tempdir};
 const HEAP: &str = r#"v = nodes(8); gc(); v[2].data = pair("some text", 1.5); p = pair(v, vector(3))"#;
 
 /// Asks every question. Gives whether the heap was found sound.
-fn interrogate(runtime: &dyn Runtime, process: &Process, threads: &[Thread], at: &[Address]) -> Result<bool, HeapError> {
+fn interrogate(
+    runtime: &dyn Runtime,
+    process: &Process,
+    threads: &[Thread],
+    at: &[Address],
+) -> Result<bool, HeapError> {
     let (mut tracker, job, marks) = (Tracker::new(runtime.scheme()?), Job::default(), Marks::default());
     tracker.still(threads)?;
     let view = tracker.view(threads)?;
@@ -58,7 +63,8 @@ fn damaged_descriptions() {
     let at = ["v", "p", "v[2].data.head"].map(|name| Address(subject.address_of(name)));
     let process = Process::open(subject.pid()).unwrap();
     let (modules, mut tracer) = (Modules::new(process.clone()), Tracer::attach(process.clone()).unwrap());
-    let (threads, text, path) = (tracer.pause().unwrap(), fs::read_to_string(&vm.description).unwrap(), folder.path().join("d"));
+    let (threads, text, path) =
+        (tracer.pause().unwrap(), fs::read_to_string(&vm.description).unwrap(), folder.path().join("d"));
     let mut outcomes = BTreeSet::new();
     for _ in 0..rounds(300, 30_000) {
         fs::write(&path, damage(&text, &mut random)).unwrap();
@@ -98,7 +104,8 @@ fn damaged_heaps_and_collector_variables() {
         for _ in 0..rounds(150, 20_000) {
             let (word, donor) = (words[random.usize(..words.len())], words[random.usize(..words.len())]);
             let old = process.u64(word).unwrap();
-            let junk = [0, u64::MAX, random.u64(..), old ^ 1 << random.u8(..64), donor.0 | 1, process.u64(donor).unwrap()];
+            let junk =
+                [0, u64::MAX, random.u64(..), old ^ 1 << random.u8(..64), donor.0 | 1, process.u64(donor).unwrap()];
             tracer.write(word, &junk[random.usize(..junk.len())].to_le_bytes()).unwrap();
             unsound += usize::from(interrogate(&*runtime, &process, &threads, &at) != Ok(true));
             tracer.write(word, &old.to_le_bytes()).unwrap();

@@ -74,13 +74,22 @@ fn faults_and_limits_are_named() {
 
 /// An expression in which loads stand for some constants, the same with constants alone, and its value.
 fn arithmetic() -> impl Strategy<Value = (String, String, u64)> {
-    let constant = any::<u64>().prop_map(|bits| bits >> (bits % 64)).prop_map(|it| (it.to_string(), it.to_string(), it));
+    let constant =
+        any::<u64>().prop_map(|bits| bits >> (bits % 64)).prop_map(|it| (it.to_string(), it.to_string(), it));
     let leaf = prop_oneof![constant, Just(("u16(0x10000)".to_owned(), "0x180".to_owned(), 0x180))];
     leaf.prop_recursive(5, 32, 2, |inner| {
         (inner.clone(), 0..7usize, inner).prop_map(|(left, operator, right)| {
             let (a, b) = (left.2, right.2);
             let less = u64::from((a as i64) < b as i64);
-            let values = [a.wrapping_add(b), a.wrapping_sub(b), a.wrapping_mul(b), a & b, a ^ b, less, u64::from(a != 0 || b != 0)];
+            let values = [
+                a.wrapping_add(b),
+                a.wrapping_sub(b),
+                a.wrapping_mul(b),
+                a & b,
+                a ^ b,
+                less,
+                u64::from(a != 0 || b != 0),
+            ];
             let mark = ["+", "-", "*", "&", "^", "<", "||"][operator];
             (format!("({} {mark} {})", left.0, right.0), format!("({} {mark} {})", left.1, right.1), values[operator])
         })

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tospace_heap::{Decoder, Encoding, Extent, HeapError, HeapView, Object, Parse, Remembered, RootSet, Shape, Space, Types};
+use tospace_heap::{
+    Decoder, Encoding, Extent, HeapError, HeapView, Object, Parse, Remembered, RootSet, Shape, Space, Types,
+};
 use tospace_protocol::Field;
 use tospace_target::{Address, Memory, Target};
 

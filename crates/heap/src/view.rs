@@ -9,7 +9,7 @@ use tospace_protocol::{Address, DumpFormat, Error, Field, Root};
 use tospace_target::{Job, Memory};
 
 use crate::HeapError;
-use crate::walk::{Entry, Scanned, Window, scan_cells, scan_implied, scan_slots};
+use crate::walk::{CONVINCING_RUN, Entry, Scanned, Window, scan_cells, scan_implied, scan_slots};
 
 /// A heap that is standing still. Workers share it.
 ///
@@ -227,6 +227,12 @@ pub trait Decoder {
     #[inline]
     fn known_cell(&self, _start: Address, _head: &[u8]) -> Option<Cell> {
         None
+    }
+
+    /// So many cells in a row are surely real ones. Past damage the walker resumes at such a run, so two faults that
+    /// lie closer than this are taken for one.
+    fn convincing_run(&self) -> usize {
+        CONVINCING_RUN
     }
 
     /// The address of the copy that a forwarder's cell leads to.

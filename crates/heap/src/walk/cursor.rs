@@ -1,18 +1,16 @@
 //! One worker's way through a run of cells, and past the bytes that are none.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 
 use tospace_protocol::Address;
 use tospace_target::{Interrupted, ReadError};
 
 use super::batch::Scratch;
 use super::scan::BATCH;
-use super::{Batch, Cause, Entry, Progress, Span, Unparsed, WINDOW, Window};
+use super::{Batch, CONVINCING_RUN, Cause, Entry, Progress, Span, Unparsed, WINDOW, Window};
 use crate::{BadCell, CellKind, Decoder, Extent, HeapView, Parse};
 
 const PAGE: u64 = 4096;
-/// So many cells in a row are taken for real ones.
-const CONVINCING: usize = 8;
 /// A guess starts this far before the place it is for, as a false run of cells soon falls in with the true one.
 const RUN_UP: u64 = 4096;
 /// How far a guess looks for a run of cells.
@@ -93,13 +91,14 @@ impl<'a> Cursor<'a> {
         let from = start + self.window.shape.alignment;
         if extent.parse == Parse::OpenEnded && cause != Cause::Unreadable {
             // What follows is either the new object's stale contents, or objects beyond damage. Nothing tells which.
-            let cause = match self.search(extent, from, end, false)? {
+            let cause = match self.search(extent, from..end, CONVINCING_RUN, false)? {
                 Some(_) => Cause::Unknown("a thread is allocating here, and a header is missing"),
                 None => Cause::Unborn,
             };
             return Ok(Unparsed { range: start..end, cause });
         }
-        Ok(Unparsed { range: start..self.search(extent, from, end, true)?.unwrap_or(end), cause })
+        let resumed = self.search(extent, from..end, self.decoder.convincing_run(), true)?;
+        Ok(Unparsed { range: start..resumed.unwrap_or(end), cause })
     }
 
     /// A likely start for the first cell at or past `place`.
@@ -108,7 +107,7 @@ impl<'a> Cursor<'a> {
         let known = self.view.cell_before(place).filter(|cell| (extent.range.start..=place).contains(cell));
         let mut next = match known {
             Some(known) => Some(known),
-            None => self.search(extent, from, extent.range.end.min(from + SEARCH), true)?,
+            None => self.search(extent, from..extent.range.end.min(from + SEARCH), CONVINCING_RUN, true)?,
         };
         while let Some(start) = next.filter(|&start| start < place) {
             next = self.after(extent, start, false).ok().and_then(Result::ok);
@@ -116,17 +115,16 @@ impl<'a> Cursor<'a> {
         Ok(next)
     }
 
-    /// The first place in `from..until` where a convincing run of cells starts, or, if `short_tail`, any run that ends
-    /// with the extent.
+    /// The first of `places` where `run` cells in a row start, or, if `short_tail`, fewer that end with the extent.
     fn search(
         &mut self,
         extent: &Extent,
-        from: Address,
-        until: Address,
+        places: Range<Address>,
+        run: usize,
         short_tail: bool,
     ) -> Result<Option<Address>, Interrupted> {
-        let mut start = from;
-        while start < until {
+        let mut start = places.start;
+        while start < places.end {
             self.progress.job.check()?;
             let mut next = match self.after(extent, start, false) {
                 Ok(next) => next.ok(),
@@ -137,11 +135,11 @@ impl<'a> Cursor<'a> {
                 }
             };
             let mut cells = 1;
-            while let Some(cell) = next.filter(|&cell| cells < CONVINCING && cell < extent.range.end) {
+            while let Some(cell) = next.filter(|&cell| cells < run && cell < extent.range.end) {
                 next = self.after(extent, cell, true).ok().and_then(Result::ok);
                 cells += 1;
             }
-            if next.is_some() && (cells == CONVINCING || short_tail) {
+            if next.is_some() && (cells == run || short_tail) {
                 return Ok(Some(start));
             }
             start += self.window.shape.alignment;

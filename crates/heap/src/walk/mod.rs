@@ -32,6 +32,8 @@ const WINDOW: u64 = if cfg!(test) { 1 << 10 } else { 256 << 10 };
 const LEAST_TASK: u64 = 4 * WINDOW;
 /// Each task has a part of its own, so this bounds memory.
 const MOST_TASKS: usize = 48;
+/// So many cells in a row are taken for real ones, even where headers say little.
+pub(crate) const CONVINCING_RUN: usize = 8;
 /// Gaps listed in one answer.
 const MOST_GAPS: usize = 1000;
 

@@ -304,6 +304,11 @@ impl Decoder for CellDecoder<'_> {
             .then(|| self.by_line(line, head))
     }
 
+    fn convincing_run(&self) -> usize {
+        // A compact header has fewer bits that must be right.
+        if self.layout.compact { 3 } else { 1 }
+    }
+
     fn forwardee(&mut self, start: Address, head: &[u8]) -> Option<Address> {
         self.layout.forwardee(start, uint_in(head, 0, 8))
     }

@@ -1,0 +1,111 @@
+//! Healthy, busy targets that are stopped at random: no false alarm, and no fault missed.
+
+use std::time::Duration;
+
+use tospace_testkit::vms::{generational, semispace};
+use tospace_testkit::*;
+
+use crate::{Memory, columns, shop};
+
+/// A class whose instances stay as many, and a pointer field of theirs.
+struct Stable {
+    name: &'static str,
+    count: u64,
+    field: &'static str,
+}
+
+const ORDERS: Stable = Stable { name: "Shop$Order", count: 1000, field: "customer" };
+
+/// Stops a target until there have been enough stops, in collections too.
+fn stop_at_random(subject: &Subject, stable: &Stable, stops: usize) {
+    let (mut server, memory) = (Server::attached(subject.pid()), Memory::of(subject));
+    let (mut inside, mut outside, mut incomplete) = (0, 0, Vec::new());
+    for round in 0.. {
+        if inside + outside >= stops && inside > 0 {
+            break;
+        }
+        // This only spreads the stops.
+        std::thread::sleep(Duration::from_micros(round * 7919 % 3000));
+        server.call("target.pause", json!({}));
+        let in_collection = server.call("heap.state", json!({}))["phase"] != "mutating";
+        if in_collection || inside + outside < stops {
+            let verified = server.call("heap.verify", json!({}));
+            assert_eq!(verified["findings"], json!([]), "round {round}: {}", server.call("heap.state", json!({})));
+            check_count(&mut server, stable, round);
+            if in_collection {
+                inside += 1;
+            } else {
+                outside += 1;
+                incomplete.extend((verified["complete"] == false).then(|| verified["gaps"].clone()));
+                plant_and_find(&mut server, &memory, stable);
+            }
+        }
+        server.call("target.resume", json!({}));
+    }
+    assert!(incomplete.len() <= outside.div_ceil(20), "of {outside}: {incomplete:#?}");
+    println!("{inside} stops in collections, {outside} outside, {} of those incomplete", incomplete.len());
+}
+
+fn check_count(server: &mut Server, stable: &Stable, round: u64) {
+    let histogram = server.call("heap.histogram", json!({}));
+    let row = items(&histogram["types"]).iter().find(|row| row["type"] == stable.name);
+    let count = row.map_or(0, |row| row["count"].as_u64().unwrap());
+    assert!(count == stable.count || count < stable.count && histogram["complete"] == false, "round {round}: {count}");
+}
+
+fn plant_and_find(server: &mut Server, memory: &Memory, stable: &Stable) {
+    // Not the first, which may be the end of a list.
+    let holder = server.call("heap.find", json!({ "type": stable.name, "limit": 9 }))["addresses"][8].clone();
+    let object = server.call("object.read", json!({ "address": holder }));
+    let field = items(&object["fields"]).iter().find(|field| field["name"] == stable.field).unwrap();
+    let slot = address(&holder) + field["offset"].as_u64().unwrap();
+    // In every encoding here this leads a little way into the same object.
+    let sound = memory.set(slot, memory.get(slot) + 4);
+    let findings = &server.call("heap.verify", json!({}))["findings"];
+    memory.set(slot, sound);
+    assert_eq!(columns(findings, &["kind", "holder", "field"]), [json!(["interior-pointer", holder, stable.field])]);
+}
+
+fn busy_jvm(collector: &str) {
+    for jdk in [17, 25, 21].into_iter().take(rounds(2, 3)) {
+        let mut shop = shop(jdk, collector, &["-Xmn2m"]);
+        shop.run("churn 2");
+        stop_at_random(&shop, &ORDERS, rounds(6, 200));
+        shop.send("full 1000000");
+        stop_at_random(&shop, &ORDERS, rounds(4, 200));
+    }
+}
+
+#[test]
+fn a_jvm_under_serial() {
+    busy_jvm("Serial");
+}
+
+#[test]
+fn a_jvm_under_parallel() {
+    busy_jvm("Parallel");
+}
+
+#[test]
+fn a_jvm_under_g1() {
+    busy_jvm("G1");
+}
+
+const NODES: Stable = Stable { name: "Node", count: 2000, field: "next" };
+const KEPT: &str = "chain = list(2000)";
+
+#[test]
+fn the_semispace_vm() {
+    for debug in [None, Some("--debug")] {
+        let args: Vec<_> = debug.into_iter().chain(["--heap", "256K", KEPT, "churn(2)"]).collect();
+        stop_at_random(&semispace().start(&args), &NODES, rounds(20, 200));
+    }
+}
+
+#[test]
+fn the_generational_vm() {
+    let mut vm = generational().start(&["--nursery", "16384", KEPT, "churn()"]);
+    stop_at_random(&vm, &NODES, rounds(20, 200));
+    vm.send("gc(1000000)");
+    stop_at_random(&vm, &NODES, rounds(10, 200));
+}

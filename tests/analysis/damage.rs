@@ -16,12 +16,16 @@ fn three_bad_pointers_and_a_smashed_header_give_four_findings_live_and_in_a_core
         assert_eq!(server.call("heap.verify", json!({}))["findings"], json!([]));
         let state = server.call("heap.state", json!({}));
         let has_room = |space: &&Value| address(&space["end"]) - address(&space["top"]) > 1 << 20;
-        let free = address(&items(&state["spaces"]).iter().filter(has_room).max_by_key(|it| it["used"].as_u64()).unwrap()["end"]) - 64;
+        let free = address(
+            &items(&state["spaces"]).iter().filter(has_room).max_by_key(|it| it["used"].as_u64()).unwrap()["end"],
+        ) - 64;
 
         let mut expected = vec![json!(["bad-header", hex(orders[500]), null, hex(0x4141_4141_4141_4141)])];
         for offset in [0, 4, 8] {
- memory.set(orders[500] + offset, 0x4141_4141); }
-        let bad = [(100, orders[7] + 8, "interior-pointer"), (200, free, "free-pointer"), (900, 0x1000, "wild-pointer")];
+            memory.set(orders[500] + offset, 0x4141_4141);
+        }
+        let bad =
+            [(100, orders[7] + 8, "interior-pointer"), (200, free, "free-pointer"), (900, 0x1000, "wild-pointer")];
         for (index, value, kind) in bad {
             memory.set(orders[index] + offset, value as u32);
             expected.push(json!([kind, hex(orders[index]), "customer", hex(value)]));
@@ -32,7 +36,10 @@ fn three_bad_pointers_and_a_smashed_header_give_four_findings_live_and_in_a_core
         for target in [shop.arg(), core] {
             let ran = run(["verify", "--json", &target]);
             let findings = &serde_json::from_str::<Value>(&ran.stdout).unwrap()["findings"];
-            assert_eq!((ran.status, columns(findings, &["kind", "holder", "field", "value"])), (Some(1), expected.clone()));
+            assert_eq!(
+                (ran.status, columns(findings, &["kind", "holder", "field", "value"])),
+                (Some(1), expected.clone())
+            );
             assert!((orders[499]..orders[500]).contains(&address(&findings[0]["neighbour"])), "{findings}");
         }
     }
@@ -46,7 +53,8 @@ fn smashed_headers_that_lie_close_together_are_each_found() {
     orders.sort_unstable();
     let smashed = [orders[500], orders[502], orders[505]];
     for order in smashed {
- memory.set(order + 8, 0); }
+        memory.set(order + 8, 0);
+    }
     let verified = Server::attached(shop.pid()).call("heap.verify", json!({}));
     assert_eq!(columns(&verified["findings"], &["kind", "holder"]), smashed.map(|it| json!(["bad-header", hex(it)])));
 }

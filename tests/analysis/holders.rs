@@ -19,7 +19,8 @@ fn every_order_holds_its_customer_in_compressed_form() {
     let mut rows = columns(&found["holders"], &["type", "kind", "holder", "slot", "name"]);
     assert!(rows.iter().any(|row| row[0] == "java.lang.Class" && row[4].as_str().unwrap().contains("customer")));
     rows.retain(|row| row[0] == "Shop$Order");
-    let expected = orders.iter().map(|&order| json!(["Shop$Order", "field", hex(order), hex(order + offset), "customer"]));
+    let expected =
+        orders.iter().map(|&order| json!(["Shop$Order", "field", hex(order), hex(order + offset), "customer"]));
     assert_eq!((rows, &found["complete"]), (expected.collect(), &json!(true)));
 }
 

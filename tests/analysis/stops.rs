@@ -16,19 +16,20 @@ struct Stable {
 
 const ORDERS: Stable = Stable { name: "Shop$Order", count: 1000, field: "customer" };
 
-/// Stops a target until there have been enough stops, in collections too.
-fn stop_at_random(subject: &Subject, stable: &Stable, stops: usize) {
+/// Stops a target until so many stops have fallen outside collections, and so many inside.
+fn stop_at_random(subject: &Subject, stable: &Stable, [outsides, insides]: [usize; 2]) {
     let (mut server, memory) = (Server::attached(subject.pid()), Memory::of(subject));
     let (mut inside, mut outside, mut incomplete) = (0, 0, Vec::new());
     for round in 0.. {
-        if inside + outside >= stops && inside > 0 {
+        if outside == outsides && inside == insides {
             break;
         }
         // This only spreads the stops.
         std::thread::sleep(Duration::from_micros(round * 7919 % 3000));
         server.call("target.pause", json!({}));
         let in_collection = server.call("heap.state", json!({}))["phase"] != "mutating";
-        if in_collection || inside + outside < stops {
+        let is_wanted = if in_collection { inside < insides } else { outside < outsides };
+ if is_wanted {
             let verified = server.call("heap.verify", json!({}));
             assert_eq!(verified["findings"], json!([]), "round {round}: {}", server.call("heap.state", json!({})));
             check_count(&mut server, stable, round);
@@ -43,7 +44,6 @@ fn stop_at_random(subject: &Subject, stable: &Stable, stops: usize) {
         server.call("target.resume", json!({}));
     }
     assert!(incomplete.len() <= outside.div_ceil(20), "of {outside}: {incomplete:#?}");
-    println!("{inside} stops in collections, {outside} outside, {} of those incomplete", incomplete.len());
 }
 
 fn check_count(server: &mut Server, stable: &Stable, round: u64) {
@@ -68,11 +68,11 @@ fn plant_and_find(server: &mut Server, memory: &Memory, stable: &Stable) {
 
 fn busy_jvm(collector: &str) {
     for jdk in [17, 25, 21].into_iter().take(rounds(2, 3)) {
-        let mut shop = shop(jdk, collector, &["-Xmn2m"]);
+        let mut shop = shop(jdk, collector, &["-Xmn6m"]);
         shop.run("churn 2");
-        stop_at_random(&shop, &ORDERS, rounds(6, 200));
+        stop_at_random(&shop, &ORDERS, [rounds(3, 200), rounds(2, 100)]);
         shop.send("full 1000000");
-        stop_at_random(&shop, &ORDERS, rounds(4, 200));
+        stop_at_random(&shop, &ORDERS, [0, rounds(2, 100)]);
     }
 }
 
@@ -98,14 +98,14 @@ const KEPT: &str = "chain = list(2000)";
 fn the_semispace_vm() {
     for debug in [None, Some("--debug")] {
         let args: Vec<_> = debug.into_iter().chain(["--heap", "256K", KEPT, "churn(2)"]).collect();
-        stop_at_random(&semispace().start(&args), &NODES, rounds(20, 200));
+        stop_at_random(&semispace().start(&args), &NODES, [rounds(10, 200), rounds(5, 100)]);
     }
 }
 
 #[test]
 fn the_generational_vm() {
     let mut vm = generational().start(&["--nursery", "16384", KEPT, "churn()"]);
-    stop_at_random(&vm, &NODES, rounds(20, 200));
+    stop_at_random(&vm, &NODES, [rounds(10, 200), rounds(5, 100)]);
     vm.send("gc(1000000)");
-    stop_at_random(&vm, &NODES, rounds(10, 200));
+    stop_at_random(&vm, &NODES, [0, rounds(5, 100)]);
 }

@@ -8,7 +8,8 @@ use tospace_target::Thread;
 
 use super::Result;
 use super::collector::{Area, Heap};
-use super::vm::{Vm, bytes_up_to};
+use super::threads;
+use super::vm::Vm;
 
 /// How much of a running thread's stack may hold the object of a write barrier that is half done.
 const NEAR_FRAMES: usize = 1024;
@@ -41,9 +42,7 @@ impl Cards {
         let cards = vm.memory().bytes(base + (old.range.start.0 >> shift), count as usize)?;
         let mut in_hand = Vec::new();
         for thread in running {
-            let stack = bytes_up_to(vm.memory(), thread.registers.sp(), NEAR_FRAMES);
-            let stack = stack.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
-            for word in stack.chain(thread.registers.general) {
+            for word in threads::in_hand(vm, thread, NEAR_FRAMES) {
                 // A reference, a compressed one, the number of a card, or a card's address.
                 in_hand.extend([word, word << shift, word.wrapping_sub(base.0) << shift].map(Address));
                 in_hand.extend(heap.classes.layout.pointers.decode(word & 0xffff_ffff));

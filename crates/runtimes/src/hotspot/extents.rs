@@ -10,15 +10,30 @@ use tospace_target::Job;
 use super::Result;
 use super::collector::{Area, Family, Usage};
 use super::decoder::CellDecoder;
-use super::threads::{JavaThread, State};
+use super::threads::{JavaThread, State, in_hand};
 use super::view::{Progress, Sight, View};
 
 /// No array that is scanned in parts is smaller.
 const LONG_ARRAY: u64 = 128;
+/// How much of a thread's stack the JVM's allocator takes at most, with its wait for a collection.
+const ALLOCATING_FRAMES: usize = 4096;
+const SAFEPOINT_STATE: &str = "_ZN20SafepointSynchronize6_stateE";
+const SYNCHRONIZING: u32 = 1;
+const PROMISED: Parse = Parse::Unknown("a collection has allocated here for a thread that has yet to wake up");
 
 impl View {
     pub fn has_thread_in_vm(&self) -> Result<bool> {
         Ok(self.java_threads()?.iter().any(|thread| matches!(thread.state, State::Vm | State::Served)))
+    }
+
+    /// Whether a collection that has just ended gave the start of an area to a thread that has yet to run. The address
+    /// is then in that thread's innermost frames, and the bytes there are stale.
+    fn is_promised(&self, area: &Area) -> Result<bool> {
+        let asker = self.java_threads()?.iter().find(|java| java.state == State::Served).and_then(|java| java.thread);
+        let Some(asker) = asker.filter(|_| self.sight == Sight::Quiet) else { return Ok(false) };
+        let vm = &self.heap.vm;
+        let is_yet_to_begin = vm.memory().u32(vm.symbol(SAFEPOINT_STATE)?)? == SYNCHRONIZING;
+        Ok(!is_yet_to_begin && in_hand(vm, &asker, ALLOCATING_FRAMES).contains(&area.range.start.0))
     }
 
     pub fn find_extents(&self) -> Result<Vec<Extent>> {
@@ -32,8 +47,11 @@ impl View {
         self.doubts()?;
         let mut buffers: Vec<_> = self.java_threads()?.iter().filter(|thread| !thread.buffer.start.is_null()).collect();
         buffers.sort_unstable_by_key(|thread| thread.buffer.start);
+        let in_vm = self.java_threads()?.iter().filter(|java| java.state == State::Vm).filter_map(|java| java.thread);
+        let words = in_vm.flat_map(|thread| in_hand(&self.heap.vm, &thread, ALLOCATING_FRAMES)).map(Address);
+        let taken: Vec<_> = words.filter(|word| self.heap.reserved.contains(word)).collect();
         for area in self.areas.iter().filter(|area| !area.used().is_empty()) {
-            self.add_area(area, &buffers, &mut extents)?;
+            self.add_area(area, &buffers, &taken, &mut extents)?;
         }
         if let Sight::Copying(progress @ (Progress::Midway | Progress::Decided)) = self.sight {
             extents = self.with_copies(extents, progress)?;
@@ -42,9 +60,13 @@ impl View {
         Ok(extents)
     }
 
-    fn add_area(&self, area: &Area, buffers: &[&JavaThread], extents: &mut Vec<Extent>) -> Result<()> {
+    fn add_area(&self, area: &Area, buffers: &[&JavaThread], taken: &[Address], extents: &mut Vec<Extent>) -> Result<()> {
         let (role, vm) = (self.role(area), &self.heap.vm);
-        let mut add = |range, parse| extents.push(Extent { range, role, parse });
+        let is_promised = matches!(area.usage, Usage::Eden | Usage::Humongous) && self.is_promised(area)?;
+        let mut add = |range: Range<Address>, parse| {
+            let parse = if is_promised && range.start == area.range.start { PROMISED } else { parse };
+            extents.push(Extent { range, role, parse });
+        };
         // A thread in the JVM's own code may have taken the end of any area for an object without a header.
         let may_grow = area.top < area.range.end || area.usage == Usage::Humongous;
         let last = if may_grow && self.has_thread_in_vm()? { Parse::OpenEnded } else { Parse::Whole };
@@ -59,7 +81,9 @@ impl View {
                     let marks = [next, thread.buffer.start, thread.buffer.end, thread.buffer_end, area.top];
                     // Otherwise the thread is halfway through changing buffers.
                     if marks.is_sorted() {
-                        add(next..thread.buffer.start, Parse::Whole);
+                        // What a thread took need not be the last, if others have allocated since.
+                        let is_taken = taken.iter().any(|word| (next..thread.buffer.start).contains(word));
+                        add(next..thread.buffer.start, if is_taken { Parse::OpenEnded } else { Parse::Whole });
                         add(thread.buffer.clone(), if thread.is_running() { Parse::OpenEnded } else { Parse::Whole });
                         next = thread.buffer_end;
                     }

@@ -66,6 +66,12 @@ pub fn vm_thread(heap: &Heap, threads: &[Thread]) -> Result<Option<Thread>> {
     Ok(kernel_threads(&heap.vm, &[owner], threads)?[0])
 }
 
+/// A thread's registers, and the words in the innermost `bytes` of its stack.
+pub fn in_hand(vm: &Vm, thread: &Thread, bytes: usize) -> Vec<u64> {
+    let stack = bytes_up_to(vm.memory(), thread.registers.sp(), bytes);
+    stack.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).chain(thread.registers.general).collect()
+}
+
 /// The JVM's `JavaThread`s.
 pub fn addresses(vm: &Vm) -> Result<Vec<Address>> {
     let list = vm.static_pointer("ThreadsSMRSupport::_java_thread_list")?;

@@ -29,7 +29,7 @@ fn stop_at_random(subject: &Subject, stable: &Stable, [outsides, insides]: [usiz
         server.call("target.pause", json!({}));
         let in_collection = server.call("heap.state", json!({}))["phase"] != "mutating";
         let is_wanted = if in_collection { inside < insides } else { outside < outsides };
- if is_wanted {
+        if is_wanted {
             let verified = server.call("heap.verify", json!({}));
             assert_eq!(verified["findings"], json!([]), "round {round}: {}", server.call("heap.state", json!({})));
             check_count(&mut server, stable, round);

@@ -60,7 +60,13 @@ impl View {
         Ok(extents)
     }
 
-    fn add_area(&self, area: &Area, buffers: &[&JavaThread], taken: &[Address], extents: &mut Vec<Extent>) -> Result<()> {
+    fn add_area(
+        &self,
+        area: &Area,
+        buffers: &[&JavaThread],
+        taken: &[Address],
+        extents: &mut Vec<Extent>,
+    ) -> Result<()> {
         let (role, vm) = (self.role(area), &self.heap.vm);
         let is_promised = matches!(area.usage, Usage::Eden | Usage::Humongous) && self.is_promised(area)?;
         let mut add = |range: Range<Address>, parse| {

@@ -28,6 +28,7 @@ static void map_space(volatile struct space *space, size_t offset, size_t bytes)
     bytes = (bytes + PAGE - 1) / PAGE * PAGE;
     if (bytes > QUARTER - PAGE) die("out of memory");
     protect(heap.cage + offset, bytes, PROT_READ | PROT_WRITE);
+    tag_region(heap.cage + offset, bytes, space == &heap.nursery ? "nursery" : "old space");
     space->top = space->mark = space->start = heap.cage + offset;
     space->end = space->start + bytes;
 }
@@ -104,6 +105,7 @@ WHOLE void store(value *slot, value to) {
         heap.remembered_room = 2 * heap.remembered_room + 64;
         heap.remembered = realloc(heap.remembered, heap.remembered_room * sizeof(value *));
         if (!heap.remembered) die("out of memory");
+        tag_block(heap.remembered, "remembered set");
     }
     heap.remembered[heap.remembered_count++] = slot;
 }

@@ -256,6 +256,9 @@ static void statement(FILE *out) {
         for (uint32_t times = eat(")") ? 1 : count(")"); times--;) minor_collection();
     } else if (eat("gc(")) {
         for (uint32_t times = eat(")") ? 1 : count(")"); times--;) major_collection(0);
+    } else if (eat("arena(")) {
+        uint32_t index = count(",");
+        resize_arena(index, count(")"));
     } else if (eat("garbage(")) {
         for (uint32_t objects = count(")"); objects--;) make(FLOAT, 0);
     } else if (eat("churn(")) {
@@ -330,6 +333,7 @@ int main(int argc, char **argv) {
     /* A line in stdio's buffer would be one that `poll` does not see. */
     setvbuf(stdin, NULL, _IONBF, 0);
     setvbuf(stdout, NULL, _IOLBF, 0);
+    if ((tagging = argc > 1 && !strcmp(argv[1], "--tags"))) argc--, argv++;
     bool sized = argc > 2 && !strcmp(argv[1], "--nursery");
     heap_create(sized ? strtoul(argv[2], NULL, 10) : 256 << 10);
     serve(argv + (sized ? 3 : 1));

@@ -83,4 +83,10 @@ void minor_collection(void);
 /* Leaves at least `room` bytes free in the old space. */
 void major_collection(size_t room);
 
+/* Whether the tags below are sent. */
+extern bool tagging;
+void tag_block(const volatile void *block, const char *category);
+void tag_region(const void *start, size_t bytes, const char *category);
+void resize_arena(size_t index, size_t chunks);
+
 #endif

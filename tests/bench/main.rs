@@ -4,6 +4,7 @@ mod analysis;
 mod graph;
 mod handles;
 mod hotspot;
+mod native;
 mod stops;
 
 const GROUPS: &[(&str, fn())] = &[
@@ -17,6 +18,7 @@ const GROUPS: &[(&str, fn())] = &[
     ("hprof", graph::hprof),
     ("million-handles", handles::million),
     ("soak", handles::soak),
+    ("native", native::run),
     ("stops", stops::stops),
     ("hotspot", hotspot::run),
 ];

@@ -3,6 +3,8 @@
 mod baselines;
 mod census;
 mod injection;
+mod jvm;
+mod tags;
 mod tracking;
 
 use std::fs;

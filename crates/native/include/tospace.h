@@ -4,6 +4,7 @@
  * system call while tospace is absent. The recorder recognises the call by its length.
  *
  * A category is any name of up to 32 bytes. Tags given before tracking began are not known to it.
+ * Under a strict -std=c99 or the like, define _POSIX_C_SOURCE as 200112L or later.
  */
 #ifndef TOSPACE_H
 #define TOSPACE_H

@@ -32,7 +32,8 @@ pub trait NativeFacts: Send + Sync {
         None
     }
 
-    /// Lets the recorder's stacks go on through the code that the runtime generates.
+    /// Lets the recorder's stacks go on through the code that the runtime generates. A runtime that is still
+    /// starting is asked again.
     fn generated_code(&self) -> Option<&dyn GeneratedCode> {
         None
     }
@@ -53,8 +54,8 @@ pub trait GeneratedCode: Send + Sync {
 pub enum Generated {
     /// A frame that starts with the usual link to its caller's frame pointer, and that its contents name.
     Interpreted,
-    /// The functions, inlined ones first. With no layout the stack ends here.
-    Compiled(Vec<Frame>, Option<FrameLayout>),
+    /// The functions, inlined ones first. If the layout has no size, the stack ends here.
+    Compiled(Vec<Frame>, FrameLayout),
 }
 
 /// One reading of a runtime's tables.
@@ -64,6 +65,8 @@ pub struct Facts {
     pub labels: Vec<Label>,
     /// Like `labels`, but they apply only to memory that nothing else names.
     pub fallbacks: Vec<Label>,
+    /// Further views of memory that is mapped elsewhere too. They commit nothing, though the kernel counts them in RSS.
+    pub aliases: Vec<Range<Address>>,
     pub classes: Option<u64>,
     pub counters: Vec<Counter>,
     /// What a reader must know about these figures.

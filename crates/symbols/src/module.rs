@@ -120,6 +120,11 @@ impl Module {
         self.opened().as_ref().err()
     }
 
+    /// Opens the file and its debug file now, so that they can be read once the process has gone.
+    pub fn open_files(&self) {
+        self.debug_file();
+    }
+
     /// Whether local symbols are known, from the file or from its debug file.
     pub fn has_symtab(&self) -> bool {
         self.symtab().is_some()

@@ -50,7 +50,11 @@ impl<'a> Atlas<'a> {
     }
 
     /// The map of regions, and their totals by category. What is claimed and not mapped counts for nothing.
-    pub fn survey(mut self, residency: Option<&Residency>) -> (Vec<Region>, BTreeMap<String, Category>) {
+    pub fn survey(
+        mut self,
+        residency: Option<&Residency>,
+        aliases: &[Span],
+    ) -> (Vec<Region>, BTreeMap<String, Category>) {
         for range in self.unclaimed() {
             self.claim(Label { range, category: UNACCOUNTED.into(), name: None });
         }
@@ -58,10 +62,12 @@ impl<'a> Atlas<'a> {
         let mut categories = BTreeMap::<String, Category>::new();
         for (claim, &index) in self.claims.iter() {
             let label = &self.labels[index];
-            for run in self.parts(claim).chunk_by(|one, next| one.0.end == next.0.start) {
+            let parts: Vec<_> = mapped_parts(self.mappings, claim).collect();
+            for run in parts.chunk_by(|one, next| one.0.end == next.0.start) {
                 let span = run[0].0.start..run[run.len() - 1].0.end;
                 let resident = residency.map(|residency| residency.of(&span) as i64);
-                let accessible = run.iter().filter(|part| part.1).map(|part| length(&part.0) as i64).sum();
+                let is_alias = aliases.iter().any(|alias| alias.contains(&span.start));
+                let accessible = run.iter().filter(|part| part.1 && !is_alias).map(|part| length(&part.0) as i64).sum();
                 // A stack is all accessible from the start, and takes memory as it grows.
                 let committed = resident.filter(|_| label.category == category::THREAD_STACKS).unwrap_or(accessible);
                 let (category, name) = (label.category.clone(), label.name.clone());
@@ -76,11 +82,11 @@ impl<'a> Atlas<'a> {
         categories.remove(UNACCOUNTED);
         (map, categories)
     }
+}
 
-    /// The mapped parts of a span, and whether each is accessible.
-    fn parts(&self, span: &Span) -> Vec<(Span, bool)> {
-        let first = self.mappings.partition_point(|mapping| mapping.range.end <= span.start);
-        let touched = self.mappings[first..].iter().take_while(|mapping| mapping.range.start < span.end);
-        touched.map(|it| (overlap(&it.range, span), it.readable || it.writable || it.executable)).collect()
-    }
+/// The mapped parts of a span, and whether each is accessible.
+pub(crate) fn mapped_parts<'a>(mappings: &'a [Mapping], span: &'a Span) -> impl Iterator<Item = (Span, bool)> + 'a {
+    let first = mappings.partition_point(|mapping| mapping.range.end <= span.start);
+    let touched = mappings[first..].iter().take_while(|mapping| mapping.range.start < span.end);
+    touched.map(|it| (overlap(&it.range, span), it.readable || it.writable || it.executable))
 }

@@ -10,6 +10,7 @@ use tospace_symbols::Modules;
 use tospace_target::{Address, Job, Mapping};
 
 use self::atlas::Atlas;
+pub(crate) use self::atlas::mapped_parts;
 pub(crate) use self::stacks::{AT_BASE, AT_RANDOM};
 use crate::diff::merged;
 use crate::facts::{Facts, Label, category};
@@ -64,7 +65,7 @@ pub(crate) fn census(modules: &Modules, facts: Facts, job: &Job) -> Result<Snaps
         }
     }
 
-    let (map, mut categories) = atlas.survey(residency);
+    let (map, mut categories) = atlas.survey(residency, &facts.aliases);
     split_malloc(&mut categories, &usage);
     let mapped = categories.into_iter().map(|(name, figures)| Category { name, ..figures });
     let counted = facts.counters.into_iter().map(|counter| counter.category(residency.map(|_| 0)));

@@ -25,7 +25,7 @@ pub(super) fn loader_words(modules: &Modules, mappings: &[Mapping]) -> Vec<Addre
     for module in loader.into_iter().chain(modules.named("libpthread")) {
         for data in mappings.iter().filter(|it| it.writable).map(|it| overlap(&it.range, &module.range())) {
             let found = target.words(data.start, (length(&data).min(1 << 20) / 8) as usize);
-            words.extend(found.unwrap_or_default().into_iter().map(Address).filter(|word| word.0 >= PAGE));
+            words.extend(found.unwrap_or_default().into_iter().map(Address).filter(|word| word.0 >> 32 != 0));
         }
     }
     words

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use tospace_protocol::{Address, Frame};
@@ -15,6 +16,7 @@ use crate::facts::{Generated, NativeFacts};
 /// Bounds what a target can make tospace keep.
 const MOST_PLACES: usize = 1 << 22;
 const MOST_FRAMES: usize = 64 << 20;
+const REVIEW: Duration = Duration::from_millis(5);
 
 /// A return address, with all that is needed to name it once its code, or the whole process, is gone.
 #[derive(Clone)]
@@ -43,6 +45,8 @@ pub(super) struct Code {
     pub places: Vec<Place>,
     /// The return address in each slot of the table that is taken, and its module while its rule holds.
     slots: FxHashMap<usize, (Address, Option<Arc<Module>>)>,
+    /// Return addresses that were met before the runtime could say what they are, and when it was last asked.
+    early: (Vec<Address>, Instant),
     interpreted: FxHashMap<[u64; 2], u32>,
     /// Numbers of places, innermost first.
     pub stacks: FxHashMap<u64, Arc<[u32]>>,
@@ -54,12 +58,23 @@ impl Code {
     pub fn new(modules: Arc<Modules>, detect: Detect) -> Self {
         let (slots, interpreted, stacks) = Default::default();
         let places = vec![Place::Named(Arc::new([]))];
-        Self { modules, detect, runtime: None, places, slots, interpreted, stacks, frames: 0, is_full: false }
+        let early = (Vec::new(), Instant::now());
+        Self { modules, detect, runtime: None, places, slots, early, interpreted, stacks, frames: 0, is_full: false }
     }
 
     pub fn runtime(&mut self) -> Option<Arc<dyn NativeFacts>> {
         self.runtime = self.runtime.take().or_else(|| (self.detect)(&self.modules));
         self.runtime.clone()
+    }
+
+    /// Replaces the rules that end at a runtime's code, once it has started and can describe that.
+    pub fn review(&mut self, words: &[AtomicU64]) {
+        if !self.early.0.is_empty() && self.early.1.elapsed() > REVIEW {
+            if self.runtime.as_ref().is_some_and(|runtime| runtime.generated_code().is_some()) {
+                std::mem::take(&mut self.early.0).into_iter().for_each(|pc| self.teach(words, pc));
+            }
+            self.early.1 = Instant::now();
+        }
     }
 
     /// Puts the rule for a return address in the table.
@@ -88,14 +103,20 @@ impl Code {
         self.places.push(place);
     }
 
-    fn study(&self, words: &[AtomicU64], pc: Address) -> Option<(Place, u64)> {
+    fn study(&mut self, words: &[AtomicU64], pc: Address) -> Option<(Place, u64)> {
         if let Some(module) = self.modules.at(pc - 1) {
+            module.open_files();
             let bits = encode(module.frame_layout(pc - 1));
             return Some((Place::Native(module, pc), bits));
         }
-        let generated = self.runtime.as_ref()?.generated_code()?;
+        let Some(generated) = self.runtime.as_ref()?.generated_code() else {
+            self.early.0.extend((self.early.0.last() != Some(&pc)).then_some(pc));
+            return None;
+        };
         Some(match generated.returning_to(pc)? {
-            Generated::Compiled(frames, layout) => (Place::Named(frames.into()), encode(layout) | rule::WITNESSED),
+            Generated::Compiled(frames, layout) => {
+                (Place::Named(frames.into()), encode(Some(layout)) | rule::WITNESSED)
+            }
             Generated::Interpreted => {
                 for (word, slot) in words[INTERPRETER..].iter().zip(generated.interpreter_slots()) {
                     word.store(slot as u64, Relaxed);

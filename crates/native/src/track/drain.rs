@@ -49,6 +49,7 @@ impl Ledger {
         let marks = std::array::from_fn(|stripe| words[SEQUENCES + stripe * 16].load(SeqCst));
         let rings = (words[RINGS_USED].load(SeqCst) as usize).min(MOST_RINGS);
         self.cursors.resize(rings.max(self.cursors.len()), Cursor { read: 0, since: now });
+        self.code.review(words);
         for ring in 0..rings {
             let block = CONTROLS + ring * control::WORDS;
             let asked = asked(words, block);

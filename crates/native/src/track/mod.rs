@@ -34,7 +34,7 @@ pub use self::inject::Injector;
 use self::layout::{
     AREA_WORDS, CHILD, DOORBELL, LIFE, MODE, OWNER, PAGE_WORDS, STALLED, STATUS, mode, question, status,
 };
-use self::report::Extract;
+use self::report::{Extract, Reading};
 use crate::census::RECORDER_FILE;
 use crate::facts::NativeFacts;
 
@@ -60,7 +60,7 @@ struct Shared {
     /// There is none until a preloaded program begins.
     ledger: Mutex<Option<Ledger>>,
     /// Taken as the program exited.
-    last: Mutex<Option<Snapshot>>,
+    last: Mutex<Option<Arc<Reading>>>,
     /// Whether the recorder has sampled, and whether it has been exact, in this run.
     sampled: AtomicBool,
     exact: AtomicBool,
@@ -153,7 +153,7 @@ impl Recording {
     /// `runtime` replaces the one that the worker found.
     pub(crate) fn snapshot(&self, runtime: Option<Arc<dyn NativeFacts>>, job: &Job) -> Result<Snapshot, Error> {
         let last = self.shared.last.lock().clone();
-        last.map_or_else(|| self.shared.snapshot(runtime, job), Ok)
+        last.map_or_else(|| self.shared.read(runtime, job), Ok)?.snapshot(job)
     }
 }
 
@@ -165,7 +165,7 @@ impl Shared {
             if let Some(question) = drain::asked(words, LIFE) {
                 match question {
                     question::BEGINNING => self.begin(),
-                    _ => *self.last.lock() = self.snapshot(None, &Job::default()).ok(),
+                    _ => *self.last.lock() = self.read(None, &Job::default()).ok(),
                 }
                 drain::answer(&self.area, LIFE);
             }
@@ -189,7 +189,7 @@ impl Shared {
         *ledger = process.map(|process| Ledger::new(Code::new(Modules::new(process), self.detect.clone())));
     }
 
-    fn snapshot(&self, runtime: Option<Arc<dyn NativeFacts>>, job: &Job) -> Result<Snapshot, Error> {
+    fn read(&self, runtime: Option<Arc<dyn NativeFacts>>, job: &Job) -> Result<Arc<Reading>, Error> {
         let mode = if self.sampled.load(Relaxed) { TrackMode::Sampled } else { TrackMode::Exact };
         let extract = self.ledger.lock().as_mut().map(|ledger| {
             ledger.code.runtime = runtime.or_else(|| ledger.code.runtime());
@@ -197,7 +197,7 @@ impl Shared {
             Extract::of(ledger, self.area.words(), mode)
         });
         let unloaded = || Error::new(ErrorKind::Unsupported, "the program has not loaded the recorder");
-        extract.ok_or_else(unloaded)?.snapshot(job)
+        extract.ok_or_else(unloaded)?.with_census(job).map(Arc::new)
     }
 }
 

@@ -15,6 +15,7 @@ mod generational;
 mod hprof;
 mod layout;
 mod loaders;
+mod native;
 mod perf_data;
 mod releases;
 mod roots;
@@ -29,6 +30,7 @@ mod vm;
 use std::sync::{Arc, OnceLock};
 
 use tospace_heap::{HeapError, HeapScheme, Identity};
+use tospace_native::NativeFacts;
 use tospace_protocol::Address;
 use tospace_symbols::{ManagedFrames, Module, Modules};
 
@@ -90,5 +92,9 @@ impl Runtime for HotSpot {
     fn frames(&self) -> Option<Arc<dyn ManagedFrames>> {
         let classes = Classes::new(self.vm().ok()??).ok()?;
         Some(Arc::new(Frames::new(&Arc::new(classes)).ok()?))
+    }
+
+    fn native(&self) -> Option<Arc<dyn NativeFacts>> {
+        Some(Arc::new(native::Native::new(self.clone())))
     }
 }

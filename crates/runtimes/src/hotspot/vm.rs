@@ -248,6 +248,11 @@ impl Vm {
         self.memory().u32(Address(self.flags.find(name)?)).ok()
     }
 
+    /// A 64-bit `-XX` flag, if this JVM has it.
+    pub fn long_flag(&self, name: &str) -> Option<u64> {
+        self.memory().u64(Address(self.flags.find(name)?)).ok()
+    }
+
     /// A symbol of the library by its mangled name.
     pub fn symbol(&self, name: &str) -> Result<Address> {
         self.library.symbol(name).map(|symbol| symbol.address).ok_or_else(|| missing_symbol(&self.library, name))

@@ -85,6 +85,14 @@ impl CodeCache {
         })
     }
 
+    /// What each code heap has reserved, and its map of segments.
+    pub fn reservations(&self) -> impl Iterator<Item = [Range<Address>; 2]> {
+        self.heaps.iter().map(|heap| {
+            let segments = (heap.range.end - heap.range.start) >> heap.segment_shift;
+            [heap.range.clone(), heap.map..heap.map + segments.checked_next_multiple_of(4096).unwrap_or(0)]
+        })
+    }
+
     /// The `CodeBlob` around an address.
     fn blob_at(&self, vm: &Vm, pc: Address) -> Result<Option<Address>> {
         let Some(heap) = self.heaps.iter().find(|heap| heap.range.contains(&pc)) else { return Ok(None) };

@@ -3,6 +3,7 @@
 mod code;
 mod locals;
 mod methods;
+mod recorded;
 
 use std::sync::Arc;
 
@@ -11,9 +12,9 @@ use rustc_hash::FxHashMap;
 use tospace_protocol::{Address, Frame};
 use tospace_symbols::{ManagedFrames, StackFrame, Step};
 
-use self::code::CodeCache;
-pub use self::code::{Code, Compiled, Location};
+pub use self::code::{Code, CodeCache, Compiled, Location};
 pub use self::methods::Method;
+pub use self::recorded::Recorded;
 use super::Result;
 use super::arch::frame;
 use super::classes::Classes;
@@ -113,17 +114,10 @@ impl Frames {
         guesses.into_iter().flatten().find(is_return)
     }
 
-    /// The frames that a return address stands for, once its stack has gone. `method` is the word that the frame had in
-    /// the interpreter's place for its method.
-    #[allow(dead_code)]
-    pub fn describe_site(&self, pc: Address, method: Address) -> Option<Vec<Frame>> {
-        self.describe_with(pc, || Ok(Scope { method: self.method(method)?, index: None }))
-    }
-
-    fn describe_with(&self, pc: Address, interpreted: impl FnOnce() -> Result<Scope>) -> Option<Vec<Frame>> {
+    fn describe_with(&self, pc: Address, interpreted: impl FnOnce() -> Option<Scope>) -> Option<Vec<Frame>> {
         let stub = |name: &str| vec![Frame { pc: Some(pc), function: Some(format!("<{name}>")), ..Frame::default() }];
         Some(match self.code_at(pc)? {
-            Code::Interpreter => interpreted().map_or_else(|_| stub("interpreter"), |scope| vec![scope.describe(pc)]),
+            Code::Interpreter => interpreted().map_or_else(|| stub("interpreter"), |scope| vec![scope.describe(pc)]),
             Code::Entry => stub("call stub"),
             Code::Compiled(compiled) if compiled.scopes.is_empty() => stub(&compiled.name),
             Code::Compiled(compiled) => compiled.scopes.iter().map(|scope| scope.describe(pc)).collect(),
@@ -141,6 +135,6 @@ impl ManagedFrames for Frames {
     }
 
     fn describe(&self, frame: &StackFrame) -> Option<Vec<Frame>> {
-        self.describe_with(frame.pc, || self.interpreted(frame.frame_pointer().unwrap_or_default()))
+        self.describe_with(frame.pc, || self.interpreted(frame.frame_pointer().unwrap_or_default()).ok())
     }
 }

@@ -1,0 +1,170 @@
+//! The JVM's native memory, named without NMT. The categories are NMT's.
+
+mod collector;
+mod nmt;
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use tospace_native::{Facts, GeneratedCode, Label, NativeFacts, category};
+use tospace_protocol::{Address, Frame};
+
+use super::classes::Classes;
+use super::frames::{CodeCache, Recorded};
+use super::vm::Vm;
+use super::{HotSpot, Result};
+
+const JAVA_HEAP: &str = "Java heap";
+const METASPACE: &str = "metaspace";
+const SHARED_CLASSES: &str = "shared class space";
+/// The class space follows the archive, at an alignment of at most this.
+const CLASS_SPACE_ALIGNMENT: u64 = 16 << 20;
+
+/// The start of a function's name in the JVM, and the category of what is allocated under it.
+#[rustfmt::skip]
+const ALLOCATORS: &[(&[&str], &str)] = &[
+    (&["Symbol", "StringTable"], "symbol"),
+    (&["CodeCache", "CodeBlob", "CodeHeap", "nmethod", "ImmutableOopMap", "AdapterHandler"], category::CODE),
+    (&["Compil", "C2Compiler", "Phase", "ci"], "compiler"),
+    (&["G1", "PS", "ParallelScavenge", "Serial", "DefNew", "GenCollected", "Z", "Shenandoah", "HeapRegion"], category::GC),
+    (&["Jfr", "jfr_"], "tracing"),
+    (&["Jvmti", "jvmti_"], "serviceability"),
+    (&["ObjectSynchronizer", "ObjectMonitor"], "object monitors"),
+    (&["Module", "PackageEntry"], "module"),
+    (&["metaspace::"], METASPACE),
+    (&["ClassFileParser", "ClassLoader", "InstanceKlass", "SystemDictionary", "Dictionary"], category::CLASSES),
+    (&["Thread::Thread", "JavaThread::JavaThread", "JVM_StartThread", "os::create_thread"], nmt::THREADS),
+];
+
+pub struct Native {
+    hotspot: HotSpot,
+    recorded: OnceLock<Option<Recorded>>,
+}
+
+impl Native {
+    pub fn new(hotspot: HotSpot) -> Self {
+        Self { hotspot, recorded: OnceLock::new() }
+    }
+}
+
+impl NativeFacts for Native {
+    fn facts(&self) -> Facts {
+        let vm = match self.hotspot.vm() {
+            Ok(Some(vm)) => vm,
+            Ok(None) => {
+                return Facts {
+                    notes: vec!["the JVM is starting, so its regions have no names yet".into()],
+                    ..Facts::default()
+                };
+            }
+            Err(error) => {
+                return Facts { notes: vec![format!("the JVM's regions have no names: {error}")], ..Facts::default() };
+            }
+        };
+        let mut facts = Facts { classes: class_count(vm).ok(), ..Facts::default() };
+        type Part = fn(&Vm, &mut Facts) -> Result<()>;
+        let parts: [(&str, Part); 6] = [
+            ("the Java heap", collector::java_heap),
+            ("the code cache", code),
+            ("metaspace", metaspace),
+            ("the shared class space", shared_classes),
+            ("some of the collector's tables", collector::tables),
+            ("NMT's counters", nmt::counters),
+        ];
+        for (what, part) in parts {
+            if let Err(error) = part(vm, &mut facts) {
+                let why = if vm.library.has_symtab() {
+                    error.to_string()
+                } else {
+                    "libjvm.so has no symbol table: install the JDK's debug symbols".into()
+                };
+                facts.notes.push(format!("{what} could not be read: {why}"));
+            }
+        }
+        facts
+    }
+
+    fn categorize(&self, frames: &[Frame]) -> Option<&'static str> {
+        let in_jvm =
+            frames.iter().take_while(|frame| frame.module.as_deref() == Some(self.hotspot.library.name())).count();
+        let caller = frames.get(in_jvm).and_then(|frame| frame.function.as_deref());
+        if caller.is_some_and(|name| name.starts_with("jdk.internal.misc.Unsafe.") && name.ends_with("allocateMemory0"))
+        {
+            return Some("direct memory");
+        }
+        frames[..in_jvm].iter().filter_map(|frame| frame.function.as_deref()).find_map(|function| {
+            ALLOCATORS.iter().find(|(starts, _)| starts.iter().any(|start| function.starts_with(start))).map(|it| it.1)
+        })
+    }
+
+    fn generated_code(&self) -> Option<&dyn GeneratedCode> {
+        let vm = self.hotspot.vm().ok()??;
+        Some(self.recorded.get_or_init(|| Some(Recorded(Arc::new(Classes::new(vm).ok()?)))).as_ref()?)
+    }
+}
+
+/// The value of one of the JVM's static words, by its mangled name.
+fn global(vm: &Vm, name: &str) -> Result<u64> {
+    Ok(vm.memory().u64(vm.symbol(name)?)?)
+}
+
+fn span(start: Address, bytes: u64) -> Range<Address> {
+    start..start + bytes
+}
+
+/// Array classes too, as NMT counts.
+fn class_count(vm: &Arc<Vm>) -> Result<u64> {
+    let counters =
+        ["_ZN20ClassLoaderDataGraph21_num_instance_classesE", "_ZN20ClassLoaderDataGraph18_num_array_classesE"];
+    let counted: Result<u64> = counters.iter().map(|name| Ok(global(vm, name)? & 0xffff_ffff)).sum();
+    counted.or_else(|_| Ok(Classes::new(vm)?.loaded()?.len() as u64))
+}
+
+fn code(vm: &Vm, facts: &mut Facts) -> Result<()> {
+    for [code, segments] in CodeCache::read(vm)?.reservations() {
+        facts.labels.extend([
+            Label::new(code, category::CODE, "code heap"),
+            Label::new(segments, category::CODE, "segment map"),
+        ]);
+    }
+    Ok(())
+}
+
+/// Nothing of metaspace is exported. A context's second word is its list, whose third is the first node; a node has the
+/// next one, and then the start and the size of its reservation.
+fn metaspace(vm: &Vm, facts: &mut Facts) -> Result<()> {
+    const MOST_NODES: usize = 1 << 16;
+    for (name, category) in [("20_class_space_context", category::CLASSES), ("23_nonclass_space_context", METASPACE)] {
+        let context = Address(global(vm, &format!("_ZN9metaspace16MetaspaceContext{name}E"))?);
+        if context.is_null() {
+            continue;
+        }
+        let mut node = vm.memory().pointer(vm.memory().pointer(context + 8)? + 16)?;
+        for _ in 0..MOST_NODES {
+            let Ok(&[next, start, size]) = vm.memory().words(node, 3).as_deref() else { break };
+            if !(start | size).is_multiple_of(4096) {
+                return Err(super::damaged(node, "this is no node of metaspace"));
+            }
+            facts.labels.push(Label { range: span(Address(start), size), category: category.into(), name: None });
+            node = Address(next);
+        }
+    }
+    Ok(())
+}
+
+fn shared_classes(vm: &Vm, facts: &mut Facts) -> Result<()> {
+    let (base, top) = (
+        vm.static_pointer("MetaspaceObj::_shared_metaspace_base")?,
+        vm.static_pointer("MetaspaceObj::_shared_metaspace_top")?,
+    );
+    let class_space =
+        facts.labels.iter().find(|label| label.category == category::CLASSES).map(|label| label.range.start);
+    let end = class_space.filter(|&start| start - top < CLASS_SPACE_ALIGNMENT).unwrap_or(top);
+    // Since JDK 25 a guard comes first, at the base of compressed class pointers.
+    let guard =
+        vm.static_pointer("CompressedKlassPointers::_base").ok().filter(|&guard| base - guard < CLASS_SPACE_ALIGNMENT);
+    if !base.is_null() {
+        facts.labels.push(Label { range: guard.unwrap_or(base)..end, category: SHARED_CLASSES.into(), name: None });
+    }
+    Ok(())
+}

@@ -83,6 +83,6 @@ fn heading(target: &TargetInfo, title: &str) -> Value {
 fn page(data: &Value) -> String {
     // With no `<` in it, nothing in the data can end its element.
     let data = data.to_string().replace('<', "\\u003c");
-    let script = concat!(include_str!("page/parts.js"), include_str!("page/charts.js"), include_str!("page/main.js"));
+    let script = include_str!("page/page.js");
     format!(include_str!("page/page.html"), style = include_str!("page/page.css"), data = data, script = script)
 }

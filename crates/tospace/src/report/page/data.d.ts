@@ -1,0 +1,55 @@
+// What `report/mod.rs` puts into a page: the methods' results, of which these are the members in use.
+
+interface Partly {
+  complete: boolean;
+  gaps?: { start: string; bytes: number; reason: string }[];
+  notes?: string[];
+}
+
+interface Space { name: string; start: string; top: string; end: string; used: number }
+interface HeapState { phase: string; gcCompleted: number; spaces: Space[] }
+interface Histogram extends Partly { types: { type: string; count: number; bytes: number }[] }
+interface Owner { address: string; type: string; size: number; retained: number; owner?: string }
+interface Retained extends Partly { objects: Owner[]; reachable: number; gc: number }
+
+interface Finding { kind: string; message: string; holder?: string; holderType?: string; field?: string; value?: string }
+interface Verified extends Partly { findings: Finding[]; objects: number }
+
+interface Frame { pc?: string; function?: string; module?: string; file?: string; line?: number }
+interface Category { name: string; reserved: number; committed: number; resident: number | null }
+
+interface Snapshot {
+  rss: number | null;
+  unaccounted: number | null;
+  threads: number;
+  classes: number | null;
+  malloc: { allocator: string; inUse: number | null; free: number | null };
+  lostRecords: number;
+  categories: Category[];
+  sites?: { bytes: number; count: number; frames: Frame[] }[];
+  regionSites?: { reserved: number; committed: number; frames: Frame[] }[];
+  notes: string[];
+}
+
+interface Data {
+  title: string;
+  headline: string;
+  time: number;
+  version: string;
+  target: { capabilities: { heap: boolean; missing: Record<string, string> } };
+  /** Why a part is absent, by its name here. */
+  missing: Record<string, string>;
+  state?: HeapState;
+  histogram?: Histogram;
+  retained?: Retained;
+  /** From a root to each top-level owner, by address. */
+  paths?: Record<string, string>;
+  verified?: Verified;
+  native?: Snapshot;
+  growth?: Snapshot;
+}
+
+/** A node of a treemap or a flame graph. Its children's bytes add up to at most its own. */
+interface Tree { name: string; bytes: number; detail: string[]; hue: number; children: Tree[] }
+interface Box { x: number; y: number; width: number; height: number }
+type Content = Node | string | false | undefined | null;

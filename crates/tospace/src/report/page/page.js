@@ -1,0 +1,388 @@
+// Draws the page from its data. Text from the target enters the document only as text nodes.
+
+/** @type {Data} */
+const data = JSON.parse(document.getElementById("data")?.textContent ?? "");
+
+/** @param {string} name A tag, with `.class` after it. @param {Content[]} children */
+function h(name, ...children) {
+  const [tag, ...classes] = name.split(".");
+  const element = document.createElement(tag);
+  element.classList.add(...classes);
+  element.append(...children.filter((child) => typeof child === "string" || child instanceof Node));
+  return element;
+}
+
+/** @param {HTMLElement} element @param {Record<string, string | number>} properties */
+function styled(element, properties) {
+  Object.entries(properties).forEach(([name, value]) => element.style.setProperty(name, String(value)));
+  return element;
+}
+
+/** @param {number} bytes */
+function size(bytes) {
+  const power = Math.min(5, Math.floor(Math.log2(Math.abs(bytes) || 1) / 10));
+  return power ? `${(bytes / 1024 ** power).toFixed(1)} ${" KMGTP"[power]}iB` : `${bytes} B`;
+}
+
+const count = (/** @type {number} */ number) => number.toLocaleString("en-US");
+const counted = (/** @type {number} */ number, /** @type {string} */ noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+const percent = (/** @type {number} */ part, /** @type {number} */ whole) => `${(whole ? (100 * part) / whole : 0).toFixed(1)}%`;
+const signed = (/** @type {number} */ number, figure = size) => (number > 0 ? "+" : "") + figure(number);
+const sum = (/** @type {number[]} */ numbers) => numbers.reduce((total, number) => total + number, 0);
+
+const HUES = [215, 160, 35, 280, 350, 95, 190, 15, 250, 55, 320, 130];
+
+/** Gives each name a hue, in the order in which they are first asked for. */
+function palette() {
+  /** @type {Map<string, number>} */
+  const given = new Map();
+  return (/** @type {string} */ name) => {
+    given.set(name, given.get(name) ?? HUES[given.size % HUES.length]);
+    return given.get(name) ?? 0;
+  };
+}
+
+const tip = h("div.tip");
+
+/** @param {HTMLElement} element @param {string[]} lines */
+function withTip(element, [first, ...rest]) {
+  element.onpointermove = (event) => {
+    event.stopPropagation();
+    tip.replaceChildren(h("b", first), ...rest.map((line) => h("div", line)));
+    tip.style.display = "block";
+    const left = Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20);
+    const below = event.clientY + 18;
+    const top = below + tip.offsetHeight < innerHeight ? below : event.clientY - tip.offsetHeight - 10;
+    styled(tip, { left: `${Math.max(0, left)}px`, top: `${top}px` });
+  };
+  element.onpointerleave = () => (tip.style.display = "none");
+  return element;
+}
+
+/** @param {number} part @param {number} whole */
+const bar = (part, whole, hue = HUES[0]) => h("div.bar", styled(h("i"), { width: percent(Math.max(0, part), whole), "--hue": hue }));
+const swatch = (/** @type {number} */ hue) => styled(h("i.swatch"), { "--hue": hue });
+
+/**
+ * Shows the first rows, and a button for more.
+ * @template T
+ * @param {string[]} headings One that starts with `>` is a column of figures.
+ * @param {T[]} items @param {(item: T) => Content[]} row
+ */
+function table(headings, items, row, first = 15) {
+  const cell = (/** @type {string} */ tag, /** @type {Content} */ content, /** @type {number} */ index) =>
+    h(headings[index].startsWith(">") ? `${tag}.figure` : tag, content);
+  const [body, more] = [h("tbody"), h("button")];
+  const grow = (/** @type {number} */ rows) => {
+    const shown = body.childElementCount;
+    body.append(...items.slice(shown, shown + rows).map((item) => h("tr", ...row(item).map((it, index) => cell("td", it, index)))));
+    more.textContent = `Show more (${count(items.length - body.childElementCount)} left)`;
+    more.hidden = body.childElementCount === items.length;
+  };
+  more.onclick = () => grow(100);
+  grow(first);
+  const head = h("tr", ...headings.map((heading, index) => cell("th", heading.replace(/^>/, ""), index)));
+  return h("div.table", h("table", h("thead", head), body), more);
+}
+
+/** @param {string} label @param {(text: string) => void} changed */
+function searchBox(label, changed) {
+  const input = Object.assign(document.createElement("input"), { type: "search", placeholder: label, ariaLabel: label });
+  input.oninput = () => changed(input.value.trim().toLowerCase());
+  return input;
+}
+
+/** What a reader must know about an answer. @param {Partly} answer */
+function caveats({ complete, gaps = [], notes = [] }) {
+  const left = gaps.slice(0, 5).map((gap) => `${size(gap.bytes)} at ${gap.start} left out: ${gap.reason}`);
+  return [...(complete ? [] : ["This answer is not complete."]), ...left, ...notes].map((note) => h("p.note", note));
+}
+
+/**
+ * Cuts a box into one for each weight, as near to square as it can. The weights must be positive, largest first.
+ * @param {number[]} weights @param {number} total @param {Box} box
+ */
+function squarify(weights, total, { x, y, width, height }) {
+  const areas = weights.map((weight) => (weight / total) * width * height);
+  /** @type {Box[]} */
+  const boxes = [];
+  while (boxes.length < areas.length) {
+    const [start, side] = [boxes.length, Math.min(width, height)];
+    const thickness = (/** @type {number} */ end) => sum(areas.slice(start, end)) / side;
+    const worst = (/** @type {number} */ end) => Math.max(areas[start] / thickness(end) ** 2, thickness(end) ** 2 / areas[end - 1]);
+    let end = start + 1;
+    while (end < areas.length && worst(end + 1) <= worst(end)) end++;
+    const [depth, upright] = [thickness(end), width >= height];
+    let along = 0;
+    for (const length of areas.slice(start, end).map((area) => area / depth)) {
+      boxes.push(upright ? { x, y: y + along, width: depth, height: length } : { x: x + along, y, width: length, height: depth });
+      along += length;
+    }
+    if (upright) [x, width] = [x + depth, width - depth];
+    else [y, height] = [y + depth, height - depth];
+  }
+  return boxes;
+}
+
+/** @typedef {(node: Tree, path: Tree[], box: Box, kind: string) => void} Place */
+
+/**
+ * A picture of a tree, which a click zooms into. `layOut` places the nodes, and gives the picture's height.
+ * @param {Tree} root @param {(path: Tree[], width: number, place: Place) => number} layOut
+ */
+function zoomable(root, layOut) {
+  const [trail, canvas] = [h("div.trail"), h("div.canvas")];
+  let [path, wanted, drawnWidth] = [[root], "", 0];
+  const draw = () => {
+    const crumb = (/** @type {Tree} */ node, /** @type {number} */ depth) =>
+      Object.assign(h("button", node.name), { onclick: () => zoom(path.slice(0, depth + 1)) });
+    trail.replaceChildren(...path.map(crumb).filter((_, depth) => depth === 0 || depth >= path.length - 3));
+    canvas.replaceChildren();
+    drawnWidth = canvas.clientWidth;
+    const height = layOut(path, drawnWidth, (node, to, { x, y, width, height }, kind) => {
+      const faint = wanted && !node.name.toLowerCase().includes(wanted) ? ".faint" : "";
+      const label = width > 36 && height > 15 && [h("span", node.name), h("small", size(node.bytes))];
+      const cell = h(`div.cell.${kind}${faint}`, ...(label || []));
+      styled(cell, { left: `${x}px`, top: `${y}px`, width: `${width}px`, height: `${height}px`, "--hue": node.hue });
+      cell.onclick = () => zoom(to);
+      canvas.append(withTip(cell, [node.name, `${size(node.bytes)}, ${percent(node.bytes, root.bytes)}`, ...node.detail]));
+    });
+    canvas.style.height = `${height}px`;
+  };
+  const zoom = (/** @type {Tree[]} */ to) => {
+    path = to;
+    tip.style.display = "none";
+    draw();
+  };
+  new ResizeObserver(() => trail.parentElement?.clientWidth !== drawnWidth && requestAnimationFrame(draw)).observe(trail);
+  addEventListener("load", draw);
+  const search = searchBox("Highlight", (text) => {
+    wanted = text;
+    draw();
+  });
+  return h("div", h("div.tools", trail, search), canvas);
+}
+
+const largestFirst = (/** @type {Tree} */ node) => node.children.filter((it) => it.bytes > 0).sort((a, b) => b.bytes - a.bytes);
+
+/** @param {Tree} root */
+function treemap(root) {
+  const [HEIGHT, LABEL, EDGE] = [440, 22, 4];
+  return zoomable(root, (path, width, place) => {
+    const queue = [{ path, box: { x: 0, y: 0, width, height: HEIGHT } }];
+    for (const { path, box } of queue) {
+      const node = path[path.length - 1];
+      const children = box.width > 50 && box.height > 2 * LABEL ? largestFirst(node) : [];
+      place(node, path, box, node === root ? "whole" : children.length ? "parent" : "leaf");
+      const inner = { x: box.x + EDGE, y: box.y + LABEL, width: box.width - 2 * EDGE, height: box.height - LABEL - EDGE };
+      squarify(children.map((it) => it.bytes), node.bytes, inner).forEach((box, index) => {
+        if (box.width > 2 && box.height > 2) queue.push({ path: [...path, children[index]], box });
+      });
+    }
+    return HEIGHT;
+  });
+}
+
+/** Callers above, callees below. @param {Tree} root */
+function flameGraph(root) {
+  const ROW = 22;
+  return zoomable(root, (path, width, place) => {
+    const box = (/** @type {number} */ x, /** @type {number} */ depth, /** @type {number} */ width) => ({ x, y: depth * ROW, width, height: ROW });
+    path.slice(0, -1).forEach((node, depth) => place(node, path.slice(0, depth + 1), box(0, depth, width), "frame.faint"));
+    const [queue, scale] = [[{ path, x: 0 }], width / path[path.length - 1].bytes];
+    for (let { path, x } of queue) {
+      const node = path[path.length - 1];
+      place(node, path, box(x, path.length - 1, node.bytes * scale), node === root ? "frame.whole" : "frame");
+      for (const child of largestFirst(node).filter((it) => it.bytes * scale >= 1.5)) {
+        queue.push({ path: [...path, child], x });
+        x += child.bytes * scale;
+      }
+    }
+    return queue[queue.length - 1].path.length * ROW;
+  });
+}
+
+/** @param {HeapState} state */
+function spacesPart({ spaces }) {
+  const hue = palette();
+  const sized = spaces.map((space) => ({ ...space, bytes: Number(BigInt(space.end) - BigInt(space.start)) }));
+  const total = sum(sized.map((space) => space.bytes));
+  const blocks = sized.filter((space) => space.bytes > 0).sort((a, b) => Number(BigInt(a.start) - BigInt(b.start))).map((space) => {
+    const fill = styled(h("i"), { width: percent(space.used, space.bytes) });
+    const block = styled(h("div", fill, h("span", space.name)), { "--hue": hue(space.name), "flex-grow": (1000 * space.bytes) / total });
+    return withTip(block, [space.name, `${size(space.used)} of ${size(space.bytes)} used`, `${space.start} to ${space.end}`]);
+  });
+  const rows = table(["Space", ">Start", ">End", ">Size", ">Used", ">", ""], sized, (space) => [
+    h("span", swatch(hue(space.name)), space.name), h("code", space.start), h("code", space.end),
+    size(space.bytes), size(space.used), percent(space.used, space.bytes), bar(space.used, space.bytes, hue(space.name)),
+  ]);
+  return [h("p", "In address order and to scale. The solid part of each is in use."), h("div.map", ...blocks), rows];
+}
+
+/** @param {Histogram} histogram */
+function typesPart(histogram) {
+  const { types } = histogram;
+  const [total, holder] = [sum(types.map((it) => it.bytes)), h("div")];
+  const list = (/** @type {string} */ wanted) => {
+    const matching = types.filter((it) => it.type.toLowerCase().includes(wanted));
+    holder.replaceChildren(table(["Type", ">Objects", ">Bytes", ">Share", ""], matching, (it) => [
+      h("code", it.type), count(it.count), size(it.bytes), percent(it.bytes, total), bar(it.bytes, types[0].bytes),
+    ]));
+  };
+  list("");
+  const lead = h("p", `${counted(types.length, "type")}, by their objects' own bytes. Garbage counts until it is collected.`);
+  return [h("div.tools", lead, searchBox("Filter types", list)), holder, ...caveats(histogram)];
+}
+
+/** @param {Retained} retained */
+function retainedPart(retained) {
+  const [hue, paths] = [palette(), data.paths ?? {}];
+  /** @type {Tree} */
+  const root = { name: "All reachable objects", bytes: retained.reachable, detail: ["The bare part has smaller owners."], hue: 0, children: [] };
+  /** @type {Map<string | undefined, Tree>} */
+  const nodes = new Map(retained.objects.map(({ address, type, retained: bytes, size: own }) => {
+    const detail = [`${address}@${retained.gc}, itself ${size(own)}`, paths[address]].filter(Boolean);
+    return [address, { name: type, bytes, detail, hue: hue(type), children: [] }];
+  }));
+  for (const { address, owner } of retained.objects) {
+    (nodes.get(owner) ?? root).children.push(nodes.get(address) ?? root);
+  }
+  const owners = retained.objects.filter((it) => !nodes.has(it.owner));
+  const rows = table(["Owner", "Kept alive by", ">Retained", ">Share"], owners, (it) => [
+    h("code", swatch(hue(it.type)), it.type), h("code.path", paths[it.address]), size(it.retained), percent(it.retained, root.bytes),
+  ], 8);
+  const lead = h("p", "A box's area is what would be freed with its object. Boxes within it are what it owns. Click one to zoom.");
+  return [lead, root.bytes > 0 && treemap(root), rows, ...caveats(retained)];
+}
+
+/** @param {Snapshot} snapshot */
+function nativeCaveats({ notes, lostRecords }) {
+  const lost = lostRecords ? [`${counted(lostRecords, "record")} lost, so the tracked figures fall short.`] : [];
+  return caveats({ complete: true, notes: [...lost, ...notes] });
+}
+
+/** @param {Snapshot} snapshot */
+function nativePart(snapshot) {
+  const hue = palette();
+  const weight = (/** @type {Category} */ it) => (snapshot.rss === null ? it.committed : (it.resident ?? 0));
+  const rest = snapshot.unaccounted ? [{ name: "unaccounted", reserved: 0, committed: 0, resident: snapshot.unaccounted }] : [];
+  const categories = [...snapshot.categories, ...rest].sort((a, b) => weight(b) - weight(a));
+  const total = sum(categories.map(weight));
+  const blocks = categories.filter((it) => weight(it) > 0).map((it) => {
+    const block = styled(h("div", h("i"), h("span", it.name)), { "--hue": hue(it.name), "flex-grow": (1000 * weight(it)) / total });
+    return withTip(block, [it.name, `${size(weight(it))}, ${percent(weight(it), total)}`]);
+  });
+  const rows = table(["Category", ">Reserved", ">Committed", ">Resident", ">Share", ""], categories, (it) => [
+    h("span", swatch(hue(it.name)), it.name), it.reserved > 0 && size(it.reserved), it.committed > 0 && size(it.committed),
+    it.resident !== null && size(it.resident), percent(weight(it), total), bar(weight(it), weight(categories[0]), hue(it.name)),
+  ], 30);
+  const whole = snapshot.rss === null ? "A core has no resident sizes, so this splits committed memory" : `${size(snapshot.rss)} resident`;
+  const classes = snapshot.classes === null ? "" : `, ${count(snapshot.classes)} classes`;
+  const lead = h("p", `${whole}. ${counted(snapshot.threads, "thread")}${classes}; the allocator is ${snapshot.malloc.allocator}.`);
+  return [lead, h("div.map", ...blocks), rows, ...nativeCaveats(snapshot)];
+}
+
+/** @param {Verified} verified */
+function damagePart(verified) {
+  const { findings, objects, complete } = verified;
+  const verdict = `${findings.length ? counted(findings.length, "finding") : "No damage found"} in ${counted(objects, "object")}.`;
+  const rows = findings.length > 0 && table(["Kind", "Holder", "Field", "Value", "What is wrong"], findings, (it) => [
+    h("code.bad", it.kind), h("code", [it.holderType, it.holder].filter(Boolean).join(" at ")), h("code", it.field), h("code", it.value), it.message,
+  ]);
+  return [h(findings.length ? "p.verdict.bad" : complete ? "p.verdict.good" : "p.verdict", verdict), rows, ...caveats(verified)];
+}
+
+const frameName = (/** @type {Frame} */ frame) => frame.function ?? `${frame.pc ?? "?"} in ${frame.module ?? "no module"}`;
+const frameSource = (/** @type {Frame} */ frame) => [frame.file, frame.line].filter(Boolean).join(":");
+
+/** Blocks and mappings by call site, largest growth first. @param {Snapshot} growth */
+function sitesOf({ sites = [], regionSites = [] }) {
+  const blocks = sites.map(({ bytes, count: blocks, frames }) => ({ bytes, frames, what: `${signed(blocks, count)} blocks` }));
+  const regions = regionSites.map(({ committed, frames }) => ({ bytes: committed, frames, what: "mapped" }));
+  return [...blocks, ...regions].filter((site) => site.bytes !== 0).sort((a, b) => b.bytes - a.bytes);
+}
+
+/** @param {Snapshot} growth */
+function flamePart(growth) {
+  const hue = palette();
+  /** @type {Tree} */
+  const root = { name: "All growth", bytes: 0, detail: [], hue: 0, children: [] };
+  /** @type {Map<Tree, Map<string, Tree>>} */
+  const callees = new Map();
+  for (const { bytes, frames } of sitesOf(growth).filter((site) => site.bytes > 0)) {
+    root.bytes += bytes;
+    frames.reduceRight((caller, frame) => {
+      const [known, name, module] = [callees.get(caller) ?? new Map(), frameName(frame), frame.module ?? ""];
+      const node = known.get(name + module) ?? { name, bytes: 0, detail: [module], hue: hue(module), children: [] };
+      if (!known.has(name + module)) caller.children.push(node);
+      callees.set(caller, known.set(name + module, node));
+      node.bytes += bytes;
+      return node;
+    }, root);
+  }
+  const lead = "Callers are above their callees, a frame's width is the growth beneath it, and its colour is its module. Click to zoom.";
+  return root.bytes ? [h("p", lead), flameGraph(root), ...nativeCaveats(growth)] : [h("p", "No call site grew."), ...nativeCaveats(growth)];
+}
+
+/** @param {Snapshot} growth */
+function sitesPart(growth) {
+  const sites = sitesOf(growth);
+  const stack = (/** @type {Frame[]} */ frames) => h("details",
+    h("summary", h("code", frames.slice(0, 3).map(frameName).join(" ← ") || "unknown")),
+    ...frames.map((frame) => h("div", h("code", frameName(frame)), " ", h("small", `${frameSource(frame)} ${frame.module ?? ""}`))));
+  return [table(["Stack, innermost first", ">", ">Growth", ""], sites, (it) => [stack(it.frames), it.what, signed(it.bytes), bar(it.bytes, sites[0].bytes)], 10)];
+}
+
+/** @param {Snapshot} growth */
+function categoriesPart({ categories }) {
+  const changed = categories.filter((it) => it.reserved || it.committed || it.resident);
+  const change = (/** @type {number | null} */ bytes) => (bytes ? signed(bytes) : "");
+  return [table(["Category", ">Reserved", ">Committed", ">Resident"], changed, (it) => [it.name, change(it.reserved), change(it.committed), change(it.resident)])];
+}
+
+/**
+ * A section, or why it is absent.
+ * @template {"state" | "histogram" | "retained" | "verified" | "native" | "growth"} K
+ * @param {string} title @param {K} name @param {(answer: NonNullable<Data[K]>) => Content[]} draw
+ */
+function section(title, name, draw) {
+  const [answer, missing] = [data[name], data.missing[name]];
+  const content = answer ? draw(answer) : missing && [h("p.note", `Not available: ${missing}`)];
+  return content && h("section", h("h2", title), ...content);
+}
+
+function tiles() {
+  const { state, histogram, retained, verified, native, growth } = data;
+  const tile = (/** @type {string} */ label, /** @type {number | null | undefined} */ value, figure = size, kind = "b") =>
+    typeof value === "number" && h("div", h(kind, figure(value)), h("span", label));
+  return h("div.tiles",
+    tile("resident", native?.rss),
+    tile("heap in use", state && sum(state.spaces.map((space) => space.used))),
+    tile("reachable", retained?.reachable),
+    tile("objects", histogram && sum(histogram.types.map((it) => it.count)), count),
+    tile("collections", state?.gcCompleted, count),
+    tile("verifier findings", verified?.findings.length, count, verified?.findings.length ? "b.bad" : "b"),
+    tile("at call sites", growth && sum(sitesOf(growth).map((site) => site.bytes)), signed),
+    tile("resident", growth?.rss, signed),
+    tile("malloc in use", growth?.malloc.inUse, signed),
+    tile("threads", growth?.threads, (number) => signed(number, count)));
+}
+
+const damage = section("Damage", "verified", damagePart);
+const isDamaged = Boolean(data.verified?.findings.length);
+const noHeap = data.growth ? undefined : data.target.capabilities.missing.heap;
+const when = new Date(data.time * 1000).toISOString().slice(0, 16).replace("T", " ");
+document.title = `${data.title}: ${data.headline}`;
+document.body.append(tip, h("main",
+  h("header", h("h1", data.title), h("p", data.headline), h("small", `${when} UTC · tospace ${data.version}`)),
+  tiles(),
+  noHeap && h("p.note", `The heap is not shown: ${noHeap}`),
+  isDamaged && damage,
+  section("Spaces", "state", spacesPart),
+  section("Types", "histogram", typesPart),
+  section("Retained sizes", "retained", retainedPart),
+  section("Where the memory is", "native", nativePart),
+  !isDamaged && damage,
+  section("Flame graph", "growth", flamePart),
+  section("Call sites", "growth", sitesPart),
+  section("Categories", "growth", categoriesPart)));

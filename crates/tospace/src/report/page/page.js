@@ -346,7 +346,8 @@ function categoriesPart({ categories }) {
  * @param {string} title @param {K} name @param {(answer: NonNullable<Data[K]>) => Content[]} draw
  */
 function section(title, name, draw) {
-  const [answer, missing] = [data[name], data.missing[name]];
+  const answer = data[name];
+  const missing = data.missing[name];
   const content = answer ? draw(answer) : missing && [h("p.note", `Not available: ${missing}`)];
   return content && h("section", h("h2", title), ...content);
 }

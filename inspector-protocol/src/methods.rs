@@ -69,7 +69,7 @@ protocol! {
         /// Opens a core file.
         TargetOpenCore "target.openCore" (OpenCoreParams) -> TargetInfo;
         /// Stops every thread. Pauses are counted for each client.
-        TargetPause "target.pause" (Empty) -> Done;
+        TargetPause "target.pause" (PauseParams) -> Done;
         /// Ends one of this client's pauses.
         TargetResume "target.resume" (Empty) -> Done;
         /// Lets go of the target, and ends every handle.

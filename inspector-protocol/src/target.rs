@@ -38,6 +38,12 @@ params! {
         pub description: Option<PathBuf>,
     }
 
+    pub struct PauseParams {
+        /// Lets a collection that is under way end first, as a request does that pauses on its own account.
+        #[serde(default)]
+        pub between_collections: bool,
+    }
+
     pub struct StopAtParams {
         /// Replaces the set of phases on entering which the target is paused for this client.
         pub phases: Vec<Phase>,

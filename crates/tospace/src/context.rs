@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::marker::PhantomData;
-use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, never, select_biased};
 use serde::Serialize;
@@ -68,9 +67,6 @@ pub struct Context {
     pub has_exited: bool,
     /// This client's pauses, those that stops made for it included.
     pauses: u32,
-    max_pause: Option<Duration>,
-    /// When the pause that [`Self::still`] made runs over its budget.
-    deadline: Option<Instant>,
     /// Notifications that came during a request.
     backlog: VecDeque<Notice>,
 }
@@ -94,8 +90,6 @@ impl Context {
             names: Names::default(),
             has_exited: false,
             pauses: 0,
-            max_pause: None,
-            deadline: None,
             backlog: VecDeque::new(),
         })
     }
@@ -121,7 +115,6 @@ impl Context {
                 self.target = self.call::<methods::Initialize>(Default::default())?.target;
             }
         }
-        self.max_pause = args.max_pause;
         Ok(())
     }
 
@@ -141,7 +134,7 @@ impl Context {
     }
 
     fn forget_target(&mut self) {
-        (self.target, self.names, self.has_exited, self.pauses, self.max_pause, self.backlog) = Default::default();
+        (self.target, self.names, self.has_exited, self.pauses, self.backlog) = Default::default();
     }
 
     /// Keeps up with what a request did to the session, whichever command or custom request sent it.
@@ -184,11 +177,10 @@ impl Context {
         self.request(M::NAME, &params)
     }
 
-    /// Sends a request by name, shows its progress, and cancels it on Ctrl-C or when the pause budget runs out.
+    /// Sends a request by name, shows its progress, and cancels it on Ctrl-C.
     pub fn request<T>(&mut self, method: &str, params: &impl Serialize) -> Result<Answer<T>> {
         let pending = self.client.send(method, params)?;
-        let mut overrun = self.deadline.map_or_else(never, crossbeam_channel::at);
-        let (mut cancelled, mut over_budget) = (false, false);
+        let mut cancelled = false;
         let reply = loop {
             select_biased! {
                 recv(self.client.notices()) -> notice => match notice {
@@ -196,10 +188,6 @@ impl Context {
                     Err(_) => break pending.wait(),
                 },
                 recv(pending.reply) -> reply => break reply.unwrap_or_else(|_| pending.wait()),
-                recv(overrun) -> _ => {
-                    (overrun, over_budget) = (never(), true);
-                    self.client.cancel(pending.id)?;
-                }
                 recv(signals::received()) -> signal => {
                     self.quitting |= signal == Ok(Signal::Terminate);
                     // A second Ctrl-C does not wait for a request that cannot be cancelled.
@@ -211,21 +199,16 @@ impl Context {
             }
         };
         self.screen.progress(None);
-        match reply {
-            Err(error) if over_budget && error.kind == ErrorKind::Cancelled => {
-                let message = "the pause ran over --max-pause, so the target was resumed: allow more, or use a core";
-                Err(Error::new(ErrorKind::PauseBudget, message))
-            }
-            Ok(json) => {
-                // The request ended before it saw the cancellation, which then goes to whatever waits next.
-                if cancelled {
-                    signals::send(Signal::Interrupt);
-                }
-                self.account_for(method, &json)?;
-                Ok(Answer(json, PhantomData))
-            }
-            Err(error) => Err(error),
+        if reply.as_ref().is_err_and(|error| error.kind == ErrorKind::PauseBudget) {
+            self.pauses = 0;
         }
+        let json = reply?;
+        // The request ended before it saw the cancellation, which then goes to whatever waits next.
+        if cancelled && self.frontend != Frontend::Console {
+            signals::send(Signal::Interrupt);
+        }
+        self.account_for(method, &json)?;
+        Ok(Answer(json, PhantomData))
     }
 
     fn take_note(&mut self, notice: Notice) {
@@ -282,7 +265,7 @@ impl Context {
     }
 
     pub fn pause(&mut self) -> Result {
-        self.ask::<methods::TargetPause>(Empty {}).map(drop)
+        self.ask::<methods::TargetPause>(PauseParams::default()).map(drop)
     }
 
     /// Ends one pause. Nothing cancels this.
@@ -301,11 +284,9 @@ impl Context {
         if !self.is_live() || self.is_paused() {
             return work(self);
         }
-        self.pause()?;
-        self.deadline = self.max_pause.and_then(|budget| Instant::now().checked_add(budget));
+        self.ask::<methods::TargetPause>(PauseParams { between_collections: true })?;
         let result = work(self);
-        self.deadline = None;
-        let resumed = self.resume_once();
+        let resumed = if self.is_paused() { self.resume_once() } else { Ok(()) };
         result.and_then(|result| resumed.map(|()| result))
     }
 

@@ -52,7 +52,10 @@ pub fn open_core(request: &Request, params: OpenCoreParams) -> Result<TargetInfo
     open(request, Source { origin: Origin::Core(core), description: params.description })
 }
 
-pub fn pause(request: &Request, _: Empty) -> Result<Done, Error> {
+pub fn pause(request: &Request, params: PauseParams) -> Result<Done, Error> {
+    // The client's pause takes over from this one. With no heap to be had, any moment will do.
+    let _calm = params.between_collections.then(|| request.still(None));
+    request.job.check()?;
     request.engine(|engine, owner| engine.pause(owner)).map(|()| Done {})
 }
 

@@ -125,7 +125,8 @@ impl LineReader {
 
     /// The next line; `None` at the end of input.
     fn read(&mut self, cx: &mut Context) -> Result<Option<String>> {
-        let prompt = if cx.is_paused() { "(tospace, paused) " } else { "(tospace) " };
+        let mut said_paused = cx.is_paused();
+        let prompt = if said_paused { "(tospace, paused) " } else { "(tospace) " };
         let _ = self.prompts.send((prompt, Vocabulary::of(&cx.names)));
         loop {
             let mut news = Text::new(cx.screen.has_colour());
@@ -138,6 +139,9 @@ impl LineReader {
                 },
                 Wake::Signal if cx.quitting => cx.close().map(|()| signals::die())?,
                 Wake::Signal => {}
+            }
+            if cx.is_paused() && !std::mem::replace(&mut said_paused, true) {
+                news.styled(DIM, "paused: `resume` goes on");
             }
             match (news.finish(), &mut self.printer) {
                 (news, _) if news.is_empty() => {}

@@ -148,6 +148,11 @@ pub fn at(address: Address, gc: u64) -> String {
     format!("{address}@{gc}")
 }
 
+/// As much of a text as fits on a line beside other things.
+pub fn brief(text: &str) -> String {
+    console::truncate_str(text, 100, "…").into_owned()
+}
+
 /// The text of a value, or nothing.
 pub fn or_blank(value: Option<impl Display>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()

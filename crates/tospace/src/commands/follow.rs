@@ -178,7 +178,10 @@ pub fn stop_cause(names: &Names, stopped: &Stopped) -> String {
     }
 }
 
-pub fn deaths(text: &mut Text, names: &Names, Collected { gc, died, lost, .. }: &Collected) {
+pub fn deaths(text: &mut Text, names: &Names, Collected { gc, died, lost, skipped, .. }: &Collected) {
+    skipped
+        .iter()
+        .for_each(|&number| text.note(format_args!("{} went by too fast to print", counted(number, "collection"))));
     died.iter().for_each(|handle| text.styled(BAD, format_args!("gc {gc}: {} died", names.label(handle))));
     lost.iter().for_each(|handle| text.styled(WARNING, format_args!("gc {gc}: {} was lost", names.label(handle))));
 }

@@ -192,11 +192,17 @@ impl Command for Roots {
     fn run(self, cx: &mut Context) -> Result {
         let answer = cx.ask::<methods::HeapRoots>(Empty {})?;
         let limit = self.rows.limit(cx);
-        cx.show(&answer, |text, found| {
+        cx.show(&answer, |text, mut found| {
+            found.answer.roots.sort_by(|one, other| (one.weak, &one.kind).cmp(&(other.weak, &other.kind)));
             let row = |it: &Root| [it.kind.to_string(), at(it.address, found.gc), format!("{}{}", it.name, caveat(it))];
             list(text, &found.roots, limit, "no root holds an object", |text, roots| {
                 text.table(["KIND", "OBJECT", "NAME"], roots.iter().map(row));
             });
+            let kinds = found.roots.chunk_by(|one, other| (one.weak, &one.kind) == (other.weak, &other.kind));
+            let tally = |same: &[Root]| {
+                format!("{} {}{}", count(same.len() as u64), if same[0].weak { "weak " } else { "" }, same[0].kind)
+            };
+            text.styled(DIM, kinds.map(tally).collect::<Vec<_>>().join(", "));
             gaps(text, found.complete, &[]);
         })
     }

@@ -1,5 +1,6 @@
 //! The heap as a whole: `info`, `stats`, `histogram`, `compare` and `dump`.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -9,7 +10,7 @@ use tospace_protocol::{self as protocol, *};
 use super::{Command, Rows, first};
 use crate::context::{Answer, Context, Frontend, Result};
 use crate::files::absolute;
-use crate::text::{BOLD, DIM, Text, count, counted, or_blank, share, signed, size};
+use crate::text::{BOLD, DIM, Text, WARNING, count, counted, or_blank, share, signed, size};
 
 /// Parses one of the protocol's words.
 pub fn word<T>(words: &'static [&'static str]) -> impl TypedValueParser<Value = T>
@@ -35,7 +36,7 @@ pub fn gaps(text: &mut Text, complete: bool, gaps: &[Gap]) {
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tospace info 4242")]
 pub struct Info {
-    /// Add where the collector's own structures are
+    /// List every region of a space, and where the collector's own structures are
     #[arg(long, short)]
     verbose: bool,
 }
@@ -83,30 +84,61 @@ impl Command for Info {
                 ("watchpoints", watchpoints > 0, count(watchpoints)),
             ];
             let present = present.into_iter().filter(|it| it.1).map(|(name, _, value)| [name.into(), value]);
-            let missing = missing.into_iter().map(|(name, why)| [name, format!("no: {why}")]);
-            text.table(["", ""], phase.into_iter().chain(present).chain(missing));
-            let Some(state) = state else { return };
-            let row = |space: &SpaceInfo| {
-                let bytes = space.end - space.start;
-                let [start, top, end] = [space.start, space.top, space.end].map(|address| address.to_string());
-                [
-                    space.name.to_string(),
-                    start,
-                    top,
-                    end,
-                    size(bytes),
-                    size(space.used),
-                    share(space.used as f64, bytes as f64),
-                ]
-            };
-            text.blank();
-            text.table(["SPACE", ">START", ">TOP", ">END", ">SIZE", ">USED", ">"], state.spaces.iter().map(row));
-            if self.verbose {
-                text.blank();
-                let rows = state.descriptors.iter().map(|(name, address)| [name.clone(), address.to_string()]);
-                text.table(["STRUCTURE", ">ADDRESS"], rows);
+            let mut lacking: BTreeMap<_, Vec<_>> = BTreeMap::new();
+            missing.into_iter().for_each(|(name, why)| lacking.entry(why).or_default().push(name));
+            text.table(["", ""], phase.into_iter().chain(present));
+            lacking
+                .iter()
+                .for_each(|(why, names)| text.styled(WARNING, format_args!("no {}: {why}", names.join(", "))));
+            if let Some(state) = state {
+                spaces(text, &state, self.verbose);
             }
         })
+    }
+}
+
+/// The regions or chunks that share a name.
+pub struct Group<'a> {
+    pub name: &'a str,
+    pub parts: Vec<&'a SpaceInfo>,
+    pub bytes: u64,
+    pub used: u64,
+}
+
+/// In the order in which each name first comes.
+pub fn groups(spaces: &[SpaceInfo]) -> Vec<Group<'_>> {
+    let mut groups: Vec<Group> = Vec::new();
+    for space in spaces {
+        let (name, bytes, used) = (&*space.name, space.end - space.start, space.used);
+        match groups.iter_mut().find(|group| group.name == name) {
+            Some(group) => {
+                group.parts.push(space);
+                (group.bytes, group.used) = (group.bytes.saturating_add(bytes), group.used.saturating_add(used));
+            }
+            None => groups.push(Group { name, parts: vec![space], bytes, used }),
+        }
+    }
+    groups
+}
+
+fn spaces(text: &mut Text, state: &HeapState, verbose: bool) {
+    let rows = match verbose {
+        true => state.spaces.chunks(1).flat_map(groups).collect(),
+        false => groups(&state.spaces),
+    };
+    let row = |Group { name, parts, bytes, used }| {
+        let place = match parts[..] {
+            [SpaceInfo { start, top, end, .. }] => format!("{start}..{end}, top {top}"),
+            _ => counted(parts.len() as u64, "region"),
+        };
+        [name.into(), size(bytes), size(used), share(used as f64, bytes as f64), place]
+    };
+    text.blank();
+    text.table(["SPACE", ">SIZE", ">USED", ">", "WHERE"], rows.into_iter().map(row));
+    if verbose {
+        text.blank();
+        let rows = state.descriptors.iter().map(|(name, address)| [name.clone(), address.to_string()]);
+        text.table(["STRUCTURE", ">ADDRESS"], rows);
     }
 }
 
@@ -151,7 +183,7 @@ pub fn statistics(text: &mut Text, stats: protocol::Stats) {
     }
 }
 
-fn tally(mapped: &std::collections::BTreeMap<ObjectStatus, u64>) -> String {
+fn tally(mapped: &BTreeMap<ObjectStatus, u64>) -> String {
     let parts = mapped.iter().filter(|it| *it.1 > 0).map(|(status, &number)| format!("{} {status}", count(number)));
     parts.collect::<Vec<_>>().join(", ")
 }

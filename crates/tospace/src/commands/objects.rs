@@ -132,7 +132,9 @@ impl Command for Show {
         cx.show(&answer, |text, object| {
             let place = at(object.address, object.gc);
             text.styled(BOLD, format_args!("{} at {place}, {}", object.type_name, size(object.size)));
-            object.text.iter().for_each(|value| text.line(value));
+            // The text of an array only repeats the elements below.
+            let is_array = object.fields.first().is_some_and(|field| field.name.starts_with('['));
+            object.text.iter().for_each(|value| text.line(if is_array { text::brief(value) } else { value.clone() }));
             let row = |field: &Field| {
                 let value = field_value(field, object.gc);
                 [field.offset.to_string(), field.name.clone(), or_blank(field.type_name.as_ref()), value]

@@ -77,14 +77,19 @@ impl Command for Wait {
     fn run(self, cx: &mut Context) -> Result {
         leave_to_editor(cx)?;
         super::follow::require_live(cx)?;
+        let mut heard = Vec::new();
         loop {
             let notice = match cx.next_notice() {
                 None if !cx.is_paused() && !cx.has_exited => cx.wait()?,
                 earlier => earlier,
             };
-            let Some(notice) = notice else { return Ok(()) };
-            show_notice(cx, &notice)?;
+            let Some(notice) = notice else { break };
+            match cx.json {
+                true => heard.push(serde_json::json!({ "method": notice.method, "params": notice.params })),
+                false => show_notice(cx, &notice)?,
+            }
         }
+        cx.show(&Answer::of(&heard)?, |_, _| {})
     }
 }
 

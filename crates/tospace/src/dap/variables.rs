@@ -9,12 +9,13 @@ use serde_json::{Value, json};
 use tospace_protocol::*;
 
 use super::{Adapter, arguments};
+use crate::commands::heap::{Group, groups};
 use crate::commands::objects::field_value;
 use crate::commands::pick::Pick;
 use crate::context::Result;
 use crate::place::Place;
 use crate::target::invalid;
-use crate::text::{Safe, at, counted, or_blank, share, size};
+use crate::text::{Safe, at, brief, counted, or_blank, share, size};
 
 /// With more children than this, a node is offered in pages.
 const PAGE: u64 = 100;
@@ -187,13 +188,14 @@ impl Adapter<'_> {
             "phase",
             format_args!("{}; {} completed", state.phase, counted(state.gc_completed, "collection")),
         )];
-        for SpaceInfo { name, start, top, end, used } in &state.spaces {
-            let bytes = *end - *start;
-            let value = format!("{} of {} {}", size(*used), size(bytes), share(*used as f64, bytes as f64));
-            let facts = [("start", start), ("top", top), ("end", end)]
-                .map(|(name, address)| (name.into(), address.to_string()));
-            let mut variable = self.nodes.parent(name, value, Node::Facts(facts.into()), 3);
-            variable["memoryReference"] = json!(start);
+        for Group { name, parts, bytes, used } in groups(&state.spaces) {
+            let value = format!("{} of {} {}", size(used), size(bytes), share(used as f64, bytes as f64));
+            let fact = |it: &&SpaceInfo| {
+                (format!("{}..{}", it.start, it.end), format!("top {}, {} used", it.top, size(it.used)))
+            };
+            let mut variable =
+                self.nodes.parent(name, value, Node::Facts(parts.iter().map(fact).collect()), parts.len() as u64);
+            variable["memoryReference"] = json!(parts[0].start);
             variables.push(variable);
         }
         Ok(variables)
@@ -245,7 +247,7 @@ impl Adapter<'_> {
 
     pub(super) fn object_variable(&mut self, name: &str, place: Place) -> Result<Value> {
         let object = self.read(place, 0, 0)?;
-        let text = or_blank(object.text.as_ref().map(|text| format!(" {text}")));
+        let text = or_blank(object.text.as_ref().map(|text| format!(" {}", brief(text))));
         let value = format!("{} {}{text}", object.type_name, at(object.address, object.gc));
         let place = if let Place::Held(_) = place { place } else { Place::Address(object.address, Some(object.gc)) };
         let mut variable = self.nodes.parent(name, value, Node::Object(place), object.total);

@@ -50,6 +50,6 @@ interface Data {
 }
 
 /** A node of a treemap or a flame graph. Its children's bytes add up to at most its own. */
-interface Tree { name: string; bytes: number; detail: string[]; hue: number; children: Tree[] }
+interface Tree { name: string; label?: string; bytes: number; detail: string[]; hue: number; children: Tree[] }
 interface Box { x: number; y: number; width: number; height: number }
 type Content = Node | string | false | undefined | null;

@@ -30,7 +30,7 @@ const percent = (/** @type {number} */ part, /** @type {number} */ whole) => `${
 const signed = (/** @type {number} */ number, figure = size) => (number > 0 ? "+" : "") + figure(number);
 const sum = (/** @type {number[]} */ numbers) => numbers.reduce((total, number) => total + number, 0);
 
-const HUES = [215, 160, 35, 280, 350, 95, 190, 15, 250, 55, 320, 130];
+const HUES = [215, 160, 35, 265, 350, 90, 190, 15, 235, 52, 315, 130];
 
 /** Gives each name a hue, in the order in which they are first asked for. */
 function palette() {
@@ -140,9 +140,11 @@ function zoomable(root, layOut) {
     canvas.replaceChildren();
     drawnWidth = canvas.clientWidth;
     const height = layOut(path, drawnWidth, (node, to, { x, y, width, height }, kind) => {
-      const faint = wanted && !node.name.toLowerCase().includes(wanted) ? ".faint" : "";
-      const label = width > 36 && height > 15 && [h("span", node.name), h("small", size(node.bytes))];
-      const cell = h(`div.cell.${kind}${faint}`, ...(label || []));
+      const faint = wanted && !`${node.name} ${node.label ?? ""}`.toLowerCase().includes(wanted) ? ".faint" : "";
+      const label = node.label ?? node.name;
+      const hasRoom = kind === "leaf" ? width > 64 && height > 38 : width > 7 * label.length + 76;
+      const text = width > 36 && height > 17 ? [h("span", label), hasRoom && h("small", size(node.bytes))] : [];
+      const cell = h(`div.cell.${kind}${faint}`, ...text);
       styled(cell, { left: `${x}px`, top: `${y}px`, width: `${width}px`, height: `${height}px`, "--hue": node.hue });
       cell.onclick = () => zoom(to);
       canvas.append(withTip(cell, [node.name, `${size(node.bytes)}, ${percent(node.bytes, root.bytes)}`, ...node.detail]));
@@ -202,21 +204,34 @@ function flameGraph(root) {
   });
 }
 
+/** Adds up spaces of one name: all of them, or only those side by side. @param {Space[]} spaces @param {boolean} adjacent */
+function merged(spaces, adjacent) {
+  /** @type {(Space & { bytes: number, regions: number })[]} */
+  const groups = [];
+  for (const space of spaces.toSorted((a, b) => Number(BigInt(a.start) - BigInt(b.start)))) {
+    const bytes = Number(BigInt(space.end) - BigInt(space.start));
+    const group = groups.slice(adjacent ? -1 : 0).find((it) => it.name === space.name);
+    if (group) Object.assign(group, { end: space.end, bytes: group.bytes + bytes, used: group.used + space.used, regions: group.regions + 1 });
+    else groups.push({ ...space, bytes, regions: 1 });
+  }
+  return groups;
+}
+
 /** @param {HeapState} state */
 function spacesPart({ spaces }) {
-  const hue = palette();
-  const sized = spaces.map((space) => ({ ...space, bytes: Number(BigInt(space.end) - BigInt(space.start)) }));
-  const total = sum(sized.map((space) => space.bytes));
-  const blocks = sized.filter((space) => space.bytes > 0).sort((a, b) => Number(BigInt(a.start) - BigInt(b.start))).map((space) => {
-    const fill = styled(h("i"), { width: percent(space.used, space.bytes) });
-    const block = styled(h("div", fill, h("span", space.name)), { "--hue": hue(space.name), "flex-grow": (1000 * space.bytes) / total });
-    return withTip(block, [space.name, `${size(space.used)} of ${size(space.bytes)} used`, `${space.start} to ${space.end}`]);
-  });
-  const rows = table(["Space", ">Start", ">End", ">Size", ">Used", ">", ""], sized, (space) => [
-    h("span", swatch(hue(space.name)), space.name), h("code", space.start), h("code", space.end),
-    size(space.bytes), size(space.used), percent(space.used, space.bytes), bar(space.used, space.bytes, hue(space.name)),
+  const [colours, groups, runs] = [palette(), merged(spaces, false), merged(spaces, true).filter((run) => run.bytes > 0)];
+  const total = sum(groups.map((group) => group.bytes));
+  const rows = table(["Space", ">Regions", ">From", ">To", ">Size", ">Used", ">", ""], groups, (it) => [
+    h("span", swatch(colours(it.name)), it.name), count(it.regions), h("code", it.start), h("code", it.end),
+    size(it.bytes), size(it.used), percent(it.used, it.bytes), bar(it.used, it.bytes, colours(it.name)),
   ]);
-  return [h("p", "In address order and to scale. The solid part of each is in use."), h("div.map", ...blocks), rows];
+  const blocks = runs.map((run) => {
+    const fill = styled(h("i"), { width: percent(run.used, run.bytes) });
+    const block = styled(h("div", fill, h("span", run.name)), { "--hue": colours(run.name), "flex-grow": (1000 * run.bytes) / total });
+    return withTip(block, [run.name, `${size(run.used)} of ${size(run.bytes)} used`, `${run.start} to ${run.end}`]);
+  });
+  const lead = h("p", "In address order and to scale, without the gaps between them. The solid part of each is in use.");
+  return [lead, h(runs.length > 60 ? "div.map.dense" : "div.map", ...blocks), rows];
 }
 
 /** @param {Histogram} histogram */
@@ -234,6 +249,9 @@ function typesPart(histogram) {
   return [h("div.tools", lead, searchBox("Filter types", list)), holder, ...caveats(histogram)];
 }
 
+/** Leaves out a Java package. */
+const unqualified = (/** @type {string} */ name) => name.replace(/^([a-z]\w*\.)+(?=[A-Z])/, "");
+
 /** @param {Retained} retained */
 function retainedPart(retained) {
   const [hue, paths] = [palette(), data.paths ?? {}];
@@ -242,10 +260,16 @@ function retainedPart(retained) {
   /** @type {Map<string | undefined, Tree>} */
   const nodes = new Map(retained.objects.map(({ address, type, retained: bytes, size: own }) => {
     const detail = [`${address}@${retained.gc}, itself ${size(own)}`, paths[address]].filter(Boolean);
-    return [address, { name: type, bytes, detail, hue: hue(type), children: [] }];
+    const label = [type, paths[address]?.replace(/^(static|global) /, "")].filter(Boolean).map(unqualified).join(" · ");
+    return [address, { name: type, label, bytes, detail, hue: hue(type), children: [] }];
   }));
   for (const { address, owner } of retained.objects) {
     (nodes.get(owner) ?? root).children.push(nodes.get(address) ?? root);
+  }
+  // The cells of a list each own the rest of it, and one box says that better than a nest of them.
+  for (const node of nodes.values()) {
+    const isRest = (/** @type {Tree} */ child) => child.name === node.name && child.bytes > 0.98 * node.bytes;
+    while (node.children.some(isRest)) node.children = node.children.flatMap((child) => (isRest(child) ? child.children : [child]));
   }
   const owners = retained.objects.filter((it) => !nodes.has(it.owner));
   const rows = table(["Owner", "Kept alive by", ">Retained", ">Share"], owners, (it) => [

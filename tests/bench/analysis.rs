@@ -70,8 +70,7 @@ pub fn histogram() {
 
 pub fn core_histogram() {
     let (subject, folder) = (shapes("G1", "mixed", 1_000_000, &[]), tempdir().unwrap());
-    output_of(Command::new("gcore").arg("-o").arg(folder.path().join("core")).arg(subject.arg()));
-    let core = folder.path().join(format!("core.{}", subject.pid()));
+    let core = subject.gcore(folder.path());
     drop(subject);
     let mut ours = tospace(["histogram".as_ref(), core.as_os_str()]);
     let mut theirs = jdk_tool(JDK, "jhsdb");

@@ -1,6 +1,7 @@
 //! Every figure in the manual: `cargo bench`, or `cargo bench -- NAME…` for some groups. Run it on a quiet machine.
 
 mod analysis;
+mod cores;
 mod graph;
 mod handles;
 mod hotspot;
@@ -11,6 +12,7 @@ const GROUPS: &[(&str, fn())] = &[
     // Keep these in the order of the manual's tables.
     ("histogram", analysis::histogram),
     ("core-histogram", analysis::core_histogram),
+    ("dump", cores::dump),
     ("verify", analysis::verify),
     ("status", analysis::status),
     ("huge", analysis::huge),

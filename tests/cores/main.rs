@@ -5,3 +5,4 @@ mod corpse;
 mod dumps;
 mod files;
 mod memory;
+mod runtimes;

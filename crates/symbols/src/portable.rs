@@ -1,5 +1,9 @@
 //! A small copy of a module's file, for a dump to carry.
 
+use std::io::Write;
+
+use flate2::Compression;
+use flate2::write::ZlibEncoder;
 use object::elf::{self, SectionHeader64};
 use object::read::elf::{FileHeader, SectionHeader};
 use object::{LittleEndian as LE, bytes_of, bytes_of_slice};
@@ -11,8 +15,10 @@ use crate::elf::{Elf, Header};
 pub(crate) fn copy(file: &Elf, debug_file: Option<&Elf>, with_dwarf: bool) -> Option<Vec<u8>> {
     let header = *Header::parse(&*file.0).ok()?;
     let mut image = Image::new();
-    let is_dwarf = |name: &[u8]| name.starts_with(b".debug_") || name.starts_with(b".zdebug_");
-    let wanted = |name: &[u8]| with_dwarf || !is_dwarf(name) || name.ends_with(b"debug_frame");
+    let wanted = |name: &[u8]| match dwarf_part(name) {
+        None | Some(b"frame") => true,
+        Some(part) => with_dwarf && ![&b"loc"[..], b"pub", b"mac"].iter().any(|unused| part.starts_with(unused)),
+    };
 
     // Sections keep their indices, by which they refer to each other.
     for (name, section) in named_sections(file) {
@@ -22,7 +28,7 @@ pub(crate) fn copy(file: &Elf, debug_file: Option<&Elf>, with_dwarf: bool) -> Op
     }
     if let Some(debug) = debug_file {
         let lacks_dwarf = !file.has_dwarf();
-        for (name, section) in named_sections(debug).filter(|(name, _)| lacks_dwarf && is_dwarf(name) && wanted(name)) {
+        for (name, section) in named_sections(debug).filter(|(name, _)| lacks_dwarf && dwarf_part(name).is_some() && wanted(name)) {
             image.add(name, *section, debug.contents(section).as_deref());
         }
         if let Some(mut symbols) = debug.section(".symtab").copied().filter(|_| file.section(".symtab").is_none()) {
@@ -33,6 +39,18 @@ pub(crate) fn copy(file: &Elf, debug_file: Option<&Elf>, with_dwarf: bool) -> Op
     }
 
     image.finish(header)
+}
+
+/// What follows `.debug_` in the name of a DWARF section.
+fn dwarf_part(name: &[u8]) -> Option<&[u8]> {
+    name.strip_prefix(b".debug_").or_else(|| name.strip_prefix(b".zdebug_"))
+}
+
+/// The contents of a section with `SHF_COMPRESSED`.
+fn compress(contents: &[u8]) -> Option<Vec<u8>> {
+    let header = [u64::from(elf::ELFCOMPRESS_ZLIB.0), contents.len() as u64, 1].map(u64::to_le_bytes).concat();
+    let mut encoder = ZlibEncoder::new(header, Compression::fast());
+    encoder.write_all(contents).and_then(|()| encoder.finish()).ok()
 }
 
 fn named_sections(file: &Elf) -> impl Iterator<Item = (&[u8], &SectionHeader64<LE>)> {
@@ -71,7 +89,13 @@ impl Image {
         section.sh_name.set(LE, if name.is_empty() { 0 } else { self.names.len() as u32 });
         self.names.extend(name.iter().chain(&[0]));
         section.sh_offset.set(LE, self.bytes.len() as u64);
-        match contents {
+        // DWARF is never resident, and can outweigh all the memory of a small process.
+        let plain_dwarf = name.starts_with(b".debug_") && !section.sh_flags(LE).contains(elf::SHF_COMPRESSED);
+        let compressed = contents.filter(|_| plain_dwarf).and_then(compress);
+        if compressed.is_some() {
+            section.sh_flags.set(LE, section.sh_flags(LE) | elf::SHF_COMPRESSED);
+        }
+        match compressed.as_deref().or(contents) {
             Some(contents) => {
                 section.sh_size.set(LE, contents.len() as u64);
                 self.bytes.extend(contents);

@@ -59,3 +59,28 @@ fn a_program_that_was_deleted_while_it_ran_is_carried_by_a_dump() {
     fs::remove_file(&corpse.executable).unwrap();
     assert_true_to_life(&mut open(&corpse.dump()), &corpse.facts);
 }
+
+#[test]
+fn a_damaged_program_file_never_breaks_the_server() {
+    let corpse = Corpse::start();
+    let (core, whole) = (corpse.subject.kernel_core(&corpse.folder), fs::read(&corpse.executable).unwrap());
+    let (mut random, mut server) = (fastrand::Rng::with_seed(11), Server::start());
+    for _ in 0..rounds(40, 5000) {
+        let mut bytes = whole.clone();
+        for _ in 0..random.usize(1..400) {
+            // The build id is left alone, and the section headers at the end get more than their share.
+            let from = if random.u8(..8) == 0 { bytes.len() - 2500 } else { 1024 };
+            let at = random.usize(from..bytes.len() - 8);
+            let width = random.usize(1..=8);
+            bytes[at..][..width].fill([0, 0xff, 0x7f, random.u8(..)][random.usize(..4)]);
+        }
+        fs::write(&corpse.executable, bytes).unwrap();
+        server.call("target.openCore", json!({ "path": core }));
+        for thread in ["plain", "in_vdso"] {
+            let backtrace = server.call("target.backtrace", json!({ "thread": corpse.facts[thread] }));
+            assert_eq!(backtrace["frames"][0]["module"], "libc.so.6");
+        }
+        server.call("heap.dump", json!({ "path": corpse.folder.join("dump") }));
+        server.call("target.detach", json!({}));
+    }
+}

@@ -67,7 +67,8 @@ fn the_test_vms() {
         install(&vm.executable, &executable);
         install(&vm.description, &executable.with_file_name(vm.description.file_name().unwrap()));
         let mut subject = Subject::ready(&mut dumpable(&Command::new(&executable), folder.path()));
-        subject.run("l = list(100000); v = nodes(300); gc()");
+        // Garbage makes the heap resident, as in any VM that has run for a while.
+        subject.run("l = list(100000); gc(); gc(); l = list(1000); v = nodes(300); gc()");
         let (ours, live) = compare(subject, folder.path(), "Node");
         fs::remove_dir_all(executable.parent().unwrap()).unwrap();
         assert_same(open_with(json!({ "path": ours, "description": vm.description })), "Node", &live, &ours);
@@ -78,7 +79,7 @@ fn the_test_vms() {
 fn a_vm_in_the_middle_of_a_collection() {
     let folder = tempdir().unwrap();
     let mut subject = Subject::ready(&mut dumpable(&vms::semispace().command(&[]), folder.path()));
-    subject.run("l = list(1000); v = nodes(300)");
+    subject.run("v = nodes(300)");
     let before = subject.address_of("v");
     subject.ask("slow_gc()");
     let ours = dump(subject.arg(), &folder.path().join("dump"));

@@ -4,7 +4,7 @@ use std::fmt;
 use std::io;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
 use object::read::elf::{SectionHeader, Sym};
@@ -55,8 +55,7 @@ pub struct Module {
     symtab: OnceLock<Option<SymbolTable>>,
     dynsym: OnceLock<Option<SymbolTable>>,
     dwarf: OnceLock<Option<Arc<gimli::Dwarf<Reader>>>>,
-    /// Whether anything but a backtrace has asked for the debug information, so that a dump must carry it.
-    dwarf_is_needed: AtomicBool,
+    needs: portable::Needs,
     eh_frame: OnceLock<Option<FrameTable<gimli::EhFrame<Reader>>>>,
     debug_frame: OnceLock<Option<FrameTable<gimli::DebugFrame<Reader>>>>,
     names: Mutex<Option<Names>>,
@@ -84,7 +83,7 @@ impl Module {
             symtab: OnceLock::new(),
             dynsym: OnceLock::new(),
             dwarf: OnceLock::new(),
-            dwarf_is_needed: AtomicBool::new(false),
+            needs: portable::Needs::default(),
             eh_frame: OnceLock::new(),
             debug_frame: OnceLock::new(),
             names: Mutex::new(None),
@@ -135,6 +134,7 @@ impl Module {
         self.exported(name).or_else(|| {
             let table = self.table()?;
             let entry = table.named(name.as_bytes())?;
+            self.needs.data.store(true, Ordering::Relaxed);
             self.placed(table.name(entry), entry)
         })
     }
@@ -142,6 +142,7 @@ impl Module {
     /// A symbol by the GNU hash table alone, which makes a miss cheap.
     pub fn exported(&self, name: &str) -> Option<Symbol<'_>> {
         let (name, entry) = symbol_table::exported(self.file()?, name.as_bytes())?;
+        self.needs.data.store(true, Ordering::Relaxed);
         self.placed(name, entry)
     }
 
@@ -177,13 +178,13 @@ impl Module {
 
     /// The debug information, from the file or its debug file. Its addresses lack the [`bias`](Self::bias).
     pub fn dwarf(&self) -> Option<&Arc<gimli::Dwarf<Reader>>> {
-        self.dwarf_is_needed.store(true, Ordering::Relaxed);
+        self.needs.dwarf.store(true, Ordering::Relaxed);
         self.load_dwarf()
     }
 
     /// What a dump needs to stand in for the file.
     pub fn to_carried(&self) -> Option<CarriedModule> {
-        let image = portable::copy(self.file()?, self.debug_file(), self.dwarf_is_needed.load(Ordering::Relaxed))?;
+        let image = portable::copy(self.file()?, self.debug_file(), &self.needs)?;
         Some(CarriedModule { range: self.range(), writable: self.writable.clone(), image: image.into() })
     }
 

@@ -1,6 +1,7 @@
 //! A small copy of a module's file, for a dump to carry.
 
 use std::io::Write;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
@@ -10,11 +11,23 @@ use object::{LittleEndian as LE, bytes_of, bytes_of_slice};
 
 use crate::elf::{Elf, Header};
 
-/// An ELF file with the sections of `file` that tospace reads: all but code, relocations and, unless `with_dwarf`,
-/// debug information. What only `debug_file` has is merged in. It has no program headers.
-pub(crate) fn copy(file: &Elf, debug_file: Option<&Elf>, with_dwarf: bool) -> Option<Vec<u8>> {
+/// Larger read-only data is carried only for a module that tospace has read by its symbols.
+const INCIDENTAL_DATA: u64 = 512 << 10;
+
+/// What of a module has been asked for, apart from backtraces. A dump's reader will ask for the same.
+#[derive(Default)]
+pub(crate) struct Needs {
+    pub data: AtomicBool,
+    pub dwarf: AtomicBool,
+}
+
+/// An ELF file with the sections of `file` that tospace reads, so without code, relocations or initial values. What
+/// only `debug_file` has is merged in. It has no program headers.
+pub(crate) fn copy(file: &Elf, debug_file: Option<&Elf>, needs: &Needs) -> Option<Vec<u8>> {
     let header = *Header::parse(&*file.0).ok()?;
     let mut image = Image::new();
+    let with_dwarf = needs.dwarf.load(Relaxed);
+    let with_data = with_dwarf || needs.data.load(Relaxed);
     let wanted = |name: &[u8]| match dwarf_part(name) {
         None | Some(b"frame") => true,
         Some(part) => with_dwarf && ![&b"loc"[..], b"pub", b"mac"].iter().any(|unused| part.starts_with(unused)),
@@ -23,7 +36,8 @@ pub(crate) fn copy(file: &Elf, debug_file: Option<&Elf>, with_dwarf: bool) -> Op
     // Sections keep their indices, by which they refer to each other.
     for (name, section) in named_sections(file) {
         let is_code = section.sh_flags(LE).contains(elf::SHF_EXECINSTR);
-        let kept = wanted(name) && !is_code && section.sh_type(LE) != elf::SHT_RELA;
+        let is_bulk = name.starts_with(b".rodata") && !with_data && section.sh_size(LE) > INCIDENTAL_DATA;
+        let kept = wanted(name) && !is_code && !is_bulk && !name.starts_with(b".data") && section.sh_type(LE) != elf::SHT_RELA;
         image.add(name, *section, file.contents(section).filter(|_| kept).as_deref());
     }
     if let Some(debug) = debug_file {

@@ -13,6 +13,8 @@ use crate::arch::PAGE;
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
 const FILE_OR_SHARED: u64 = 1 << 61;
+/// A guard region, which also has the bit for swap.
+const GUARD: u64 = 1 << 58;
 
 pub(crate) struct Pagemap(File);
 
@@ -23,16 +25,17 @@ impl Pagemap {
 
     /// The pages that are in memory or in swap.
     pub fn in_use(&self, range: &Range<Address>) -> io::Result<Vec<Range<Address>>> {
-        self.runs(range, |entry| entry & (PRESENT | SWAPPED) != 0)
+        self.runs(range, GUARD)
     }
 
     /// The pages of a file's private mapping that the process has written.
     pub fn changed(&self, range: &Range<Address>) -> io::Result<Vec<Range<Address>>> {
-        self.runs(range, |entry| entry & (PRESENT | SWAPPED) != 0 && entry & FILE_OR_SHARED == 0)
+        self.runs(range, GUARD | FILE_OR_SHARED)
     }
 
-    fn runs(&self, range: &Range<Address>, wanted: impl Fn(u64) -> bool) -> io::Result<Vec<Range<Address>>> {
+    fn runs(&self, range: &Range<Address>, unless: u64) -> io::Result<Vec<Range<Address>>> {
         const BATCH: u64 = 1 << 15;
+        let wanted = |entry: u64| entry & (PRESENT | SWAPPED) != 0 && entry & unless == 0;
         let pages = range.start.0 / PAGE..range.end.0 / PAGE;
         let (mut entries, mut runs) = (Vec::new(), Vec::<Range<Address>>::new());
         for first in pages.clone().step_by(BATCH as usize) {

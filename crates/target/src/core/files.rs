@@ -63,7 +63,15 @@ pub(super) struct Found {
     pub file: MappedFile,
     /// The bytes that the process cannot have changed, by their address. Pages that were made read-only after
     /// relocation are not among them.
-    pub constant: Vec<(Address, MappedFile)>,
+    constant: Vec<(Address, MappedFile)>,
+}
+
+impl Found {
+    /// The constant bytes that start at `address`.
+    pub fn constant_from(&self, address: Address) -> Option<&[u8]> {
+        let mut rests = self.constant.iter().filter_map(|(start, bytes)| bytes.get((address - *start) as usize..));
+        rests.find(|rest| !rest.is_empty())
+    }
 }
 
 /// The `PT_LOAD` headers of the ELF file that starts with `bytes`.

@@ -28,8 +28,12 @@ use files::{Image, Search};
 use headers::{Header, Segment};
 use notes::Notes;
 
+use crate::arch::PAGE;
 use crate::mapped_file::{locate, open_regular};
 use crate::{Address, MappedFile, Mapping, Memory, ReadError, Target, Thread, ThreadId};
+
+/// The most that one read for [`Memory::gather`] covers.
+const GATHER_SPAN: u64 = 256 << 10;
 
 /// A process as a core file recorded it. A byte that the core lacks is never taken for zero.
 #[derive(Debug)]
@@ -167,6 +171,20 @@ impl Core {
         self.contents.known(range)
     }
 
+    /// The pages of a module that the core holds, and that its file does not give alike.
+    pub(crate) fn changed(&self, range: &Range<Address>) -> Vec<Range<Address>> {
+        let found = self.image_at(range.start).and_then(|image| image.resolve(&self.contents, &self.search).ok());
+        let is_same = |page: &Range<Address>| {
+            let expected = found.and_then(|found| found.constant_from(page.start));
+            let expected = expected.map(|bytes| &bytes[..bytes.len().min((page.end - page.start) as usize)]);
+            expected.is_some_and(|expected| self.contents.bytes(page.start, expected.len()).as_deref() == Ok(expected))
+        };
+        let pages = |(Range { start, end }, _): (Range<Address>, bool)| {
+            (start.0..end.0).step_by(PAGE as usize).map(move |page| Address(page)..Address(page.saturating_add(PAGE)).min(end))
+        };
+        self.known(range).into_iter().flat_map(pages).filter(|page| !is_same(page)).collect()
+    }
+
     fn image_at(&self, address: Address) -> Option<&Image> {
         let before = &self.images[..self.images.partition_point(|image| image.range.start <= address)];
         before.last().filter(|image| image.range.contains(&address))
@@ -176,8 +194,7 @@ impl Core {
     fn constant_bytes(&self, address: Address) -> Option<&[u8]> {
         let mapping = Mapping::holding(&self.mappings, address).filter(|it| it.path.is_some() && !it.writable)?;
         let found = self.image_at(address)?.resolve(&self.contents, &self.search).ok()?;
-        let rest = found.constant.iter().filter_map(|(start, bytes)| bytes.get((address - *start) as usize..));
-        let rest = rest.into_iter().find(|rest| !rest.is_empty())?;
+        let rest = found.constant_from(address)?;
         let end = self.contents.next_known(address).map_or(mapping.range.end, |next| next.min(mapping.range.end));
         Some(&rest[..rest.len().min((end - address) as usize)]).filter(|rest| !rest.is_empty())
     }
@@ -195,6 +212,24 @@ impl Memory for Core {
             let length = bytes.len().min(into.len());
             into[..length].copy_from_slice(&bytes[..length]);
             (address, into) = (gap.address + length as u64, &mut into[length..]);
+        }
+        Ok(())
+    }
+
+    fn gather(&self, addresses: &[Address], width: usize, into: &mut [u8]) -> Result<(), ReadError> {
+        let (mut parts, mut span) = (into.chunks_exact_mut(width.max(1)), Vec::new());
+        // Skipping less than a page costs more than copying it.
+        let neighbours = addresses.chunk_by(|a, b| a <= b && *b - *a < PAGE && a.0 / GATHER_SPAN == b.0 / GATHER_SPAN);
+        for group in neighbours {
+            let first = group[0];
+            span.resize((group[group.len() - 1] - first) as usize + width, 0);
+            let is_whole = group.len() > 1 && self.read(first, &mut span).is_ok();
+            for (&address, part) in group.iter().zip(&mut parts) {
+                match is_whole {
+                    true => part.copy_from_slice(&span[(address - first) as usize..][..width]),
+                    false => self.read(address, part)?,
+                }
+            }
         }
         Ok(())
     }

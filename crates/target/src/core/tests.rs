@@ -83,6 +83,9 @@ fn reads_span_segments_and_stop_at_the_first_byte_left_out() {
         assert_eq!(core.bytes(BASE + 4095, 2).unwrap(), [1, 2]);
         assert_eq!(core.bytes(BASE + 8190, 4), Err(ReadError { address: BASE + 8192 }));
         assert_eq!(core.u8(Address(0x40000)), Err(ReadError { address: Address(0x40000) }));
+        let scattered = [BASE + 4088, BASE + 4096, BASE + 0x4000, BASE];
+        assert_eq!(core.words_at(&scattered).unwrap(), [1, 2, 3, 1].map(|byte| u64::from_le_bytes([byte; 8])));
+        assert_eq!(core.words_at(&[BASE + 8184, BASE + 8200]), Err(ReadError { address: BASE + 8200 }));
         assert_eq!(core.threads(), sample_notes().threads);
         assert_eq!(core.mappings().unwrap()[3].path.as_deref(), Some(Path::new("/no/such file")));
     }

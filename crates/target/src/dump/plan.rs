@@ -52,7 +52,7 @@ pub(super) fn runs<'a>(dump: &Dump, mappings: &'a [Mapping]) -> io::Result<Vec<R
         let keep = match module {
             _ if mapping.label.as_deref() == Some("[vdso]") => Keep::Whole,
             _ if is_anonymous => Keep::Anonymous,
-            Some(module) if module.is_constant(&mapping.range) => Keep::Changed,
+            Some(module) if !mapping.writable && module.is_constant(&mapping.range) => Keep::Changed,
             _ if !mapping.shared && written_files.contains(&mapping.path) && end - start <= WHOLE_FILE_LIMIT => {
                 Keep::Whole
             }
@@ -102,9 +102,11 @@ impl Source<'_> {
         let (pagemap, usage) = match self {
             Self::Live { pagemap, usage } => (pagemap, usage.get(&mapping.range.start).copied().unwrap_or_default()),
             Self::Core(core) => {
-                // A core does not say which pages were resident. Read-only files are the bulk of those that were not.
-                if keep != Keep::Changed && (keep != Keep::Resident || mapping.writable) {
-                    core.known(&range).into_iter().for_each(|(part, zero)| add(part, zero && keep != Keep::Whole));
+                match keep {
+                    Keep::Changed => core.changed(&range).into_iter().for_each(|part| add(part, false)),
+                    // A core does not say which pages were resident. Read-only files are the bulk of those that were not.
+                    Keep::Resident if !mapping.writable => {}
+                    _ => core.known(&range).into_iter().for_each(|(part, zero)| add(part, zero && keep != Keep::Whole)),
                 }
                 return Ok(());
             }

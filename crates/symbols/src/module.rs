@@ -185,7 +185,10 @@ impl Module {
     /// What a dump needs to stand in for the file.
     pub fn to_carried(&self) -> Option<CarriedModule> {
         let image = portable::copy(self.file()?, self.debug_file(), &self.needs)?;
-        Some(CarriedModule { range: self.range(), writable: self.writable.clone(), image: image.into() })
+        // What was rebuilt from memory has no loaded section, so all of the module must come from memory.
+        let is_remnant = !self.file()?.sections().iter().any(|it| it.sh_flags(LE).contains(elf::SHF_ALLOC));
+        let writable = if is_remnant { vec![self.range()] } else { self.writable.clone() };
+        Some(CarriedModule { range: self.range(), writable, image: image.into() })
     }
 
     /// The function at `pc`, after those inlined into it there. Never empty.

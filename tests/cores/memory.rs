@@ -111,3 +111,18 @@ fn what_is_not_a_core_is_refused_with_the_cause() {
         assert!(message.contains(cause) && message.contains(path.to_str().unwrap()), "{message}");
     }
 }
+
+#[test]
+fn reserved_address_space_is_not_committed_in_any_core() {
+    let corpse = Corpse::start();
+    let committed = |mut server: Server| {
+        let snapshot = server.call("native.snapshot", json!({}));
+        // A live stack counts as committed only where it is resident, which a core does not record.
+        items(&snapshot["categories"]).iter().filter(|it| it["name"] != "thread stacks").map(|it| it["committed"].as_u64().unwrap()).sum::<u64>()
+    };
+    let live = committed(Server::attached(corpse.subject.pid()));
+    for core in [corpse.dump(), corpse.subject.gcore(&corpse.folder), corpse.subject.kernel_core(&corpse.folder)] {
+        // Writers differ over the kernel's own few pages.
+        assert!(committed(open(&core)).abs_diff(live) < 1 << 20, "{core:?}");
+    }
+}

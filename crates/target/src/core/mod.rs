@@ -28,7 +28,7 @@ use files::{Image, Search};
 use headers::{Header, Segment};
 use notes::Notes;
 
-use crate::arch::PAGE;
+use crate::arch::{PAGE, is_zero};
 use crate::mapped_file::{locate, open_regular};
 use crate::{Address, MappedFile, Mapping, Memory, ReadError, Target, Thread, ThreadId};
 
@@ -82,7 +82,8 @@ impl Core {
         if let Some(format) = Format::of(&start_of(&file)?) {
             file = compressed::expand(file, format)?;
         }
-        let mut segments = headers::segments(&file, headers::header(&start_of(&file)?)?)?;
+        let header = *headers::header(&start_of(&file)?)?;
+        let mut segments = headers::segments(&file, &header)?;
         let length = file.metadata()?.len();
         let missing_bytes = headers::declared_length(&segments).saturating_sub(length);
 
@@ -111,6 +112,16 @@ impl Core {
         segments.retain(|segment| segment.p_type(LE) == elf::PT_LOAD && segment.p_memsz(LE) > 0);
         segments.sort_by_key(|segment| segment.p_vaddr(LE));
         let contents = Contents::new(file, &segments, notes.manifest.is_some())?;
+        // Only gcore writes sections. It calls reserved address space readable, and fills it with zeros.
+        if header.e_shnum.get(LE) > 1 {
+            for load in segments.iter_mut().filter(|load| load.p_flags(LE) == elf::PF_R) {
+                let start = Address(load.p_vaddr(LE));
+                let is_file = notes.files.binary_search_by_key(&start, |file| file.range.start).is_ok();
+                if !is_file && contents.bytes(start, PAGE as usize).is_ok_and(|page| is_zero(&page)) {
+                    load.p_flags.set(LE, elf::ProgramFlags(0));
+                }
+            }
+        }
         Ok((Self { contents, notes, threads, mappings: Vec::new(), images, search, missing_bytes }, segments))
     }
 

@@ -45,7 +45,7 @@ pub(super) fn runs<'a>(dump: &Dump, mappings: &'a [Mapping]) -> io::Result<Vec<R
     let written_files: FxHashSet<_> =
         mappings.iter().filter(|it| it.writable && !it.shared).map(|it| &it.path).collect();
     let mut runs = Vec::new();
-    for mapping in mappings.iter().filter(|mapping| mapping.readable) {
+    for mapping in mappings.iter().filter(|mapping| mapping.readable || !dump.target.is_live()) {
         let Range { start, end } = mapping.range;
         let module = dump.modules.iter().find(|module| module.range.contains(&start));
         let is_anonymous = mapping.path.is_none() && !mapping.shared;

@@ -118,7 +118,11 @@ fn reserved_address_space_is_not_committed_in_any_core() {
     let committed = |mut server: Server| {
         let snapshot = server.call("native.snapshot", json!({}));
         // A live stack counts as committed only where it is resident, which a core does not record.
-        items(&snapshot["categories"]).iter().filter(|it| it["name"] != "thread stacks").map(|it| it["committed"].as_u64().unwrap()).sum::<u64>()
+        items(&snapshot["categories"])
+            .iter()
+            .filter(|it| it["name"] != "thread stacks")
+            .map(|it| it["committed"].as_u64().unwrap())
+            .sum::<u64>()
     };
     let live = committed(Server::attached(corpse.subject.pid()));
     for core in [corpse.dump(), corpse.subject.gcore(&corpse.folder), corpse.subject.kernel_core(&corpse.folder)] {

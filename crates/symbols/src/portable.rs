@@ -37,12 +37,15 @@ pub(crate) fn copy(file: &Elf, debug_file: Option<&Elf>, needs: &Needs) -> Optio
     for (name, section) in named_sections(file) {
         let is_code = section.sh_flags(LE).contains(elf::SHF_EXECINSTR);
         let is_bulk = name.starts_with(b".rodata") && !with_data && section.sh_size(LE) > INCIDENTAL_DATA;
-        let kept = wanted(name) && !is_code && !is_bulk && !name.starts_with(b".data") && section.sh_type(LE) != elf::SHT_RELA;
+        let kept =
+            wanted(name) && !is_code && !is_bulk && !name.starts_with(b".data") && section.sh_type(LE) != elf::SHT_RELA;
         image.add(name, *section, file.contents(section).filter(|_| kept).as_deref());
     }
     if let Some(debug) = debug_file {
         let lacks_dwarf = !file.has_dwarf();
-        for (name, section) in named_sections(debug).filter(|(name, _)| lacks_dwarf && dwarf_part(name).is_some() && wanted(name)) {
+        for (name, section) in
+            named_sections(debug).filter(|(name, _)| lacks_dwarf && dwarf_part(name).is_some() && wanted(name))
+        {
             image.add(name, *section, debug.contents(section).as_deref());
         }
         if let Some(mut symbols) = debug.section(".symtab").copied().filter(|_| file.section(".symtab").is_none()) {

@@ -191,7 +191,9 @@ impl Core {
             expected.is_some_and(|expected| self.contents.bytes(page.start, expected.len()).as_deref() == Ok(expected))
         };
         let pages = |(Range { start, end }, _): (Range<Address>, bool)| {
-            (start.0..end.0).step_by(PAGE as usize).map(move |page| Address(page)..Address(page.saturating_add(PAGE)).min(end))
+            (start.0..end.0)
+                .step_by(PAGE as usize)
+                .map(move |page| Address(page)..Address(page.saturating_add(PAGE)).min(end))
         };
         self.known(range).into_iter().flat_map(pages).filter(|page| !is_same(page)).collect()
     }

@@ -1,7 +1,7 @@
 ;; Keeps a vector of orders. Each line of input is one letter, and is answered with the orders' addresses.
 ;;   m  a minor collection    M  a major one    d  drop every third order, and a major collection
 ;;   g  keep enough lists that the heap must grow    s  drop those lists, and collect until it shrinks
-;;   c  make garbage, some of it long-lived, so that minor collections turn into major ones
+;;   c  make garbage, some of it long-lived, until a minor collection turns into a major one
 
 (import (chicken foreign) (chicken gc))
 
@@ -20,6 +20,8 @@
     "fflush(stdout);"
     "C_return(fgets(line, sizeof line, stdin) ? line[0] : 'q');"))
 
+(define heap-limit (foreign-lambda* size_t () "C_return((size_t)C_fromspace_limit);"))
+
 (define orders (make-vector 300 #f))
 (define ballast '())
 
@@ -31,10 +33,11 @@
     ((#\m) (gc #f))
     ((#\M) (gc #t))
     ((#\d) (repeat 100 (lambda (i) (vector-set! orders (* 3 i) #f))) (gc #t))
-    ((#\g) (repeat 200000 (lambda (i) (set! ballast (cons i ballast)))))
+    ((#\g) (repeat 500000 (lambda (i) (set! ballast (cons i ballast)))))
     ((#\s) (assert (pair? ballast)) (set! ballast '()) (repeat 30 (lambda (i) (gc #t))))
-    ((#\c) (let ((ring (make-vector 5000 #f)))
-             (repeat 100000 (lambda (i) (vector-set! ring (modulo i 5000) (list i i i))))))
+    ((#\c) (let ((ring (make-vector 5000 #f)) (limit (heap-limit)))
+             (do () ((not (= limit (heap-limit))))
+               (repeat 5000 (lambda (i) (vector-set! ring i (list i i i)))))))
     (else (exit 0))))
 
 (repeat 300 (lambda (i) (vector-set! orders i (make-order i (string-append "item " (number->string i))))))

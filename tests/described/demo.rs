@@ -26,5 +26,6 @@ fn the_demo_follows_one_object_and_sees_another_die() {
     assert!(forwarder[1] == "forwarder" && forwarder.join(" ").contains(&format!("moved to {printed_by_vm}")));
     assert_eq!(row(&output, "tospace> stats", "forwarded")[1], "1");
     assert_eq!(row(&output, "tospace> stats", "collected")[1], "1");
+    assert!(row(&output, "tospace> native diff", "managed heap")[2].starts_with('+'), "{output}");
     assert_eq!(fs::read_dir(scratch).unwrap().count(), 0);
 }

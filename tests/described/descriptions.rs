@@ -7,7 +7,7 @@ use tospace_testkit::{RpcError, Server, Subject, json, tempdir};
 
 use crate::{census, hold, sorted, whereabouts};
 
-fn attach(vm: &Subject, description: impl AsRef<[u8]>) -> Result<Server, RpcError> {
+pub fn attach(vm: &Subject, description: impl AsRef<[u8]>) -> Result<Server, RpcError> {
     let (folder, mut server) = (tempdir().unwrap(), Server::start());
     let path = folder.path().join("my vm.toml");
     fs::write(&path, description).unwrap();
@@ -160,4 +160,20 @@ fn each_step_of_the_guide_does_what_it_says() {
 
     vm.run(r#"bug("missing-barrier"); p.head = pair(1, 2)"#);
     assert_eq!(after(&vm, blocks.len()).call("heap.verify", json!({}))["findings"][0]["kind"], "missing-barrier");
+}
+
+#[test]
+fn with_no_phase_variable_a_collection_is_opaque_and_handles_still_follow() {
+    let mut vm = semispace().start(&["--debug", "v = nodes(3)"]);
+    let text = text_of(&semispace());
+    let lines = text.split_inclusive('\n').filter(|line| !line.contains("HEAP.phase"));
+    let (mut server, vector) = (attach(&vm, lines.collect::<String>()).unwrap(), vm.address_of("v"));
+    let handles = hold(&mut server, &vm.addresses_in("v"));
+    vm.ask("v[0] = nil; slow_gc()");
+    server.call("target.pause", json!({}));
+    assert_eq!(server.call("heap.state", json!({}))["phase"], "analyzing");
+    assert_eq!(crate::status(&mut server, vector)["object"], "unknown");
+    server.call("target.resume", json!({}));
+    vm.run("");
+    assert_eq!(whereabouts(&mut server, &handles), vm.addresses_in("v"));
 }

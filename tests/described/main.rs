@@ -5,6 +5,7 @@ mod chicken;
 mod demo;
 mod descriptions;
 mod following;
+mod layouts;
 mod status;
 
 use tospace_testkit::{Server, Value, address, hex, items, json};

@@ -26,7 +26,7 @@ pub enum Declaration {
 }
 
 /// An entry's place: the index of its unit, and its offset there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Die(usize, gimli::UnitOffset);
 
 struct Unit {
@@ -92,7 +92,9 @@ impl Declarations {
             let (outer, scope) = open[open.len() - 1];
             let tag = abbreviation.tag();
             let is_scope = tag == dw::DW_TAG_namespace;
-            let is_value = tag == dw::DW_TAG_variable || tag == dw::DW_TAG_enumerator;
+            let is_static = || abbreviation.attributes().iter().any(|it| it.name() == dw::DW_AT_declaration);
+            let is_value =
+                tag == dw::DW_TAG_variable || tag == dw::DW_TAG_enumerator || (tag == dw::DW_TAG_member && is_static());
             if depth != outer + 1 || !(is_scope || is_value || TYPE_TAGS.contains(&tag)) {
                 continue;
             }
@@ -111,8 +113,13 @@ impl Declarations {
     /// Each declaration whose path ends in `name`, such as `HEAP` or `heap::HEAP`, with its whole path.
     pub fn find(&self, name: &str) -> Vec<(String, Declaration)> {
         let last = name.rsplit("::").next().unwrap_or(name);
-        let entries = self.names.get(last).into_iter().flatten();
-        let paths = entries.map(|&(scope, die)| (format!("{}{last}", self.scopes[scope]), die));
+        let entries = self.names.get(last).map_or(&[][..], Vec::as_slice);
+        let paths = entries.iter().map(|&(scope, die)| {
+            // C++ defines a variable outside the namespace or class that declares it. Entries are in file order.
+            let declared = self.inherited(die, dw::DW_AT_name).map(|(declared, _)| declared);
+            let home = entries.binary_search_by_key(&declared, |&(_, it)| Some(it)).map_or(scope, |it| entries[it].0);
+            (format!("{}{last}", self.scopes[home]), die)
+        });
         paths.filter(|(path, _)| ends_in(path, name)).filter_map(|(path, die)| Some((path, self.read(die)?))).collect()
     }
 

@@ -28,6 +28,8 @@ pub struct Layout {
     pub names: Vec<String>,
     pub size: u64,
     pub form: Form,
+    /// The first type argument of a generic type.
+    pub argument: Option<TypeRef>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -105,7 +107,9 @@ impl Declarations {
             }
             _ => return None,
         };
-        Some(Layout { names: name.into_iter().collect(), size, form })
+        let parameter = self.children(of.die).into_iter().find(|(_, it)| it.tag() == dw::DW_TAG_template_type_parameter);
+        let argument = parameter.and_then(|(die, parameter)| self.type_of(die, &parameter));
+        Some(Layout { names: name.into_iter().collect(), size, form, argument })
     }
 
     fn array(&self, of: TypeRef, innermost: TypeRef, depth: usize) -> Option<(u64, Form)> {

@@ -28,6 +28,7 @@ impl Command for Demo {
         let folder = tempfile::tempdir().map_err(cannot("make a temporary folder"))?;
         let doing = format!("run the demo's VM in {} (TMPDIR names another folder)", folder.path().display());
         let vm = Vm::start(folder.path()).map_err(cannot(doing))?;
+        std::env::set_current_dir(folder.path()).map_err(cannot("enter the temporary folder"))?;
         cx.frontend = Frontend::Prompt;
         let mut show = Show { cx, vm };
         let outcome = show.play();
@@ -65,6 +66,11 @@ impl Show<'_> {
 
         self.heading("4. The session's statistics.")?;
         self.tospace("stats")?;
+
+        self.heading("5. Native memory, before and after the VM builds a long list.")?;
+        self.tospace("native baseline before.json")?;
+        self.vm("orders = list(100000)")?;
+        self.tospace("native diff before.json")?;
 
         self.heading("Next: `tospace info PID` on a JVM or an OCaml program of your own, or `tospace --help`.")
     }

@@ -56,8 +56,8 @@ pub(super) struct Area {
 }
 
 impl Area {
-    /// `None` for a space that is not mapped.
-    fn read(rule: &SpaceRule, context: &mut Context<'_, '_>, stage: Stage) -> Result<Option<Self>, HeapError> {
+    /// `None` for a space that is not mapped. `blind` says that no variable tells how far a collection has got.
+    fn read(rule: &SpaceRule, context: &mut Context<'_, '_>, stage: Stage, blind: bool) -> Result<Option<Self>, HeapError> {
         let range = rule.start.address(context)?..rule.end.address(context)?;
         if range.start.is_null() || range.is_empty() {
             return Ok(None);
@@ -67,9 +67,10 @@ impl Area {
         let (used, opaque) = if top < range.start || top > range.end {
             (range.clone(), Some("the allocation mark that the description gives lies outside its space"))
         } else {
-            let opaque = stage != Stage::Verdict && rule.opaque.holds(context)?;
+            let unsure = blind && collecting && rule.generation != PERMANENT;
+            let opaque = stage != Stage::Verdict && rule.opaque.as_ref().map_or(Ok(unsure), |it| it.holds(context))?;
             let used = if rule.downward { top..range.end } else { range.start..top };
-            (used, opaque.then_some("the description says that this space cannot be parsed now"))
+            (used, opaque.then_some("by its description, this space cannot be parsed now"))
         };
         let copies = rule.copies.as_ref().filter(|_| stage == Stage::Analyzing);
         Ok(Some(Self {
@@ -100,7 +101,7 @@ impl Areas {
         let mut list = Vec::new();
         for rule in description.spaces.iter().filter(|_| stage != Stage::Starting) {
             rule.repeat.each(context, MOST_SPACES, |context| {
-                list.extend(Area::read(rule, context, stage)?);
+                list.extend(Area::read(rule, context, stage, description.collector.analyzing.is_none())?);
                 Ok(())
             })?;
         }
@@ -136,6 +137,8 @@ impl Areas {
         let concerned = condemned.contains(area.generation);
         match self.stage {
             Stage::Analyzing if area.condemned => Role::Condemned,
+            // It may be half-way through a flip.
+            Stage::Reclaiming if area.opaque.is_some() => Role::Settled,
             Stage::Analyzing if concerned && area.copies.is_none() => Role::Copies,
             Stage::Verdict | Stage::Reclaiming if area.condemned && !area.keeps => Role::Vacated,
             _ if area.vacant && !concerned => Role::Vacated,
@@ -166,11 +169,14 @@ impl Areas {
         let (mut spaces, mut extents, condemned) = (Vec::new(), Vec::new(), self.condemned());
         for area in &self.list {
             let (role, first) = (self.role(area, condemned), extents.len());
+            let concerned = condemned.contains(area.generation);
             let mut add = |range: Range<Address>, role, parse| {
                 extents.extend((!range.is_empty()).then_some(Extent { range, role, parse }));
             };
             match (area.opaque, area.copies) {
                 _ if role == Role::Vacated => {}
+                // The collector may have moved the mark.
+                (Some(why), _) if concerned => add(area.range.clone(), role, Parse::Unknown(why)),
                 (Some(why), _) => add(area.used.clone(), role, Parse::Unknown(why)),
                 (None, Some(split)) if role == Role::Settled => {
                     let (below, above) = if area.downward { (Role::Copies, role) } else { (role, Role::Copies) };
@@ -188,7 +194,8 @@ impl Areas {
                     add(next..area.used.end, role, growing);
                 }
             }
-            let used = extents[first..].iter().map(|extent| extent.range.end - extent.range.start).sum();
+            let walked: u64 = extents[first..].iter().map(|extent| extent.range.end - extent.range.start).sum();
+            let used = walked.min(area.used.end - area.used.start);
             spaces.push(Space { name: area.name.clone(), range: area.range.clone(), top: area.top, used, role });
         }
         Ok((spaces, extents))

@@ -121,7 +121,7 @@ impl<'a> Parser<'a> {
         let mut value = self.unary()?;
         while self.lexer.eat_word("as") {
             self.spend(1)?;
-            value = Value::place(self.compiler.number(value)?, self.type_name()?);
+            value = Value::cast(self.compiler.number(value)?, self.type_name()?);
         }
         loop {
             let next = self.lexer.mark();

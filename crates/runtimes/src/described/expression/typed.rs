@@ -18,6 +18,8 @@ pub(super) enum Value {
     Number(Node),
     /// Something in memory that has not been read yet.
     Place(Place),
+    /// A place that `as` made. It may be the first of a run.
+    Cast(Place),
     /// A variable that has no type: an unsigned number if it has the size of one, and else its address.
     Symbol(Range<Address>),
 }
@@ -34,16 +36,21 @@ impl Value {
         Self::Place(Place { address, of, bits: None })
     }
 
+    pub fn cast(address: Node, of: TypeRef) -> Self {
+        Self::Cast(Place { address, of, bits: None })
+    }
+
     pub fn weight(&self) -> usize {
         match self {
-            Self::Number(node) | Self::Place(Place { address: node, .. }) => node.weight(),
+            Self::Number(node) => node.weight(),
+            Self::Place(place) | Self::Cast(place) => place.address.weight(),
             Self::Symbol(_) => 1,
         }
     }
 
     pub fn address(self) -> Result<Node, String> {
         match self {
-            Self::Place(place) => Ok(place.address),
+            Self::Place(place) | Self::Cast(place) => Ok(place.address),
             Self::Symbol(range) => Ok(Node::Constant(range.start.0)),
             Self::Number(_) => Err("`&` needs a variable, a member or an element".into()),
         }
@@ -77,7 +84,7 @@ impl Compiler<'_> {
                 return Ok(self.load(Node::Constant(start.0), end - start));
             }
             Value::Symbol(_) => return value.address(),
-            Value::Place(place) => self.unwrapped(place)?,
+            Value::Place(place) | Value::Cast(place) => self.unwrapped(place)?,
         };
         let (lowest, width) = place.bits.unwrap_or((0, layout.size.saturating_mul(8)));
         match layout.form {
@@ -106,7 +113,7 @@ impl Compiler<'_> {
         let Form::Record(members) = &layout.form else { return None };
         let filled = |member: &'l Member| {
             let inner = self.program.layout(member.of).ok()?;
-            (inner.form != Form::Record(Vec::new())).then_some((member, inner.size))
+            (inner.size > 0 && inner.form != Form::Record(Vec::new())).then_some((member, inner.size))
         };
         match members.iter().filter_map(filled).collect::<Vec<_>>()[..] {
             [(member, size)] if size == layout.size => Some(member),
@@ -162,19 +169,34 @@ impl Compiler<'_> {
         Err(format!("{} has no member `{name}`: {advice}", title(&names)))
     }
 
-    /// An element of an array, of what a pointer leads to, or of a run of what stands at a place.
+    /// An element of an array or a container, of what a pointer leads to, or of a run that starts at a cast.
     pub(super) fn element(&self, value: Value, index: Node) -> Result<Value, String> {
+        let is_cast = matches!(value, Value::Cast(_));
         let whole = typed(value, "an element")?;
         let (place, layout) = self.unwrapped(whole.clone())?;
         let (first, element) = match layout.form {
             Form::Array { element, .. } => (place.address, element),
             Form::Pointer(Some(target)) => (self.load(place.address, 8), target),
             Form::Pointer(None) => return Err("a `void *` has no elements: write `(POINTER as TYPE)[i]`".into()),
-            Form::Record(_) => (whole.address, whole.of),
-            _ => return Err(format!("{} is no pointer and no array", title(&layout.names))),
+            _ => match self.storage(&place, &layout) {
+                Some(storage) => storage,
+                None if is_cast => (whole.address, whole.of),
+                None => return Err(format!("{} is no pointer and no array", title(&layout.names))),
+            },
         };
         let offset = index.with(Operator::Multiply, self.program.layout(element)?.size);
         Ok(Value::place(Node::binary(Operator::Add, first, offset), element))
+    }
+
+    /// The address and type of the first element of a Rust slice or `Vec`, or of libstdc++'s `vector`.
+    fn storage(&self, place: &Place, layout: &Layout) -> Option<(Node, TypeRef)> {
+        let paths: [&[&str]; 3] = [&["data_ptr"], &["buf", "inner", "ptr"], &["_M_start"]];
+        let follow = |path: &[&str]| path.iter().try_fold(Value::Place(place.clone()), |at, it| self.member(at, it).ok());
+        let (pointer, bare) = self.unwrapped(typed(paths.into_iter().find_map(follow)?, "").ok()?).ok()?;
+        let Form::Pointer(target) = bare.form else { return None };
+        // A `Vec` points to bytes, whatever it holds.
+        let element = if layout.names.last()?.starts_with("Vec<") { layout.argument } else { target };
+        Some((self.load(pointer.address, 8), element?))
     }
 
     pub(super) fn length(&self, value: Value) -> Result<u64, String> {
@@ -187,7 +209,7 @@ impl Compiler<'_> {
 
 fn typed(value: Value, wanted: &str) -> Result<Place, String> {
     match value {
-        Value::Place(place) => Ok(place),
+        Value::Place(place) | Value::Cast(place) => Ok(place),
         _ => Err(format!(
             "only a value with a DWARF type has {wanted}: write `(ADDRESS as TYPE)`, or `u64(ADDRESS + OFFSET)`"
         )),

@@ -107,7 +107,8 @@ impl Declarations {
             }
             _ => return None,
         };
-        let parameter = self.children(of.die).into_iter().find(|(_, it)| it.tag() == dw::DW_TAG_template_type_parameter);
+        let parameter =
+            self.children(of.die).into_iter().find(|(_, it)| it.tag() == dw::DW_TAG_template_type_parameter);
         let argument = parameter.and_then(|(die, parameter)| self.type_of(die, &parameter));
         Some(Layout { names: name.into_iter().collect(), size, form, argument })
     }

@@ -57,7 +57,12 @@ pub(super) struct Area {
 
 impl Area {
     /// `None` for a space that is not mapped. `blind` says that no variable tells how far a collection has got.
-    fn read(rule: &SpaceRule, context: &mut Context<'_, '_>, stage: Stage, blind: bool) -> Result<Option<Self>, HeapError> {
+    fn read(
+        rule: &SpaceRule,
+        context: &mut Context<'_, '_>,
+        stage: Stage,
+        blind: bool,
+    ) -> Result<Option<Self>, HeapError> {
         let range = rule.start.address(context)?..rule.end.address(context)?;
         if range.start.is_null() || range.is_empty() {
             return Ok(None);

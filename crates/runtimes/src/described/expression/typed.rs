@@ -191,7 +191,8 @@ impl Compiler<'_> {
     /// The address and type of the first element of a Rust slice or `Vec`, or of libstdc++'s `vector`.
     fn storage(&self, place: &Place, layout: &Layout) -> Option<(Node, TypeRef)> {
         let paths: [&[&str]; 3] = [&["data_ptr"], &["buf", "inner", "ptr"], &["_M_start"]];
-        let follow = |path: &[&str]| path.iter().try_fold(Value::Place(place.clone()), |at, it| self.member(at, it).ok());
+        let follow =
+            |path: &[&str]| path.iter().try_fold(Value::Place(place.clone()), |at, it| self.member(at, it).ok());
         let (pointer, bare) = self.unwrapped(typed(paths.into_iter().find_map(follow)?, "").ok()?).ok()?;
         let Form::Pointer(target) = bare.form else { return None };
         // A `Vec` points to bytes, whatever it holds.

@@ -75,6 +75,8 @@ static void *idle(void *unused) {
 
 static void count_signal(int signal) { handled += signal != 0; }
 
+static void work_in_handler(int signal) { work((void *)(long)(signal != 0)); }
+
 static void receive(int signal, siginfo_t *info, void *context) {
     (void)signal, (void)context;
     disorder += info->si_value.sival_int != received++;
@@ -144,6 +146,11 @@ static void *serve(void *unused) {
         if (!*order) continue;
         ON("work") work((void *)first), puts("ok");
         ON("work-blocked") work_blocked((void *)first), puts("ok");
+        ON("work-in-handler") {
+            struct sigaction action = {.sa_handler = work_in_handler};
+            sigfillset(&action.sa_mask);
+            sigaction(SIGUSR2, &action, NULL), raise(SIGUSR2), puts("ok");
+        }
         ON("threads") in_threads(work, first, second), puts("ok");
         ON("threads-blocked") in_threads(work_blocked, first, second), puts("ok");
         ON("idle") {

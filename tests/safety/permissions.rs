@@ -3,9 +3,9 @@
 use std::process::Command;
 
 use nix::unistd::getuid;
-use tospace_testkit::{RpcError, Server, Subject, json};
+use tospace_testkit::{RpcError, Server, Subject, json, vms};
 
-use crate::world::{Public, as_user, awkward, deny, follows_nodes, ordinary, under, unshared};
+use crate::world::{Public, Stops, as_user, awkward, deny, follows_nodes, ordinary, under, unshared};
 
 fn refusal(server: &mut Command, subject: &Subject) -> RpcError {
     Server::spawn(server).refused("target.attach", json!({ "pid": subject.pid() }))
@@ -76,4 +76,20 @@ fn another_tracer_is_named() {
     second.call("target.pause", json!({}));
     second.call("target.resume", json!({}));
     assert_eq!(subject.ask("work 1"), "ok");
+}
+
+#[test]
+fn every_phase_is_a_stop_without_perf() {
+    for vm in [vms::semispace(), vms::generational()] {
+        let mut vm = vm.start(&[]);
+        let mut server = Stops::Stubs.attach(&vm);
+        let phases = ["analyzing", "reclaiming", "mutating"];
+        server.call("target.stopAt", json!({ "phases": phases }));
+        vm.send("gc(2)");
+        for phase in phases.repeat(2) {
+            assert_eq!(server.notification("target.stopped")["phase"], phase);
+            server.call("target.resume", json!({}));
+        }
+        assert_eq!(vm.line(), "ok");
+    }
 }

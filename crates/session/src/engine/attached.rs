@@ -55,7 +55,8 @@ impl Attached {
         };
         let (mut attached, threads) = match origin {
             Origin::Attach { process, max_pause } => {
-                let tracer = Tracer::attach(process.clone())?;
+                let mut tracer = Tracer::attach(process.clone())?;
+                tracer.limit_patience(max_pause.unwrap_or(Duration::MAX));
                 let mut attached = new(Modules::new(process), Some(tracer));
                 attached.max_pause = max_pause;
                 (attached, None)

@@ -62,6 +62,11 @@ impl Context {
         self
     }
 
+    /// At a stop at a system call. The kernel presets the result to `ENOSYS` on entry.
+    pub fn has_returned_from(&self, call: libc::c_long) -> bool {
+        self.0.orig_rax == call as u64 && self.0.rax as i64 != -i64::from(libc::ENOSYS)
+    }
+
     pub fn set_pc(&mut self, pc: Address) {
         self.0.rip = pc.0;
     }

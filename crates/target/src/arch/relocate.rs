@@ -82,10 +82,45 @@ pub(crate) fn relocate(code: &[u8], from: Address, at_least: usize, to: Address)
     Ok(Relocated { length, code: copy })
 }
 
-/// Whether a branch in `code`, which lies at `from`, leads into its first `length` bytes other than to their start.
-pub(crate) fn is_entered_midway(code: &[u8], from: Address, length: usize) -> bool {
-    let mut targets = Decoder::with_ip(64, code, from.0, DecoderOptions::NONE).into_iter().map(|it| branch_target(&it));
-    targets.any(|target| target.is_some_and(|target| (1..length as u64).contains(&(target - from))))
+fn instructions(code: &[u8], at: Address) -> impl Iterator<Item = Instruction> {
+    Decoder::with_ip(64, code, at.0, DecoderOptions::NONE).into_iter()
+}
+
+/// Whether a jump at `site` would cover the instruction at `target`, other than with its first byte.
+pub(crate) fn is_under_jump(site: Address, target: Address) -> bool {
+    (1..JUMP_LENGTH as u64).contains(&(target - site))
+}
+
+/// Whether `function`, which lies at `start`, may branch to an instruction that a jump at `site` would cover.
+pub(crate) fn branches_under_jump(function: &[u8], start: Address, site: Address) -> bool {
+    // A switch's cases do not lie in a prologue. A jump through a global is a tail call.
+    let is_computed =
+        |it: &Instruction| site != start && it.mnemonic() == Mnemonic::Jmp && !it.is_ip_rel_memory_operand();
+    instructions(function, start).any(|it| branch_target(&it).map_or(is_computed(&it), |to| is_under_jump(site, to)))
+}
+
+/// The same for anything in `code` that looks like a long branch, such as the one back from a function's cold part.
+pub(crate) fn any_long_branch_under_jump(code: &[u8], start: Address, site: Address) -> bool {
+    code.windows(6).zip(6..).any(|(window, end)| match *window {
+        [_, 0xe9, a, b, c, d] | [0x0f, 0x80..=0x8f, a, b, c, d] => {
+            is_under_jump(site, (start + end).offset(i32::from_le_bytes([a, b, c, d]).into()))
+        }
+        _ => false,
+    })
+}
+
+pub(crate) fn first_length(code: &[u8]) -> usize {
+    instructions(code, Address::NULL).next().map_or(0, |it| it.len())
+}
+
+/// Whether `code` may end with a call.
+pub(crate) fn ends_with_call(code: &[u8]) -> bool {
+    let is_call = |tail: &[u8]| {
+        instructions(tail, Address::NULL)
+            .next()
+            .is_some_and(|it| it.mnemonic() == Mnemonic::Call && it.len() == tail.len())
+    };
+    (0..code.len()).any(|start| is_call(&code[start..]))
 }
 
 #[cfg(test)]
@@ -99,8 +134,7 @@ mod tests {
     fn copy_of(code: &[u8], count: usize) -> Vec<(Mnemonic, u64)> {
         let copy = relocate(code, FROM, JUMP_LENGTH, TO).unwrap().code;
         let named = |it: Instruction| branch_target(&it).map_or(it.ip_rel_memory_address(), |target| target.0);
-        let instructions = Decoder::with_ip(64, &copy, TO.0, DecoderOptions::NONE).into_iter();
-        instructions.take(count).map(|it| (it.mnemonic(), named(it))).collect()
+        instructions(&copy, TO).take(count).map(|it| (it.mnemonic(), named(it))).collect()
     }
 
     #[test]
@@ -132,8 +166,19 @@ mod tests {
     #[test]
     fn finds_a_loop_that_begins_under_the_jump() {
         // xor %eax, %eax; 1: inc %rax; jne 1b
-        assert!(is_entered_midway(&[0x31, 0xc0, 0x48, 0xff, 0xc0, 0x75, 0xfb], FROM, 5));
-        assert!(!is_entered_midway(&[0x31, 0xc0, 0x48, 0xff, 0xc0, 0x75, 0xf9], FROM, 5));
+        assert!(branches_under_jump(&[0x31, 0xc0, 0x48, 0xff, 0xc0, 0x75, 0xfb], FROM, FROM));
+        assert!(!branches_under_jump(&[0x31, 0xc0, 0x48, 0xff, 0xc0, 0x75, 0xf9], FROM, FROM));
+    }
+
+    #[test]
+    fn finds_the_paths_that_join_just_after_a_call() {
+        // je 1f; call *%rax; pop %rbx; 1: pop %rbp; jmp *%rdx
+        let code = [0x74, 0x03, 0xff, 0xd0, 0x5b, 0x5d, 0xff, 0xe2];
+        assert!(ends_with_call(&code[..4]) && !ends_with_call(&code[..5]));
+        assert!(branches_under_jump(&code[..6], FROM, FROM + 4) && !branches_under_jump(&code[..6], FROM, FROM + 5));
+        assert!(branches_under_jump(&code, FROM, FROM + 5));
+        let cold = [&[0x90][..], &jump(TO + 1, FROM + 5).unwrap()].concat();
+        assert!(any_long_branch_under_jump(&cold, TO, FROM + 4) && !any_long_branch_under_jump(&cold, TO, FROM + 5));
     }
 
     #[test]

@@ -9,6 +9,10 @@ use crate::Address;
 /// How far past a stub its [`Switch`] lies.
 pub(crate) const SWITCH_DISTANCE: u64 = 16 << 10;
 
+/// The system calls that a stub makes, and those that map it.
+pub(crate) const SYSCALLS: [i64; 5] =
+    [libc::SYS_gettid, libc::SYS_rt_sigprocmask, libc::SYS_tkill, libc::SYS_mmap, libc::SYS_mprotect];
+
 global_asm!(
     ".pushsection .rodata.tospace_stub, \"a\"",
     ".globl tospace_stub, tospace_stub_unblocked, tospace_stub_raised, tospace_stub_end",

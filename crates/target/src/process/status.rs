@@ -25,6 +25,11 @@ impl Status {
         self.numbers(field).next().unwrap_or(0)
     }
 
+    /// With one, a return to an address that no call has pushed is fatal.
+    pub fn has_shadow_stack(&self) -> bool {
+        self.text("x86_Thread_features").contains("shstk")
+    }
+
     pub fn has_ended(&self) -> bool {
         self.text("State").starts_with(['Z', 'X'])
     }

@@ -5,8 +5,7 @@
 //! stack has been written; after it, the thread needs no tracer. A tracer that is still there restores the thread
 //! itself, which also keeps the timeout of a system call that it was in.
 
-use super::halt::interrupt;
-use super::ptrace::{self, Request};
+use super::ptrace;
 use super::resume::FAULTS;
 use super::{Result, Tracer};
 use crate::arch::signal_frame::{self, LARGEST_VECTOR_STATE, RED_ZONE, VECTOR_STATE};
@@ -71,7 +70,7 @@ impl Tracer {
         given: &[Argument],
     ) -> Result<Vec<i64>> {
         let failed = |errno| ProcessError::system("call a function in the target")(errno);
-        if Status::of(thread).is_ok_and(|status| status.text("x86_Thread_features").contains("shstk")) {
+        if Status::of(thread).is_ok_and(|status| status.has_shadow_stack()) {
             return Err(ProcessError::CannotCall("its threads have shadow stacks"));
         }
         let tracee = self.tracee(thread)?;
@@ -132,11 +131,7 @@ impl Tracer {
             results.push(next(self)?.registers().general[Registers::RESULT] as i64);
         };
         self.set_context(thread, entry.put_off(stubs.signal_return))?;
-        self.tracee(thread)?.stop = None;
-        interrupt(thread);
-        let _ = Request::Continue.send(thread, 0);
-        self.serve_while(&[thread], |_, tracee| tracee.stop.is_none())?;
-        Ok(results)
+        self.finish_syscall(thread).map(|()| results)
     }
 }
 

@@ -38,6 +38,11 @@ impl Detour {
         self.stub + stub::code().len() as u64
     }
 
+    /// The first instruction that the copy does not stand for.
+    pub fn end(&self) -> Address {
+        self.site + self.original.len() as u64
+    }
+
     pub fn switch(&self) -> Address {
         self.stub + SWITCH_DISTANCE
     }

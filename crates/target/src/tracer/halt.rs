@@ -13,13 +13,18 @@ use crate::process::{Status, refusal};
 use crate::{ProcessError, Target, ThreadId};
 
 /// How long a thread may stay in an uninterruptible wait before the others are released.
-const STUCK: Duration = Duration::from_secs(1);
+pub(super) const STUCK: Duration = Duration::from_secs(1);
 /// How long any other thread may take: it only lacks a processor, or is in a long system call.
 const SLOW: Duration = Duration::from_secs(30);
 /// How long a wait lasts before we look for a cause that nothing announces.
 const GLANCE: Duration = Duration::from_millis(10);
 
 impl Tracer {
+    /// Gives up sooner on a thread that is stuck in the kernel, since the others stand still meanwhile.
+    pub fn limit_patience(&mut self, limit: Duration) {
+        self.patience = limit.min(STUCK);
+    }
+
     pub(super) fn options(&self) -> libc::c_int {
         let always = libc::PTRACE_O_TRACECLONE | libc::PTRACE_O_TRACEEXEC | libc::PTRACE_O_TRACESYSGOOD;
         let forks = libc::PTRACE_O_TRACEFORK | libc::PTRACE_O_TRACEVFORK | libc::PTRACE_O_TRACEVFORKDONE;
@@ -145,7 +150,7 @@ impl Tracer {
         let status = Status::of(thread).ok().filter(|status| !status.has_ended() && status.number("TracerPid") != 0);
         match status {
             None => self.forget(thread),
-            Some(status) if waited > if status.text("State").starts_with('D') { STUCK } else { SLOW } => {
+            Some(status) if waited > if status.text("State").starts_with('D') { self.patience } else { SLOW } => {
                 return Err(ProcessError::ThreadStuck { thread, name: status.text("Name").to_owned() });
             }
             Some(_) => {}

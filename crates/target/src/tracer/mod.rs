@@ -3,6 +3,7 @@
 //! Whatever moment tospace dies at, the kernel lets an attached process run on unharmed: its traps go with our
 //! descriptors, and a signal that we were about to pass on is still delivered.
 
+mod binaries;
 mod call;
 mod code;
 mod detours;
@@ -131,6 +132,8 @@ pub struct Tracer {
     /// Counts the programs that the process has left.
     execs: u32,
     next_round: Instant,
+    /// How long a thread that is stuck is waited for.
+    patience: Duration,
     /// Held while a thread of an attached process is traced.
     engagement: Option<suspend::Engagement>,
     stays_on_its_thread: PhantomData<*const ()>,
@@ -165,6 +168,7 @@ impl Tracer {
             exit: None,
             execs: 0,
             next_round: Instant::now() + ROUND,
+            patience: halt::STUCK,
             stays_on_its_thread: PhantomData,
         })
     }
@@ -360,6 +364,7 @@ impl Tracer {
     }
 
     fn next_event(&mut self) -> Result<Option<Event>> {
+        self.events.retain(|it| !matches!(it, Event::Missed { trap, .. } if Some(*trap) == self.chooser.sentry()));
         if let Some(event) = self.events.pop_front() {
             if event == Event::Exec && self.child.is_some() && !self.events.contains(&Event::Exec) {
                 self.pause()?;

@@ -67,7 +67,7 @@ impl Tracer {
                 Request::Detach.send(thread, stop.signal).map(|()| drop(self.tracees.remove(&thread)))
             }
             _ if stop.by_job_control => Request::Listen.send(thread, 0),
-            errand => errand.map_or(Request::Continue, Errand::request).send(thread, stop.signal),
+            _ => tracee.request().send(thread, stop.signal),
         };
     }
 

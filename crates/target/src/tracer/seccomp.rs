@@ -18,7 +18,7 @@ impl Tracer {
     /// Only root can read a filter. To anyone else, a thread with as many as tospace has is taken to share them, as two
     /// processes in one container do.
     pub fn survives(&self, thread: ThreadId, calls: &[i64]) -> bool {
-        let (Ok(theirs), Ok(ours)) = (Status::of(thread), Status::of("self")) else { return false };
+        let (Ok(theirs), Ok(ours)) = (Status::of(thread), Status::of("thread-self")) else { return false };
         if theirs.number("Seccomp") != libc::SECCOMP_MODE_FILTER {
             return theirs.number("Seccomp") == 0;
         }

@@ -1,10 +1,13 @@
 //! The signal by which a debug register stops a thread. It must do no harm if tospace dies before it intercepts one.
 
 use libc::c_int;
+use rustc_hash::FxHashSet;
 
+use super::binaries::Code;
 use super::ptrace::{self, SignalInfo, signal_bit};
+use super::{Trap, TrapKind};
 use crate::process::Status;
-use crate::{Process, Target, ThreadId};
+use crate::{Address, Process, Target, ThreadId};
 
 /// glibc's SIGSETXID. A program can neither block nor catch it through glibc, and glibc's handler, which every program
 /// with threads has, returns at once unless the process sent the signal to itself.
@@ -16,10 +19,32 @@ const QUEUE_ROOM: u64 = 256;
 /// From asm-generic/siginfo.h.
 const POLL_IN: c_int = 1;
 
+/// The target's C library.
+#[derive(Clone, Copy)]
+struct Library {
+    is_glibc: bool,
+    /// The function through which it changes a thread's mask.
+    mask_setter: Option<Address>,
+}
+
+impl Library {
+    fn find(process: &Process) -> Option<Self> {
+        process.mappings().ok()?.iter().filter(|mapping| mapping.executable).find_map(|mapping| {
+            let name = mapping.path.as_ref()?.file_name()?.to_str()?;
+            let is_glibc = name == "libc.so.6" || name.starts_with("libc-2.");
+            (is_glibc || name.starts_with("ld-musl-")).then(|| {
+                let code = Code::of(process, mapping);
+                let setter = |code: Code| code.exported("pthread_sigmask").or_else(|| code.exported("sigprocmask"));
+                Self { is_glibc, mask_setter: code.and_then(setter) }
+            })
+        })
+    }
+}
+
 /// What is known of the process that bears on the choice.
 #[derive(Default)]
 pub(super) struct Chooser {
-    has_glibc: Option<bool>,
+    library: Option<Library>,
     /// Signals that the process was seen to block and wait for.
     in_use: u64,
 }
@@ -28,8 +53,10 @@ impl Chooser {
     /// glibc blocks every signal around a clone, so the mask of a thread that is `cloning` says nothing.
     pub fn choose(&mut self, process: &Process, thread: ThreadId, cloning: bool) -> c_int {
         let Ok(status) = Status::of(thread) else { return IGNORED[0] };
+        self.library = self.library.or_else(|| Library::find(process));
+        let has_glibc = self.library.is_some_and(|library| library.is_glibc);
         let (caught, blocked) = (status.mask("SigCgt"), if cloning { 0 } else { status.mask("SigBlk") });
-        if caught & !blocked & signal_bit(SETXID) != 0 && has_queue_room(&status) && self.has_glibc(process) {
+        if caught & !blocked & signal_bit(SETXID) != 0 && has_queue_room(&status) && has_glibc {
             return SETXID;
         }
         self.least_used(&status, blocked)
@@ -47,12 +74,10 @@ impl Chooser {
         IGNORED.into_iter().min_by_key(drawbacks).unwrap_or(IGNORED[0])
     }
 
-    fn has_glibc(&mut self, process: &Process) -> bool {
-        *self.has_glibc.get_or_insert_with(|| {
-            let paths = process.mappings().unwrap_or_default().into_iter().filter_map(|mapping| mapping.path);
-            let mut names = paths.filter_map(|path| Some(path.file_name()?.to_str()?.to_owned()));
-            names.any(|name| name == "libc.so.6" || name.starts_with("libc-2."))
-        })
+    /// A breakpoint of the tracer's own, for a thread whose signal is exposed. It stops the thread before it changes its
+    /// mask, so that the signal can be unblocked again at once. No caller's trap is equal to it.
+    pub fn sentry(&self) -> Option<Trap> {
+        Some(Trap { address: self.library?.mask_setter?, thread: Some(ThreadId(0)), kind: TrapKind::Execute })
     }
 }
 
@@ -69,8 +94,8 @@ pub(super) struct StopSignal {
     pub number: c_int,
     /// Every signal that has served this thread: one sent earlier may still be queued.
     used: u64,
-    /// The mask that we left the thread with, if we had to unblock the signal.
-    lifted: Option<u64>,
+    /// The masks that we left the thread with when we had to unblock the signal. It may save one and come back to it.
+    lifted: FxHashSet<u64>,
 }
 
 impl StopSignal {
@@ -97,21 +122,27 @@ impl StopSignal {
     pub fn unblock(&mut self, thread: ThreadId, chooser: &Chooser) {
         let bit = signal_bit(self.number) & !chooser.in_use;
         if let Some(mask) = ptrace::blocked_signals(thread).ok().filter(|mask| mask & bit != 0) {
-            self.lifted = ptrace::set_blocked_signals(thread, mask & !bit).ok().map(|()| mask & !bit);
+            self.lifted.extend(ptrace::set_blocked_signals(thread, mask & !bit).map(|()| mask & !bit));
         }
     }
 
     /// A mask that the stopped thread has set for itself since is left alone.
     pub fn restore_mask(&mut self, thread: ThreadId) {
-        if let Some(mask) = self.lifted.take().filter(|&mask| ptrace::blocked_signals(thread) == Ok(mask)) {
+        if let Some(mask) = self.lifted_mask(thread) {
             let _ = ptrace::set_blocked_signals(thread, mask | signal_bit(self.number));
         }
+        self.lifted.clear();
+    }
+
+    /// The thread's mask, if it lacks the signal only because of us.
+    fn lifted_mask(&self, thread: ThreadId) -> Option<u64> {
+        (!self.lifted.is_empty()).then(|| ptrace::blocked_signals(thread).ok().filter(|it| self.lifted.contains(it)))?
     }
 
     /// Gives way to a signal of the program's own that came only because we unblocked it. Passed on to a thread that
     /// blocks it again, it goes back into its queue. True if another signal must be chosen.
     pub fn yields_to(&mut self, thread: ThreadId, signal: c_int, chooser: &mut Chooser) -> bool {
-        let clashes = signal == self.number && self.lifted.is_some();
+        let clashes = signal == self.number && self.lifted_mask(thread).is_some();
         if clashes {
             self.restore_mask(thread);
             chooser.in_use |= signal_bit(signal);

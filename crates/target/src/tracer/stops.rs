@@ -57,7 +57,15 @@ impl Tracer {
         let mut stop = Stop { context, signal: 0, by_job_control };
         let mut must_stay = false;
         match event {
-            0 if signal == SYSCALL_STOP => self.end_errand(thread),
+            0 if signal == SYSCALL_STOP && self.errand(thread) == Some(Errand::Syscall) => self.end_errand(thread),
+            0 if signal == SYSCALL_STOP => {
+                if context.has_returned_from(libc::SYS_rt_sigprocmask) {
+                    let tracee = self.tracees.entry(thread).or_default();
+                    tracee.is_setting_mask = false;
+                    tracee.signal.unblock(thread, &self.chooser);
+                }
+                return self.pass(thread, 0);
+            }
             0 => must_stay = self.on_signal(thread, &mut stop),
             // The signal of a hit that an interrupt has overtaken comes before the next instruction.
             libc::PTRACE_EVENT_STOP if !by_job_control && self.has_signal_of_ours(thread, context.pc()) => {
@@ -108,14 +116,17 @@ impl Tracer {
     /// Lets a thread leave a stop at which it is not to rest. If it is to stay or be detached, it stops again before its
     /// next instruction.
     fn pass(&mut self, thread: ThreadId, signal: c_int) {
-        if self.stays(thread) || !self.needs(thread) && self.errand(thread).is_none() {
+        // A handler runs with a mask of its own.
+        let may_block =
+            signal != 0 && self.tracees.get(&thread).is_some_and(|it| it.signal.is_exposed() && it.is_armed());
+        if self.stays(thread) || (may_block || !self.needs(thread)) && self.errand(thread).is_none() {
             interrupt(thread);
         }
         self.proceed(thread, signal);
     }
 
     fn proceed(&self, thread: ThreadId, signal: c_int) {
-        let _ = self.errand(thread).map_or(Request::Continue, Errand::request).send(thread, signal);
+        let _ = self.tracees.get(&thread).map_or(Request::Continue, Tracee::request).send(thread, signal);
     }
 
     fn errand(&self, thread: ThreadId) -> Option<Errand> {
@@ -175,7 +186,7 @@ impl Tracer {
     /// Moves a thread from either end of a detour's copy to the same place in the original.
     fn leave_copy(&mut self, thread: ThreadId, context: &mut Context, signal: Option<SignalInfo>) {
         match self.detours.around(context.pc()) {
-            Some(detour) if context.pc() == detour.back => context.set_pc(detour.site + detour.original.len() as u64),
+            Some(detour) if context.pc() == detour.back => context.set_pc(detour.end()),
             Some(detour) if context.pc() == detour.copy() => {
                 context.set_pc(detour.site);
                 // A fault's handler must see the instruction's own address.
@@ -198,7 +209,12 @@ impl Tracer {
             // A signal that was blocked comes late, at the system call that unblocks it.
             TrapKind::Write { .. } => !context.is_in_syscall() && is_unblocked(),
         });
-        tracee.hits.len() > hits
+        let has_hit = tracee.hits.len() > hits;
+        if let Some(sentry) = self.chooser.sentry().filter(|sentry| tracee.hits.contains(sentry)) {
+            tracee.hits.retain(|&hit| hit != sentry);
+            tracee.is_setting_mask = true;
+        }
+        has_hit
     }
 
     /// Whether a signal of ours is pending, and would be delivered. `/proc` is only asked where there is a sign of one.

@@ -6,15 +6,17 @@
 use libc::c_int;
 use rustc_hash::FxHashMap;
 
+use super::binaries::Code;
+use super::detours::Detour;
 use super::ptrace::{self, SignalInfo};
 use super::{Event, Result, Tracer, Trap, TrapKind};
 use crate::arch::Context;
-use crate::arch::relocate::{JUMP_LENGTH, is_entered_midway, jump};
+use crate::arch::relocate::{self, JUMP_LENGTH, is_under_jump, jump};
 use crate::arch::stub::{self, FRAME_WORDS, Switch};
-use crate::{Address, Memory, ProcessError, Target, Thread, ThreadId};
+use crate::{Address, Mapping, Memory, ProcessError, Target, Thread, ThreadId};
 
-/// How far past a site its function's branches are looked at.
-const FUNCTION_BYTES: usize = 16 << 10;
+/// How long a function is taken to be if it has no call frame information.
+const FUNCTION_BYTES: u64 = 16 << 10;
 /// How far above a thread's stack pointer a signal handler's frame is looked for.
 const STACK_BYTES: usize = 64 << 10;
 /// How often a thread is let run to get it out of the way.
@@ -96,27 +98,56 @@ impl Tracer {
         if self.stubs.signal == 0 {
             self.stubs.signal = self.chooser.choose_ignored(helper);
         }
+        if !self.survives(helper, &stub::SYSCALLS) {
+            return Err(refuse("the target's seccomp filter might end it for a stub's system calls"));
+        }
         let detour = self.make_detour(site, JUMP_LENGTH, helper)?;
-        let mut code = self.readable(site, FUNCTION_BYTES);
-        code.splice(..detour.original.len().min(code.len()), detour.original.iter().copied());
-        if is_entered_midway(&code, site, JUMP_LENGTH) {
-            return Err(refuse("a loop begins within its first five bytes"));
+        if self.may_branch_under_jump(&detour) {
+            return Err(refuse("a branch may lead into the five bytes that a jump would take"));
         }
         // One write is all or nothing only within a page.
         if site.0 % 4096 > 4096 - JUMP_LENGTH as u64 {
             return Err(refuse("its first five bytes span two pages"));
         }
-        let is_under_jump = |pc: u64| (1..JUMP_LENGTH as u64).contains(&(Address(pc) - site));
         let is_in_the_way = |tracer: &Self, thread: &Thread| {
             let stack = tracer.readable(thread.registers.sp(), STACK_BYTES);
-            let mut words = stack.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
-            is_under_jump(thread.registers.pc().0) || words.any(is_under_jump)
+            let words = stack.as_chunks().0.iter().map(|word| Address(u64::from_le_bytes(*word)));
+            words.chain([thread.registers.pc()]).any(|pc| is_under_jump(site, pc))
         };
+        let overlaps = |other: &Detour| other.site < detour.end() && site < other.end();
+        if self
+            .stubs
+            .patched
+            .keys()
+            .filter_map(|&other| self.detours.of(other))
+            .any(|it| it.site != site && overlaps(it))
+        {
+            return Err(refuse("another stop is too close to it"));
+        }
         if !self.nudge_while(is_in_the_way)? {
             return Err(refuse("a thread stays within its first five bytes"));
         }
         self.switch(site, 0)?;
         self.image.write(site, &jump(site, detour.stub).map_err(refuse)?)
+    }
+
+    /// A site is the entry of a function, or the place that a call returns to.
+    fn may_branch_under_jump(&self, Detour { site, original, .. }: &Detour) -> bool {
+        if relocate::first_length(original) >= JUMP_LENGTH {
+            return false;
+        }
+        let mappings = self.process.mappings().unwrap_or_default();
+        let Some(code) = Mapping::holding(&mappings, *site).and_then(|it| Code::of(&self.process, it)) else {
+            return true;
+        };
+        let is_entry = || !relocate::ends_with_call(&self.readable(*site - 8, 8));
+        let function = code.function_around(*site).or_else(|| is_entry().then(|| *site..*site + FUNCTION_BYTES));
+        let Some(function) = function else { return true };
+        // The file has the branches that our other jumps now cover.
+        let bytes = |range| code.bytes(range);
+        relocate::branches_under_jump(bytes(&function), function.start, *site)
+            || function.start != *site
+                && relocate::any_long_branch_under_jump(bytes(&code.range), code.range.start, *site)
     }
 
     /// Up to `length` bytes.

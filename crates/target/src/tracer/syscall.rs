@@ -2,9 +2,7 @@
 
 use std::io;
 
-use object::read::elf::{ElfFile64, ProgramHeader};
-use object::{Endianness, elf};
-
+use super::binaries::Code;
 use super::halt::interrupt;
 use super::ptrace::{self, Request, signal_bit};
 use super::resume::FAULTS;
@@ -12,7 +10,7 @@ use super::tracee::Errand;
 use super::{Result, Tracer};
 use crate::arch::stub::{self, Syscall};
 use crate::process::Status;
-use crate::{Address, Mapping, Memory, ProcessError, Registers, Target, ThreadId};
+use crate::{Address, Memory, ProcessError, Registers, Target, ThreadId};
 
 /// The stops at system calls that signal handlers may cause before ours is reached.
 const DETOURS: usize = 1000;
@@ -55,15 +53,20 @@ impl Tracer {
         for _ in 0..DETOURS {
             self.run_errand(thread, Errand::Syscall)?;
             if call.is_at(&self.stop(thread)?.context) {
-                // From an interrupt, unlike the call's own return, the kernel restarts what the thread was waiting in.
-                interrupt(thread);
-                let _ = Request::Continue.send(thread, 0);
-                self.tracee(thread)?.stop = None;
-                self.serve_while(&[thread], |_, tracee| tracee.stop.is_none())?;
+                self.finish_syscall(thread)?;
                 return Ok(self.thread(thread)?.registers.general[Registers::RESULT] as i64);
             }
         }
         Err(ProcessError::system("make a system call in the target")(io::Error::other("its signal handler goes on")))
+    }
+
+    /// Takes a thread from the entry of a system call to an interrupt just after it. From there, unlike from the call's
+    /// own return, the kernel restarts what the thread was waiting in once its registers are put back.
+    pub(super) fn finish_syscall(&mut self, thread: ThreadId) -> Result<()> {
+        self.tracee(thread)?.stop = None;
+        interrupt(thread);
+        let _ = Request::Continue.send(thread, 0);
+        self.serve_while(&[thread], |_, tracee| tracee.stop.is_none())
     }
 
     fn syscall_code(&mut self, thread: ThreadId) -> Result<Address> {
@@ -74,26 +77,17 @@ impl Tracer {
         if let Some(address) = self.syscall_code {
             return Ok(address);
         }
-        if Status::of(thread).is_ok_and(|status| status.text("x86_Thread_features").contains("shstk")) {
+        if Status::of(thread).is_ok_and(|status| status.has_shadow_stack()) {
             return Err(unable("it uses a shadow stack"));
         }
         let code = stub::syscall_code();
         let mappings = self.process.mappings().map_err(ProcessError::system("list the target's mappings"))?;
-        let address = mappings.iter().rev().find_map(|mapping| self.slack(mapping, code.len() as u64));
+        let length = code.len() as u64;
+        let mut files = mappings.iter().rev().filter_map(|mapping| Code::of(&self.process, mapping));
+        let address =
+            files.find(|it| (length..4096).contains(&(it.range.end - it.end))).map(|it| it.range.end - length);
         let address = address.ok_or_else(|| unable("its code has no unused bytes"))?;
         self.image.write(address, code)?;
         Ok(*self.syscall_code.insert(address))
-    }
-
-    /// The last `length` bytes of a mapping of code, if they only fill up its last page.
-    fn slack(&self, mapping: &Mapping, length: u64) -> Option<Address> {
-        let is_code = mapping.executable && !mapping.writable && !mapping.shared && mapping.path.is_some();
-        let bytes = is_code.then(|| self.process.open_mapped(mapping).ok())??;
-        let file = ElfFile64::<Endianness>::parse(&*bytes).ok()?;
-        let (endian, end) = (file.endian(), mapping.file_offset + (mapping.range.end - mapping.range.start));
-        let mut segments = file.elf_program_headers().iter().filter(|it| it.p_type(endian) == elf::PT_LOAD);
-        let last = segments.rfind(|it| it.p_offset(endian) < end && it.p_flags(endian).contains(elf::PF_X))?;
-        let used = last.p_offset(endian).checked_add(last.p_memsz(endian))?;
-        (length..4096).contains(&end.checked_sub(used)?).then(|| mapping.range.end - length)
     }
 }

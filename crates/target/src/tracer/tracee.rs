@@ -45,7 +45,7 @@ pub(super) enum Errand {
 }
 
 impl Errand {
-    pub fn request(self) -> Request {
+    fn request(self) -> Request {
         match self {
             Self::Nudge | Self::Vfork => Request::Continue,
             Self::Step | Self::StepOver => Request::Step,
@@ -71,6 +71,8 @@ pub(super) struct Tracee {
     pub cloning: bool,
     /// It has been taken out of a stub, whose signal may still come.
     pub is_owed_signal: bool,
+    /// It has passed the sentry, and is stopped again when its system call returns.
+    pub is_setting_mask: bool,
     pub slots: Vec<Slot>,
     pub signal: StopSignal,
 }
@@ -78,6 +80,12 @@ pub(super) struct Tracee {
 impl Tracee {
     pub fn sent_by_slot(&self, info: SignalInfo) -> bool {
         self.signal.sender(info).is_some_and(|sender| self.slots.iter().any(|slot| slot.descriptor() == sender))
+    }
+
+    /// How it is to be resumed.
+    pub fn request(&self) -> Request {
+        let freely = if self.is_setting_mask { Request::Syscall } else { Request::Continue };
+        self.errand.map_or(freely, Errand::request)
     }
 
     pub fn is_armed(&self) -> bool {

@@ -176,8 +176,7 @@ impl Tracer {
 
     fn aim(&mut self, thread: ThreadId) -> std::result::Result<(), (Trap, Errno)> {
         let Some(tracee) = self.tracees.get_mut(&thread) else { return Ok(()) };
-        let traps: Vec<_> =
-            self.hardware.iter().copied().filter(|trap| trap.covers(thread)).take(DEBUG_REGISTERS).collect();
+        let mut traps: Vec<_> = self.hardware.iter().copied().filter(|trap| trap.covers(thread)).collect();
         if tracee.signal.number == 0 && !traps.is_empty() {
             tracee.signal.set(thread, self.chooser.choose(&self.process, thread, tracee.cloning));
             // Only a stopped thread's mask can be changed.
@@ -185,6 +184,8 @@ impl Tracer {
                 interrupt(thread);
             }
         }
+        traps.extend(self.chooser.sentry().filter(|_| tracee.signal.is_exposed() && !traps.is_empty()));
+        traps.truncate(DEBUG_REGISTERS);
         match tracee.aim(thread, &traps, &mut self.events) {
             Err((_, Errno::ESRCH)) => Ok(()),
             outcome => outcome,

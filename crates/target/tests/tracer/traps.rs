@@ -189,3 +189,18 @@ fn a_thread_goes_back_to_its_wait_after_a_system_call() {
     subject.tracer.release(before.id).unwrap();
     assert_eq!(subject.ask("work 1"), "ok");
 }
+
+#[test]
+fn a_lone_thread_that_blocks_signals_around_its_work_is_stopped() {
+    with_and_without_perf(|| {
+        let mut subject = Awkward::attached();
+        let (mask, traps) = (subject.ask("mask"), subject.each_kind(None));
+        subject.tracer.set_traps(&traps).unwrap();
+        for order in ["work-blocked 3", "work-in-handler", "work-blocked 3", "work 1"] {
+            subject.ask(order);
+        }
+        subject.tracer.set_traps(&[]).unwrap();
+        assert_eq!((subject.ask("mask"), &subject.other_events[..]), (mask, &[][..]));
+        traps.iter().for_each(|&trap| assert_eq!(subject.hits_of(trap), 8));
+    });
+}

@@ -20,6 +20,15 @@ use super::{Event, Result, Tracer};
 use crate::process::{Status, refusal};
 use crate::{Process, ProcessError, Target, ThreadId};
 
+/// How the tracer learnt of the present program, so that no exec is told twice.
+#[derive(Clone, Copy)]
+pub(super) enum LastExec {
+    Reported,
+    Found,
+    /// It is not ours to read, as after the exec of a set-user-id program.
+    Unreadable,
+}
+
 impl Tracer {
     /// Runs a program, which is paused before its first instruction. While it is traced, it ends if tospace does.
     pub fn launch(command: Command) -> Result<Self> {
@@ -101,7 +110,7 @@ impl Tracer {
         }
         self.tracees.clear();
         self.tracees.insert(main, Tracee::default());
-        self.begin_program();
+        self.begin_program(true);
         self.still |= self.child.is_some();
     }
 
@@ -113,16 +122,26 @@ impl Tracer {
             let is_traced = Status::of(main).is_ok_and(|status| status.number("TracerPid") != 0);
             if !is_traced || self.tracees.get(&main).is_some_and(|tracee| tracee.stop.is_some()) {
                 self.tracees.retain(|_, tracee| is_traced && tracee.stop.is_some());
-                self.begin_program();
+                self.begin_program(false);
             }
         }
     }
 
-    fn begin_program(&mut self) {
-        if let Ok(image) = self.process.directory().and_then(|directory| Image::open(&directory)) {
-            self.image = image;
-        } else if self.events.contains(&Event::Exec) || self.execs > 0 {
-            // The new program is not ours to read, and the exec has been told.
+    /// `is_reported` is false if the exec was found by its effect, which can be before the kernel reports it.
+    fn begin_program(&mut self, is_reported: bool) {
+        let was_told = match self.last_exec {
+            LastExec::Unreadable => !is_reported,
+            LastExec::Found => is_reported && !self.image.is_gone(),
+            LastExec::Reported => false,
+        };
+        self.last_exec = match self.process.directory().and_then(|directory| Image::open(&directory)) {
+            Ok(image) => {
+                self.image = image;
+                if is_reported { LastExec::Reported } else { LastExec::Found }
+            }
+            Err(_) => LastExec::Unreadable,
+        };
+        if was_told {
             return;
         }
         (self.breakpoints, self.chooser) = (Breakpoints::default(), Chooser::default());

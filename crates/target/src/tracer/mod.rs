@@ -131,6 +131,7 @@ pub struct Tracer {
     exit: Option<Exited>,
     /// Counts the programs that the process has left.
     execs: u32,
+    last_exec: life::LastExec,
     next_round: Instant,
     /// How long a thread that is stuck is waited for.
     patience: Duration,
@@ -167,6 +168,7 @@ impl Tracer {
             events: VecDeque::new(),
             exit: None,
             execs: 0,
+            last_exec: life::LastExec::Reported,
             next_round: Instant::now() + ROUND,
             patience: halt::STUCK,
             stays_on_its_thread: PhantomData,

@@ -189,7 +189,10 @@ impl Context {
                 },
                 recv(pending.reply) -> reply => break reply.unwrap_or_else(|_| pending.wait()),
                 recv(signals::received()) -> signal => {
-                    self.quitting |= signal == Ok(Signal::Terminate);
+                    self.quitting |= signal != Ok(Signal::Interrupt);
+                    if signal == Ok(Signal::OutputClosed) {
+                        continue;
+                    }
                     // A second Ctrl-C does not wait for a request that cannot be cancelled.
                     if std::mem::replace(&mut cancelled, true) && self.frontend != Frontend::Console {
                         std::process::exit(crate::FAILED.into());
@@ -255,7 +258,7 @@ impl Context {
             }
             select_biased! {
                 recv(signals::received()) -> signal => {
-                    self.quitting |= signal == Ok(Signal::Terminate);
+                    self.quitting |= signal != Ok(Signal::Interrupt);
                     return Ok(Wake::Signal);
                 }
                 recv(input) -> item => return Ok(Wake::Input(item.ok())),

@@ -36,7 +36,7 @@ pub trait Screen {
     }
 }
 
-/// Writes on a thread of its own. When the reader goes away, that ends the program as a signal would, but quietly.
+/// Writes on a thread of its own. When the reader goes away, the program is told to end.
 pub struct Spool {
     queue: Sender<Vec<u8>>,
     waiting: Arc<AtomicUsize>,
@@ -53,7 +53,7 @@ impl Spool {
                 left.fetch_sub(chunk.len(), Relaxed);
                 write(&chunk)
             });
-            written.inspect_err(|_| signals::send(Signal::Terminate))
+            written.inspect_err(|_| signals::send(Signal::OutputClosed))
         });
         Self { queue, waiting, writer }
     }

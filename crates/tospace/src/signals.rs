@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -14,7 +15,12 @@ pub enum Signal {
     Interrupt,
     /// End it, and exit.
     Terminate,
+    /// Nobody reads the output: exit quietly once the request in hand is answered.
+    OutputClosed,
 }
+
+/// `timeout` and `sudo` deliver one signal twice. A second one counts only if it comes later than this.
+const ECHO: Duration = Duration::from_millis(100);
 
 static CHANNEL: LazyLock<(Sender<Signal>, Receiver<Signal>)> = LazyLock::new(unbounded);
 static LISTENING: AtomicBool = AtomicBool::new(true);
@@ -25,7 +31,11 @@ pub fn listen() -> std::io::Result<()> {
     let hangup = std::io::IsTerminal::is_terminal(&std::io::stderr()).then_some(SIGHUP);
     let mut signals = Signals::new([SIGINT, SIGTERM].into_iter().chain(hangup))?;
     let forward = move || {
+        let mut last: Option<Instant> = None;
         for number in &mut signals {
+            if last.replace(Instant::now()).is_some_and(|last| last.elapsed() < ECHO) {
+                continue;
+            }
             match LISTENING.load(SeqCst) {
                 true => send(if number == SIGINT { Signal::Interrupt } else { Signal::Terminate }),
                 false => drop(emulate_default_handler(number)),

@@ -52,9 +52,12 @@ pub fn invalid(message: impl ToString) -> Error {
 impl TargetArgs {
     /// Tells which kind of target was named, and refuses options that would have no effect on it.
     pub fn resolve(&self) -> Result<Option<Target>, Error> {
-        let Some(name) = self.target.as_deref() else { return Ok(None) };
         let description = self.description.clone();
         let for_cores = self.executable.is_some() || self.sysroot.is_some();
+        let has_options = for_cores || description.is_some() || self.max_pause.is_some();
+        let Some(name) = self.target.as_deref() else {
+            return if has_options { Err(invalid("target options need a TARGET to apply to")) } else { Ok(None) };
+        };
         if let Ok(pid) = name.trim().parse() {
             if for_cores {
                 return Err(invalid("--executable and --sysroot are for core files: a process shows its own files"));
@@ -70,7 +73,7 @@ impl TargetArgs {
             let (executable, sysroot) = (self.executable.clone(), self.sysroot.clone());
             return Ok(Some(Target::Core(OpenCoreParams { path, executable, sysroot, description })));
         }
-        if for_cores || description.is_some() || self.max_pause.is_some() {
+        if has_options {
             return Err(invalid("a server's target is already open: give target options to `tospace serve`"));
         }
         Ok(Some(Target::Socket(path)))

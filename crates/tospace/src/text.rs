@@ -24,9 +24,20 @@ pub struct Safe<T>(pub T);
 
 impl<T: Display> Display for Safe<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.to_string().chars().try_for_each(|character| match is_hazard(character) {
-            true => write!(f, "{}", character.escape_default()),
-            false => f.write_char(character),
+        write!(Escaping(f), "{}", self.0)
+    }
+}
+
+struct Escaping<W>(W);
+
+impl<W: Write> Write for Escaping<W> {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        if text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+            return self.0.write_str(text);
+        }
+        text.chars().try_for_each(|character| match is_hazard(character) {
+            true => write!(self.0, "{}", character.escape_default()),
+            false => self.0.write_char(character),
         })
     }
 }

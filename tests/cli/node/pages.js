@@ -47,9 +47,9 @@ assert.match(await page.locator(".tip").textContent(), /global short/);
 assert.deepEqual(await open(given.plain), ["Where the memory is"]);
 assert.match(await page.locator(".note").first().textContent(), /The heap is not shown: no known runtime/);
 
-assert.deepEqual(await open(given.growth), ["Flame graph", "Call sites", "Categories"]);
-await section("Flame graph").locator(".cell", { hasText: given.grower }).first().click();
-assert.match(await section("Flame graph").locator(".trail button").last().textContent(), new RegExp(given.grower));
+assert.deepEqual((await open(given.growth)).slice(0, 2), ["Malloc", "Mappings"]);
+await section("Malloc").locator(".cell", { hasText: given.grower }).first().click();
+assert.match(await section("Malloc").locator(".trail button").last().textContent(), new RegExp(given.grower));
 
 assert.deepEqual(complaints, []);
 await browser.close();

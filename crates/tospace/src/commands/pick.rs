@@ -30,7 +30,7 @@ pub struct Pick {
     #[command(flatten)]
     pub search: Search,
     /// Take at most this many instances of the type [default: 1000]
-    #[arg(long, short = 'n', value_name = "N")]
+    #[arg(long, short = 'n', value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     pub limit: Option<u64>,
 }
 

@@ -88,6 +88,9 @@ impl Wire {
     fn admit(&self, request: &Request) {
         let mut state = self.0.lock();
         state.waiting.insert(request.seq);
+        if request.command == "disconnect" && state.serving.is_some() {
+            signals::send(Signal::Interrupt);
+        }
         let argument = |name| request.arguments.as_ref()?.get(name);
         let progress = || argument("progressId")?.as_str()?.parse().ok();
         let named = argument("requestId").and_then(Value::as_i64).or_else(progress);

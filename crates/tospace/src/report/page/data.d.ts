@@ -16,6 +16,7 @@ interface Finding { kind: string; message: string; holder?: string; holderType?:
 interface Verified extends Partly { findings: Finding[]; objects: number }
 
 interface Frame { pc?: string; function?: string; module?: string; file?: string; line?: number }
+interface Site { bytes: number; count?: number; frames: Frame[] }
 interface Category { name: string; reserved: number; committed: number; resident: number | null }
 
 interface Snapshot {
@@ -26,7 +27,7 @@ interface Snapshot {
   malloc: { allocator: string; inUse: number | null; free: number | null };
   lostRecords: number;
   categories: Category[];
-  sites?: { bytes: number; count: number; frames: Frame[] }[];
+  sites?: Site[];
   regionSites?: { reserved: number; committed: number; frames: Frame[] }[];
   notes: string[];
 }

@@ -135,7 +135,7 @@ function zoomable(root, layOut) {
   let [path, wanted, drawnWidth] = [[root], "", 0];
   const draw = () => {
     const crumb = (/** @type {Tree} */ node, /** @type {number} */ depth) =>
-      Object.assign(h("button", node.name), { onclick: () => zoom(path.slice(0, depth + 1)) });
+      Object.assign(h("button", node.name.slice(0, 60)), { onclick: () => zoom(path.slice(0, depth + 1)) });
     trail.replaceChildren(...path.map(crumb).filter((_, depth) => depth === 0 || depth >= path.length - 3));
     canvas.replaceChildren();
     drawnWidth = canvas.clientWidth;
@@ -222,12 +222,12 @@ function spacesPart({ spaces }) {
   const [colours, groups, runs] = [palette(), merged(spaces, false), merged(spaces, true).filter((run) => run.bytes > 0)];
   const total = sum(groups.map((group) => group.bytes));
   const rows = table(["Space", ">Regions", ">From", ">To", ">Size", ">Used", ">", ""], groups, (it) => [
-    h("span", swatch(colours(it.name)), it.name), count(it.regions), h("code", it.start), h("code", it.end),
+    h("span", it.used ? swatch(colours(it.name)) : h("i.swatch.empty"), it.name), count(it.regions), h("code", it.start), h("code", it.end),
     size(it.bytes), size(it.used), percent(it.used, it.bytes), bar(it.used, it.bytes, colours(it.name)),
   ]);
   const blocks = runs.map((run) => {
     const fill = styled(h("i"), { width: percent(run.used, run.bytes) });
-    const block = styled(h("div", fill, h("span", run.name)), { "--hue": colours(run.name), "flex-grow": (1000 * run.bytes) / total });
+    const block = styled(h(run.used ? "div" : "div.empty", fill, h("span", run.name)), { "--hue": colours(run.name), "flex-grow": (1000 * run.bytes) / total });
     return withTip(block, [run.name, `${size(run.used)} of ${size(run.bytes)} used`, `${run.start} to ${run.end}`]);
   });
   const lead = h("p", "In address order and to scale, without the gaps between them. The solid part of each is in use.");
@@ -316,46 +316,48 @@ function damagePart(verified) {
   return [h(findings.length ? "p.verdict.bad" : complete ? "p.verdict.good" : "p.verdict", verdict), rows, ...caveats(verified)];
 }
 
-const frameName = (/** @type {Frame} */ frame) => frame.function ?? `${frame.pc ?? "?"} in ${frame.module ?? "no module"}`;
+const frameName = (/** @type {Frame} */ frame) => frame.function ?? [frame.pc ?? "?", frame.module].filter(Boolean).join(" in ");
 const frameSource = (/** @type {Frame} */ frame) => [frame.file, frame.line].filter(Boolean).join(":");
 
-/** Blocks and mappings by call site, largest growth first. @param {Snapshot} growth */
-function sitesOf({ sites = [], regionSites = [] }) {
-  const blocks = sites.map(({ bytes, count: blocks, frames }) => ({ bytes, frames, what: `${signed(blocks, count)} blocks` }));
-  const regions = regionSites.map(({ committed, frames }) => ({ bytes: committed, frames, what: "mapped" }));
-  return [...blocks, ...regions].filter((site) => site.bytes !== 0).sort((a, b) => b.bytes - a.bytes);
-}
+/** Leaves out a C++ function's parameters. */
+const shortName = (/** @type {Frame} */ frame) => frameName(frame).replace(/(?<=[\w>])(?<!operator)\(.*$/, "");
 
-/** @param {Snapshot} growth */
-function flamePart(growth) {
+/** Merges the stacks of the sites that grew, from the outermost frame. @param {Site[]} sites */
+function callTree(sites) {
   const hue = palette();
   /** @type {Tree} */
   const root = { name: "All growth", bytes: 0, detail: [], hue: 0, children: [] };
   /** @type {Map<Tree, Map<string, Tree>>} */
   const callees = new Map();
-  for (const { bytes, frames } of sitesOf(growth).filter((site) => site.bytes > 0)) {
+  for (const { bytes, frames } of sites.filter((site) => site.bytes > 0)) {
     root.bytes += bytes;
     frames.reduceRight((caller, frame) => {
       const [known, name, module] = [callees.get(caller) ?? new Map(), frameName(frame), frame.module ?? ""];
-      const node = known.get(name + module) ?? { name, bytes: 0, detail: [module], hue: hue(module), children: [] };
+      const node = known.get(name + module) ?? { name, label: shortName(frame), bytes: 0, detail: [module], hue: hue(module), children: [] };
       if (!known.has(name + module)) caller.children.push(node);
       callees.set(caller, known.set(name + module, node));
       node.bytes += bytes;
       return node;
     }, root);
   }
-  const lead = "Callers are above their callees, a frame's width is the growth beneath it, and its colour is its module. Click to zoom.";
-  return root.bytes ? [h("p", lead), flameGraph(root), ...nativeCaveats(growth)] : [h("p", "No call site grew."), ...nativeCaveats(growth)];
+  return root;
 }
 
-/** @param {Snapshot} growth */
-function sitesPart(growth) {
-  const sites = sitesOf(growth);
+/** @param {Site[]} all @param {string} what What the bytes are. */
+function sitesPart(all, what) {
+  const sites = all.filter((site) => site.bytes !== 0).sort((a, b) => b.bytes - a.bytes);
+  if (!sites.length) return [h("p", "No call site has changed.")];
   const stack = (/** @type {Frame[]} */ frames) => h("details",
-    h("summary", h("code", frames.slice(0, 3).map(frameName).join(" ← ") || "unknown")),
+    h("summary", h("code", frames.slice(0, 3).map(shortName).join(" ← ") || "unknown")),
     ...frames.map((frame) => h("div", h("code", frameName(frame)), " ", h("small", `${frameSource(frame)} ${frame.module ?? ""}`))));
-  return [table(["Stack, innermost first", ">", ">Growth", ""], sites, (it) => [stack(it.frames), it.what, signed(it.bytes), bar(it.bytes, sites[0].bytes)], 10)];
+  const rows = table(["Stack, innermost first", ">", ">Growth", ""], sites, (it) => [
+    stack(it.frames), it.count !== undefined && `${signed(it.count, count)} blocks`, signed(it.bytes), bar(it.bytes, sites[0].bytes),
+  ], 8);
+  const lead = h("p", `A frame's width is the growth in ${what} beneath it, and its colour is its module. Callers are on top. Click to zoom.`);
+  return sites[0].bytes > 0 ? [lead, flameGraph(callTree(sites)), rows] : [rows];
 }
+
+const regionsOf = (/** @type {Snapshot} */ { regionSites = [] }) => regionSites.map(({ committed, frames }) => ({ bytes: committed, frames }));
 
 /** @param {Snapshot} growth */
 function categoriesPart({ categories }) {
@@ -387,10 +389,10 @@ function tiles() {
     tile("objects", histogram && sum(histogram.types.map((it) => it.count)), count),
     tile("collections", state?.gcCompleted, count),
     tile("verifier findings", verified?.findings.length, count, verified?.findings.length ? "b.bad" : "b"),
-    tile("at call sites", growth && sum(sitesOf(growth).map((site) => site.bytes)), signed),
     tile("resident", growth?.rss, signed),
-    tile("malloc in use", growth?.malloc.inUse, signed),
-    tile("threads", growth?.threads, (number) => signed(number, count)));
+    tile("in tracked malloc blocks", growth && sum((growth.sites ?? []).map((site) => site.bytes)), signed),
+    tile("committed in mappings", growth && sum(regionsOf(growth).map((site) => site.bytes)), signed),
+    tile("threads", growth?.threads || undefined, (number) => signed(number, count)));
 }
 
 const damage = section("Damage", "verified", damagePart);
@@ -402,12 +404,13 @@ document.body.append(tip, h("main",
   h("header", h("h1", data.title), h("p", data.headline), h("small", `${when} UTC · tospace ${data.version}`)),
   tiles(),
   noHeap && h("p.note", `The heap is not shown: ${noHeap}`),
+  ...(data.growth ? nativeCaveats(data.growth) : []),
   isDamaged && damage,
   section("Spaces", "state", spacesPart),
   section("Types", "histogram", typesPart),
   section("Retained sizes", "retained", retainedPart),
   section("Where the memory is", "native", nativePart),
   !isDamaged && damage,
-  section("Flame graph", "growth", flamePart),
-  section("Call sites", "growth", sitesPart),
-  section("Categories", "growth", categoriesPart)));
+  section("Malloc", "growth", ({ sites = [] }) => sitesPart(sites, "live blocks")),
+  section("Mappings", "growth", (growth) => sitesPart(regionsOf(growth), "committed bytes")),
+  Boolean(data.growth?.categories.length) && section("Categories", "growth", categoriesPart)));

@@ -50,10 +50,10 @@ fn cargo_packages_and_installs_it() {
     let (folder, soak) = (tempdir().unwrap(), rounds(0, 1) == 1);
     let cargo = |args: &[&str]| {
         let mut cargo = Command::new(env!("CARGO"));
-        output_of(cargo.args(args).current_dir(repo("")).env("CARGO_TARGET_DIR", folder.path().join("target")))
+        output_of(cargo.args(args).current_dir(repo("")).env("CARGO_TARGET_DIR", repo("target/install")))
     };
     let package = ["package", "--workspace", "--locked", "--allow-dirty"];
-    cargo(&[&package[..], if soak { &[] } else { &["--no-verify"] }].concat());
+    cargo(&[&package[..], if soak { &[] } else { &["--no-verify", "--offline"] }].concat());
     if soak {
         let url = format!("file://{}", repo("").display());
         cargo(&["install", "--locked", "--git", &url, "tospace", "--root", text(folder.path())]);

@@ -110,7 +110,7 @@ impl Screen for Terminal {
             self.bar = None;
             return;
         };
-        let template = if progress.total > 0 { "{msg} {wide_bar} {percent:>3}%" } else { "{msg} {spinner}" };
+        let template = if progress.total > 0 { "{msg} {bar:30} {percent:>3}%" } else { "{msg} {spinner}" };
         let bar = self.bar.get_or_insert_with(|| ProgressBar::no_length().with_finish(ProgressFinish::AndClear));
         bar.set_style(ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()));
         bar.set_message(Safe(&progress.stage).to_string());

@@ -10,7 +10,7 @@ interface Space { name: string; start: string; top: string; end: string; used: n
 interface HeapState { phase: string; gcCompleted: number; spaces: Space[] }
 interface Histogram extends Partly { types: { type: string; count: number; bytes: number }[] }
 interface Owner { address: string; type: string; size: number; retained: number; owner?: string }
-interface Retained extends Partly { objects: Owner[]; reachable: number; gc: number }
+interface Retained extends Partly { objects: Owner[]; types: { type: string; retained: number }[]; reachable: number; gc: number }
 
 interface Finding { kind: string; message: string; holder?: string; holderType?: string; field?: string; value?: string }
 interface Verified extends Partly { findings: Finding[]; objects: number }

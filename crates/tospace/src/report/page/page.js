@@ -238,10 +238,11 @@ function spacesPart({ spaces }) {
 function typesPart(histogram) {
   const { types } = histogram;
   const [total, holder] = [sum(types.map((it) => it.bytes)), h("div")];
+  const retained = new Map(data.retained?.types.map((it) => [it.type, size(it.retained)]));
   const list = (/** @type {string} */ wanted) => {
     const matching = types.filter((it) => it.type.toLowerCase().includes(wanted));
-    holder.replaceChildren(table(["Type", ">Objects", ">Bytes", ">Share", ""], matching, (it) => [
-      h("code", it.type), count(it.count), size(it.bytes), percent(it.bytes, total), bar(it.bytes, types[0].bytes),
+    holder.replaceChildren(table(["Type", ">Objects", ">Bytes", ">Share", "", ">Retained"], matching, (it) => [
+      h("code", it.type), count(it.count), size(it.bytes), percent(it.bytes, total), bar(it.bytes, types[0].bytes), retained.get(it.type),
     ]));
   };
   list("");

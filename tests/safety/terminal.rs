@@ -61,6 +61,11 @@ fn a_handle_outlasts_a_suspension_with_no_collection() {
     let handles = server.call("ref.make", json!({ "addresses": [hex(vm.address_of("v[0]"))] }));
     let (pid, asked) = (server.pid(), json!({ "handles": handles["handles"] }));
 
+    vm.run("gc()");
+    kill(Pid::from_raw(pid as i32), Signal::SIGTSTP).unwrap();
+    eventually("the suspension", || is_suspended(pid).then_some(()));
+    kill(Pid::from_raw(pid as i32), Signal::SIGCONT).unwrap();
+
     // A pause is a promise to the client, so the suspension waits for its end.
     server.call("target.pause", json!({}));
     kill(Pid::from_raw(pid as i32), Signal::SIGTSTP).unwrap();

@@ -43,8 +43,8 @@ impl Attached {
     /// After Ctrl-Z. The references are still good if no collection has begun or gone on meanwhile.
     fn catch_up(&mut self, clients: &mut Clients) {
         let (Ok(tracker), Some(tracer)) = (&mut self.tracker, &mut self.tracer) else { return };
-        let before = tracker.cycle();
-        if before.in_collection() {
+        // No stop marks the end of a collection, so the last one seen is reclaiming long after its verdict was taken.
+        if tracker.cycle().phase == Phase::Analyzing || tracker.references.in_collection() {
             tracker.lose_all("tospace was suspended during a collection");
         }
         // The scheme finds what it has missed, as it does at any pause after nothing was armed.

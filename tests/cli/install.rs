@@ -54,6 +54,10 @@ fn cargo_packages_and_installs_it() {
     };
     let package = ["package", "--workspace", "--locked", "--allow-dirty"];
     cargo(&[&package[..], if soak { &[] } else { &["--no-verify", "--offline"] }].concat());
+    for (name, source) in [("tospace", "demo-vm/src/main.rs"), ("tospace-native", "recorder/lib.rs")] {
+        let archive = repo(&format!("target/install/package/{name}-{}.crate", env!("CARGO_PKG_VERSION")));
+        assert!(output_of(Command::new("tar").arg("-tf").arg(archive)).contains(source), "{name} lacks {source}");
+    }
     if soak {
         let url = format!("file://{}", repo("").display());
         cargo(&["install", "--locked", "--git", &url, "tospace", "--root", text(folder.path())]);

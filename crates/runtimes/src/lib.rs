@@ -4,6 +4,7 @@ mod hotspot;
 mod launch;
 
 mod described;
+mod ocaml;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -35,7 +36,7 @@ pub trait Runtime: Send + Sync {
 type Detector = fn(&Arc<Modules>) -> Result<Option<Arc<dyn Runtime>>, HeapError>;
 
 /// The runtimes that are recognised with no description.
-const DETECTORS: &[Detector] = &[hotspot::detect];
+const DETECTORS: &[Detector] = &[hotspot::detect, ocaml::detect];
 
 /// The runtime in a target, if there is one that tospace knows or that `description` describes.
 pub fn detect(modules: &Arc<Modules>, description: Option<&Path>) -> Result<Option<Arc<dyn Runtime>>, Error> {

@@ -6,6 +6,7 @@ pub mod bench;
 mod build;
 mod cli;
 mod cores;
+pub mod ocaml;
 mod server;
 mod subject;
 pub mod vms;

@@ -1,0 +1,151 @@
+//! The machine code that OCaml's compiler emits for x86-64, as far as it must be recognised.
+//!
+//! Code cannot be decoded backwards, but the compiler has few ways to say each thing, so a byte pattern finds a start.
+
+use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
+use tospace_target::Address;
+
+use super::block::{Header, WORD};
+
+/// DWARF numbers. OCaml code keeps its domain's state and its allocation pointer in registers, and in OCaml 5 its own
+/// stack pointer too while it makes a `noalloc` call.
+pub const STATE: usize = 14;
+pub const YOUNG_PTR: usize = 15;
+pub const OCAML_STACK: usize = 3;
+
+/// How far the code that fills in a new block can reach.
+pub const ALLOCATION_REACH: u64 = 8 << 10;
+pub const SYSCALL: [u8; 2] = [0x0f, 0x05];
+/// `mov 8(%r14), %r15`: until it has run, the register is stale.
+pub const RELOAD_YOUNG_PTR: [u8; 4] = [0x4d, 0x8b, 0x7e, 0x08];
+/// The end of `movq $0, -8(%reg)`, which makes a block a forwarder.
+pub const CLEAR_HEADER: [u8; 5] = [0xf8, 0, 0, 0, 0];
+const CALL: u8 = 0xe8;
+const CALL_BYTES: usize = 5;
+
+/// Some code, as its file has it.
+pub struct Code<'a> {
+    pub start: Address,
+    pub bytes: &'a [u8],
+}
+
+/// Whether a function begins by saving the frame pointer, with or without an `endbr64`.
+pub fn saves_frame_pointer(entry: &[u8]) -> bool {
+    matches!(entry, [0x55, ..] | [0xf3, 0x0f, 0x1e, 0xfa, 0x55, ..])
+}
+
+fn signed(bytes: &[u8]) -> Option<i64> {
+    Some(i32::from_le_bytes(*bytes.first_chunk()?).into())
+}
+
+impl Code<'_> {
+    fn from(&self, index: usize) -> &[u8] {
+        self.bytes.get(index..).unwrap_or_default()
+    }
+
+    pub fn at(&self, pc: Address) -> &[u8] {
+        self.from((pc - self.start) as usize)
+    }
+
+    pub fn holds(&self, pattern: &[u8]) -> bool {
+        memchr::memmem::find(self.bytes, pattern).is_some()
+    }
+
+    /// Where the instruction at `index` goes, if it is a call.
+    fn callee(&self, index: usize) -> Option<Address> {
+        let [CALL, rest @ ..] = self.from(index) else { return None };
+        Some((self.start + (index + CALL_BYTES) as u64).offset(signed(rest)?))
+    }
+
+    /// Whether `pc` is at a call of `function`, or just past one.
+    pub fn is_calling(&self, pc: Address, function: Address) -> bool {
+        let index = (pc - self.start) as usize;
+        [index, index.wrapping_sub(CALL_BYTES)].iter().any(|&index| self.callee(index) == Some(function))
+    }
+
+    /// The bytes at the allocation pointer that have been taken and are not blocks yet, when `pc` is next to run.
+    /// `helpers` are `caml_alloc1` to `caml_alloc3` and `caml_allocN`, which code that is built for size calls.
+    ///
+    /// One step takes the room for several blocks. Straight-line code then makes them from the top down, each from
+    /// its header to its last field.
+    pub fn unborn_bytes(&self, pc: Address, helpers: [Option<Address>; 4]) -> Option<u64> {
+        let mut before = (0..(pc - self.start) as usize).rev();
+        let Some((index, mut unborn)) = before.find_map(|index| Some((index, self.allocation(index, helpers)?))) else {
+            return Some(0);
+        };
+        let mut instructions = self.instructions(index);
+        while unborn > 0 {
+            let header = Header(instructions.find(|it| store_offset(it) == Some(-8))?.try_immediate(1).ok()?);
+            let last_field = (header.fields() as i64 - 1) * WORD as i64;
+            if pc.0 <= instructions.find(|it| store_offset(it) == Some(last_field))?.ip() {
+                break;
+            }
+            unborn = unborn.checked_sub(header.bytes())?;
+        }
+        Some(unborn)
+    }
+
+    /// The bytes that the instruction at `index` takes from the minor heap.
+    fn allocation(&self, index: usize, helpers: [Option<Address>; 4]) -> Option<u64> {
+        let (bytes, length) = match self.from(index) {
+            [0x49, 0x83, 0xef, bytes, ..] => (i64::from(*bytes), 4),
+            [0x49, 0x81, 0xef, rest @ ..] => (signed(rest)?, 7),
+            _ => {
+                let callee = self.callee(index)?;
+                return helpers[..3].iter().position(|&it| it == Some(callee)).map(|it| (it as u64 + 2) * WORD);
+            }
+        };
+        let compares = self.from(index + length).starts_with(&[0x4d, 0x3b, 0x3e]);
+        (compares || self.callee(index + length).is_some_and(|callee| helpers[3] == Some(callee)))
+            .then_some(bytes as u64)
+    }
+
+    fn instructions(&self, index: usize) -> impl Iterator<Item = Instruction> {
+        Decoder::with_ip(64, self.from(index), self.start.0 + index as u64, DecoderOptions::NONE).into_iter()
+    }
+}
+
+/// The offset at which an instruction stores a word or a float, off a register other than `%rsp`.
+fn store_offset(instruction: &Instruction) -> Option<i64> {
+    let stores =
+        matches!(instruction.mnemonic(), Mnemonic::Mov | Mnemonic::Movsd) && instruction.op0_kind() == OpKind::Memory;
+    let in_block = !matches!(instruction.memory_base(), Register::RSP | Register::RIP);
+    (stores && in_block).then(|| instruction.memory_displacement64() as i64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `Some (a, b)`, by instruction, with the bytes that are unborn before each runs.
+    const NESTED: [(&[u8], u64); 11] = [
+        (&[0x49, 0x83, 0xef, 40], 0),                      // sub $40, %r15
+        (&[0x4d, 0x3b, 0x3e], 40),                         // cmp (%r14), %r15
+        (&[0x72, 0x30], 40),                               // jb
+        (&[0x49, 0x8d, 0x7f, 24], 40),                     // lea 24(%r15), %rdi
+        (&[0x48, 0xc7, 0x47, 0xf8, 0, 8, 0, 0], 40),       // movq $0x800, -8(%rdi)
+        (&[0x48, 0x89, 0x44, 0x24, 8], 40),                // mov %rax, 8(%rsp)
+        (&[0x48, 0x89, 0x07, 0x48, 0x89, 0x5f, 8], 40),    // mov %rax, (%rdi); mov %rbx, 8(%rdi)
+        (&[0x4c, 0x8d, 0x67, 0xf0], 16),                   // lea -16(%rdi), %r12
+        (&[0x49, 0xc7, 0x44, 0x24, 0xf8, 0, 4, 0, 0], 16), // movq $0x400, -8(%r12)
+        (&[0x49, 0x89, 0x3c, 0x24], 16),                   // mov %rdi, (%r12)
+        (&[0xc3], 0),                                      // ret
+    ];
+
+    #[test]
+    fn blocks_are_born_one_by_one() {
+        let bytes: Vec<u8> = NESTED.iter().flat_map(|(instruction, _)| instruction.iter().copied()).collect();
+        let code = Code { start: Address(0x1000), bytes: &bytes };
+        let mut pc = code.start;
+        for (instruction, unborn) in NESTED {
+            assert_eq!(code.unborn_bytes(pc, [None; 4]), Some(unborn), "at {pc}");
+            pc += instruction.len() as u64;
+        }
+    }
+
+    #[test]
+    fn an_allocation_that_is_not_understood_has_no_answer() {
+        let code = Code { start: Address(0), bytes: &[0x49, 0x83, 0xef, 16, 0x4d, 0x3b, 0x3e, 0x90, 0x90] };
+        assert_eq!(code.unborn_bytes(Address(8), [None; 4]), None);
+    }
+}

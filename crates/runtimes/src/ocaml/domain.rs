@@ -1,0 +1,84 @@
+//! Domains, each of which has a minor heap. OCaml 4 has one.
+
+use std::ops::Range;
+
+use tospace_heap::HeapError;
+use tospace_target::{Address, Memory};
+
+use super::block::{self, WORD};
+use super::pages::{MOST_LINKS, endless};
+use super::program::Program;
+use super::release::{Layout, v4, v5};
+
+/// An entry of `all_domains`, and two offsets in it.
+const ENTRY_BYTES: usize = 264;
+const ENTRY_STATE: usize = 8;
+const ENTRY_RUNNING: usize = 112;
+/// In `caml_params`.
+const MAX_DOMAINS: u64 = 160;
+/// The runtime's own bound on that.
+const MOST_DOMAINS: u64 = 4096;
+
+/// A copy of a domain's state.
+pub struct Domain {
+    pub address: Address,
+    /// False for one that is being made or has ended. It may still own part of the major heap.
+    pub running: bool,
+    layout: &'static Layout,
+    bytes: Vec<u8>,
+}
+
+impl Domain {
+    pub fn read(program: &Program, address: Address) -> Result<Self, HeapError> {
+        let length = if program.series.is_multicore() { v5::STATE_BYTES } else { v4::STATE_BYTES };
+        let bytes = program.memory().bytes(address, length)?;
+        Ok(Self { address, running: true, layout: program.series.layout(), bytes })
+    }
+
+    pub fn all(program: &Program) -> Result<Vec<Self>, HeapError> {
+        if !program.series.is_multicore() {
+            return Ok(vec![Self::read(program, Address(program.read("Caml_state")?))?]);
+        }
+        let memory = program.memory();
+        let count = memory.u64(Address(program.read("caml_params")?) + MAX_DOMAINS)?.min(MOST_DOMAINS);
+        let entries = memory.bytes(Address(program.read("all_domains")?), count as usize * ENTRY_BYTES)?;
+        let read = |entry: &[u8]| {
+            let state = block::pointer(block::word(&entry[ENTRY_STATE..], 0))?;
+            Some(Self::read(program, state).map(|domain| Self { running: entry[ENTRY_RUNNING] != 0, ..domain }))
+        };
+        entries.chunks_exact(ENTRY_BYTES).filter_map(read).collect()
+    }
+
+    pub fn word(&self, offset: u64) -> u64 {
+        block::word(&self.bytes, (offset / WORD) as usize)
+    }
+
+    pub fn pointer(&self, offset: u64) -> Address {
+        Address(self.word(offset))
+    }
+
+    /// It is filled from its end downwards.
+    pub fn minor_heap(&self) -> Range<Address> {
+        self.pointer(self.layout.young_start)..self.pointer(self.layout.young_end)
+    }
+
+    /// Stale while a thread runs this domain's OCaml code, which keeps it in a register.
+    pub fn young_ptr(&self) -> Address {
+        self.pointer(self.layout.young_ptr)
+    }
+
+    pub fn is_emptied(&self) -> bool {
+        self.young_ptr() == self.minor_heap().end
+    }
+
+    /// The slots outside the minor heaps into which this domain has stored young values.
+    pub fn remembered(&self, memory: &dyn Memory) -> Result<Vec<u64>, HeapError> {
+        let table = self.pointer(self.layout.ref_table);
+        let bounds = memory.words(table, 4)?;
+        let (base, count) = (Address(bounds[0]), bounds[3].wrapping_sub(bounds[0]) / WORD);
+        if count > 16 * MOST_LINKS as u64 {
+            return Err(endless(table));
+        }
+        Ok(memory.words(base, count as usize)?)
+    }
+}

@@ -1,0 +1,99 @@
+//! A block's fields, and its value as OCaml would print it.
+
+use std::ops::Range;
+
+use serde_json::Value;
+use tospace_heap::{HeapError, HeapView, Object};
+use tospace_protocol::Field;
+use tospace_target::Address;
+
+use super::block::{self, Header, WORD, tag};
+use super::names;
+use super::view::View;
+
+/// Integers from here on lose digits as JSON numbers.
+const INEXACT: u64 = 1 << 53;
+
+/// The name by which a custom block's table of operations goes, such as `_j` for `int64`.
+pub fn identifier(view: &View, operations: Address) -> Option<String> {
+    let name = view.memory().c_string(view.memory().pointer(operations).ok()?, 100).ok()?;
+    (!name.is_empty() && name.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ')).then_some(name)
+}
+
+/// The last byte of a string's block says how many more are padding.
+fn string_length(view: &View, object: &Object) -> Result<u64, HeapError> {
+    let room = object.size - WORD;
+    Ok(room.saturating_sub(1 + u64::from(view.memory().u8(object.address + room - 1)?)))
+}
+
+fn float(bits: u64) -> String {
+    match f64::from_bits(bits) {
+        f64::INFINITY => "infinity".into(),
+        f64::NEG_INFINITY => "neg_infinity".into(),
+        number if number.is_nan() => "nan".into(),
+        number => format!("{number:?}"),
+    }
+}
+
+pub fn read(view: &View, object: &Object, indices: Range<u64>) -> Result<(Vec<Field>, u64), HeapError> {
+    let (memory, string) = (view.memory(), object.type_id == names::STRING);
+    let (width, total) = if string { (1, string_length(view, object)?) } else { (WORD, object.size / WORD - 1) };
+    let indices = indices.start.min(total)..indices.end.clamp(indices.start.min(total), total);
+    let bytes =
+        memory.bytes(object.address + indices.start * width, ((indices.end - indices.start) * width) as usize)?;
+    let header = Header(memory.u64(object.address - WORD)?);
+    let first_value = match object.type_id {
+        names::EPHEMERON => 1,
+        names::CONTINUATION => total,
+        _ => header.first_value(if total > 1 { memory.u64(object.address + WORD)? } else { 0 }),
+    };
+    let field = |(index, bytes): (u64, &[u8])| {
+        let word = block::word(bytes, 0);
+        let mut field =
+            Field { name: format!("[{index}]"), offset: (index * width) as i64, size: width, ..Field::default() };
+        let (value, type_name) = match object.type_id {
+            names::STRING => (bytes[0].into(), "char"),
+            names::FLOAT | names::FLOAT_ARRAY => {
+                let number = f64::from_bits(word);
+                (if number.is_finite() { number.into() } else { float(word).into() }, "float")
+            }
+            _ if index < first_value => {
+                field.text = view.program.name_at(Address(word));
+                (Address(word).to_string().into(), "word")
+            }
+            _ if word & 1 == 1 => {
+                let number = word as i64 >> 1;
+                (if number.unsigned_abs() < INEXACT { number.into() } else { number.to_string().into() }, "int")
+            }
+            _ => {
+                let value = block::pointer(word).map_or(Value::Null, |address| address.to_string().into());
+                return Field { value, pointer: true, ..field };
+            }
+        };
+        Field { value, type_name: Some(type_name.into()), ..field }
+    };
+    Ok((indices.zip(bytes.chunks_exact(width as usize)).map(field).collect(), total))
+}
+
+pub fn text(view: &View, object: &Object, limit: usize) -> Result<Option<String>, HeapError> {
+    let memory = view.memory();
+    Ok(match object.type_id {
+        names::STRING => {
+            let length = string_length(view, object)?;
+            let bytes = memory.bytes(object.address, length.min(limit as u64) as usize)?;
+            let more = if length > limit as u64 { "…" } else { "" };
+            Some(format!("{}{more}", String::from_utf8_lossy(&bytes)))
+        }
+        names::FLOAT => Some(float(memory.u64(object.address)?)),
+        _ if object.size == 3 * WORD && Header(memory.u64(object.address - WORD)?).tag() == tag::CUSTOM => {
+            let number = memory.u64(object.address + WORD)? as i64;
+            match identifier(view, memory.pointer(object.address)?).as_deref() {
+                Some("_i") => Some(format!("{}l", number as i32)),
+                Some("_j") => Some(format!("{number}L")),
+                Some("_n") => Some(format!("{number}n")),
+                _ => None,
+            }
+        }
+        _ => None,
+    })
+}

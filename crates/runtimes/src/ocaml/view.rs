@@ -1,0 +1,322 @@
+//! One still moment of an OCaml heap.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use tospace_heap::{
+    Decoder, Encoding, Extent, HeapError, HeapView, Object, Parse, Remembered, Role, RootSet, Shape, Space, TypeId,
+    Types,
+};
+use tospace_protocol::{Field, Phase};
+use tospace_target::{Address, Memory};
+
+use super::block::{self, Header, MOST_YOUNG_FIELDS, WORD, colour};
+use super::decoder::{self, Blocks};
+use super::domain::Domain;
+use super::major::{self, Kind, Part};
+use super::position::{Stage, shares_collection};
+use super::program::Program;
+use super::release::{v4, v5};
+use super::stance::{Doing, Stance};
+use super::{fields, names, roots};
+
+/// What the threads and the collector are in the middle of.
+#[derive(Default)]
+pub struct Scene {
+    pub has_heap: bool,
+    pub stances: Arc<[Stance]>,
+    pub minor: Stage,
+    pub compaction: Option<Phase>,
+    /// True if the collection under way has changed nothing yet.
+    pub untouched: bool,
+    /// The colour of the dead, if the runtime does not call it that yet.
+    pub doomed: Option<u64>,
+}
+
+/// Which blocks of the major heap have been found dead and not yet swept.
+#[derive(Clone, Copy)]
+pub struct Garbage {
+    pub colour: u64,
+    pub from: Address,
+}
+
+/// Where everything is.
+#[derive(Default)]
+pub struct Map {
+    /// Those that hold cells, in address order.
+    pub parts: Vec<Part>,
+    spaces: Vec<Space>,
+    extents: Vec<Extent>,
+    /// Why the major heap could not be listed.
+    error: Option<HeapError>,
+}
+
+pub struct View {
+    pub program: Arc<Program>,
+    pub scene: Scene,
+    pub doing: Doing,
+    pub domains: Vec<Domain>,
+    pub garbage: Garbage,
+    map: OnceLock<Map>,
+    ephemerons: OnceLock<FxHashSet<Address>>,
+    exceptions: OnceLock<FxHashMap<Address, TypeId>>,
+}
+
+impl View {
+    pub fn new(program: Arc<Program>, scene: Scene) -> Result<Self, HeapError> {
+        let nowhere = Address(u64::MAX);
+        let garbage = match scene.doomed {
+            _ if !scene.has_heap => Garbage { colour: colour::WHITE, from: nowhere },
+            Some(colour) => Garbage { colour, from: Address::NULL },
+            None if program.series.is_multicore() => {
+                let colour = program.memory().u64(program.at("caml_global_heap_state")? + v5::GARBAGE)?;
+                Garbage { colour, from: Address::NULL }
+            }
+            None => {
+                let from = match program.read("caml_gc_phase")? as u32 {
+                    v4::PHASE_CLEAN => Address::NULL,
+                    v4::PHASE_SWEEP => Address(program.read("caml_gc_sweep_hp")?),
+                    _ => nowhere,
+                };
+                Garbage { colour: colour::WHITE, from }
+            }
+        };
+        Ok(Self {
+            domains: if scene.has_heap { Domain::all(&program)? } else { Vec::new() },
+            doing: Doing::of_all(&scene.stances),
+            program,
+            scene,
+            garbage,
+            map: OnceLock::new(),
+            ephemerons: OnceLock::new(),
+            exceptions: OnceLock::new(),
+        })
+    }
+
+    pub fn map(&self) -> &Map {
+        self.map.get_or_init(|| {
+            let mut map = Map::default();
+            if self.scene.has_heap {
+                self.domains.iter().filter(|domain| domain.running).for_each(|domain| self.map_minor(domain, &mut map));
+                map.error = self.map_static(&mut map).and_then(|()| self.map_major(&mut map)).err();
+            }
+            map.parts.sort_unstable_by_key(|part| part.range.start);
+            map.spaces.sort_unstable_by_key(|space| space.range.start);
+            map.extents.retain(|extent| !extent.range.is_empty());
+            map.extents.sort_unstable_by_key(|extent| extent.range.start);
+            map
+        })
+    }
+
+    /// The part whose cells hold an address.
+    pub fn part_at(&self, address: Address) -> Option<&Part> {
+        let parts = &self.map().parts;
+        parts.get(parts.partition_point(|part| part.cells.end <= address)).filter(|part| part.cells.start <= address)
+    }
+
+    pub fn is_promoting(&self) -> bool {
+        self.scene.minor == Stage::Tracing && !self.scene.untouched
+    }
+
+    pub fn is_compacting(&self) -> bool {
+        self.scene.compaction.is_some() && !self.scene.untouched
+            || self.doing.any(Doing::COMPACTING) && self.doing.any(Doing::SHAPING_MAJOR)
+    }
+
+    /// How far fields can be trusted in a space whose cells parse.
+    fn fields_parse(&self, old: bool) -> Parse {
+        match () {
+            () if self.is_compacting() => Parse::Rewriting("the compactor is rewriting pointers"),
+            () if old && self.is_promoting() => Parse::Rewriting("a minor collection is promoting blocks"),
+            () if self.doing.any(Doing::FILLING) => Parse::Rewriting("a thread is filling in a new block"),
+            () => Parse::Whole,
+        }
+    }
+
+    fn map_minor(&self, domain: &Domain, map: &mut Map) {
+        let range = domain.minor_heap();
+        let running = self.scene.stances.iter().filter_map(|stance| stance.running.as_ref());
+        let in_register = running.filter(|it| it.state == domain.address).find_map(|it| it.young_ptr);
+        let mut top = in_register.unwrap_or(domain.young_ptr());
+        let (role, mut parse) = match self.scene.minor {
+            Stage::Tracing => (Role::Condemned, self.fields_parse(false)),
+            Stage::Traced => (Role::Vacated, Parse::Whole),
+            Stage::Ended => (Role::Settled, self.fields_parse(false)),
+        };
+        // A domain that has done its share forgets how full it was, while others still read its blocks.
+        let forgotten = self.is_promoting() && top == range.end && shares_collection(&self.program) != Ok(false);
+        if role == Role::Vacated {
+            top = range.end;
+        } else if forgotten || self.doing.any(Doing::SHAPING_MINOR) || !(range.start..=range.end).contains(&top) {
+            parse = Parse::Unknown("a thread is in the middle of making or moving a young block");
+        }
+        let top = top.max(range.start).min(range.end);
+        let mut cells = if matches!(parse, Parse::Unknown(_)) { range.clone() } else { top..range.end };
+        map.parts.push(Part { kind: Kind::Minor, range: range.clone(), cells: cells.clone() });
+        if parse == Parse::Whole && self.doing.any(Doing::RUNNING_C) && in_register.is_none() && !cells.is_empty() {
+            let fields = self.memory().u64(top).map_or(0, |header| Header(header).fields().min(MOST_YOUNG_FIELDS));
+            cells.start = range.end.min(top + (fields + 1) * WORD);
+            map.extents.push(Extent { range: top..cells.start, role, parse: Parse::OpenEnded });
+        }
+        map.extents.push(Extent { range: cells, role, parse });
+        let name = match domain.word(v5::ID) as u32 {
+            id if self.program.series.is_multicore() && id != 0 => format!("minor {id}").into(),
+            _ => "minor".into(),
+        };
+        map.spaces.push(Space { name, top, used: range.end - top, range, role });
+    }
+
+    fn map_static(&self, map: &mut Map) -> Result<(), HeapError> {
+        let (runs, role, parse) = (&self.program.image()?.data, Role::Settled, self.fields_parse(true));
+        let (Some(first), Some(last)) = (runs.first(), runs.last()) else { return Ok(()) };
+        let (range, used) = (first.start..last.end, runs.iter().map(|run| run.end - run.start).sum());
+        map.extents.extend(runs.iter().map(|run| Extent { range: run.clone(), role, parse }));
+        map.parts.push(Part::filled(Kind::Static, range.clone()));
+        map.spaces.push(Space { name: "static".into(), top: range.end, range, used, role });
+        Ok(())
+    }
+
+    fn map_major(&self, map: &mut Map) -> Result<(), HeapError> {
+        let role = if self.scene.compaction == Some(Phase::Analyzing) { Role::Condemned } else { Role::Settled };
+        let parse = match () {
+            () if self.is_compacting() => Parse::Unknown("the heap is being compacted"),
+            () if self.doing.any(Doing::SHAPING_MAJOR) => Parse::Unknown("a thread is changing the major heap's shape"),
+            () => self.fields_parse(true),
+        };
+        let mut parts = major::parts(&self.program, &self.domains)?;
+        parts.sort_unstable_by_key(|part| part.range.start);
+        // A pool that is moving from one list to another may be on both.
+        parts.dedup_by_key(|part| part.range.start);
+        if let Some(pair) =
+            parts.windows(2).find(|pair| !(pair[0].range.start..=pair[1].range.start).contains(&pair[0].range.end))
+        {
+            let what = "a part of the major heap has an impossible size".into();
+            return Err(HeapError::Damaged { address: pair[0].range.start, what });
+        }
+        let (major, large): (Arc<str>, Arc<str>) = ("major".into(), "large".into());
+        for run in parts.chunk_by(|one, next| one.range.end == next.range.start) {
+            let range = run[0].range.start..run[run.len() - 1].range.end;
+            let name = if run[0].kind == Kind::Large { large.clone() } else { major.clone() };
+            let used = run.iter().map(|part| part.cells.end - part.cells.start).sum();
+            map.spaces.push(Space { name, top: range.end, range, used, role });
+        }
+        if let Ok(free) = self.program.read("caml_fl_cur_wsz") {
+            // OCaml 4 counts its free words for the heap as a whole, so each chunk is given an equal share.
+            let total: u64 = parts.iter().map(|part| part.range.end - part.range.start).sum();
+            let share = 1.0 - (free.saturating_mul(WORD) as f64 / total as f64).min(1.0);
+            let chunks = map.spaces.iter_mut().filter(|space| space.name == major);
+            chunks.for_each(|space| space.used = (space.used as f64 * share) as u64);
+        }
+        parts.retain(|part| part.kind != Kind::FreePool);
+        map.extents.extend(parts.iter().map(|part| Extent { range: part.cells.clone(), role, parse }));
+        map.parts.append(&mut parts);
+        Ok(())
+    }
+
+    pub fn ephemerons(&self) -> &FxHashSet<Address> {
+        self.ephemerons.get_or_init(|| roots::ephemerons(self).unwrap_or_default())
+    }
+
+    /// The constructors of the exceptions that modules declare, each with the type of the values that it makes.
+    pub fn exceptions(&self) -> &FxHashMap<Address, TypeId> {
+        self.exceptions.get_or_init(|| decoder::exceptions(self).unwrap_or_default())
+    }
+}
+
+struct RefTables {
+    slots: FxHashSet<u64>,
+    minor_heaps: Vec<Range<Address>>,
+    /// The collector scans static blocks that can point to young ones as roots.
+    statics: Range<Address>,
+}
+
+impl Remembered for RefTables {
+    fn lacks(&self, holder: &Object, slot: Address, value: Address) -> bool {
+        let young = |address| self.minor_heaps.iter().any(|heap| heap.contains(&address));
+        let recorded_otherwise = || self.statics.contains(&slot) || holder.type_id == names::EPHEMERON;
+        young(value) && !young(slot) && !recorded_otherwise() && !self.slots.contains(&slot.0)
+    }
+}
+
+impl HeapView for View {
+    fn memory(&self) -> &dyn Memory {
+        self.program.memory()
+    }
+
+    fn shape(&self) -> Shape {
+        let pointers = Encoding { tag_mask: 1, ..Encoding::PLAIN };
+        Shape { alignment: WORD, header_before: WORD, head_bytes: decoder::HEAD, pointers, foreign_pointers: true }
+    }
+
+    fn spaces(&self) -> &[Space] {
+        &self.map().spaces
+    }
+
+    fn extents(&self) -> Result<&[Extent], HeapError> {
+        match &self.map().error {
+            Some(_) if self.is_compacting() => Err(HeapError::InCollection("the heap is being compacted".into())),
+            Some(error) => Err(error.clone()),
+            None => Ok(&self.map().extents),
+        }
+    }
+
+    fn decoder(&self) -> Box<dyn Decoder + '_> {
+        Box::new(Blocks::new(self))
+    }
+
+    fn cell_before(&self, address: Address) -> Option<Address> {
+        let Part { kind: Kind::Pool(cell), cells, .. } = self.part_at(address)? else { return None };
+        Some(address - (address - cells.start) % cell)
+    }
+
+    fn stale_forwarding(&self, object: Address) -> Option<Address> {
+        self.domains.iter().find(|domain| domain.minor_heap().contains(&object))?;
+        let head = self.memory().words(object - WORD, 2).ok().filter(|head| head[0] == 0)?;
+        block::pointer(head[1]).filter(|&to| self.part_at(to).is_some_and(|part| part.kind != Kind::Minor))
+    }
+
+    fn types(&self) -> Arc<dyn Types> {
+        self.program.types.clone()
+    }
+
+    fn fields(&self, object: &Object, indices: Range<u64>) -> Result<(Vec<Field>, u64), HeapError> {
+        fields::read(self, object, indices)
+    }
+
+    fn text(&self, object: &Object, limit: usize) -> Result<Option<String>, HeapError> {
+        fields::text(self, object, limit)
+    }
+
+    fn roots(&self) -> Result<RootSet, HeapError> {
+        if self.is_compacting() {
+            return Err(HeapError::InCollection("the compactor is rewriting the roots".into()));
+        }
+        roots::all(self)
+    }
+
+    fn remembered(&self) -> Result<Option<Box<dyn Remembered + '_>>, HeapError> {
+        if self.is_promoting() || self.doing.any(Doing::STORING) {
+            return Ok(None);
+        }
+        let mut tables =
+            RefTables { slots: FxHashSet::default(), minor_heaps: Vec::new(), statics: self.program.module.range() };
+        for domain in self.domains.iter().filter(|domain| domain.running) {
+            tables.slots.extend(domain.remembered(self.memory())?);
+            tables.minor_heaps.push(domain.minor_heap());
+        }
+        Ok(Some(Box::new(tables)))
+    }
+
+    fn descriptors(&self) -> BTreeMap<String, Address> {
+        let names = ["caml_globals", "caml_global_roots", "caml_heap_start", "all_domains", "pool_freelist"];
+        let named = names.into_iter().filter_map(|name| Some((name.to_owned(), self.program.find(name)?)));
+        let states = self.domains.iter().enumerate().map(|(index, it)| (format!("Caml_state {index}"), it.address));
+        named.chain(states).collect()
+    }
+
+    fn notes(&self) -> Vec<String> {
+        vec!["OCaml keeps no names for records, tuples and variants, which are counted by tag and size.".into()]
+    }
+}

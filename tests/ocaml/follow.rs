@@ -41,7 +41,11 @@ impl Held {
         for (reference, address) in self.refs().iter().zip(&now) {
             match address.as_str() {
                 "0x0" => assert_eq!(reference["status"], "dead", "after {orders:?}: {reference}"),
-                _ => assert_eq!([&reference["status"], &reference["address"]], ["live", address], "after {orders:?}"),
+                _ => assert_eq!(
+                    [&reference["status"], &reference["address"]],
+                    ["live", address],
+                    "{orders:?}: {reference}"
+                ),
             }
         }
         let before = std::mem::replace(&mut self.addresses, now);

@@ -145,7 +145,8 @@ impl Run<'_> {
         if let Some(probes) = &mut self.probes {
             probes.verified(verified.objects);
         }
-        let when = format!("{} collection {}", if after { "after" } else { "before" }, self.child.tracker.cycle().started);
+        let when =
+            format!("{} collection {}", if after { "after" } else { "before" }, self.child.tracker.cycle().started);
         for finding in verified.findings {
             let (message, remedy) = (format!("{when}, {}", finding.message), remedy(finding.kind, culprit));
             let mut finding = Finding { culprit, message, remedy: remedy.map(str::to_owned), ..finding };
@@ -168,9 +169,13 @@ fn remedy(kind: FindingKind, culprit: Option<Culprit>) -> Option<&'static str> {
         (BadHeader | BadSize, Culprit::Program) => {
             "check the size that the object before it is given, and the bounds of the stores into it"
         }
-        (BadHeader | BadSize | LeftoverForwarder, Culprit::Collector) => "check how the collector sizes and copies objects",
+        (BadHeader | BadSize | LeftoverForwarder, Culprit::Collector) => {
+            "check how the collector sizes and copies objects"
+        }
         (BadRoot, Culprit::Collector) => "have the collector visit this root",
         (_, Culprit::Collector) => "have the collector visit this field",
-        (_, Culprit::Program) => "keep the value in a root across every call that can collect, and read it back afterwards",
+        (_, Culprit::Program) => {
+            "keep the value in a root across every call that can collect, and read it back afterwards"
+        }
     })
 }

@@ -5,11 +5,13 @@ mod launch;
 
 mod described;
 mod ocaml;
+mod probes;
 
 use std::path::Path;
 use std::sync::Arc;
 
 pub use launch::{Launched, launch};
+pub use probes::{Probes, Subject};
 use tospace_heap::{HeapError, HeapScheme, Identity};
 use tospace_native::NativeFacts;
 use tospace_protocol::Error;
@@ -25,6 +27,12 @@ pub trait Runtime: Send + Sync {
     /// Names and steps over the frames of its generated code.
     fn frames(&self) -> Option<Arc<dyn ManagedFrames>> {
         None
+    }
+
+    /// Its own part in `check`, for a launched program whose heap has just come to exist. With `every_call`, native code
+    /// is provoked on all its calls, and not ever more rarely.
+    fn probes(&self, _every_call: bool) -> Result<Option<Box<dyn Probes>>, HeapError> {
+        Ok(None)
     }
 
     /// What it knows of its native memory. Without this, only its heap's spaces are named.

@@ -2,6 +2,8 @@
 //!
 //! Code cannot be decoded backwards, but the compiler has few ways to say each thing, so a byte pattern finds a start.
 
+use std::ops::Range;
+
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
 use tospace_target::Address;
 
@@ -21,6 +23,7 @@ pub const RELOAD_YOUNG_PTR: [u8; 4] = [0x4d, 0x8b, 0x7e, 0x08];
 /// The end of `movq $0, -8(%reg)`, which makes a block a forwarder.
 pub const CLEAR_HEADER: [u8; 5] = [0xf8, 0, 0, 0, 0];
 const CALL: u8 = 0xe8;
+const RETURN: u8 = 0xc3;
 const CALL_BYTES: usize = 5;
 
 /// Some code, as its file has it.
@@ -29,9 +32,10 @@ pub struct Code<'a> {
     pub bytes: &'a [u8],
 }
 
-/// Whether a function begins by saving the frame pointer, with or without an `endbr64`.
-pub fn saves_frame_pointer(entry: &[u8]) -> bool {
-    matches!(entry, [0x55, ..] | [0xf3, 0x0f, 0x1e, 0xfa, 0x55, ..])
+pub enum Operand {
+    Direct(Address),
+    /// The word at this address.
+    Indirect(Address),
 }
 
 fn signed(bytes: &[u8]) -> Option<i64> {
@@ -55,6 +59,30 @@ impl Code<'_> {
     fn callee(&self, index: usize) -> Option<Address> {
         let [CALL, rest @ ..] = self.from(index) else { return None };
         Some((self.start + (index + CALL_BYTES) as u64).offset(signed(rest)?))
+    }
+
+    /// The places in a range that look like calls, each with its callee.
+    pub fn calls_in(&self, range: &Range<Address>) -> impl Iterator<Item = (Address, Address)> {
+        let (first, bytes) = ((range.start - self.start) as usize, self.at(range.start));
+        let places = memchr::memchr_iter(CALL, &bytes[..bytes.len().min((range.end - range.start) as usize)]);
+        places.filter_map(move |place| Some((self.start + (first + place) as u64, self.callee(first + place)?)))
+    }
+
+    /// What the instruction before `pc` puts in `%rax`, where `caml_c_call` finds its callee.
+    pub fn loaded_before(&self, pc: Address) -> Option<Operand> {
+        let (opcode, operand) = self.at(pc - 7).split_first_chunk()?;
+        let operand = signed(operand)?;
+        match opcode {
+            [0x48, 0x8d, 0x05] => Some(Operand::Direct(pc.offset(operand))),
+            [0x48, 0x8b, 0x05] => Some(Operand::Indirect(pc.offset(operand))),
+            [0x48, 0xc7, 0xc0] | [_, _, 0xb8] => Some(Operand::Direct(Address(operand as u64))),
+            _ => None,
+        }
+    }
+
+    /// A byte that is a `ret` if it is jumped to.
+    pub fn any_return(&self) -> Option<Address> {
+        memchr::memchr(RETURN, self.bytes).map(|index| self.start + index as u64)
     }
 
     /// Whether `pc` is at a call of `function`, or just past one.

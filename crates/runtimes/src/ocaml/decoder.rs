@@ -159,6 +159,13 @@ pub fn exceptions(view: &View) -> Result<FxHashMap<Address, TypeId>, HeapError> 
     Ok(values.into_iter().filter_map(constructor).collect())
 }
 
+/// Whether the collector takes the word at `slot` of an object for a value.
+pub fn holds_value(view: &dyn HeapView, object: &Object, slot: Address) -> bool {
+    let word = |address| view.memory().u64(address).unwrap_or(0);
+    let first = Header(word(object.address - WORD)).first_value(word(object.address + WORD));
+    slot >= object.address + first * WORD
+}
+
 impl Decoder for Blocks<'_> {
     #[inline]
     fn cell(&mut self, start: Address, head: &[u8]) -> Result<Cell, BadCell> {
@@ -175,7 +182,8 @@ impl Decoder for Blocks<'_> {
                 0 => self.old(start, header, head),
                 past => Ok(filler(cell - u64::from(past))),
             },
-            Kind::Static if header.colour() != colour::BLACK => Ok(filler(WORD)),
+            // A module's data ends with the addresses of the C functions that it declares.
+            Kind::Static if header.colour() != colour::BLACK || !fits => Ok(filler(WORD)),
             _ if !fits => Err(BadCell::Size),
             Kind::Chunk if header.colour() == colour::BLUE || header.fields() == 0 => Ok(filler(header.bytes())),
             Kind::Minor if header.0 == 0 => self.forwarder(head),

@@ -8,7 +8,7 @@ use tospace_target::{Address, Memory};
 use super::block::{self, WORD};
 use super::pages::{MOST_LINKS, endless};
 use super::program::Program;
-use super::release::{Layout, v4, v5};
+use super::release::{Series, v4, v5};
 
 /// An entry of `all_domains`, and two offsets in it.
 const ENTRY_BYTES: usize = 264;
@@ -19,12 +19,27 @@ const MAX_DOMAINS: u64 = 160;
 /// The runtime's own bound on that.
 const MOST_DOMAINS: u64 = 4096;
 
+/// The end of the part of a minor heap that `check` has left in use.
+pub struct Ceiling {
+    /// A domain's state outlives it, and its minor heap may be mapped anew.
+    owner: (u32, Range<Address>),
+    address: Address,
+}
+
+impl Ceiling {
+    pub fn of(domain: &Domain, address: Address) -> Self {
+        Self { owner: domain.owner(), address }
+    }
+}
+
 /// A copy of a domain's state.
 pub struct Domain {
     pub address: Address,
     /// False for one that is being made or has ended. It may still own part of the major heap.
     pub running: bool,
-    layout: &'static Layout,
+    /// Where the blocks of its minor heap end.
+    pub ceiling: Address,
+    series: Series,
     bytes: Vec<u8>,
 }
 
@@ -32,7 +47,15 @@ impl Domain {
     pub fn read(program: &Program, address: Address) -> Result<Self, HeapError> {
         let length = if program.series.is_multicore() { v5::STATE_BYTES } else { v4::STATE_BYTES };
         let bytes = program.memory().bytes(address, length)?;
-        Ok(Self { address, running: true, layout: program.series.layout(), bytes })
+        let mut domain = Self { address, running: true, ceiling: Address::NULL, series: program.series, bytes };
+        let lowered =
+            program.ceilings.lock().get(&address).filter(|it| it.owner == domain.owner()).map(|it| it.address);
+        domain.ceiling = lowered.unwrap_or(domain.minor_heap().end);
+        Ok(domain)
+    }
+
+    fn owner(&self) -> (u32, Range<Address>) {
+        (if self.series.is_multicore() { self.word(v5::UNIQUE_ID) as u32 } else { 0 }, self.minor_heap())
     }
 
     pub fn all(program: &Program) -> Result<Vec<Self>, HeapError> {
@@ -59,12 +82,16 @@ impl Domain {
 
     /// It is filled from its end downwards.
     pub fn minor_heap(&self) -> Range<Address> {
-        self.pointer(self.layout.young_start)..self.pointer(self.layout.young_end)
+        self.pointer(self.series.layout().young_start)..self.pointer(self.series.layout().young_end)
     }
 
     /// Stale while a thread runs this domain's OCaml code, which keeps it in a register.
     pub fn young_ptr(&self) -> Address {
-        self.pointer(self.layout.young_ptr)
+        self.pointer(self.series.layout().young_ptr)
+    }
+
+    pub fn local_roots(&self) -> Address {
+        self.pointer(self.series.layout().local_roots)
     }
 
     pub fn is_emptied(&self) -> bool {
@@ -73,7 +100,7 @@ impl Domain {
 
     /// The slots outside the minor heaps into which this domain has stored young values.
     pub fn remembered(&self, memory: &dyn Memory) -> Result<Vec<u64>, HeapError> {
-        let table = self.pointer(self.layout.ref_table);
+        let table = self.pointer(self.series.layout().ref_table);
         let bounds = memory.words(table, 4)?;
         let (base, count) = (Address(bounds[0]), bounds[3].wrapping_sub(bounds[0]) / WORD);
         if count > 16 * MOST_LINKS as u64 {

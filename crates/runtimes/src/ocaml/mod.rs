@@ -11,6 +11,7 @@ mod names;
 mod native;
 mod pages;
 mod position;
+mod probes;
 mod program;
 mod release;
 mod roots;
@@ -26,7 +27,7 @@ use tospace_native::NativeFacts;
 use tospace_symbols::{Module, Modules};
 
 use self::program::Program;
-use crate::Runtime;
+use crate::{Probes, Runtime};
 
 struct Ocaml {
     identity: Identity,
@@ -68,6 +69,10 @@ impl Runtime for Ocaml {
 
     fn scheme(&self) -> Result<Box<dyn HeapScheme>, HeapError> {
         Ok(Box::new(scheme::Scheme::new(self.program.clone()?)?))
+    }
+
+    fn probes(&self, every_call: bool) -> Result<Option<Box<dyn Probes>>, HeapError> {
+        Ok(Some(Box::new(probes::StubProbes::new(self.program.clone()?, every_call)?)))
     }
 
     fn native(&self) -> Option<Arc<dyn NativeFacts>> {

@@ -84,6 +84,13 @@ pub fn shares_collection(program: &Program) -> Result<bool, HeapError> {
     Ok(program.series.is_multicore() && program.memory().u32(program.at("stw_request")? + v5::REQUEST_DOMAINS)? > 1)
 }
 
+/// Whether OCaml 5 compacts after the verdict at whose stop it stands. Only `Gc.compact` asks for that.
+pub fn compaction_is_asked(program: &Program) -> Result<bool, HeapError> {
+    let (memory, request) = (program.memory(), program.at("stw_request")?);
+    let finishes_cycle = memory.pointer(request + v5::REQUEST_CALLBACK)? == program.at("stw_finish_major_cycle")?;
+    Ok(finishes_cycle && memory.u32(memory.pointer(request + v5::REQUEST_DATA)? + v5::FORCE_COMPACTION)? != 0)
+}
+
 impl Position {
     /// `hit` is the stop that a thread stands at. Without one, `stances` are those of every thread.
     pub fn read(program: &Program, stops: &Stops, hit: Option<Address>, stances: &[Stance]) -> Result<Self, HeapError> {

@@ -11,6 +11,7 @@ use tospace_target::{Address, Memory};
 
 use super::amd64::Code;
 use super::block::WORD;
+use super::domain::Ceiling;
 use super::names::TypeNames;
 use super::pages::Pages;
 use super::release::{Series, v5};
@@ -29,6 +30,8 @@ pub struct Program {
     pub series: Series,
     pub types: Arc<TypeNames>,
     pub descriptors: Descriptors,
+    /// By the address of a domain's state.
+    pub ceilings: Mutex<FxHashMap<Address, Ceiling>>,
     symbols: Mutex<FxHashMap<&'static str, Option<Address>>>,
     image: OnceLock<Image>,
 }
@@ -59,6 +62,7 @@ impl Program {
             series,
             types: Arc::default(),
             descriptors: Descriptors::default(),
+            ceilings: Mutex::default(),
             symbols: Mutex::default(),
             image: OnceLock::new(),
         };
@@ -148,13 +152,24 @@ impl Program {
         plugin.is_some_and(|plugin| plugin.symbol_at(pc).is_some_and(|symbol| super::names::is_ocaml(symbol.name)))
     }
 
-    /// Shows `look` the code within `reach` bytes of `pc`. It comes from the file, since a core may not have it.
+    /// Whether `pc` is in the runtime's assembly code, which passes between OCaml and C.
+    pub fn is_glue(&self, pc: Address) -> bool {
+        let glue = self.find("caml_system__code_begin").zip(self.find("caml_system__code_end"));
+        glue.is_some_and(|(start, end)| (start..end).contains(&pc))
+    }
+
+    /// Shows `look` the code within `reach` bytes of `pc`. It comes from the file, which has no breakpoints in it. A
+    /// dump has no such file, and has the code around each thread in its memory.
     pub fn with_code<T>(&self, pc: Address, reach: u64, look: impl FnOnce(Code<'_>) -> T) -> Option<T> {
         let module = self.modules.at(pc)?;
         let text = module.section(".text")?;
         let offset = Some(pc - text.address).filter(|&offset| offset < text.size)?;
         let (first, last) = (offset.saturating_sub(reach), text.size.min(offset + reach));
-        Some(look(Code { start: text.address + first, bytes: text.data.get(first as usize..last as usize)? }))
+        let start = text.address + first;
+        Some(match text.data.get(first as usize..last as usize) {
+            Some(bytes) => look(Code { start, bytes }),
+            None => look(Code { start, bytes: &self.memory().bytes(start, (last - first) as usize).ok()? }),
+        })
     }
 
     /// The readable name of the function or static block that starts at `address`, or holds it.

@@ -19,19 +19,40 @@ pub struct Layout {
     pub ref_table: u64,
     pub gc_regs: u64,
     pub local_roots: u64,
+    pub requested_minor_gc: u64,
+    /// A float in OCaml 4.
+    pub minor_words: u64,
 }
 
-const LAYOUT_4: Layout =
-    Layout { young_ptr: 8, young_start: 48, young_end: 56, ref_table: 104, gc_regs: 224, local_roots: 288 };
-const LAYOUT_5: Layout =
-    Layout { young_ptr: 8, young_start: 16, young_end: 24, ref_table: 96, gc_regs: 88, local_roots: 160 };
+const LAYOUT_4: Layout = Layout {
+    young_ptr: 8,
+    young_start: 48,
+    young_end: 56,
+    ref_table: 104,
+    gc_regs: 224,
+    local_roots: 288,
+    requested_minor_gc: 280,
+    minor_words: 296,
+};
+const LAYOUT_5: Layout = Layout {
+    young_ptr: 8,
+    young_start: 16,
+    young_end: 24,
+    ref_table: 96,
+    gc_regs: 88,
+    local_roots: 160,
+    requested_minor_gc: 248,
+    minor_words: 384,
+};
 
 /// Offsets that only OCaml 4 has.
 pub mod v4 {
+    pub const YOUNG_TRIGGER: u64 = 72;
     pub const IN_MINOR_COLLECTION: u64 = 88;
     pub const BOTTOM_OF_STACK: u64 = 208;
     pub const MINOR_COLLECTIONS: u64 = 320;
     pub const MAJOR_COLLECTIONS: u64 = 328;
+    pub const HEAP_WORDS: u64 = 336;
     pub const COMPACTIONS: u64 = 352;
     /// The bytes of the state that hold all these.
     pub const STATE_BYTES: usize = 360;
@@ -45,10 +66,12 @@ pub mod v4 {
 /// Offsets that only OCaml 5 has.
 pub mod v5 {
     pub const CURRENT_STACK: u64 = 40;
+    pub const C_STACK: u64 = 64;
     pub const EPHE_INFO: u64 = 168;
     pub const FINAL_INFO: u64 = 176;
     pub const SHARED_HEAP: u64 = 280;
     pub const ID: u64 = 288;
+    pub const UNIQUE_ID: u64 = 296;
     /// The bytes of the state that hold all these.
     pub const STATE_BYTES: usize = 392;
 
@@ -58,8 +81,11 @@ pub mod v5 {
     pub const GARBAGE: u64 = 16;
 
     /// In `stw_request`.
+    pub const REQUEST_CALLBACK: u64 = 24;
     pub const REQUEST_DATA: u64 = 32;
     pub const REQUEST_DOMAINS: u64 = 56;
+    /// In the data of a request to finish the major cycle.
+    pub const FORCE_COMPACTION: u64 = 8;
 
     /// Structures that are private to the runtime, and the sizes that they have when laid out as is assumed here.
     pub const SIZES: [(&str, u64); 3] = [("pool_freelist", 632), ("stw_request", 88), ("current_frame_descrs", 72)];

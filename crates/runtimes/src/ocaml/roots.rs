@@ -12,7 +12,7 @@ use super::block::{self, Header, WORD};
 use super::domain::Domain;
 use super::pages::{MOST_LINKS, Pages, endless, follow};
 use super::release::{v4, v5};
-use super::stacks::{Top, Walk, first_frame};
+use super::stacks::{Top, Walk};
 use super::stance::{Doing, Stance};
 use super::view::View;
 
@@ -47,10 +47,11 @@ pub fn local_slots(pages: &mut Pages, first: Address, until: Address) -> Result<
     Ok(slots)
 }
 
-/// The variables on one of the lists of [`C_GLOBALS`].
-pub fn global_slots(pages: &mut Pages, list: Address) -> Result<Vec<Address>, HeapError> {
-    let first = pages.pointer(list)?;
-    pages.list(first, 2 * WORD)?.into_iter().map(|cell| Ok(pages.pointer(cell)?)).collect()
+/// The first `most` variables on one of the lists of [`C_GLOBALS`].
+pub fn global_slots(pages: &mut Pages, list: Address, most: usize) -> Result<Vec<Address>, HeapError> {
+    let (first, mut steps) = (pages.pointer(list)?, 1..most);
+    let cells = follow(first, |cell| steps.next().map_or(Ok(Address::NULL), |_| pages.pointer(cell + 2 * WORD)))?;
+    cells.into_iter().map(|cell| Ok(pages.pointer(cell)?)).collect()
 }
 
 pub fn ephemerons(view: &View) -> Result<FxHashSet<Address>, HeapError> {
@@ -138,7 +139,7 @@ impl Roots<'_> {
     fn c_globals(&mut self) -> Result<(), HeapError> {
         let program = &self.view.program;
         for list in C_GLOBALS {
-            for slot in global_slots(&mut self.pages, program.at(list)?)? {
+            for slot in global_slots(&mut self.pages, program.at(list)?, usize::MAX)? {
                 self.slot(slot, || named("c-global", program.name_at(slot).unwrap_or_else(|| slot.to_string())))?;
             }
         }
@@ -150,7 +151,7 @@ impl Roots<'_> {
         let (program, layout) = (&self.view.program, self.view.program.series.layout());
         let multicore = program.series.is_multicore();
         let stack = if multicore { domain.pointer(v5::CURRENT_STACK) } else { domain.address + v4::BOTTOM_OF_STACK };
-        let (registers, local_roots) = (domain.pointer(layout.gc_regs), domain.pointer(layout.local_roots));
+        let (registers, local_roots) = (domain.pointer(layout.gc_regs), domain.local_roots());
         let runs_here = |it: &&Stance| it.running.as_ref().is_some_and(|running| running.state == domain.address);
         self.stack(&Saved { stack, registers, local_roots }, self.view.scene.stances.iter().find(runs_here))?;
 
@@ -183,8 +184,12 @@ impl Roots<'_> {
         if saved.stack.is_null() {
             return Ok(());
         }
-        let sp = self.pages.pointer(saved.stack)? + if multicore { first_frame(program)? } else { 0 };
-        let waits_here = |it: &&Stance| it.frame.as_ref().is_some_and(|frame| frame.sp == sp);
+        let sp = self.pages.pointer(saved.stack)?;
+        let stated = match multicore {
+            true => Top::saved_at(program, &mut self.pages, sp)?,
+            false => Top { sp, pc: self.pages.pointer(saved.stack + WORD)? },
+        };
+        let waits_here = |it: &&Stance| it.frame.as_ref().is_some_and(|frame| frame.sp == stated.sp);
         let thread = running.or_else(|| self.view.scene.stances.iter().find(waits_here)).map(|it| it.thread.id.0);
         for slot in local_slots(&mut self.pages, saved.local_roots, Address::NULL)? {
             self.slot(slot, || Root { thread, ..named("c-local", "a variable that C code has registered") })?;
@@ -196,7 +201,6 @@ impl Roots<'_> {
             }
             top => top.flatten(),
         };
-        let stated = Top { sp, pc: self.pages.pointer(saved.stack + WORD)? };
         let mut walk = Walk::new(program, &mut self.pages);
         match multicore {
             true => walk.fibers(saved.stack, top, saved.registers)?,

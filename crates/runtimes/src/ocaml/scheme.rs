@@ -15,7 +15,7 @@ use super::block::{self, Header, WORD, colour};
 use super::compaction::{Placement, Plan};
 use super::domain::Domain;
 use super::major;
-use super::position::{Minor, Position, Stage, Stops};
+use super::position::{Minor, Position, Stage, Stops, compaction_is_asked};
 use super::program::Program;
 use super::release::v5;
 use super::stance::{Doing, Stance};
@@ -82,7 +82,7 @@ impl Scheme {
         hit: Option<Address>,
     ) -> Result<Vec<Step>, HeapError> {
         let (old, multicore) = (Generations::only(OLD), self.program.series.is_multicore());
-        let missed = |what| Step::Missed(old, format!("a {what} went by with no stop"));
+
         let mut steps = Vec::new();
         // In OCaml 5, another domain may get to the end before the first has counted the compaction.
         let ends = self.compaction.is_some() && hit == Some(self.stops.compaction_end);
@@ -91,7 +91,7 @@ impl Scheme {
             match (self.compaction.take(), compactions - seen.compactions) {
                 (Some(Phase::Reclaiming), 1) if multicore => {}
                 (Some(_), 1) if !multicore => steps.push(Step::Reclaim),
-                _ => steps.push(missed("compaction")),
+                _ => steps.push(missed(OLD, "compaction")),
             }
             seen.compactions = compactions;
         }
@@ -102,15 +102,14 @@ impl Scheme {
                 self.evidence = Evidence::Marked { dead: colour::WHITE, others: Fate::Stays };
                 steps.extend([Step::Condemn(old), Step::Reclaim]);
             } else {
-                steps.push(missed("major collection"));
+                steps.push(missed(OLD, "major collection"));
             }
             seen.verdicts = now.verdicts;
         }
 
         let Some(hit) = hit else { return Ok(steps) };
         if multicore && hit == self.stops.verdict {
-            let (memory, dead) = (self.program.memory(), self.colour(v5::UNMARKED)?);
-            let compacts = memory.u32(memory.pointer(self.program.at("stw_request")? + v5::REQUEST_DATA)?)? != 0;
+            let (dead, compacts) = (self.colour(v5::UNMARKED)?, compaction_is_asked(&self.program)?);
             seen.verdicts += 1;
             self.doomed = Some((dead, seen.verdicts));
             self.compaction = compacts.then_some(Phase::Analyzing);
@@ -155,6 +154,10 @@ impl Scheme {
     }
 }
 
+fn missed(generation: Generation, what: &str) -> Step {
+    Step::Missed(Generations::only(generation), format!("a {what} went by with no stop"))
+}
+
 /// The steps for the minor heaps, between two observations.
 fn minor_steps(before: Minor, now: Minor, forwarding_intact: bool) -> Vec<Step> {
     let young = Generations::only(YOUNG);
@@ -166,7 +169,7 @@ fn minor_steps(before: Minor, now: Minor, forwarding_intact: bool) -> Vec<Step> 
         return steps;
     }
     if now.number > next || now.stage != Stage::Tracing && !forwarding_intact {
-        steps.push(Step::Missed(young, "a minor collection went by with no stop".into()));
+        steps.push(missed(YOUNG, "minor collection"));
         steps.extend((now.stage == Stage::Tracing).then_some(Step::Condemn(young)));
     } else {
         steps.extend((!begun).then_some(Step::Condemn(young)));
@@ -219,11 +222,12 @@ impl HeapScheme for Scheme {
         let minor = seen.minor.max(now.minor);
         let mut young = minor_steps(seen.minor, minor, now.forwarding_intact);
         young.retain(|step| *step != Step::Decide || !doing.any(Doing::SHAPING_MINOR));
-        if young.iter().any(|step| matches!(step, Step::Decide | Step::Reclaim)) {
-            // Only one kind of evidence can be read, and it takes missed stops for both to be due at once.
-            if steps.contains(&Step::Reclaim) {
-                steps = vec![Step::Missed(Generations::only(OLD), "a major collection went by with no stop".into())];
-            }
+        let asks_fates = |steps: &[Step]| steps.iter().any(|step| matches!(step, Step::Decide | Step::Reclaim));
+        if asks_fates(&steps) && !young.is_empty() {
+            // The minor collection before this one had no stop, because nothing young was held.
+            young.clear();
+            steps.insert(0, missed(YOUNG, "minor collection"));
+        } else if asks_fates(&young) {
             self.evidence = Evidence::Promoted;
         }
         steps.append(&mut young);

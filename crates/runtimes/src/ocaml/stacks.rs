@@ -7,7 +7,6 @@ use rustc_hash::FxHashMap;
 use tospace_heap::HeapError;
 use tospace_target::Address;
 
-use super::amd64;
 use super::block::{self, WORD};
 use super::pages::{MOST_LINKS, Pages, endless, follow};
 use super::program::Program;
@@ -141,22 +140,17 @@ impl<'a, 'b> Walk<'a, 'b> {
         Ok(())
     }
 
-    /// The frame that a stack pointer was saved in, on leaving for C code or another fiber.
     fn top(&mut self, saved: Address, end: Address) -> Result<Option<Top>, HeapError> {
-        if saved >= end {
-            return Ok(None);
-        }
-        let sp = saved + first_frame(self.program)?;
-        Ok(Some(Top { sp, pc: self.pages.pointer(sp - WORD)? }))
+        (saved < end).then(|| Top::saved_at(self.program, self.pages, saved)).transpose()
     }
 }
 
-/// The bytes between a fiber's saved stack pointer and its innermost frame.
-pub fn first_frame(program: &Program) -> Result<u64, HeapError> {
-    let entry = program.at("caml_c_call")?;
-    Ok(if program.with_code(entry, 8, |code| amd64::saves_frame_pointer(code.at(entry))) == Some(true) {
-        2 * WORD
-    } else {
-        WORD
-    })
+impl Top {
+    /// The frame that OCaml 5 left for C code or another fiber, from the stack pointer that it saved. The return
+    /// address comes first, unless the program keeps frame pointers.
+    pub fn saved_at(program: &Program, pages: &mut Pages, saved: Address) -> Result<Self, HeapError> {
+        let first = pages.pointer(saved)?;
+        let sp = saved + if program.is_ocaml_code(first - 1) || program.is_glue(first) { WORD } else { 2 * WORD };
+        Ok(Self { sp, pc: pages.pointer(sp - WORD)? })
+    }
 }

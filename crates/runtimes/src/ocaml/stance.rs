@@ -110,8 +110,10 @@ pub struct Stance {
 
 /// A thread's frames above its innermost OCaml frame, and that frame.
 pub fn native_frames(program: &Program, thread: &Thread) -> (Vec<StackFrame>, Option<StackFrame>) {
-    let mut native = Vec::new();
-    for frame in Unwinder::new(&program.modules, thread, None).take(MOST_NATIVE_FRAMES) {
+    let mut native: Vec<StackFrame> = Vec::new();
+    for mut frame in Unwinder::new(&program.modules, thread, None).take(MOST_NATIVE_FRAMES) {
+        // OCaml 5 describes its switches of stack as signal frames, to get debuggers past them.
+        frame.interrupted &= native.last().is_none_or(|callee| !program.is_glue(callee.pc));
         if program.is_ocaml_code(frame.site()) {
             return (native, Some(frame));
         }
@@ -169,8 +171,7 @@ impl Stance {
 
 /// What matters only in the function that is running, and not in those that it calls.
 fn innermost(program: &Program, pc: Address, name: &str) -> Doing {
-    let glue = program.find("caml_system__code_begin").zip(program.find("caml_system__code_end"));
-    if glue.is_some_and(|(start, end)| (start..end).contains(&pc)) {
+    if program.is_glue(pc) {
         return Doing::SHAPING_MINOR.and(Doing::SWITCHING);
     }
     let forwarding = || {

@@ -152,12 +152,12 @@ impl View {
         } else if forgotten || self.doing.any(Doing::SHAPING_MINOR) || !(range.start..=range.end).contains(&top) {
             parse = Parse::Unknown("a thread is in the middle of making or moving a young block");
         }
-        let top = top.max(range.start).min(range.end);
-        let mut cells = if matches!(parse, Parse::Unknown(_)) { range.clone() } else { top..range.end };
+        let top = top.max(range.start).min(domain.ceiling);
+        let mut cells = if matches!(parse, Parse::Unknown(_)) { range.start } else { top }..domain.ceiling;
         map.parts.push(Part { kind: Kind::Minor, range: range.clone(), cells: cells.clone() });
         if parse == Parse::Whole && self.doing.any(Doing::RUNNING_C) && in_register.is_none() && !cells.is_empty() {
             let fields = self.memory().u64(top).map_or(0, |header| Header(header).fields().min(MOST_YOUNG_FIELDS));
-            cells.start = range.end.min(top + (fields + 1) * WORD);
+            cells.start = cells.end.min(top + (fields + 1) * WORD);
             map.extents.push(Extent { range: top..cells.start, role, parse: Parse::OpenEnded });
         }
         map.extents.push(Extent { range: cells, role, parse });
@@ -165,7 +165,7 @@ impl View {
             id if self.program.series.is_multicore() && id != 0 => format!("minor {id}").into(),
             _ => "minor".into(),
         };
-        map.spaces.push(Space { name, top, used: range.end - top, range, role });
+        map.spaces.push(Space { name, top, used: domain.ceiling - top, range, role });
     }
 
     fn map_static(&self, map: &mut Map) -> Result<(), HeapError> {
@@ -173,7 +173,7 @@ impl View {
         let (Some(first), Some(last)) = (runs.first(), runs.last()) else { return Ok(()) };
         let (range, used) = (first.start..last.end, runs.iter().map(|run| run.end - run.start).sum());
         map.extents.extend(runs.iter().map(|run| Extent { range: run.clone(), role, parse }));
-        map.parts.push(Part::filled(Kind::Static, range.clone()));
+        map.parts.extend(runs.iter().map(|run| Part::filled(Kind::Static, run.clone())));
         map.spaces.push(Space { name: "static".into(), top: range.end, range, used, role });
         Ok(())
     }

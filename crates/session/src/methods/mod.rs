@@ -1,5 +1,6 @@
 //! The one method table. Every frontend comes through here.
 
+mod check;
 mod compare;
 mod dump;
 mod graph;
@@ -63,6 +64,7 @@ pub fn call(request: &Request, id: &Value, method: &str, params: Option<Box<RawV
         WatchAdd => watch::add,
         WatchRemove => watch::remove,
         SessionStats => stats::stats,
+        CheckRun => check::run,
 
         NativeSnapshot => native::snapshot,
         NativeTrack => native::track,

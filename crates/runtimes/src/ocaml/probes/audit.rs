@@ -82,7 +82,8 @@ pub fn suspects(program: &Program, call: &Call, at: &Occasion) -> Result<Vec<Sus
     let mut audit = Audit { program, call, at, pages, queue, seen, remembered, suspects };
     audit.seed()?;
     audit.remembered.sort_unstable();
-    let (blocks, mut fields) = if call.number.is_power_of_two() && at.point != Point::Allocation { DEEP } else { USUAL };
+    let (blocks, mut fields) =
+        if call.number.is_power_of_two() && at.point != Point::Allocation { DEEP } else { USUAL };
     for _ in 0..blocks {
         let Some(block) = audit.queue.pop_front() else { break };
         fields -= audit.scan(block, fields).unwrap_or(0);
@@ -142,7 +143,11 @@ impl Audit<'_> {
             for slot in slots {
                 let Ok(word) = self.pages.word(slot) else { continue };
                 if self.value(word, Place::Root(slot)) && list == C_GLOBALS[2] {
-                    self.suspects.push(Suspect { fault: Fault::Unremembered, place: Place::Root(slot), value: Address(word) });
+                    self.suspects.push(Suspect {
+                        fault: Fault::Unremembered,
+                        place: Place::Root(slot),
+                        value: Address(word),
+                    });
                 }
             }
         }

@@ -6,11 +6,13 @@ use tospace_protocol::Error;
 use tospace_target::{Address, Memory, Registers, Thread, ThreadId, Tracer};
 
 use super::audit::{Occasion, Point, UNSET};
+use crate::ocaml::amd64;
 use crate::ocaml::block::{self, Header, WORD};
 use crate::ocaml::domain::Domain;
+use crate::ocaml::pages::Pages;
 use crate::ocaml::program::Program;
 use crate::ocaml::release::{v4, v5};
-use crate::ocaml::{amd64, stacks};
+use crate::ocaml::stacks::Top;
 
 /// In one call, a collection is forced so many times at one place. A loop's bugs show in its first rounds.
 const ROUNDS: u32 = 3;
@@ -70,8 +72,7 @@ impl Call {
         let domain = Domain::read(program, Address(registers.general[amd64::STATE]))?;
         let ends_at = match through_gate {
             true => {
-                let saved = memory.pointer(domain.pointer(v5::CURRENT_STACK))?;
-                memory.pointer(saved + stacks::first_frame(program)? - WORD)?
+                Top::saved_at(program, &mut Pages::new(memory), memory.pointer(domain.pointer(v5::CURRENT_STACK))?)?.pc
             }
             false => return_address,
         };

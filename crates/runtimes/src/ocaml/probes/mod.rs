@@ -103,7 +103,8 @@ impl StubProbes {
             return Err(HeapError::Unsupported(format!("{name} has OCaml's debug runtime, {why}")));
         }
         let (stubs, libc) = (Stubs::find(&program, every_call)?, program.modules.named("libc.so"));
-        let end = if program.series.is_multicore() { "caml_empty_minor_heap_domain_clear" } else { "caml_final_empty_young" };
+        let end =
+            if program.series.is_multicore() { "caml_empty_minor_heap_domain_clear" } else { "caml_final_empty_young" };
         let mut hooks = FxHashMap::from_iter([(program.at(end)?, Hook::EndOfMinor)]);
         for (module, table) in [(&program.module, HOOKS), (libc.as_ref().unwrap_or(&program.module), LIBC_HOOKS)] {
             for (hook, names) in table.iter().filter(|_| !stubs.is_empty()) {
@@ -150,7 +151,12 @@ impl StubProbes {
         findings
     }
 
-    fn leave(&mut self, subject: &mut dyn Subject, thread: &Thread, point: audit::Point) -> Result<Vec<Finding>, Error> {
+    fn leave(
+        &mut self,
+        subject: &mut dyn Subject,
+        thread: &Thread,
+        point: audit::Point,
+    ) -> Result<Vec<Finding>, Error> {
         let Some((call, domain)) = self.take_call(thread)? else { return Ok(Vec::new()) };
         if matches!(point, audit::Point::Return(_)) && domain.local_roots() != call.local_roots {
             return Ok(vec![self.report(Some(&call)).no_camlreturn()]);
@@ -162,7 +168,12 @@ impl StubProbes {
     }
 
     /// Gives `None` if the hook was hit in vain.
-    fn at_hook(&mut self, subject: &mut dyn Subject, thread: &Thread, hook: Hook) -> Result<Option<Vec<Finding>>, Error> {
+    fn at_hook(
+        &mut self,
+        subject: &mut dyn Subject,
+        thread: &Thread,
+        hook: Hook,
+    ) -> Result<Option<Vec<Finding>>, Error> {
         let (registers, memory) = (&thread.registers, self.program.memory());
         match hook {
             Hook::EndOfMinor => {
@@ -173,14 +184,17 @@ impl StubProbes {
                 let domain = Domain::read(&self.program, Address(state))?;
                 self.calls.iter_mut().for_each(|call| call.follow_minor(memory, &domain));
                 let ended = self.quarantines.after_minor(subject.tracer(), thread.id, &domain)?;
-                self.debt = self.debt.saturating_sub(if self.every_call && !ended.forced { u64::MAX } else { ended.words });
+                self.debt =
+                    self.debt.saturating_sub(if self.every_call && !ended.forced { u64::MAX } else { ended.words });
                 self.stubs.tick(u64::from(!ended.forced));
             }
             Hook::EndsQuarantine => self.quarantines.lift_all(subject.tracer(), thread.id)?,
             Hook::Raises if self.calls.iter().any(|call| call.thread == thread.id) => {
                 return self.leave(subject, thread, audit::Point::Raise(registers.argument(1))).map(Some);
             }
-            Hook::PassesBuffer(index) => return Ok(self.fault(thread, Address(registers.argument(index))).map(|it| vec![it])),
+            Hook::PassesBuffer(index) => {
+                return Ok(self.fault(thread, Address(registers.argument(index))).map(|it| vec![it]));
+            }
             _ => {
                 let site = memory.pointer(registers.sp())?;
                 let Some((mut call, domain)) = self.take_call(thread)? else { return Ok(None) };
@@ -226,7 +240,8 @@ impl StubProbes {
     /// of that function, calls the collector, and returns there by way of a `ret`, which keeps its stack aligned.
     fn collect_first(&self, subject: &mut dyn Subject, thread: &Thread) -> Result<(), Error> {
         let (mut registers, collector) = (thread.registers, self.program.at("caml_minor_collection")?);
-        let Some(Some(ret)) = self.program.with_code(collector, amd64::ALLOCATION_REACH, |code| code.any_return()) else {
+        let Some(Some(ret)) = self.program.with_code(collector, amd64::ALLOCATION_REACH, |code| code.any_return())
+        else {
             return Ok(());
         };
         let sp = registers.sp() - 2 * WORD;

@@ -54,7 +54,11 @@ pub struct Quarantines {
 }
 
 fn protect(tracer: &mut Tracer, thread: ThreadId, range: Range<Address>, access: i32) -> Result<(), Error> {
-    match tracer.syscall(thread, libc::SYS_mprotect, [range.start.0, range.end - range.start, access as u64, 0, 0, 0])? {
+    match tracer.syscall(
+        thread,
+        libc::SYS_mprotect,
+        [range.start.0, range.end - range.start, access as u64, 0, 0, 0],
+    )? {
         0 => Ok(()),
         error => {
             let error = std::io::Error::from_raw_os_error(-error as i32);
@@ -73,7 +77,12 @@ impl Quarantines {
     }
 
     /// Makes the domain's next allocation collect first.
-    pub fn request(&mut self, tracer: &Tracer, domain: &Domain, cause: Option<(Address, Address)>) -> Result<(), Error> {
+    pub fn request(
+        &mut self,
+        tracer: &Tracer,
+        domain: &Domain,
+        cause: Option<(Address, Address)>,
+    ) -> Result<(), Error> {
         self.by_domain.entry(domain.address).or_default().request = Some(cause);
         tracer.write(domain.address + self.program.series.layout().requested_minor_gc, &1_u64.to_le_bytes())?;
         Ok(tracer.write(domain.address, &u64::MAX.to_le_bytes())?)

@@ -17,9 +17,11 @@ pub const REGISTER_LOCAL: &str = "register every value that outlives an allocati
 pub const USE_BARRIER: &str = "store with Store_field or caml_modify, or with caml_initialize into a new block from \
     caml_alloc_shr; Field(b, i) = v is right only before the next allocation after caml_alloc_small";
 pub const STAY_IN_BOUNDS: &str = "check the size that the block before it is given, and the stores into it";
-const REGISTER_GLOBAL: &str = "register the C variable that keeps the value with caml_register_generational_global_root";
+const REGISTER_GLOBAL: &str =
+    "register the C variable that keeps the value with caml_register_generational_global_root";
 const USE_ROOT_BARRIER: &str = "set a generational root with caml_modify_generational_global_root";
-const SET_FIELDS: &str = "set every field before the next allocation and before returning, or use caml_alloc, which does";
+const SET_FIELDS: &str =
+    "set every field before the next allocation and before returning, or use caml_alloc, which does";
 const USE_CAMLRETURN: &str = "leave a function that has CAMLparam by CAMLreturn, on every path";
 const DROP_NOALLOC: &str = "remove [@@noalloc] from its external declaration";
 
@@ -54,7 +56,13 @@ impl Report<'_> {
     }
 
     /// `culprit` is a stub, and the instruction to show.
-    fn finding(&self, kind: FindingKind, culprit: Option<(Address, Address)>, message: String, remedy: &str) -> Finding {
+    fn finding(
+        &self,
+        kind: FindingKind,
+        culprit: Option<(Address, Address)>,
+        message: String,
+        remedy: &str,
+    ) -> Finding {
         let Frame { file, line, .. } = culprit.map(|(_, pc)| self.source(pc)).unwrap_or_default();
         let (function, remedy) = (culprit.map(|(stub, _)| self.name(stub)), Some(remedy.to_owned()));
         Finding { kind, message, culprit: Some(Culprit::Program), function, file, line, remedy, ..Finding::default() }
@@ -73,7 +81,8 @@ impl Report<'_> {
     }
 
     pub fn not_noalloc(&self, callee: Address) -> Finding {
-        let what = format!("is declared noalloc, so its caller's values are not registered, and calls {}", self.name(callee));
+        let what =
+            format!("is declared noalloc, so its caller's values are not registered, and calls {}", self.name(callee));
         self.about_call(FindingKind::UnregisteredValue, self.call.map(|call| call.site), &what, DROP_NOALLOC)
     }
 
@@ -88,12 +97,15 @@ impl Report<'_> {
                 let owner = if user.is_some() { "its".into() } else { format!("{}'s", self.name(stub)) };
                 (format!("that was not registered when {owner} call{} collected", self.at_line(pc)), REGISTER_LOCAL)
             }
-            (None, Some((_, name))) => (format!("that {name} kept through a collection, unregistered"), REGISTER_GLOBAL),
+            (None, Some((_, name))) => {
+                (format!("that {name} kept through a collection, unregistered"), REGISTER_GLOBAL)
+            }
             (None, None) => ("that C code kept through a collection, unregistered".into(), REGISTER_GLOBAL),
         };
         let culprit = user.map(|(stub, pc)| (stub, pc.or(own.map(|(_, pc)| pc)).unwrap_or(stub))).or(own);
         let who = user.map_or_else(|| "the program".into(), |(stub, _)| self.name(stub));
-        let finding = self.finding(FindingKind::UnregisteredValue, culprit, format!("{who} {what} a value {since}"), remedy);
+        let finding =
+            self.finding(FindingKind::UnregisteredValue, culprit, format!("{who} {what} a value {since}"), remedy);
         let (holder, field) = keeper.unzip();
         Finding { value: Some(value), holder, field, ..finding }
     }
@@ -115,8 +127,10 @@ impl Report<'_> {
     pub fn stale_access(&self, thread: &Thread, address: Address) -> Option<Finding> {
         self.quarantines.layer_at(address)?;
         let (program, (native, _)) = (self.program, native_frames(self.program, thread));
-        let has_stubs = |pc| program.modules.at(pc).is_some_and(|it| self.stubs.all().any(|stub| it.range().contains(&stub)));
-        let mut own = native.iter().map(|frame| frame.site()).filter(|&pc| has_stubs(pc) && !self.stubs.is_runtime(program, pc));
+        let has_stubs =
+            |pc| program.modules.at(pc).is_some_and(|it| self.stubs.all().any(|stub| it.range().contains(&stub)));
+        let mut own =
+            native.iter().map(|frame| frame.site()).filter(|&pc| has_stubs(pc) && !self.stubs.is_runtime(program, pc));
         let (innermost, start) = (own.next(), |pc| Some(program.modules.at(pc)?.symbol_at(pc)?.address));
         let outermost = || own.next_back().or(innermost).map(|pc| start(pc).unwrap_or(pc));
         let stub = self.call.map(|call| call.stub).filter(|_| !native.is_empty()).or_else(outermost);
@@ -133,10 +147,13 @@ impl Report<'_> {
         let mut findings: Vec<Finding> = Vec::new();
         for (suspect, located) in suspects.iter().zip(located) {
             let finding = match (suspect.place, located) {
-                (Place::Outcome, _) => report.describe(suspect, if matches!(at.point, Point::Raise(_)) { "raises" } else { "returns" }),
+                (Place::Outcome, _) => {
+                    report.describe(suspect, if matches!(at.point, Point::Raise(_)) { "raises" } else { "returns" })
+                }
                 (Place::Root(slot), _) if view.memory().pointer(slot) == Ok(suspect.value) => {
                     let name = self.program.name_at(slot);
-                    let finding = report.describe(suspect, &format!("stores in {}", name.as_deref().unwrap_or("a root")));
+                    let finding =
+                        report.describe(suspect, &format!("stores in {}", name.as_deref().unwrap_or("a root")));
                     Finding { holder: Some(slot), field: name, ..finding }
                 }
                 (Place::Field(slot), Located::Object { object, .. }) => {
@@ -145,9 +162,12 @@ impl Report<'_> {
                     if !is_slot || suspect.fault == Fault::Unremembered && !lacks() {
                         continue;
                     }
-                    let (field, holder_type) = (types.field_at(&object, slot - object.address), types.name(object.type_id));
-                    let place = format!("{} of the {holder_type} at {}", field.as_deref().unwrap_or_default(), object.address);
-                    let what = if matches!(suspect.fault, Fault::Unset(_)) { place } else { format!("stores in {place}") };
+                    let (field, holder_type) =
+                        (types.field_at(&object, slot - object.address), types.name(object.type_id));
+                    let place =
+                        format!("{} of the {holder_type} at {}", field.as_deref().unwrap_or_default(), object.address);
+                    let what =
+                        if matches!(suspect.fault, Fault::Unset(_)) { place } else { format!("stores in {place}") };
                     let (holder, offset) = (Some(object.address), Some((slot - object.address) as i64));
                     Finding { holder, holder_type: Some(holder_type), offset, field, ..report.describe(suspect, &what) }
                 }
@@ -170,7 +190,10 @@ impl Report<'_> {
             Fault::Unremembered => {
                 let remedy = if matches!(suspect.place, Place::Root(_)) { USE_ROOT_BARRIER } else { USE_BARRIER };
                 let what = format!("{what} a young value without the write barrier");
-                Finding { value: Some(suspect.value), ..self.about_call(FindingKind::MissingBarrier, None, &what, remedy) }
+                Finding {
+                    value: Some(suspect.value),
+                    ..self.about_call(FindingKind::MissingBarrier, None, &what, remedy)
+                }
             }
         }
     }

@@ -46,7 +46,8 @@ impl Stubs {
         let anchors = RUNTIME_ANCHORS.into_iter().filter_map(|name| program.find(name));
         let mut found = Self { stubs: Vec::new(), runtime_start: anchors.min().unwrap_or_default(), clock: 0 };
         let (gates, image) = ([program.find("caml_c_call"), program.find("caml_c_call_stack_args")], program.image()?);
-        let (Some(text), Some(first), Some(last)) = (program.module.section(".text"), image.code.first(), image.code.last())
+        let (Some(text), Some(first), Some(last)) =
+            (program.module.section(".text"), image.code.first(), image.code.last())
         else {
             return Ok(found);
         };
@@ -71,13 +72,15 @@ impl Stubs {
         addresses.dedup();
         addresses.retain(|&address| program.modules.at(address).is_some() && !found.is_primitive(program, address));
         let allowance = if every_call { u64::MAX } else { FIRST_CALLS };
-        found.stubs = addresses.into_iter().map(|address| Stub { address, calls: 0, allowance, rest: 0, wakes_at: 0 }).collect();
+        found.stubs =
+            addresses.into_iter().map(|address| Stub { address, calls: 0, allowance, rest: 0, wakes_at: 0 }).collect();
         Ok(found)
     }
 
     /// Stubs are often named `caml_…` too, so it takes both the name and the place.
     fn is_primitive(&self, program: &Program, address: Address) -> bool {
-        address >= self.runtime_start && program.module.symbol_at(address).is_some_and(|it| it.name.starts_with("caml_"))
+        address >= self.runtime_start
+            && program.module.symbol_at(address).is_some_and(|it| it.name.starts_with("caml_"))
     }
 
     /// Whether code is the runtime's. Its local functions are told by their place, unless stubs lie among them.

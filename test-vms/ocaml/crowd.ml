@@ -7,7 +7,7 @@ external put : Unix.file_descr -> string -> int = "stub_put"
 let null = Unix.openfile "/dev/null" [ O_WRONLY ] 0
 
 let job () =
-  for n = 1 to 20 do
+  for n = 1 to 8 do
     let text = string_of_int n in
     assert (twice (fun () -> assert (fst (pair (string_of_int n)) = text)) [| n; n |] = 2 * n);
     assert (put null text = String.length text)

@@ -19,7 +19,7 @@ exception Sold_out
 exception Recalled of int * string
 
 let items = Array.make 1000 Gone
-let padding = Array.make 1000 []
+let padding = Array.make 8000 Gone
 let zoo = ref [||]
 let item id = Item { id; stock = 10 * id; label = "item " ^ string_of_int id; next = Gone }
 
@@ -28,7 +28,7 @@ let make first step =
   for index = 0 to (Array.length items - first - 1) / step do
     let id = first + (index * step) in
     items.(id) <- item id;
-    padding.(id) <- List.init 6 (fun n -> Padding (id, n, n, n))
+    for n = 0 to 7 do padding.((8 * id) + n) <- Padding (id, n, n, n) done
   done
 
 let[@inline never] discount rate =
@@ -57,10 +57,10 @@ let make_zoo n =
 module Strings = Map.Make (String)
 
 (* Works the allocator, the barrier, the runtime's C code and every collector. *)
-let work rounds =
+let work keys rounds =
   let table = Hashtbl.create 16 and map = ref Strings.empty in
   for round = 1 to rounds do
-    let key = string_of_int (round * 7919 mod 3001) in
+    let key = string_of_int (round * 7919 mod keys) in
     let numbers = List.init (round mod 40) (fun n -> (n, Some (float n *. 1.5), key)) in
     Hashtbl.replace table key (Array.of_list numbers, parity round);
     map := Strings.add key (Array.make (round mod 300) key) !map;
@@ -76,7 +76,7 @@ let thread job =
   let thread = Thread.create job () in
   fun () -> Thread.join thread
 
-let toil () = while Atomic.get busy do work 2000 done
+let toil () = while Atomic.get busy do work 61 2000 done
 
 (* Waits in a blocking call, with a value that only its own stack holds. *)
 let[@inline never] doze ready n =
@@ -111,11 +111,11 @@ let rec obey = function
       | [ "threads"; count ] -> sleepers thread (int_of_string count) ignore
       | [ "drop"; step ] -> Array.iteri (fun id _ -> if id mod int_of_string step = 0 then items.(id) <- Gone) items
       | [ "stock"; "zoo" ] -> make_zoo (Array.length Sys.argv + 41)
-      | [ "thin" ] -> Array.fill padding 0 (Array.length padding) []
+      | [ "thin" ] -> Array.fill padding 0 (Array.length padding) Gone
       | [ "minor" ] -> Gc.minor ()
       | [ "major" ] -> Gc.major (); Gc.major (); Gc.major ()
       | [ "compact" ] -> Gc.compact ()
-      | [ "work"; rounds ] -> work (int_of_string rounds)
+      | [ "work"; rounds ] -> work 3001 (int_of_string rounds)
       | [ "toil" ] -> Atomic.set busy true; start Parallel.spawn toil
       | [ "toil"; "thread" ] -> Atomic.set busy true; start thread toil
       | [ "rest" ] -> Atomic.set busy false; List.iter (fun join -> join ()) !joins; joins := []

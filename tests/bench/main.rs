@@ -2,6 +2,7 @@
 
 mod analysis;
 mod cores;
+mod check;
 mod graph;
 mod handles;
 mod hotspot;
@@ -23,6 +24,7 @@ const GROUPS: &[(&str, fn())] = &[
     ("native", native::run),
     ("stops", stops::stops),
     ("hotspot", hotspot::run),
+    ("check", check::run),
 ];
 
 fn main() {

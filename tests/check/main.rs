@@ -1,6 +1,7 @@
 //! End-to-end tests of `tospace check`.
 
 mod any_runtime;
+mod manual;
 mod others_code;
 mod stubs;
 

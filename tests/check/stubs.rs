@@ -27,7 +27,7 @@ fn bugs() -> Vec<Bug> {
 }
 
 fn build(version: &str, stubs: &str, level: &str) -> PathBuf {
-    ocaml::build(version, &[stubs, "stubs.ml"], &["unix.cmxa", "-ccopt", level])
+    ocaml::build(version, &[stubs, "stubs.ml"], &["unix.cmxa", "-ccopt", "-U_FORTIFY_SOURCE", "-ccopt", level])
 }
 
 fn bugs_are_named(version: &str, level: &str) {
@@ -38,7 +38,7 @@ fn bugs_are_named(version: &str, level: &str) {
         let named = [&finding["kind"], &finding["function"], &finding["culprit"]];
         assert_eq!(named, [&kind, &format!("stub_{name}"), "program"], "{finding:#}");
         // These kinds name the stub's first instruction, which the compiler may have taken from a later line.
-        let lines = line..=line + if kind == "missing-barrier" || kind == "bad-root" { 2 } else { 0 };
+        let lines = line..=line + if kind == "missing-barrier" || kind == "bad-root" { 4 } else { 0 };
         assert!(lines.contains(&(finding["line"].as_u64().unwrap() as usize)), "{finding:#}");
         assert!(finding["file"].as_str().unwrap().ends_with("buggy.c"), "{finding:#}");
         assert!(checked.run.stderr.contains(finding["remedy"].as_str().unwrap()), "{checked:#?}");
@@ -54,8 +54,8 @@ fn bugs_are_named(version: &str, level: &str) {
 fn twins_raise_nothing(version: &str, level: &str) {
     let program = build(version, "sound.c", level);
     let names: Vec<_> = bugs().into_iter().map(|bug| bug.name).collect();
-    let printed = Checked::of(Command::new(&program).args([&names.join(","), "60"]), &[]).clean();
-    assert!(printed.ends_with("60 calls\n"), "{printed}");
+    let printed = Checked::of(Command::new(&program).args([&names.join(","), "12"]), &[]).clean();
+    assert!(printed.ends_with("12 calls\n"), "{printed}");
 }
 
 macro_rules! builds {

@@ -74,16 +74,17 @@ fn status_tells_young_old_free_and_interior(version: &str) {
 
 fn the_histogram_agrees_with_the_runtimes_own_count(version: &str) {
     let mut shop = Shop::start(version);
-    shop.order(&["make", "work 3000", "drop 4", "stock zoo"]);
-    let census: Vec<i64> = shop.printed("census").iter().map(|figure| figure.parse().unwrap()).collect();
-    let (histogram, state) = (shop.ask("heap.histogram"), shop.ask("heap.state"));
-    assert_eq!((count(&histogram, ITEM), &histogram["complete"]), (750, &json!(true)));
-
-    // The runtime counts the major heap alone. Static data has a word of padding for each module.
-    let all: i64 = items(&histogram["types"]).iter().map(|row| row["bytes"].as_i64().unwrap()).sum();
-    let others = items(&state["spaces"]).iter().filter(|space| space["name"] == "static" || space["name"] == "minor");
-    let major = all - others.map(|space| space["used"].as_i64().unwrap()).sum::<i64>();
-    assert!((major - census[1]).abs() < 1000, "{major} bytes, and the runtime counts {}", census[1]);
+    // The runtime counts the major heap alone, so static data is a constant excess.
+    let mut excess = |orders: &[&str], items_left| {
+        shop.order(orders);
+        let counted: i64 = shop.printed("census")[1].parse().unwrap();
+        let (histogram, state) = (shop.ask("heap.histogram"), shop.ask("heap.state"));
+        assert_eq!((count(&histogram, ITEM), &histogram["complete"]), (items_left, &json!(true)));
+        let all: i64 = items(&histogram["types"]).iter().map(|row| row["bytes"].as_i64().unwrap()).sum();
+        let young = &items(&state["spaces"]).iter().find(|space| space["name"] == "minor").unwrap()["used"];
+        all - young.as_i64().unwrap() - counted
+    };
+    assert_eq!(excess(&[], 0), excess(&["make", "work 3000", "drop 4", "stock zoo"], 750));
 }
 
 fn every_kind_of_root_keeps_its_value(version: &str) {
@@ -119,9 +120,11 @@ fn native_memory_has_the_heap_apart_from_malloc(version: &str) {
     shop.order(&["make", "work 6000"]);
     let live: i64 = shop.printed("census")[1].parse().unwrap();
     let snapshot = shop.ask("native.snapshot");
-    let heap = items(&snapshot["categories"]).iter().find(|category| category["name"] == "managed heap").unwrap();
-    assert!(heap["resident"].as_i64().unwrap() > live + (2 << 20), "{snapshot}");
-    assert!(snapshot["malloc"]["inUse"].as_i64().unwrap() < 2 << 20, "{snapshot}");
+    let resident = |name: &str| {
+        let category = items(&snapshot["categories"]).iter().find(|category| category["name"] == name);
+        category.unwrap()["resident"].as_i64().unwrap()
+    };
+    assert!(resident("managed heap") > live + (2 << 20) && resident("malloc in use") < 1 << 20, "{snapshot}");
 }
 
 fn a_launched_program_stands_before_its_first_collection(version: &str) {

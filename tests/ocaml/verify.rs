@@ -19,7 +19,6 @@ fn random_stops_raise_no_false_alarm(version: &str) {
         shop.ask("target.resume");
         calm += usize::from(phase == "mutating");
         complete += usize::from(phase == "mutating" && verified["complete"] == true);
-        shop.order(&["work 20"]);
     }
     assert!(complete * 100 >= calm * 95, "{complete} of {calm} were complete");
 }

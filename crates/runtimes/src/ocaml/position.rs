@@ -12,6 +12,8 @@ use super::stance::{Doing, Stance};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Stops {
+    /// The heap has just come to exist.
+    pub start: Address,
     /// No block has been touched yet.
     pub minor_start: Address,
     /// Every survivor has been promoted.
@@ -32,6 +34,7 @@ impl Stops {
         let pick = |four, five| program.at(if program.series.is_multicore() { five } else { four });
         let compaction_start = (!program.series.is_multicore()).then(|| program.at("caml_fl_reset_and_switch_policy"));
         Ok(Self {
+            start: program.at("caml_start_program")?,
             minor_start: pick("caml_oldify_local_roots", "caml_empty_minor_heap_promote")?,
             minor_traced: pick("caml_final_update_minor_roots", "caml_final_update_last_minor")?,
             minor_end: pick("caml_memprof_renew_minor_sample", "caml_empty_minor_heap_domain_clear")?,
@@ -45,7 +48,7 @@ impl Stops {
     /// The stops at which the heap's cells all parse.
     pub fn whole(&self) -> Vec<Address> {
         let mut whole = vec![self.minor_start, self.minor_traced, self.minor_end, self.verdict, self.compaction_end];
-        whole.extend(self.compaction_start);
+        whole.extend([self.start].into_iter().chain(self.compaction_start));
         whole
     }
 }

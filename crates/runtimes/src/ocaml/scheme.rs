@@ -191,7 +191,7 @@ impl HeapScheme for Scheme {
         let (stops, phases, multicore) = (&self.stops, interest.phases, self.program.series.is_multicore());
         let (young, old) = (interest.held.contains(YOUNG), interest.held.contains(OLD) || phases);
         let wanted = match (self.seen.map(|seen| seen.minor.stage), self.compaction) {
-            (None, _) => vec![(self.program.find("caml_start_program"), true)],
+            (None, _) => vec![(Some(stops.start), true)],
             (_, Some(phase)) => vec![
                 (Some(stops.compaction_middle), phase == Phase::Analyzing && (phases || multicore && old)),
                 (Some(stops.compaction_end), old),

@@ -8,6 +8,9 @@ use tospace_target::{Dump, DumpError, write_failed, write_private};
 use super::graph;
 use crate::request::{Request, Still};
 
+/// A dump has no code but this much on each side of each thread, which tells a runtime what the thread was doing.
+const CODE_AROUND_THREADS: u64 = 8 << 10;
+
 pub fn dump(request: &Request, params: DumpParams) -> Result<Dumped, Error> {
     match params.format {
         DumpFormat::Core if params.redact => Err(Error::new(
@@ -39,10 +42,12 @@ fn dump_core(request: &Request, path: &Path) -> Result<Dumped, Error> {
     let modules: Vec<_> = attachment.modules.all().iter().filter_map(|module| module.to_carried()).collect();
     write_private(path, |file| {
         // Any process can be dumped, whether or not its heap can be read.
-        let (paused, needed) = match request.still(None) {
+        let (paused, mut needed): (_, Vec<_>) = match request.still(None) {
             Ok(still) => (still.paused, still.view.spaces().iter().map(|space| space.range.start..space.top).collect()),
             Err(_) => (request.paused()?, Vec::new()),
         };
+        let pcs = paused.threads.iter().map(|thread| thread.registers.pc());
+        needed.extend(pcs.map(|pc| pc - CODE_AROUND_THREADS..pc + CODE_AROUND_THREADS));
         let dump = Dump { target: &*attachment.target, threads: &paused.threads, modules: &modules, needed: &needed };
         let outcome = dump.write(file, &request.job);
         let paused_ms = paused.finish()?;

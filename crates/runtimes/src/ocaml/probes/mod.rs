@@ -184,9 +184,8 @@ impl StubProbes {
                 let domain = Domain::read(&self.program, Address(state))?;
                 self.calls.iter_mut().for_each(|call| call.follow_minor(memory, &domain));
                 let ended = self.quarantines.after_minor(subject.tracer(), thread.id, &domain)?;
-                self.debt =
-                    self.debt.saturating_sub(if self.every_call && !ended.forced { u64::MAX } else { ended.words });
-                self.stubs.tick(u64::from(!ended.forced));
+                self.debt = if self.every_call && ended.is_natural { 0 } else { self.debt.saturating_sub(ended.words) };
+                self.stubs.tick(ended.words);
             }
             Hook::EndsQuarantine => self.quarantines.lift_all(subject.tracer(), thread.id)?,
             Hook::Raises if self.calls.iter().any(|call| call.thread == thread.id) => {

@@ -14,6 +14,7 @@ use super::audit::UNSET;
 use crate::ocaml::block::{MOST_YOUNG_FIELDS, WORD};
 use crate::ocaml::domain::{Ceiling, Domain};
 use crate::ocaml::pages::PAGE;
+use crate::ocaml::position::shares_collection;
 use crate::ocaml::program::Program;
 use crate::ocaml::release::v4;
 
@@ -43,7 +44,8 @@ struct Quarantine {
 
 /// A minor collection that has ended.
 pub struct Ended {
-    pub forced: bool,
+    /// True if the program asked for it, or filled this minor heap.
+    pub is_natural: bool,
     /// Allocated since the one before.
     pub words: u64,
 }
@@ -115,9 +117,11 @@ impl Quarantines {
         let used = count.wrapping_sub(std::mem::replace(&mut quarantine.counted, count)).saturating_mul(WORD);
         let lowest = (heap.end - used.min(heap.end - heap.start)).min(domain.ceiling);
         let (request, top) = (quarantine.request.take(), Address(lowest.0 / PAGE * PAGE));
-        let ended = Ended { forced: request.is_some(), words: (domain.ceiling - lowest) / WORD };
+        // One domain's request makes them all collect.
+        let is_natural = top < heap.start + LEAST_ROOM || request.is_none() && !shares_collection(&self.program)?;
+        let ended = Ended { is_natural, words: (domain.ceiling - lowest) / WORD };
 
-        quarantine.grace = if ended.forced { GRACE } else { quarantine.grace.saturating_sub(1) };
+        quarantine.grace = if request.is_some() { GRACE } else { quarantine.grace.saturating_sub(1) };
         // OCaml 4 starts no major cycle while there is a quarantine, so a heap that grows must end it.
         let heap_words = if is_four { domain.word(v4::HEAP_WORDS) } else { 0 };
         if quarantine.layers.is_empty() {

@@ -11,6 +11,9 @@ const FIRST_CALLS: u64 = 50;
 /// And later so many at a time.
 const LATER_CALLS: u64 = 2;
 
+/// In words: a minor heap of the usual size.
+const TICK: u64 = 256 << 10;
+
 /// Functions from the first files of the runtime's archive, which is linked after the stubs.
 const RUNTIME_ANCHORS: [&str; 8] = [
     "caml_startup_aux",
@@ -28,7 +31,7 @@ struct Stub {
     calls: u64,
     /// Calls to be probed before it rests.
     allowance: u64,
-    /// Nothing counts the calls of a stub that rests, so it rests for some of the program's own minor collections.
+    /// Nothing counts the calls of a stub that rests, so it rests while the program allocates so many [`TICK`]s.
     rest: u64,
     wakes_at: u64,
 }
@@ -113,13 +116,14 @@ impl Stubs {
         stub.allowance = stub.allowance.saturating_sub(1);
         if stub.allowance == 0 {
             stub.rest += stub.rest / 2 + 1;
-            stub.wakes_at = self.clock + stub.rest;
+            stub.wakes_at = self.clock + stub.rest * TICK;
         }
         stub.calls
     }
 
-    pub fn tick(&mut self, collections: u64) {
-        self.clock += collections;
+    /// The program has allocated so many words.
+    pub fn tick(&mut self, words: u64) {
+        self.clock += words;
         let woken = self.stubs.iter_mut().filter(|stub| stub.allowance == 0 && stub.wakes_at <= self.clock);
         woken.for_each(|stub| stub.allowance = LATER_CALLS);
     }
@@ -140,7 +144,7 @@ mod tests {
                 stubs.count_call(address);
                 probed.push(collection);
             }
-            stubs.tick(1);
+            stubs.tick(TICK);
         }
         assert_eq!(probed.iter().filter(|&&collection| collection == 0).count() as u64, FIRST_CALLS);
         probed.dedup();

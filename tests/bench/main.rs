@@ -1,8 +1,8 @@
 //! Every figure in the manual: `cargo bench`, or `cargo bench -- NAME…` for some groups. Run it on a quiet machine.
 
 mod analysis;
-mod cores;
 mod check;
+mod cores;
 mod graph;
 mod handles;
 mod hotspot;

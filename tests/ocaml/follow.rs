@@ -164,7 +164,7 @@ fn a_watchpoint_moves_with_its_block(version: &str) {
         held.shop.subject.send(&format!("restock 501 {stock}"));
         let stopped = held.shop.server.notification("target.stopped");
         assert_eq!(stopped["reason"], "watch");
-        assert!(stopped["frames"][0]["function"].as_str().unwrap().contains("restock"), "{stopped}");
+        assert_eq!(stopped["frames"][0]["function"], "Shop.restock");
         assert_eq!(held.shop.server.call("object.read", json!({ "handle": handle }))["fields"][1]["value"], stock);
         held.shop.ask("target.resume");
         assert_eq!(held.shop.subject.line(), "done");

@@ -9,7 +9,7 @@ use super::block::{Header, WORD};
 use super::domain::Domain;
 use super::pages::follow;
 use super::program::Program;
-use super::release::{Series, v5};
+use super::release::{Series, v4, v5};
 
 /// From `caml/sizeclasses.h`: the words of a cell in each class of pool.
 const CELL_WORDS: [u64; 32] = [
@@ -22,6 +22,8 @@ const LARGE_HEADER: u64 = 2 * WORD;
 /// In `pool_freelist`: the pools that are free, and the lists of what ended domains left behind.
 const FREE_POOLS: u64 = 40;
 const ORPHANS: u64 = 112;
+/// In a domain's part of the heap: the words of its pools, their peak, and the words of the blocks in them.
+const STATISTICS: u64 = 1056;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -59,6 +61,21 @@ pub fn chunks(program: &Program) -> Result<Vec<Range<Address>>, HeapError> {
         Ok(Address(head[1]))
     })?;
     Ok(chunks)
+}
+
+/// How much of the chunks or pools holds blocks. The runtime counts that only for all of them together.
+pub fn share_in_use(program: &Program, domains: &[Domain]) -> Result<f64, HeapError> {
+    let (mut used, mut all) = (0.0, 0.0);
+    for domain in domains.iter().filter(|domain| domain.running) {
+        if program.series.is_multicore() {
+            let statistics = program.memory().words(domain.pointer(v5::SHARED_HEAP) + STATISTICS, 3)?;
+            (used, all) = (used + statistics[2] as f64, all + statistics[0] as f64);
+        } else {
+            all = domain.word(v4::HEAP_WORDS) as f64;
+            used = all - program.read("caml_fl_cur_wsz")? as f64;
+        }
+    }
+    Ok((used / all.max(1.0)).clamp(0.0, 1.0))
 }
 
 /// Every part, in no order. In OCaml 5 it costs a read for each pool and large block.

@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 use tospace_heap::{HeapError, HeapScheme, Identity};
 use tospace_native::NativeFacts;
-use tospace_symbols::{Module, Modules};
+use tospace_symbols::{ManagedFrames, Module, Modules};
 
 use self::program::Program;
 use crate::{Probes, Runtime};
@@ -69,6 +69,10 @@ impl Runtime for Ocaml {
 
     fn scheme(&self) -> Result<Box<dyn HeapScheme>, HeapError> {
         Ok(Box::new(scheme::Scheme::new(self.program.clone()?)?))
+    }
+
+    fn frames(&self) -> Option<Arc<dyn ManagedFrames>> {
+        Some(self.program.clone().ok()?)
     }
 
     fn probes(&self, every_call: bool) -> Result<Option<Box<dyn Probes>>, HeapError> {

@@ -6,7 +6,8 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tospace_heap::{HeapError, Identity};
-use tospace_symbols::{Module, Modules};
+use tospace_protocol::Frame;
+use tospace_symbols::{ManagedFrames, Module, Modules, StackFrame, Step};
 use tospace_target::{Address, Memory};
 
 use super::amd64::Code;
@@ -176,6 +177,18 @@ impl Program {
     pub fn name_at(&self, address: Address) -> Option<String> {
         let module = self.modules.at(address)?;
         module.symbol_at(address).map(|symbol| super::names::demangle(symbol.name))
+    }
+}
+
+/// OCaml code has call frame information and line tables, so only its names need help.
+impl ManagedFrames for Program {
+    fn step(&self, _: &StackFrame) -> Option<Step> {
+        None
+    }
+
+    fn describe(&self, frame: &StackFrame) -> Option<Vec<Frame>> {
+        let site = Some(frame.site()).filter(|&site| self.has_heap() == Ok(true) && self.is_ocaml_code(site))?;
+        Some(vec![Frame { function: self.name_at(site), ..self.modules.describe(site) }])
     }
 }
 

@@ -195,19 +195,13 @@ impl View {
             let what = "a part of the major heap has an impossible size".into();
             return Err(HeapError::Damaged { address: pair[0].range.start, what });
         }
+        let share = major::share_in_use(&self.program, &self.domains).unwrap_or(1.0);
         let (major, large): (Arc<str>, Arc<str>) = ("major".into(), "large".into());
         for run in parts.chunk_by(|one, next| one.range.end == next.range.start) {
             let range = run[0].range.start..run[run.len() - 1].range.end;
-            let name = if run[0].kind == Kind::Large { large.clone() } else { major.clone() };
-            let used = run.iter().map(|part| part.cells.end - part.cells.start).sum();
+            let (name, share) = if run[0].kind == Kind::Large { (large.clone(), 1.0) } else { (major.clone(), share) };
+            let used = (run.iter().map(|part| part.cells.end - part.cells.start).sum::<u64>() as f64 * share) as u64;
             map.spaces.push(Space { name, top: range.end, range, used, role });
-        }
-        if let Ok(free) = self.program.read("caml_fl_cur_wsz") {
-            // OCaml 4 counts its free words for the heap as a whole, so each chunk is given an equal share.
-            let total: u64 = parts.iter().map(|part| part.range.end - part.range.start).sum();
-            let share = 1.0 - (free.saturating_mul(WORD) as f64 / total as f64).min(1.0);
-            let chunks = map.spaces.iter_mut().filter(|space| space.name == major);
-            chunks.for_each(|space| space.used = (space.used as f64 * share) as u64);
         }
         parts.retain(|part| part.kind != Kind::FreePool);
         map.extents.extend(parts.iter().map(|part| Extent { range: part.cells.clone(), role, parse }));

@@ -115,7 +115,9 @@ impl Audit<'_> {
 
     fn seed(&mut self) -> Result<(), HeapError> {
         let (call, domain) = (self.call, &self.at.domain);
-        if let Point::Return(outcome) | Point::Raise(outcome) = self.at.point {
+        if let Point::Return(outcome) | Point::Raise(outcome) = self.at.point
+            && outcome != call.leftover
+        {
             self.value(outcome, Place::Outcome);
         }
         if call.knows_its_blocks(self.program, domain) {

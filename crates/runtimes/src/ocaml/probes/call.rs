@@ -37,6 +37,8 @@ pub struct Call {
     /// The registers that may be arguments, where they are now. Some are left over from other code.
     pub arguments: Vec<Address>,
     compactions: u64,
+    /// What the result register held at the entry. A stub that returns a float may leave it so.
+    pub leftover: u64,
     /// The return address of the stub's latest allocation.
     pub site: Address,
     sites: FxHashMap<Address, u32>,
@@ -89,6 +91,7 @@ impl Call {
             local_roots: domain.local_roots(),
             arguments: arguments.collect(),
             compactions: compactions(program, &domain),
+            leftover: registers.general[Registers::RESULT],
             site: return_address,
             sites: FxHashMap::default(),
             idle_hits: 0,

@@ -168,13 +168,13 @@ unsafe fn allocated(block: u64, size: u64, frame: HookFrame) {
 #[inline(never)]
 fn record_block(area: Area, block: u64, size: u64, pc: u64, sp: u64, fp: u64) {
     let Some(writer) = Writer::open(area) else { return };
-    let stack = writer.stack(Caller { pc, sp, fp });
-    if size >> 63 == 0 {
-        writer.send(record::BLOCK, [block, size, stack]);
-    } else {
+    let is_sample = size >> 63 != 0;
+    if is_sample {
         add_to_filter(area, block);
-        writer.send(record::SAMPLE, [block, size << 1 >> 1, stack]);
     }
+    // A locked instruction waits for all that comes before it, and the program need not wait for the walk.
+    let first = writer.number(if is_sample { record::SAMPLE } else { record::BLOCK }, block);
+    writer.send_numbered(first, [block, size << 1 >> 1, writer.stack(Caller { pc, sp, fp })]);
 }
 
 /// tospace takes it out again when the block ends.
@@ -192,8 +192,8 @@ fn on_record(block: u64) -> Option<Area> {
 }
 
 #[inline(never)]
-fn record_address(area: Area, kind: u64, address: u64) -> bool {
-    Writer::open(area).is_some_and(|writer| writer.send(kind, [address]))
+fn record_address<const KIND: u64>(area: Area, address: u64) -> bool {
+    Writer::open(area).is_some_and(|writer| writer.send(KIND, [address]))
 }
 
 unsafe extern "C" fn allocate<const ME: usize, const SIZE: u8>(first: u64, second: u64, third: u64) -> u64 {
@@ -227,20 +227,20 @@ unsafe extern "C" fn duplicate<const ME: usize>(text: u64, limit: u64) -> u64 {
 
 unsafe extern "C" fn release<const ME: usize>(block: u64, second: u64, third: u64) -> u64 {
     if let Some(area) = on_record(block) {
-        record_address(area, record::FREE, block);
+        record_address::<{ record::FREE }>(area, block);
     }
     // SAFETY: the arguments are the program's.
     unsafe { real::<ME>(block, second, third) }
 }
 
 unsafe extern "C" fn reallocate<const ME: usize, const SIZE: u8>(old: u64, second: u64, third: u64) -> u64 {
-    let moving = on_record(old).filter(|&area| record_address(area, record::MOVING, old));
+    let moving = on_record(old).filter(|&area| record_address::<{ record::MOVING }>(area, old));
     // SAFETY: the arguments are the program's.
     let (new, size) = (unsafe { real::<ME>(old, second, third) }, size::<SIZE>(old, second, third));
     // Null for a size of zero means that the block was freed.
     if let Some(area) = moving.filter(|_| new == 0 && size != 0) {
         add_to_filter(area, old);
-        record_address(area, record::UNMOVED, old);
+        record_address::<{ record::UNMOVED }>(area, old);
     }
     // SAFETY: the frame is this hook's.
     unsafe { allocated(new, size, HookFrame::here()) };

@@ -34,7 +34,7 @@ pub const LIFE: usize = 32;
 
 pub const OWNER_DIED: u64 = 0x4000_0000;
 
-/// Counters that number the records, a cache line apart. Order matters only among records about one address.
+/// A [`sequence`] word for each stripe of addresses, two cache lines apart. Order matters only at one address.
 pub const SEQUENCES: usize = PAGE_WORDS;
 pub const STRIPES: usize = 32;
 /// 16-bit counts of the sampled blocks whose address falls in each lane. A free whose lane is zero is not recorded.
@@ -43,14 +43,12 @@ pub const FILTER_LANES: usize = 1 << 16;
 /// The hashes of stacks that have been sent, direct-mapped.
 pub const SEEN: usize = FILTER + FILTER_LANES / 4;
 pub const SEEN_SLOTS: usize = 1 << 16;
-/// Pairs of a return address and its [`rule`], with linear probing. Only tospace writes them.
+/// A [`slot`] for each return address, with linear probing. Only tospace writes them.
 pub const RULES: usize = SEEN + SEEN_SLOTS;
 pub const RULE_SLOTS: usize = 1 << 17;
 pub const MOST_PROBES: usize = 64;
-/// For each rule about generated code, the eight bytes before its return address.
-pub const WITNESSES: usize = RULES + 2 * RULE_SLOTS;
 /// A [`control`] block for each ring.
-pub const CONTROLS: usize = WITNESSES + RULE_SLOTS;
+pub const CONTROLS: usize = RULES + RULE_SLOTS * slot::WORDS;
 pub const MOST_RINGS: usize = 4096;
 pub const RINGS: usize = CONTROLS + MOST_RINGS * control::WORDS;
 pub const RING_WORDS: usize = 32 << 10;
@@ -64,6 +62,26 @@ pub mod mode {
     pub const SAMPLED: u64 = 2;
     /// Every block on record is in the filter.
     pub const FILTERED: u64 = 4;
+}
+
+/// A counter above the ring that owns it, which spares most records a locked instruction.
+///
+/// The owner's records all have twice the count as their number, and keep the order of their ring. Another thread makes
+/// the counter shared, and tospace takes it from any owner at each pass; both advance it. While it is shared, a record
+/// advances it and has twice the old count plus one. A free lies between two of those, so twice the count will do.
+pub mod sequence {
+    pub const STEP: u64 = 1 << 16;
+    pub const UNOWNED: u64 = 0;
+    pub const SHARED: u64 = STEP - 1;
+
+    /// The next count, with a new owner.
+    pub fn advanced(word: u64, owner: u64) -> u64 {
+        (word | SHARED).wrapping_add(1) | owner
+    }
+
+    pub fn number(word: u64) -> u64 {
+        word / STEP * 2
+    }
 }
 
 pub mod status {
@@ -95,6 +113,18 @@ pub mod question {
     pub const ENDING: u64 = 4;
 }
 
+/// Places in an entry of the table of rules.
+pub mod slot {
+    pub const PC: usize = 0;
+    /// A [`rule`](super::rule), or zero if it has been withdrawn.
+    pub const RULE: usize = 1;
+    /// The rule's [`mix`](super::mix).
+    pub const MIXED: usize = 2;
+    /// For generated code, the eight bytes before the return address.
+    pub const WITNESS: usize = 3;
+    pub const WORDS: usize = 4;
+}
+
 /// How to step from a return address to its caller: the frame's size in words, then the distance in words from its end
 /// to the saved frame pointer (or zero), then flags, and in the high half tospace's number for the address.
 pub mod rule {
@@ -105,6 +135,10 @@ pub mod rule {
     pub const INTERPRETED: u64 = 1 << 26;
     /// The rule holds only while its witness does.
     pub const WITNESSED: u64 = 1 << 27;
+    /// No other flag is set, and the saved frame pointer, if any, is inside the frame.
+    pub const PLAIN: u64 = 1 << 28;
+    /// The frame pointer leads to the caller's, and the return address follows. There is no witness.
+    pub const LINKED: u64 = 1 << 29;
     pub const NUMBER_SHIFT: u32 = 32;
 }
 
@@ -165,8 +199,15 @@ pub fn lane(address: u64) -> (usize, u32) {
     (FILTER + lane / 4, lane as u32 % 4 * 16)
 }
 
+/// A word's part in the hash of a stack.
+#[inline]
+pub fn mix(word: u64) -> u64 {
+    let wide = u128::from(word) * 0xf135_7aea_2e62_a9c5;
+    (wide >> 64) as u64 ^ wide as u64
+}
+
 /// Where the search for a rule begins. Calls that are near each other get slots that are, and it costs three cycles.
 #[inline]
 pub fn first_rule_slot(pc: u64) -> usize {
-    ((pc >> 1) ^ (pc >> 18)) as usize % RULE_SLOTS
+    ((pc >> 2) ^ (pc >> 19)) as usize % RULE_SLOTS
 }

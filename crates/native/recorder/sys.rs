@@ -122,6 +122,21 @@ pub fn is_writable(address: usize) -> bool {
     unsafe { Call::Futex.make([address, WAKE_OP_PRIVATE, 0, 0, address, ADD_ZERO]) != EFAULT }
 }
 
+/// Keeps the compiler from using an equal value in its place.
+#[inline(always)]
+pub fn opaque(mut value: u64) -> u64 {
+    // SAFETY: it does nothing.
+    unsafe { asm!("/* {} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags)) };
+    value
+}
+
+/// Starts to take a cache line from the processor that last read it.
+#[inline(always)]
+pub fn prepare_to_write(word: &AtomicU64) {
+    // SAFETY: a prefetch changes nothing.
+    unsafe { asm!("prefetchw [{}]", in(reg) word, options(nostack, preserves_flags, readonly)) };
+}
+
 // Initial-exec storage: every other kind may call malloc at its first use.
 global_asm!(
     ".pushsection .tbss,\"awT\",@nobits",

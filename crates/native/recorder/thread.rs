@@ -5,7 +5,9 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicU64, AtomicUsize, compiler_fence};
 
 use crate::area::Area;
-use crate::layout::{self, CONTROLS, LOST, MOST_RINGS, RING_WORDS, RINGS_USED, SEQUENCES, control, question, record};
+use crate::layout::{
+    self, CONTROLS, LOST, MOST_RINGS, RING_WORDS, RINGS_USED, SEQUENCES, control, question, record, sequence,
+};
 use crate::sys;
 
 /// tospace is woken each time a thread has written this many words.
@@ -25,6 +27,8 @@ pub struct Local {
     run: Cell<u64>,
     ring: Cell<Option<&'static [AtomicU64; RING_WORDS]>>,
     control: Cell<usize>,
+    /// How a sequence word names the ring.
+    owner: Cell<u64>,
     head: Cell<u64>,
     /// How far `head` may go before the tail is looked at again.
     limit: Cell<u64>,
@@ -99,15 +103,35 @@ impl Writer {
     /// Numbers a record and publishes it. `words` begins with the address that it is about.
     #[inline(always)]
     pub fn send<const N: usize>(&self, kind: u64, words: [u64; N]) -> bool {
+        self.send_numbered(self.number(kind, words[0]), words)
+    }
+
+    /// A record's first word, but for its length.
+    #[inline(always)]
+    pub fn number(&self, kind: u64, address: u64) -> u64 {
+        let counter = self.area.word(SEQUENCES + layout::stripe(kind, address) * 16);
+        let (word, me) = (counter.load(SeqCst), self.local.owner.get());
+        let (owner, is_free) = (word % sequence::STEP, kind == record::FREE || kind == record::MOVING);
+        let number = if owner == me || (owner == sequence::SHARED && is_free) {
+            sequence::number(word)
+        } else if owner == sequence::SHARED {
+            sequence::number(counter.fetch_add(sequence::STEP, SeqCst)) + 1
+        } else {
+            take_counter(counter, me)
+        };
+        kind | number << record::SEQUENCE_SHIFT
+    }
+
+    #[inline(always)]
+    pub fn send_numbered<const N: usize>(&self, first: u64, words: [u64; N]) -> bool {
         if !self.has_room(N + 1) {
             self.area.word(LOST).fetch_add(1, Relaxed);
             return false;
         }
-        let sequence = self.area.word(SEQUENCES + layout::stripe(kind, words[0]) * 16).fetch_add(1, SeqCst);
         for (index, word) in words.into_iter().enumerate() {
             self.put(index + 1, word);
         }
-        self.publish(kind | sequence << record::SEQUENCE_SHIFT, N + 1);
+        self.publish(first, N + 1);
         true
     }
 
@@ -121,6 +145,7 @@ impl Writer {
     pub fn publish(&self, first: u64, length: usize) {
         self.put(0, first | (length as u64) << record::LENGTH_SHIFT);
         self.local.head.set(self.local.head.get() + length as u64);
+        sys::prepare_to_write(&self.ring[(self.local.head.get() as usize + 48) % RING_WORDS]);
         self.area.word(self.local.control.get() + control::HEAD).store(self.local.head.get(), Release);
     }
 
@@ -159,6 +184,14 @@ impl Drop for Writer {
     }
 }
 
+/// Becomes the owner of a counter that has none, or makes it shared. Gives the number for the record at hand.
+#[cold]
+fn take_counter(counter: &AtomicU64, me: u64) -> u64 {
+    let owner = |word: u64| if word % sequence::STEP == sequence::UNOWNED { me } else { sequence::SHARED };
+    let (Ok(old) | Err(old)) = counter.fetch_update(SeqCst, SeqCst, |word| Some(sequence::advanced(word, owner(word))));
+    sequence::number(old) + 1
+}
+
 /// A thread still frees memory after its destructors have run, so a ring passes on only when its thread is gone.
 #[cold]
 fn claim_ring(area: Area, local: &Local) {
@@ -178,6 +211,7 @@ fn claim_ring(area: Area, local: &Local) {
     if local.ring.get().is_some() {
         area.word(block(index) + control::THREAD).store(me, Relaxed);
         local.control.set(block(index));
+        local.owner.set(index as u64 + 1);
         local.head.set(area.word(block(index) + control::HEAD).load(Acquire));
         local.limit.set(0);
     }

@@ -2,9 +2,11 @@
 //!
 //! So the recorder parses no unwind tables, takes none of the loader's locks, and steps over generated code too.
 
+use core::hint::select_unpredictable;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicU16, AtomicU64};
 
-use crate::layout::{self, CUT, INTERPRETER, NO_MORE_RULES, RULE_SLOTS, RULES, SEEN, SEEN_SLOTS, record, rule};
+use crate::layout::{self, CUT, INTERPRETER, NO_MORE_RULES, RULE_SLOTS, RULES, SEEN, SEEN_SLOTS, record, rule, slot};
 use crate::sys::{self, Caller, PAGE};
 use crate::thread::Writer;
 
@@ -12,6 +14,11 @@ const MOST_FRAMES: usize = 256;
 const LONGEST_RECORD: usize = 3 * MOST_FRAMES + 2;
 /// A stack that is this far from the known one is taken for another.
 const FARTHEST: u64 = 1 << 20;
+
+/// The sizes in words of the frames of recent stacks. Two that begin with one call at one address are seldom different.
+static LAST_SIZES: [[AtomicU16; MOST_FRAMES]; 256] = [const { [const { AtomicU16::new(0) }; MOST_FRAMES] }; 256];
+
+type Entry = [&'static AtomicU64; slot::WORDS];
 
 impl Writer {
     /// A hash that stands for the caller's stack, whose frames are sent the first time that it is seen.
@@ -38,64 +45,79 @@ impl Writer {
     }
 
     /// The hash is never zero.
+    ///
+    /// Every read is of the stack between the first `sp` and `high`, which is readable, however wrong a rule may be.
     #[inline(always)]
     fn walk(&self, Caller { mut pc, mut sp, mut fp }: Caller, mut show: impl FnMut(u64)) -> u64 {
         let mut hash = 0u64;
-        let mut take = |word: u64| {
-            hash = (hash.rotate_left(26) ^ word).wrapping_mul(0xf135_7aea_2e62_a9c5);
+        let mut take = |word: u64, mixed: u64| {
+            hash = hash.wrapping_mul(9).wrapping_add(mixed);
             show(word);
         };
+        // SAFETY: see above.
+        let read = |address: u64| unsafe { (address as *const u64).read_unaligned() };
         let (low, mut high) = self.local.readable.get();
         if !(low..high).contains(&sp) {
             high = self.move_to(sp);
         }
-        for _ in 0..MOST_FRAMES {
-            let rule = self.rule(pc);
-            let size = (rule & 0xffff) * 8;
-            let mut end = sp + size;
-            if rule & (rule::LAST | rule::FROM_FRAME_POINTER) != 0 {
-                end = fp.wrapping_add(size);
-                if rule & rule::LAST != 0 || end <= sp {
-                    take(rule & !rule::INTERPRETED);
-                    break;
+        let row = (pc ^ sp).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - LAST_SIZES.len().ilog2());
+        for last in &LAST_SIZES[row as usize] {
+            let entry = self.entry(layout::first_rule_slot(pc));
+            let mut rule = 0;
+            if entry[slot::PC].load(Acquire) == pc {
+                rule = entry[slot::RULE].load(Acquire);
+                // To wait for each rule before reading the next return address would take twice as long. So the two
+                // usual kinds of frame are stepped over on a guess, which the processor checks while it goes on.
+                let guess = u64::from(last.load(Relaxed));
+                let end = sp + sys::opaque(guess) * 8;
+                if rule & (rule::PLAIN | 0xffff) == guess | rule::PLAIN && end <= high {
+                    let saved = rule >> rule::SAVED_SHIFT & 0xff;
+                    fp = select_unpredictable(saved == 0, fp, read(end - 8 * (saved | u64::from(saved == 0))));
+                    (pc, sp) = (read(end - 8), end);
+                    take(rule, entry[slot::MIXED].load(Relaxed));
+                    continue;
+                } else if rule & rule::LINKED != 0 && fp >= sp && fp <= high - 16 {
+                    (pc, sp, fp) = (read(fp + 8), fp + 16, read(fp));
+                    take(rule, entry[slot::MIXED].load(Relaxed));
+                    continue;
+                } else if rule & rule::PLAIN != 0 {
+                    last.store(rule as u16, Relaxed);
                 }
             }
-            if end > high {
+
+            if !holds(entry, rule, pc) {
+                rule = self.search(pc);
+            }
+            let mut take = |word| take(word, layout::mix(word));
+            let end = if rule & rule::FROM_FRAME_POINTER == 0 { sp } else { fp }.wrapping_add((rule & 0xffff) * 8);
+            if rule & rule::LAST == 0 && end > high {
                 high = self.reach(end);
-                if end > high {
-                    take(rule & !rule::INTERPRETED);
-                    break;
-                }
+            }
+            if rule & rule::LAST != 0 || end < sp + 8 || end > high {
+                take(rule & !rule::INTERPRETED);
+                break;
             }
             take(rule);
-            // Every read is of the frame between `sp` and `end`, which is readable, however wrong the rule may be.
-            let read = |address: u64| {
-                let is_inside = address >= sp && address <= end - 8;
-                // SAFETY: see above.
-                if is_inside { unsafe { (address as *const u64).read_unaligned() } } else { 0 }
-            };
+            let inside = |address: u64| if address >= sp && address <= end - 8 { read(address) } else { 0 };
             let mut next = end;
             if rule & rule::INTERPRETED != 0 {
-                let slot = |index| read(fp.wrapping_add(self.area.word(INTERPRETER + index).load(Relaxed)));
+                let slot = |index| inside(fp.wrapping_add(self.area.word(INTERPRETER + index).load(Relaxed)));
                 next = end + slot(0).saturating_sub(end).min(FARTHEST);
                 take(slot(1));
                 take(slot(2));
             }
-            pc = read(end - 8);
             let saved = (rule >> rule::SAVED_SHIFT & 0xff) * 8;
             if saved != 0 {
-                fp = read(end - saved);
+                fp = inside(end - saved);
             }
-            sp = next;
+            (pc, sp) = (read(end - 8), next);
         }
-        hash | 1
+        hash.max(1)
     }
 
     #[inline(always)]
-    fn rule(&self, pc: u64) -> u64 {
-        let slot = RULES + layout::first_rule_slot(pc) * 2;
-        let (key, rule) = (self.area.word(slot).load(Acquire), self.area.word(slot + 1).load(Relaxed));
-        if key == pc && rule != 0 && rule & rule::WITNESSED == 0 { rule } else { self.search(pc) }
+    fn entry(&self, index: usize) -> Entry {
+        core::array::from_fn(|word| self.area.word(RULES + index % RULE_SLOTS * slot::WORDS + word))
     }
 
     #[inline(never)]
@@ -117,16 +139,10 @@ impl Writer {
 
     #[inline(always)]
     fn known_rule(&self, pc: u64) -> Option<u64> {
-        let slots = (layout::first_rule_slot(pc)..).take(layout::MOST_PROBES).map(|slot| slot % RULE_SLOTS);
-        let keys = slots.map(|slot| (slot, self.area.word(RULES + slot * 2).load(Acquire)));
-        let (slot, _) = keys.take_while(|&(_, key)| key != 0).find(|&(_, key)| key == pc)?;
-        let rule = self.area.word(RULES + slot * 2 + 1).load(Acquire);
-        let is_current = || {
-            // SAFETY: tospace asks for a witness only in code that its runtime never unmaps.
-            let code = unsafe { ((pc - 8) as *const u64).read_unaligned() };
-            code == self.area.word(layout::WITNESSES + slot).load(Acquire)
-        };
-        (rule != 0 && (rule & rule::WITNESSED == 0 || is_current())).then_some(rule)
+        let entries = (layout::first_rule_slot(pc)..).take(layout::MOST_PROBES).map(|index| self.entry(index));
+        let keyed = entries.map(|entry| (entry, entry[slot::PC].load(Acquire)));
+        let (entry, _) = keyed.take_while(|&(_, key)| key != 0).find(|&(_, key)| key == pc)?;
+        Some(entry[slot::RULE].load(Acquire)).filter(|&rule| holds(entry, rule, pc))
     }
 
     /// Takes note of a stack that has grown deeper, or of another stack. Gives the end of what is readable.
@@ -153,4 +169,12 @@ impl Writer {
 #[inline(always)]
 fn seen(hash: u64) -> usize {
     SEEN + (hash >> (64 - SEEN_SLOTS.ilog2())) as usize
+}
+
+/// Whether the rule that was read from an entry has been given, and is not out of date.
+#[inline(always)]
+fn holds(entry: Entry, rule: u64, pc: u64) -> bool {
+    // SAFETY: tospace asks for a witness only in code that its runtime never unmaps.
+    let code = || unsafe { ((pc - 8) as *const u64).read_unaligned() };
+    rule != 0 && (rule & rule::WITNESSED == 0 || code() == entry[slot::WITNESS].load(Acquire))
 }

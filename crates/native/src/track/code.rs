@@ -10,7 +10,7 @@ use tospace_protocol::{Address, Frame};
 use tospace_symbols::{FrameLayout, Module, Modules};
 
 use super::Detect;
-use super::layout::{self, INTERPRETER, MOST_PROBES, NO_MORE_RULES, RULE_SLOTS, RULES, WITNESSES, rule};
+use super::layout::{self, INTERPRETER, MOST_PROBES, NO_MORE_RULES, RULE_SLOTS, RULES, rule, slot};
 use crate::facts::{Generated, NativeFacts};
 
 /// Bounds what a target can make tospace keep.
@@ -94,20 +94,31 @@ impl Code {
             })
             .unwrap_or_else(|| (Place::Named(Arc::new([Frame { pc: Some(pc), ..Frame::default() }])), rule::LAST));
         self.slots.insert(slot, (pc, if let Place::Native(module, _) = &place { Some(module.clone()) } else { None }));
-        if bits & rule::WITNESSED != 0 {
-            words[RULES + slot * 2 + 1].store(0, Release);
-            words[WITNESSES + slot].store(self.modules.target().u64(pc - 8).unwrap_or(0), Release);
+        let (entry, rule) =
+            (&words[RULES + slot * slot::WORDS..], bits | (self.places.len() as u64) << rule::NUMBER_SHIFT);
+        let witness = if bits & rule::WITNESSED == 0 { 0 } else { self.modules.target().u64(pc - 8).unwrap_or(0) };
+        for (word, value) in [
+            (slot::RULE, 0),
+            (slot::WITNESS, witness),
+            (slot::MIXED, layout::mix(rule)),
+            (slot::RULE, rule),
+            (slot::PC, pc.0),
+        ] {
+            entry[word].store(value, Release);
         }
-        words[RULES + slot * 2 + 1].store(bits | (self.places.len() as u64) << rule::NUMBER_SHIFT, Release);
-        words[RULES + slot * 2].store(pc.0, Release);
         self.places.push(place);
     }
 
     fn study(&mut self, words: &[AtomicU64], pc: Address) -> Option<(Place, u64)> {
         if let Some(module) = self.modules.at(pc - 1) {
             module.open_files();
-            let bits = encode(module.frame_layout(pc - 1));
-            return Some((Place::Native(module, pc), bits));
+            let layout = module.frame_layout(pc - 1);
+            let shortcut = match (layout, encode(layout)) {
+                (Some(FrameLayout::LINKED), _) => rule::LINKED,
+                (_, bits) if bits & (rule::LAST | rule::FROM_FRAME_POINTER) == 0 => rule::PLAIN,
+                _ => 0,
+            };
+            return Some((Place::Native(module, pc), encode(layout) | shortcut));
         }
         let Some(generated) = self.runtime.as_ref()?.generated_code() else {
             self.early.0.extend((self.early.0.last() != Some(&pc)).then_some(pc));
@@ -132,7 +143,7 @@ impl Code {
         for (slot, (pc, module)) in &mut self.slots {
             let is_gone = |old: &mut Arc<Module>| self.modules.at(*pc - 1).is_none_or(|now| !Arc::ptr_eq(old, &now));
             if module.take_if(is_gone).is_some() {
-                words[RULES + slot * 2 + 1].store(0, Release);
+                words[RULES + slot * slot::WORDS + slot::RULE].store(0, Release);
             }
         }
     }
@@ -168,10 +179,11 @@ impl Code {
 fn encode(layout: Option<FrameLayout>) -> u64 {
     let in_words =
         |bytes: u64, most: u64| Some(bytes / 8).filter(|&words| words * 8 == bytes && (1..=most).contains(&words));
-    let bits = layout.and_then(|layout| {
-        let saved = layout.saved_frame_pointer.map_or(Some(0), |distance| in_words(distance, 0xff))?;
-        let base = if layout.from_frame_pointer { rule::FROM_FRAME_POINTER } else { 0 };
-        Some(in_words(layout.size, 0xffff)? | saved << rule::SAVED_SHIFT | base)
-    });
+    let bits =
+        layout.filter(|it| it.from_frame_pointer || it.saved_frame_pointer <= Some(it.size)).and_then(|layout| {
+            let saved = layout.saved_frame_pointer.map_or(Some(0), |distance| in_words(distance, 0xff))?;
+            let base = if layout.from_frame_pointer { rule::FROM_FRAME_POINTER } else { 0 };
+            Some(in_words(layout.size, 0xffff)? | saved << rule::SAVED_SHIFT | base)
+        });
     bits.unwrap_or(rule::LAST)
 }

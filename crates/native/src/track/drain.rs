@@ -11,6 +11,7 @@ use tospace_target::SharedMemory;
 use super::code::Code;
 use super::layout::{
     self, CONTROLS, MOST_RINGS, PAGE_WORDS, RING_WORDS, RINGS, RINGS_USED, SEQUENCES, control, question, record,
+    sequence,
 };
 use super::staging::{Event, Staging, Tag};
 
@@ -46,7 +47,12 @@ impl Ledger {
     /// Afterwards the ledger holds every call that had returned before this began.
     pub fn drain(&mut self, area: &SharedMemory) {
         let (words, now) = (area.words(), Instant::now());
-        let marks = std::array::from_fn(|stripe| words[SEQUENCES + stripe * 16].load(SeqCst));
+        // Advancing each counter puts every number given so far below its mark, and every later one above.
+        let marks = std::array::from_fn(|stripe| {
+            let advance = |word| Some(sequence::advanced(word, sequence::UNOWNED));
+            let (Ok(old) | Err(old)) = words[SEQUENCES + stripe * 16].fetch_update(SeqCst, SeqCst, advance);
+            sequence::number(old) + 1
+        });
         let rings = (words[RINGS_USED].load(SeqCst) as usize).min(MOST_RINGS);
         self.cursors.resize(rings.max(self.cursors.len()), Cursor { read: 0, since: now });
         self.code.review(words);

@@ -127,7 +127,7 @@ impl Staging {
     pub fn settle(&mut self, marks: &[u64; STRIPES]) {
         for (index, &mark) in marks.iter().enumerate() {
             let mut waiting = std::mem::take(&mut self.stripes[index].waiting);
-            // Each thread's records are one sorted run, which this sort merges.
+            // Each thread's records are one sorted run, which this sort merges. Equal numbers must keep their order.
             waiting.sort_by_key(|event| event.sequence);
             let due = waiting.partition_point(|event| event.sequence < mark);
             waiting.drain(..due).for_each(|event| self.apply(index, event));

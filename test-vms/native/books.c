@@ -19,6 +19,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#pragma GCC diagnostic ignored "-Wuse-after-free"
 #define OWN_FRAME __attribute__((noipa, optimize("no-optimize-sibling-calls")))
 #define MIB (1L << 20)
 enum { THREADS = 8, SLOTS = 4096, MOST_KEPT = 1 << 21 };
@@ -161,6 +162,25 @@ static void forbid(int call) {
     prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){4, steps});
 }
 
+/* Overwrites words among malloc's chunks, heap headers and main arena. The program must not allocate afterwards. */
+static void scribble(uint64_t state) {
+    static uintptr_t *places[3];
+    if (!places[0]) {
+        places[0] = kept[0];
+        places[1] = (uintptr_t *)((uintptr_t)kept[kept_count - 1] & -(64 * MIB));
+        /* A free chunk is linked to a bin of the main arena. */
+        uintptr_t *volatile large = malloc(5000);
+        kept[0] = malloc(5000);
+        free(large);
+        places[2] = (uintptr_t *)large[1] - 12;
+    }
+    for (int i = 0; i < 6; i++) {
+        uint64_t which = next_random(&state) % 3, noise = next_random(&state) << 33 ^ next_random(&state);
+        uintptr_t *word = places[which] + next_random(&state) % (which == 0 ? 20000 : noise % 2 ? 275 : 20);
+        *word = noise % 3 == 0 ? noise : noise % 3 == 1 ? *word ^ 1ul << noise % 64 : (uintptr_t)(word - noise % 8);
+    }
+}
+
 static double seconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
@@ -175,6 +195,7 @@ static int obey(const char *program, const char *line) {
     else if (sscanf(line, "leak-untouched %ld %ld", &count, &size) == 2) leak(count, size, 0);
     else if (sscanf(line, "leak-in-threads %ld %ld", &count, &size) == 2) while (count--) run_threads(1, leak_in_thread, size);
     else if (sscanf(line, "thin %ld", &count) == 1) thin(count);
+    else if (sscanf(line, "scribble %ld", &count) == 1) scribble(count);
     else if (sscanf(line, "forbid %ld", &count) == 1) forbid(count);
     else if (sscanf(line, "churn %ld", &count) == 1) for (pthread_t thread; count--;) pthread_create(&thread, NULL, churn, (void *)count);
     else if (!strcmp(line, "regions")) regions();

@@ -131,3 +131,24 @@ fn the_map_names_the_region_of_a_block() {
     let line = text.lines().find(|line| line.starts_with(&format!("{:#x} ", block - 16))).expect(&text);
     assert!(line.contains("malloc in use") && line.ends_with("mapped chunk"), "{line}");
 }
+
+#[test]
+fn a_damaged_malloc_still_gives_figures_that_add_up() {
+    let mut server = Server::start();
+    for seed in 0..rounds(6, 200) {
+        let mut subject = Subject::ready(&mut books());
+        for order in ["leak 3000 40", "leak 500 640", "leak-in-threads 1 300", "thin 2"] {
+            subject.ask(order);
+        }
+        server.call("target.attach", json!({ "pid": subject.pid() }));
+        for step in 0..15 {
+            subject.ask(&format!("scribble {}", seed * 100 + step));
+            let snapshot = snapshot(&mut server);
+            let parts =
+                items(&snapshot["categories"]).iter().map(|it| &it["resident"]).chain([&snapshot["unaccounted"]]);
+            assert_eq!(parts.map(|part| number(part).abs()).sum::<i64>(), snapshot["rss"], "{seed} {step}");
+            assert!(snapshot["malloc"]["inUse"].as_i64() < Some(2 * MIB), "{seed} {step}: {}", snapshot["malloc"]);
+        }
+        server.call("target.detach", json!({}));
+    }
+}

@@ -35,7 +35,7 @@ fn a_process_that_mallocs_flat_out_takes_the_recorder() {
         let mut subject = spinning(library);
         let before = descriptors(&subject);
         server.call("target.attach", json!({ "pid": subject.pid() }));
-        for mode in ["sampled", "off", "sampled"] {
+        for mode in ["sampled", "off", "exact", "off", "sampled"] {
             server.call("native.track", json!({ "mode": mode }));
         }
         calm(&mut subject);

@@ -15,13 +15,9 @@ const GLANCE: u64 = 10_000_000;
 
 /// A page that a forked child finds zeroed, so that it never writes to its parent's rings.
 #[repr(C, align(4096))]
-struct Current {
-    area: AtomicPtr<AtomicU64>,
-    /// Tells one run of tracking from the next.
-    run: AtomicU64,
-}
+struct Current(AtomicPtr<AtomicU64>);
 
-static CURRENT: Current = Current { area: AtomicPtr::new(null_mut()), run: AtomicU64::new(0) };
+static CURRENT: Current = Current(AtomicPtr::new(null_mut()));
 static RUNS: AtomicU64 = AtomicU64::new(0);
 /// An area is never unmapped, as a thread may still be inside a hook. Runs take turns at two addresses.
 static PLACES: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
@@ -34,12 +30,12 @@ impl Area {
     /// `None` where calls are to pass through.
     #[inline(always)]
     pub fn current() -> Option<Self> {
-        NonNull::new(CURRENT.area.load(Acquire)).map(Self)
+        NonNull::new(CURRENT.0.load(Acquire)).map(Self)
     }
 
     #[inline(always)]
-    pub fn run() -> u64 {
-        CURRENT.run.load(Relaxed)
+    pub fn run(self) -> u64 {
+        self.word(layout::RUN).load(Relaxed)
     }
 
     /// Maps a file that tospace has prepared. The error is a value for [`layout::STATUS`].
@@ -49,25 +45,31 @@ impl Area {
         }
         let checked = |result: isize| usize::try_from(result).map_err(|_| result.unsigned_abs() as u64);
         let place = &PLACES[RUNS.load(Relaxed) as usize % 2];
-        let flags = sys::MAP_SHARED | if place.load(Relaxed) == 0 { 0 } else { sys::MAP_FIXED };
-        // SAFETY: the calls concern only the recorder's own page and mapping.
+        let earlier = place.load(Relaxed);
+        // SAFETY: the calls concern only the recorder's own page and mappings. An earlier area is replaced in one step
+        // by one that is all accessible.
         let start = unsafe {
             checked(Call::Madvise.make([&raw const CURRENT as usize, PAGE, sys::MADV_WIPEONFORK]))?;
             // Rings stay inaccessible until they are used, or `mlockall` would fill them all.
-            let start = checked(Call::Mmap.make([place.load(Relaxed), BYTES, 0, flags, descriptor, 0]))?;
-            place.store(start, Relaxed);
+            let start = checked(Call::Mmap.make([0, BYTES, 0, sys::MAP_SHARED, descriptor, 0]))?;
             Call::Munlock.make([start, BYTES]);
             Call::Madvise.make([start, BYTES, sys::MADV_DONTDUMP]);
-            checked(Call::Mprotect.make([start, RINGS * 8, sys::READ | sys::WRITE]))?;
-            start
+            let open = if earlier == 0 { RINGS * 8 } else { BYTES };
+            let opened = checked(Call::Mprotect.make([start, open, sys::READ | sys::WRITE]));
+            let placed = opened.and_then(|_| match earlier {
+                0 => Ok(start),
+                _ => checked(Call::Mremap.make([start, BYTES, BYTES, sys::MREMAP_FIXED, earlier])),
+            });
+            placed.inspect_err(|_| _ = Call::Munmap.make([start, BYTES]))?
         };
+        place.store(start, Relaxed);
         NonNull::new(start as *mut AtomicU64).map(Self).ok_or(0)
     }
 
     /// Makes the hooks record here.
     pub fn activate(self) {
-        CURRENT.run.store(RUNS.fetch_add(1, Relaxed) + 1, Relaxed);
-        CURRENT.area.store(self.0.as_ptr(), Release);
+        self.word(layout::RUN).store(RUNS.fetch_add(1, Relaxed) + 1, Relaxed);
+        CURRENT.0.store(self.0.as_ptr(), Release);
     }
 
     /// A word before the rings.

@@ -15,6 +15,8 @@ pub const STALLED: usize = 2;
 pub const NO_MORE_RULES: usize = 3;
 /// The offsets from an interpreted frame's pointer of its caller's stack pointer, and of the two words that name it.
 pub const INTERPRETER: usize = 4;
+/// The recorder's count of runs, by which a thread knows that its ring is of an earlier one.
+pub const RUN: usize = 7;
 /// A futex on which tospace sleeps while it is zero.
 pub const DOORBELL: usize = 8;
 pub const RINGS_USED: usize = 16;

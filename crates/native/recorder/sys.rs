@@ -12,6 +12,8 @@ pub const EXECUTE: usize = 4;
 pub const MAP_SHARED: usize = 1;
 pub const MAP_PRIVATE_ANONYMOUS: usize = 0x22;
 pub const MAP_FIXED: usize = 0x10;
+/// With `MREMAP_MAYMOVE`, which it needs.
+pub const MREMAP_FIXED: usize = 3;
 pub const MADV_REMOVE: usize = 9;
 pub const MADV_DONTDUMP: usize = 16;
 pub const MADV_WIPEONFORK: usize = 18;
@@ -30,6 +32,7 @@ pub enum Call {
     Munmap = 11,
     Sigprocmask = 14,
     Pwrite = 18,
+    Mremap = 25,
     Madvise = 28,
     Getpid = 39,
     Getppid = 110,

@@ -84,7 +84,7 @@ impl Writer {
         }
         if !local.busy.replace(true) {
             compiler_fence(SeqCst);
-            if local.run.get() != Area::run() {
+            if local.run.get() != area.run() {
                 claim_ring(area, local);
             }
             if let Some(ring) = local.ring.get() {
@@ -206,7 +206,7 @@ fn claim_ring(area: Area, local: &Local) {
     let tries = if used < MOST_RINGS { used.min(16) } else { used };
     let reused = (0..tries).filter_map(|_| NEXT_TO_REUSE.fetch_add(1, Relaxed).checked_rem(used)).find(take_over);
     let index = reused.unwrap_or_else(|| area.word(RINGS_USED).fetch_add(1, SeqCst) as usize);
-    local.run.set(Area::run());
+    local.run.set(area.run());
     local.ring.set(if index < MOST_RINGS { area.open_ring(index) } else { None });
     if local.ring.get().is_some() {
         area.word(block(index) + control::THREAD).store(me, Relaxed);

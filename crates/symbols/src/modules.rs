@@ -12,6 +12,8 @@ use crate::Module;
 use crate::elf::Header;
 
 const PAGE: u64 = 4096;
+/// The kernel leaves the gap between a program's segments free, and this many small libraries may come to lie in it.
+const NESTED: usize = 16;
 /// The auxiliary vector's key for the program's entry point.
 const AT_ENTRY: u64 = 9;
 
@@ -44,7 +46,9 @@ impl Modules {
         let mut found: Vec<Arc<Module>> = Vec::new();
         for (index, mapping) in mappings.iter().enumerate() {
             let names_image = mapping.path.is_some() || mapping.label.as_deref() == Some("[vdso]");
-            let inside_last = found.last().is_some_and(|last| last.range().contains(&mapping.range.start));
+            let is_its_own =
+                |it: &Arc<Module>| it.range().contains(&mapping.range.start) && it.mapping.path == mapping.path;
+            let inside_last = found.iter().rev().take(NESTED).any(is_its_own);
             if names_image && mapping.file_offset == 0 && !mapping.shared && !inside_last {
                 let same = known.iter().find(|module| module.mapping == *mapping).cloned();
                 found.extend(same.or_else(|| self.load(&mappings[index..]).map(Arc::new)));
@@ -111,6 +115,6 @@ impl Modules {
     pub fn at(&self, address: Address) -> Option<Arc<Module>> {
         let list = self.list();
         let before = &list[..list.partition_point(|module| module.range().start <= address)];
-        before.last().filter(|module| module.range().contains(&address)).cloned()
+        before.iter().rev().take(NESTED).find(|module| module.range().contains(&address)).cloned()
     }
 }

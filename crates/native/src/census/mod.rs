@@ -93,6 +93,12 @@ pub(crate) fn census(modules: &Modules, facts: Facts, job: &Job) -> Result<Snaps
 fn images(modules: &Modules, mappings: &[Mapping]) -> Vec<Label> {
     let part = |mapping: &Mapping| {
         let module = modules.at(mapping.range.start)?;
+        // Other memory can lie between a module's segments. Only `.bss`, at its end, has no file.
+        let later = mappings.iter().skip_while(|it| it.range.start < mapping.range.start);
+        let mut rest = later.take_while(|it| it.range.start < module.range().end);
+        if mapping.path.as_deref().map_or_else(|| rest.any(|it| it.path.is_some()), |path| path != module.path()) {
+            return None;
+        }
         let end = Address(module.range().end.0.checked_next_multiple_of(PAGE)?);
         let category = match mapping.writable {
             _ if module.name().contains(RECORDER_FILE) => category::TRACKING,

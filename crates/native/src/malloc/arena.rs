@@ -76,13 +76,14 @@ impl Arenas {
                 return None;
             }
             let end = top.checked_add(memory.u64(top + 8).ok()? & !FLAGS)?;
-            Some(Address(end.0.checked_sub(*state.last()?)?)..end)
+            Some((Address(end.0.checked_sub(*state.last()?)?)..end, top))
         };
         // The top of a running process moves between the two reads, so wait for two answers that agree.
-        let answers: Vec<_> = (0..8).filter_map(|_| extent().filter(|span| span.end.0 % PAGE == 0)).collect();
-        let span = answers.iter().find(|it| answers.iter().filter(|other| other.start == it.start).count() > 1)?;
+        let answers: Vec<_> = (0..8).filter_map(|_| extent().filter(|(span, _)| span.end.0 % PAGE == 0)).collect();
+        let (span, top) =
+            answers.iter().find(|it| answers.iter().filter(|other| other.0.start == it.0.start).count() > 1)?;
         let chunks = Address(span.start.0.checked_next_multiple_of(16)?)..span.end;
-        self.heaps.push(Heap { reserved: span.clone(), chunks, secondary: false });
+        self.heaps.push(Heap { reserved: span.clone(), chunks, top: *top, secondary: false });
         Some(span.start)
     }
 
@@ -101,7 +102,8 @@ impl Arenas {
             }
             let first = if previous == 0 { header + layout.system_mem + 16 } else { header };
             let chunks = start + first.next_multiple_of(16)..start + size;
-            self.heaps.push(Heap { reserved: start..start.checked_add(reservation)?, chunks, secondary: true });
+            let top = Some(Address(top)).filter(|top| chunks.contains(top)).unwrap_or(chunks.end);
+            self.heaps.push(Heap { reserved: start..start.checked_add(reservation)?, chunks, top, secondary: true });
             start = Address(previous);
         }
         Some(())

@@ -23,6 +23,8 @@ const CONVINCING: usize = 4;
 pub(super) struct Heap {
     pub reserved: Span,
     pub chunks: Span,
+    /// Where the free end began when the heap was found. The heap may have grown since.
+    pub top: Address,
     /// True outside the main arena.
     pub secondary: bool,
 }
@@ -75,7 +77,7 @@ impl<'a> Walker<'a> {
     fn chunk(&mut self, at: Address) -> Option<(Address, Kind)> {
         let left = self.heap.chunks.end - at;
         // A full secondary heap is closed by one or two headers that belong to no block.
-        if left <= SMALLEST && self.heap.secondary {
+        if at >= self.heap.top || (left <= SMALLEST && self.heap.secondary) {
             return Some((self.heap.chunks.end, Kind::Free));
         }
         let (_, head) = self.header(at)?;
@@ -186,7 +188,7 @@ mod tests {
             target.write_words(span.start, &[previous.0, size | previous.1 | arena]);
             previous = if *kind == Kind::Used { (random.u64(..), PREVIOUS_IN_USE) } else { (size, 0) };
         }
-        (target, Heap { reserved: span.clone(), chunks: span, secondary }, chunks)
+        (target, Heap { reserved: span.clone(), chunks: span, top: at + 64, secondary }, chunks)
     }
 
     fn walked(target: &FakeTarget, heap: &Heap) -> Vec<(Span, Kind)> {

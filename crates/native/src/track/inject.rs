@@ -25,7 +25,7 @@ const SYSTEM_CALLS: &[i64] = &[
     libc::SYS_memfd_create, libc::SYS_openat, libc::SYS_read, libc::SYS_pread64, libc::SYS_pwrite64, libc::SYS_fstat,
     libc::SYS_newfstatat, libc::SYS_close, libc::SYS_mmap, libc::SYS_mprotect, libc::SYS_madvise, libc::SYS_munlock,
     libc::SYS_futex, libc::SYS_getpid, libc::SYS_gettid, libc::SYS_tgkill, libc::SYS_clock_gettime,
-    libc::SYS_rt_sigprocmask, libc::SYS_rt_sigreturn,
+    libc::SYS_rt_sigprocmask, libc::SYS_rt_sigreturn, libc::SYS_mremap,
 ];
 /// Waits that any stop ends with `EINTR`. A thread in one is the last choice.
 const FRAGILE_WAITS: [i64; 6] = [

@@ -25,7 +25,7 @@ pub(super) struct Regions {
 /// The pages that the kernel takes a range to mean.
 pub(super) fn pages(start: u64, length: u64) -> Option<Pages> {
     let end = start.checked_add(length)?.checked_next_multiple_of(PAGE)?;
-    (length > 0).then_some(start & !(PAGE - 1)..end)
+    (length > 0 && end >> 57 == 0).then_some(start & !(PAGE - 1)..end)
 }
 
 impl Regions {

@@ -1,6 +1,6 @@
 use std::process::Command;
 
-use tospace_testkit::{Subject, cc, items, output_of, run, tempdir, unhex};
+use tospace_testkit::{Subject, cc, items, output_of, rounds, run, tempdir, unhex};
 
 use crate::*;
 

@@ -124,6 +124,10 @@ impl Decoder for Parser {
         Some(Address(word(head, 1)))
     }
 
+    fn has_fixed_slots(&mut self, type_id: TypeId) -> bool {
+        type_id == BYTES
+    }
+
     fn slots(&mut self, object: &Object, _: &[u8], into: &mut Vec<Slots>) {
         into.extend((object.type_id == NODE).then_some(Slots { offset: 0, count: object.size / 8 - 1, weak: false }));
     }

@@ -9,7 +9,7 @@ use tospace_protocol::{Address, DumpFormat, Error, Field, Root};
 use tospace_target::{Job, Memory};
 
 use crate::HeapError;
-use crate::walk::{CONVINCING_RUN, Entry, Scanned, Window, scan_cells, scan_implied, scan_slots};
+use crate::walk::{CONVINCING_RUN, Entry, Scanned, Window, scan_cells, scan_implied};
 
 /// A heap that is standing still. Workers share it.
 ///
@@ -241,6 +241,11 @@ pub trait Decoder {
     /// Appends an object's pointer slots.
     fn slots(&mut self, object: &Object, head: &[u8], into: &mut Vec<Slots>);
 
+    /// Whether all objects of a type have the same slots. The walker then asks for them once.
+    fn has_fixed_slots(&mut self, _type_id: TypeId) -> bool {
+        false
+    }
+
     /// Appends the objects that this one keeps alive through no slot, as an instance does its class.
     fn implied(&mut self, _object: &Object, _head: &[u8], _into: &mut Vec<Address>) {}
 
@@ -252,11 +257,6 @@ pub trait Decoder {
     /// The walker's inner loop, which is here so that it is compiled together with [`Decoder::cell`].
     fn scan_cells(&mut self, window: &Window, from: Address, until: Address, into: &mut [Entry]) -> Scanned {
         scan_cells(self, window, from, until, into)
-    }
-
-    /// The same for [`Decoder::slots`]: the slots of every object among `entries`, and where each entry's slots end.
-    fn scan_slots(&mut self, window: &Window, entries: &[Entry], slots: &mut Vec<Slots>, ends: &mut Vec<usize>) {
-        scan_slots(self, window, entries, slots, ends);
     }
 
     /// [`implied`](Self::implied) for each entry, with its index. Leave it as it is.

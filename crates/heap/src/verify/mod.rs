@@ -114,13 +114,16 @@ impl Survey {
         }
         keep_trusted(batch);
         let (shape, own, mut add) = (batch.shape(), batch.extent.range.clone(), targets.adder());
-        let outcome = batch.pointers(|_, holder, pointer| {
-            if !add(pointer.value - shape.header_before) {
-                self.doubtful |= !shape.foreign_pointers || view.space_at(pointer.value).is_some();
-            } else if is_unrecorded(remembered, &own, holder, pointer) {
-                self.doubtful = true;
-            }
-        });
+        let outcome = batch.pointers(
+            #[inline(always)]
+            |_, holder, pointer| {
+                if !add(pointer.value - shape.header_before) {
+                    self.doubtful |= !shape.foreign_pointers || view.space_at(pointer.value).is_some();
+                } else if is_unrecorded(remembered, &own, holder, pointer) {
+                    self.doubtful = true;
+                }
+            },
+        );
         self.doubtful |= outcome.is_err();
     }
 

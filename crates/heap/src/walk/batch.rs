@@ -6,7 +6,12 @@ use tospace_protocol::Address;
 use tospace_target::{Memory, ReadError};
 
 use super::{Entry, WINDOW, Window};
-use crate::{Decoder, Extent, Object, Shape, Slots};
+use crate::{CellKind, Decoder, Extent, Object, Shape, Slots};
+
+/// In place of the mask of a type that has not been met.
+const UNASKED: u64 = 1 << 63;
+/// In place of the mask of a type whose slots vary, are weak, or lie too far in.
+const NO_MASK: u64 = u64::MAX;
 
 /// Cells that follow each other in one extent. There is at least one.
 pub struct Batch<'a> {
@@ -31,12 +36,13 @@ pub(super) struct Scratch {
     /// For the part of a cell that lies past the window.
     spill: Window,
     slots: Vec<Slots>,
-    ends: Vec<usize>,
+    /// By type, a bit for each strong slot from the object's address on.
+    masks: Vec<u64>,
 }
 
 impl Scratch {
     pub(super) fn new(shape: Shape) -> Self {
-        Self { spill: Window::new(shape), slots: Vec::new(), ends: Vec::new() }
+        Self { spill: Window::new(shape), slots: Vec::new(), masks: Vec::new() }
     }
 }
 
@@ -58,13 +64,13 @@ impl Batch<'_> {
 
     /// Shows `each` a range of one of this batch's cells, piece by piece.
     pub fn bytes(&mut self, range: Range<Address>, mut each: impl FnMut(Address, &[u8])) -> Result<(), ReadError> {
-        match self.window.from(range.start).get(..(range.end - range.start) as usize) {
-            Some(bytes) => {
-                each(range.start, bytes);
-                Ok(())
-            }
-            None => spill(self.memory, &mut self.scratch.spill, range, each),
+        let mut next = range.start;
+        while next < range.end {
+            let bytes = piece(self.memory, self.window, &mut self.scratch.spill, next..range.end)?;
+            each(next, bytes);
+            next += bytes.len() as u64;
         }
+        Ok(())
     }
 
     /// Shows `each` every pointer of every object, in the order of the entries, with its entry's index.
@@ -83,31 +89,50 @@ impl Batch<'_> {
         each: &mut impl FnMut(usize, &Object, Pointer),
     ) -> Result<(), ReadError> {
         let (window, shape) = (self.window, self.window.shape);
-        let Scratch { spill: spilled, slots, ends } = self.scratch;
-        slots.clear();
-        ends.clear();
-        self.decoder.scan_slots(window, self.entries, slots, ends);
-        let mut first = 0;
-        for (index, (entry, &end)) in self.entries.iter().zip(ends.iter()).enumerate() {
-            for run in &slots[std::mem::replace(&mut first, end)..end] {
-                let Some(object) = entry.object(&shape) else { break };
+        let value = |slot: &[u8; WIDTH]| {
+            let mut word = [0; 8];
+            word[..WIDTH].copy_from_slice(slot);
+            shape.pointers.decode(u64::from_le_bytes(word))
+        };
+        let Scratch { spill: spilled, slots, masks } = self.scratch;
+        for (index, entry) in self.entries.iter().enumerate() {
+            let CellKind::Object(type_id) = entry.kind else { continue };
+            let object = Object { address: entry.start + shape.header_before, size: entry.size, type_id };
+            let mut mask = masks.get(type_id.0 as usize).copied().unwrap_or(UNASKED);
+            if mask < UNASKED
+                && let Some(words) = window.from(object.address).as_chunks::<WIDTH>().0.first_chunk::<64>()
+            {
+                while mask != 0 {
+                    let place = mask.trailing_zeros() as usize;
+                    mask &= mask - 1;
+                    if let Some(value) = value(&words[place]) {
+                        each(
+                            index,
+                            &object,
+                            Pointer { slot: object.address + (place * WIDTH) as u64, value, weak: false },
+                        );
+                    }
+                }
+                continue;
+            }
+            slots.clear();
+            self.decoder.slots(&object, window.from(entry.start), slots);
+            if mask == UNASKED {
+                learn(masks, self.decoder, &object, slots, &shape);
+            }
+            for run in &*slots {
                 // The decoder took these numbers from the target: keep them inside the cell.
                 let room = entry.size.saturating_sub(shape.header_before).saturating_sub(run.offset);
-                let length = run.count.min(room / WIDTH as u64) * WIDTH as u64;
                 let start = object.address + run.offset;
-                let mut decode = |start: Address, bytes: &[u8]| {
-                    for (place, slot) in bytes.as_chunks::<WIDTH>().0.iter().enumerate() {
-                        let mut word = [0; 8];
-                        word[..WIDTH].copy_from_slice(slot);
-                        if let Some(value) = shape.pointers.decode(u64::from_le_bytes(word)) {
-                            let slot = start + (place * WIDTH) as u64;
-                            each(index, &object, Pointer { slot, value, weak: run.weak });
+                let (mut next, end) = (start, start + run.count.min(room / WIDTH as u64) * WIDTH as u64);
+                while next < end {
+                    let words = piece(self.memory, window, spilled, next..end)?.as_chunks::<WIDTH>().0;
+                    for word in words {
+                        if let Some(value) = value(word) {
+                            each(index, &object, Pointer { slot: next, value, weak: run.weak });
                         }
+                        next += WIDTH as u64;
                     }
-                };
-                match window.from(start).get(..length as usize) {
-                    Some(bytes) => decode(start, bytes),
-                    None => spill(self.memory, spilled, start..start + length, &mut decode)?,
                 }
             }
         }
@@ -116,16 +141,31 @@ impl Batch<'_> {
 }
 
 #[cold]
-fn spill(
+fn learn(masks: &mut Vec<u64>, decoder: &mut dyn Decoder, object: &Object, slots: &[Slots], shape: &Shape) {
+    let width = u64::from(shape.pointers.width);
+    let places = (object.size.saturating_sub(shape.header_before) / width).min(UNASKED.ilog2().into());
+    let bits = |run: &Slots| {
+        let fits = run.offset.is_multiple_of(width) && (run.offset / width).saturating_add(run.count) <= places;
+        (fits && !run.weak).then(|| ((1 << run.count) - 1) << (run.offset / width))
+    };
+    let mask = slots.iter().try_fold(0, |mask, run| Some(mask | bits(run)?));
+    let index = object.type_id.0 as usize;
+    masks.resize(masks.len().max(index + 1), UNASKED);
+    masks[index] = mask.filter(|_| decoder.has_fixed_slots(object.type_id)).unwrap_or(NO_MASK);
+}
+
+/// The bytes of a range, or of its first part if it is not in the window and is longer than one.
+#[inline]
+fn piece<'a>(
     memory: &dyn Memory,
-    buffer: &mut Window,
+    window: &'a Window,
+    spill: &'a mut Window,
     range: Range<Address>,
-    mut each: impl FnMut(Address, &[u8]),
-) -> Result<(), ReadError> {
-    for start in (range.start.0..range.end.0).step_by(WINDOW as usize).map(Address) {
-        let length = WINDOW.min(range.end - start);
-        buffer.fill(memory, start, length, range.end)?;
-        each(start, &buffer.from(start)[..length as usize]);
+) -> Result<&'a [u8], ReadError> {
+    if let Some(bytes) = window.from(range.start).get(..(range.end - range.start) as usize) {
+        return Ok(bytes);
     }
-    Ok(())
+    let length = WINDOW.min(range.end - range.start);
+    spill.fill(memory, range.start, length, range.end)?;
+    Ok(&spill.from(range.start)[..length as usize])
 }

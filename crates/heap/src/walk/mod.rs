@@ -22,7 +22,7 @@ use tospace_target::{Interrupted, Job};
 pub use self::batch::{Batch, Pointer};
 use self::cursor::Cursor;
 pub use self::scan::Scanned;
-pub(crate) use self::scan::{scan_cells, scan_implied, scan_slots};
+pub(crate) use self::scan::{scan_cells, scan_implied};
 pub use self::window::{Entry, Window};
 use crate::{BadCell, Extent, HeapError, HeapView, Parse};
 

@@ -9,7 +9,7 @@ use std::ops::Range;
 use tospace_protocol::Address;
 
 use super::{Entry, Window};
-use crate::{BadCell, Cell, CellKind, Decoder, Slots};
+use crate::{BadCell, Cell, CellKind, Decoder};
 
 const LANES: usize = 4;
 const LANE_BYTES: usize = if cfg!(test) { 128 } else { 4096 };
@@ -135,22 +135,6 @@ impl Block<'_> {
         }
         Scanned { count, next: self.from + offset as u64, bad }
     }
-}
-
-#[inline]
-pub(crate) fn scan_slots<D: Decoder + ?Sized>(
-    decoder: &mut D,
-    window: &Window,
-    entries: &[Entry],
-    slots: &mut Vec<Slots>,
-    ends: &mut Vec<usize>,
-) {
-    ends.extend(entries.iter().map(|entry| {
-        if let (CellKind::Object(_), Some(object)) = (entry.kind, entry.object(&window.shape)) {
-            decoder.slots(&object, window.from(entry.start), slots);
-        }
-        slots.len()
-    }));
 }
 
 #[inline]

@@ -315,10 +315,10 @@ impl Decoder for CellDecoder<'_> {
 
     #[inline]
     fn slots(&mut self, object: &Object, head: &[u8], into: &mut Vec<Slots>) {
-        let (classes, layout) = (&self.view.heap.classes, self.layout);
+        let (classes, layout) = (&self.view.heap.classes, &self.view.heap.classes.layout);
         let class = &self.class_by_id(object.type_id).0;
         let after_fields = |count: u64| {
-            let room = object.size.saturating_sub(class.size) / u64::from(layout.pointers.width);
+            let room = object.size.saturating_sub(class.size) >> layout.pointers.width.trailing_zeros();
             Slots { offset: class.size, count: count.min(room), weak: false }
         };
         match class.form {
@@ -335,6 +335,10 @@ impl Decoder for CellDecoder<'_> {
                 }
             }
         }
+    }
+
+    fn has_fixed_slots(&mut self, type_id: TypeId) -> bool {
+        !matches!(self.class_by_id(type_id).0.form, Form::Array(Basic::Reference) | Form::Mirror | Form::StackChunk)
     }
 
     #[inline]

@@ -13,6 +13,8 @@ pub const MARKED: u64 = 3;
 const COMPACT_CLASS_SHIFT: u32 = 42;
 /// Enough for the header of any object, and for the fields that give the size of a class or a stack chunk.
 pub const HEAD_BYTES: usize = 64;
+/// No part of a header starts this far in. Saying so spares the walker's loop its bounds checks.
+const HEADER_REACH: u64 = 32;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
@@ -83,7 +85,7 @@ impl Layout {
 
     #[inline]
     pub fn key(&self, head: &[u8]) -> u64 {
-        uint_in(head, self.key_offset, 8) >> self.key_shift & self.key_mask
+        uint_in(head, self.key_offset % HEADER_REACH, 8) >> self.key_shift & self.key_mask
     }
 
     pub fn klass(&self, key: u64) -> Address {
@@ -93,7 +95,7 @@ impl Layout {
     /// The length, if the object is an array.
     #[inline]
     pub fn length(&self, head: &[u8]) -> u64 {
-        uint_in(head, self.length_offset, 4)
+        uint_in(head, self.length_offset % HEADER_REACH, 4)
     }
 
     #[inline]

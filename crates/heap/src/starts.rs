@@ -35,10 +35,27 @@ impl Starts {
         let mut run = run.unwrap_or(Run { first: index(first), words: Vec::new() });
         run.words.resize((index(last) - run.first) as usize + 1, 0);
         let (base, words) = (run.first, &mut run.words[..]);
+        // The word is kept in hand, as loading it again would wait for the last store.
+        let (mut place, mut word) = (index(first), words[(index(first) - base) as usize]);
         for entry in entries {
-            words[(index(entry) - base) as usize] |= u64::from(wanted(entry.kind)) << ((entry.start.0 >> shift) % 64);
+            let bit = u64::from(wanted(entry.kind)) << ((entry.start.0 >> shift) % 64);
+            word = word & u64::from(std::mem::replace(&mut place, index(entry)) == index(entry)).wrapping_neg() | bit;
+            words[(place - base) as usize] = word;
         }
         self.runs.push(run);
+    }
+
+    /// A quicker [`Starts::contains`] that knows only the last run.
+    #[inline]
+    pub fn latest(&self) -> impl Fn(Address) -> bool {
+        let (first, words) = self.runs.last().map_or((0, &[][..]), |run| (run.first, &run.words[..]));
+        let shift = self.shift;
+        #[inline(always)]
+        move |address| {
+            // A misaligned address gets high bits, and so lies in no run.
+            let bit = address.0.rotate_right(shift);
+            words.get((bit / 64).wrapping_sub(first) as usize).is_some_and(|word| word >> (bit % 64) & 1 == 1)
+        }
     }
 
     /// Adds a set that lies above this one.

@@ -116,8 +116,9 @@ impl Decoder for Parser {
         Ok(Cell { size: header >> 32, kind })
     }
 
-    fn known_cell(&self, start: Address, head: &[u8]) -> Option<Cell> {
-        Parser.cell(start, head).ok().filter(|_| !start.0.is_multiple_of(37))
+    fn known_object(&self, start: Address, head: &[u8; KNOWN_HEAD]) -> Option<(TypeId, u64)> {
+        let Ok(Cell { size, kind: CellKind::Object(type_id) }) = Parser.cell(start, head) else { return None };
+        (size > 0 && size.is_multiple_of(8) && !start.0.is_multiple_of(37)).then_some((type_id, size))
     }
 
     fn forwardee(&mut self, _: Address, head: &[u8]) -> Option<Address> {

@@ -212,6 +212,9 @@ pub struct Slots {
     pub weak: bool,
 }
 
+/// The bytes from a cell's start that [`Decoder::known_object`] is shown.
+pub const KNOWN_HEAD: usize = 40;
+
 /// Parses cells. `head` is the target's bytes from the cell's start: [`Shape::head_bytes`] of them at least, with zeros
 /// past the extent's end. They are untrusted, and may not be a cell at all. A decoder may read the target on a miss in
 /// its caches, but should remember a failure too.
@@ -220,12 +223,13 @@ pub struct Slots {
 pub trait Decoder {
     fn cell(&mut self, start: Address, head: &[u8]) -> Result<Cell, BadCell>;
 
-    /// What [`Decoder::cell`] gives, where the caches alone can tell, and stray bytes seldom pass for such a cell.
+    /// The type and size of a usual object, where the caches alone can tell, and stray bytes seldom pass for one.
+    /// It must agree with [`Decoder::cell`], and the size must be aligned, above zero and below 2^56.
     ///
     /// With it the walker follows several runs of cells at once, and so hides the wait for each size. That pays if
     /// nearly every cell is answered here, with no branch on its type.
     #[inline]
-    fn known_cell(&self, _start: Address, _head: &[u8]) -> Option<Cell> {
+    fn known_object(&self, _start: Address, _head: &[u8; KNOWN_HEAD]) -> Option<(TypeId, u64)> {
         None
     }
 

@@ -11,7 +11,7 @@ mod tests;
 use std::ops::{ControlFlow, Range};
 
 use rustc_hash::FxHashSet;
-use tospace_protocol::{Address, Finding, FindingKind, Gap, Verified, limits};
+use tospace_protocol::{Address, Finding, FindingKind, Gap, Root, Verified, limits};
 use tospace_target::Job;
 
 use self::judge::Judge;
@@ -44,11 +44,15 @@ pub fn verify(view: &dyn HeapView, job: &Job) -> Result<Verified, HeapError> {
     let targets = Targets::new(alignment, extents);
     let begin = || Survey { starts: Starts::new(alignment), doubtful: false, objects: 0, leftovers: Vec::new() };
     // A part that is dropped leaves false targets behind, which costs the second walk and nothing else.
-    let walked = walk(view, extents, (job, "checking the heap"), begin, |survey, batch| {
-        survey.note_cells(batch);
-        survey.note_pointers(view, &targets, remembered.as_deref(), batch);
-        ControlFlow::Continue(())
-    })?;
+    let survey = || {
+        walk(view, extents, (job, "checking the heap"), begin, |survey, batch| {
+            survey.note_cells(batch);
+            survey.note_pointers(view, &targets, remembered.as_deref(), batch);
+            ControlFlow::Continue(())
+        })
+    };
+    let (walked, roots) = rayon::join(survey, || exact_roots(view, extents));
+    let walked = walked?;
     let Survey { starts, doubtful, objects, leftovers } = walked.parts.into_iter().fold(begin(), Survey::join);
     let doubtful = doubtful || !targets.lie_in(&starts);
     let judge = Judge::new(view, extents, starts, &walked.unparsed);
@@ -56,7 +60,7 @@ pub fn verify(view: &dyn HeapView, job: &Job) -> Result<Verified, HeapError> {
     let bad_cells = walked.unparsed.iter().filter_map(|unparsed| judge.bad_cell(unparsed));
     let leftovers = leftovers.into_iter().map(|(entry, to)| judge.leftover(&entry, to));
     let mut findings: Vec<_> = bad_cells.chain(leftovers).take(limits::FINDINGS + 1).collect();
-    let unlisted_roots = check_roots(view, extents, &judge, &mut findings)?;
+    findings.extend(roots.iter().flatten().filter_map(|root| judge.root(root)).take(limits::FINDINGS + 1));
 
     let checked = walk(
         view,
@@ -81,7 +85,9 @@ pub fn verify(view: &dyn HeapView, job: &Job) -> Result<Verified, HeapError> {
     }
     unchecked.sort_by_key(|unparsed| unparsed.range.start);
     let mut gaps = gaps(&unchecked);
-    gaps.extend(unlisted_roots);
+    gaps.extend(
+        roots.err().map(|error| Gap { reason: format!("the roots were not checked: {error}"), ..Gap::default() }),
+    );
     if let Some(first_left_out) = findings.get(limits::FINDINGS) {
         let reason = format!("only the first {} findings are listed", limits::FINDINGS);
         gaps.push(Gap { start: first_left_out.holder.unwrap_or_default(), bytes: 0, reason });
@@ -113,18 +119,21 @@ impl Survey {
             return;
         }
         keep_trusted(batch);
-        let (shape, own, mut add) = (batch.shape(), batch.extent.range.clone(), targets.adder());
+        let (shape, own) = (batch.shape(), batch.extent.range.clone());
+        let (is_known, mut add, mut doubtful) = (self.starts.latest(), targets.adder(), false);
         let outcome = batch.pointers(
             #[inline(always)]
             |_, holder, pointer| {
-                if !add(pointer.value - shape.header_before) {
-                    self.doubtful |= !shape.foreign_pointers || view.space_at(pointer.value).is_some();
+                // Most pointers lead to a neighbour, which saves a write to shared memory.
+                let start = pointer.value - shape.header_before;
+                if !is_known(start) && !add(start) {
+                    doubtful |= !shape.foreign_pointers || view.space_at(pointer.value).is_some();
                 } else if is_unrecorded(remembered, &own, holder, pointer) {
-                    self.doubtful = true;
+                    doubtful = true;
                 }
             },
         );
-        self.doubtful |= outcome.is_err();
+        self.doubtful = doubtful || outcome.is_err();
     }
 
     fn join(mut self, mut later: Self) -> Self {
@@ -151,16 +160,11 @@ fn is_unrecorded(
     holder: &Object,
     pointer: Pointer,
 ) -> bool {
-    !own.contains(&pointer.value) && remembered.is_some_and(|record| record.lacks(holder, pointer.slot, pointer.value))
+    remembered.is_some_and(|record| !own.contains(&pointer.value) && record.lacks(holder, pointer.slot, pointer.value))
 }
 
-/// Gives a gap if the roots should have been there to check, and were not.
-fn check_roots(
-    view: &dyn HeapView,
-    extents: &[Extent],
-    judge: &Judge<'_>,
-    findings: &mut Vec<Finding>,
-) -> Result<Option<Gap>, HeapError> {
+/// The roots that should be right at this moment.
+fn exact_roots(view: &dyn HeapView, extents: &[Extent]) -> Result<Vec<Root>, HeapError> {
     // While objects slide, roots may already hold the addresses that they will have.
     let sliding = |extent: &Extent| match extent.parse {
         Parse::Rewriting(_) => true,
@@ -168,17 +172,11 @@ fn check_roots(
         Parse::Whole | Parse::OpenEnded => false,
     };
     if extents.iter().any(sliding) {
-        return Ok(None);
+        return Ok(Vec::new());
     }
     match view.roots() {
-        Ok(set) => {
-            let exact = set.roots.iter().filter(|root| !root.conservative);
-            findings.extend(exact.filter_map(|root| judge.root(root)).take(limits::FINDINGS + 1));
-            Ok(None)
-        }
-        Err(HeapError::Unsupported(_)) => Ok(None),
-        Err(error @ HeapError::Interrupted(_)) => Err(error),
-        Err(error) => Ok(Some(Gap { reason: format!("the roots were not checked: {error}"), ..Gap::default() })),
+        Err(HeapError::Unsupported(_)) => Ok(Vec::new()),
+        set => Ok(set?.roots.into_iter().filter(|root| !root.conservative).collect()),
     }
 }
 

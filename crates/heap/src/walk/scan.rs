@@ -9,14 +9,15 @@ use std::ops::Range;
 use tospace_protocol::Address;
 
 use super::{Entry, Window};
-use crate::{BadCell, Cell, CellKind, Decoder};
+use crate::{BadCell, Cell, CellKind, Decoder, KNOWN_HEAD};
 
 const LANES: usize = 4;
-const LANE_BYTES: usize = if cfg!(test) { 128 } else { 4096 };
+const LANE_BYTES: usize = if cfg!(test) { 128 } else { 8192 };
+const BLOCK: usize = LANES * LANE_BYTES;
 const LANE_CELLS: usize = LANE_BYTES / 16;
 /// How far a lane looks for its first cell.
-const LANE_SEARCH: usize = LANE_BYTES / 8;
-/// Entries in a batch: few enough to stay in the first-level cache.
+const LANE_SEARCH: usize = LANE_BYTES / 16;
+/// Entries in a batch: few enough to stay in the cache.
 pub(super) const BATCH: usize = LANES * LANE_CELLS;
 
 /// How far a scan got.
@@ -40,12 +41,17 @@ pub(crate) fn scan_cells<D: Decoder + ?Sized>(
     let bytes = window.from(from);
     let stop = (bytes.len() + 1).saturating_sub(window.shape.head_bytes.max(1)).min((until - from) as usize);
     let block = Block { bytes, from, room: window.extent_end - from, alignment: window.shape.alignment as usize };
-    let lanes = into.first_chunk_mut().filter(|_| stop >= LANES * LANE_BYTES);
-    let Some((starts, into)) = lanes.and_then(|into| Some((block.lane_starts(decoder)?, into))) else {
+    let lanes = bytes.first_chunk().filter(|_| stop >= BLOCK).map(|bytes| Lanes { bytes, from });
+    let starts = lanes.and_then(|lanes| lanes.starts(decoder, block.alignment));
+    let (Some(lanes), Some(starts), Some(into)) = (lanes, starts, into.first_chunk_mut()) else {
         return block.scan(decoder, 0..stop, into);
     };
-    let ends = std::array::from_fn(|lane| starts.get(lane + 1).copied().unwrap_or(LANES * LANE_BYTES));
-    let (reached, rounds) = block.scan_in_step(decoder, starts, ends, into);
+    let ends = std::array::from_fn(|lane| starts.get(lane + 1).copied().unwrap_or(BLOCK));
+    let (mut reached, mut rounds) = lanes.scan_in_step(decoder, starts, ends, into);
+    // Only a lane's last cell can reach past the extent. The plain loop says what is wrong with it.
+    if reached.iter().any(|&offset| offset as u64 > block.room) {
+        (reached, rounds) = (starts, 0);
+    }
     let mut scanned = Scanned { count: 0, next: from, bad: None };
     for lane in 0..LANES {
         if scanned.next != from + starts[lane] as u64 || scanned.bad.is_some() {
@@ -59,34 +65,28 @@ pub(crate) fn scan_cells<D: Decoder + ?Sized>(
     scanned
 }
 
-/// A window's bytes from the start of a cell. Offsets count from there.
+/// The bytes that the lanes share. Their fixed length spares the loop its bounds checks.
 #[derive(Clone, Copy)]
-struct Block<'a> {
-    bytes: &'a [u8],
+struct Lanes<'a> {
+    bytes: &'a [u8; BLOCK + KNOWN_HEAD],
     from: Address,
-    /// Bytes to the extent's end.
-    room: u64,
-    alignment: usize,
 }
 
-impl Block<'_> {
-    #[inline]
-    fn fits(&self, offset: usize, cell: &Cell) -> bool {
-        cell.size.wrapping_sub(1) < self.room - offset as u64 && cell.size & (self.alignment as u64 - 1) == 0
-    }
-
-    #[inline]
-    fn known<D: Decoder + ?Sized>(&self, decoder: &D, offset: usize) -> Option<Entry> {
+impl Lanes<'_> {
+    #[inline(always)]
+    fn known<D: Decoder + ?Sized>(self, decoder: &D, offset: usize) -> Option<Entry> {
         let start = self.from + offset as u64;
-        let cell = decoder.known_cell(start, self.bytes.get(offset..)?).filter(|cell| self.fits(offset, cell))?;
-        Some(Entry { start, size: cell.size, kind: cell.kind })
+        let (type_id, size) = decoder.known_object(start, self.bytes[offset % BLOCK..].first_chunk()?)?;
+        Some(Entry { start, size, kind: CellKind::Object(type_id) })
     }
 
     #[inline]
-    fn lane_starts<D: Decoder + ?Sized>(&self, decoder: &D) -> Option<[usize; LANES]> {
+    fn starts<D: Decoder + ?Sized>(self, decoder: &D, alignment: usize) -> Option<[usize; LANES]> {
         let mut starts = [0; LANES];
-        for (lane, start) in starts.iter_mut().enumerate().skip(1) {
-            let mut offsets = (lane * LANE_BYTES..lane * LANE_BYTES + LANE_SEARCH).step_by(self.alignment);
+        for (lane, start) in starts.iter_mut().enumerate() {
+            // The first lane's start is no guess. Trying it first soon rules out a decoder that knows no cell.
+            let reach = if lane == 0 { 1 } else { LANE_SEARCH };
+            let mut offsets = (lane * LANE_BYTES..lane * LANE_BYTES + reach).step_by(alignment);
             *start = offsets.find(|&offset| self.known(decoder, offset).is_some())?;
         }
         Some(starts)
@@ -103,16 +103,34 @@ impl Block<'_> {
         into: &mut [Entry; BATCH],
     ) -> ([usize; LANES], usize) {
         for round in 0..LANE_CELLS {
-            let mut next = offsets;
             for lane in 0..LANES {
                 let entry = if offsets[lane] < ends[lane] { self.known(decoder, offsets[lane]) } else { None };
-                let Some(entry) = entry else { return (offsets, round) };
+                let Some(entry) = entry else {
+                    (0..lane).for_each(|done| offsets[done] -= into[done * LANE_CELLS + round].size as usize);
+                    return (offsets, round);
+                };
                 into[lane * LANE_CELLS + round] = entry;
-                next[lane] += entry.size as usize;
+                offsets[lane] += entry.size as usize;
             }
-            offsets = next;
         }
         (offsets, LANE_CELLS)
+    }
+}
+
+/// A window's bytes from the start of a cell. Offsets count from there.
+#[derive(Clone, Copy)]
+struct Block<'a> {
+    bytes: &'a [u8],
+    from: Address,
+    /// Bytes to the extent's end.
+    room: u64,
+    alignment: usize,
+}
+
+impl Block<'_> {
+    #[inline]
+    fn fits(&self, offset: usize, cell: &Cell) -> bool {
+        cell.size.wrapping_sub(1) < self.room - offset as u64 && cell.size & (self.alignment as u64 - 1) == 0
     }
 
     /// Parses the cells that start in a range, as far as `into` has room.

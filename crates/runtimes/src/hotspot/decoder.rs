@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tospace_heap::{BadCell, Cell, CellKind, Decoder, Object, Slots, TypeId};
+use tospace_heap::{BadCell, Cell, CellKind, Decoder, KNOWN_HEAD, Object, Slots, TypeId};
 use tospace_protocol::Address;
 
 use super::Result;
@@ -20,15 +20,14 @@ const LINES: usize = 1 << 13;
 const CLASS_SPACING: u32 = 8;
 /// Bytes of the heap whose marks are read at once.
 const MARKS_REACH: u64 = 1 << 20;
-const FILLER: u32 = u32::MAX;
 /// The flag of a stack chunk whose references a collection has listed in a bitmap.
 const HAS_BITMAP: u64 = 1 << 4;
 
-/// All that the usual cell needs of its class. Its size is `size` plus `element` for each element, rounded up.
+/// All that the usual cell needs of its class. Its size is `size` plus `element` for each element, rounded down.
 #[derive(Clone, Copy, Default)]
 struct Line {
     key: u64,
-    type_id: u32,
+    type_id: TypeId,
     size: u16,
     element: u16,
 }
@@ -113,10 +112,8 @@ impl<'a> CellDecoder<'a> {
     }
 
     #[inline]
-    fn by_line(&self, line: Line, head: &[u8]) -> Cell {
-        let size = self.layout.align(u64::from(line.size) + u64::from(line.element) * self.layout.length(head));
-        let kind = if line.type_id == FILLER { CellKind::Filler } else { CellKind::Object(TypeId(line.type_id)) };
-        Cell { size, kind }
+    fn size(&self, line: &Line, length: u64) -> u64 {
+        (u64::from(line.size) + u64::from(line.element) * length) & self.layout.alignment.wrapping_neg()
     }
 
     fn class(&mut self, key: u64) -> Option<Arc<Class>> {
@@ -147,11 +144,11 @@ impl<'a> CellDecoder<'a> {
 
     /// A cell by its class alone.
     fn by_class(&mut self, head: &[u8]) -> Result<Cell, BadCell> {
-        let key = self.layout.key(head);
+        let (key, length) = self.layout.key_and_length(head);
         if let line = *self.line(key)
             && line.key == key
         {
-            return Ok(self.by_line(line, head));
+            return Ok(Cell { size: self.size(&line, length), kind: CellKind::Object(line.type_id) });
         }
         let class = self.class(key).ok_or(BadCell::Header)?;
         let size = match class.form {
@@ -163,15 +160,16 @@ impl<'a> CellDecoder<'a> {
             }
         };
         let element = if let Form::Array(element) = class.form { element.size(&self.layout) as u16 } else { 0 };
-        match (class.form, u16::try_from(size)) {
-            _ if size < class.size => Err(BadCell::Size),
-            (Form::Plain | Form::Array(_), Ok(size)) => {
-                let line = Line { key, type_id: if class.is_filler { FILLER } else { class.id.0 }, size, element };
-                *self.line(key) = line;
-                Ok(self.by_line(line, head))
-            }
-            _ => Ok(Cell { size: self.layout.align(size), kind: CellKind::Object(class.id) }),
+        if size < class.size.max(1) {
+            return Err(BadCell::Size);
         }
+        if let (Form::Plain | Form::Array(_), false) = (class.form, class.is_filler)
+            && let Ok(size) = u16::try_from(size + self.layout.alignment - 1)
+        {
+            *self.line(key) = Line { key, type_id: class.id, size, element };
+        }
+        let kind = if class.is_filler { CellKind::Filler } else { CellKind::Object(class.id) };
+        Ok(Cell { size: self.layout.align(size + u64::from(element) * length), kind })
     }
 
     /// The bytes of frames in a stack chunk. A bit for each place that could hold a reference follows them.
@@ -291,17 +289,23 @@ impl<'a> CellDecoder<'a> {
 impl Decoder for CellDecoder<'_> {
     #[inline]
     fn cell(&mut self, start: Address, head: &[u8]) -> Result<Cell, BadCell> {
-        self.known_cell(start, head).map_or_else(|| self.unusual(start, head), Ok)
+        match head.first_chunk().and_then(|head| self.known_object(start, head)) {
+            Some((type_id, size)) => Ok(Cell { size, kind: CellKind::Object(type_id) }),
+            None => self.unusual(start, head),
+        }
     }
 
-    #[inline]
-    fn known_cell(&self, start: Address, head: &[u8]) -> Option<Cell> {
-        let head: &[u8; HEAD_BYTES] = head.first_chunk()?;
-        let (mark, key) = (uint_in(head, 0, 8), self.layout.key(head));
-        let line = self.cache.as_ref()?.lines[self.line_index(key)];
-        let is_usual = line.key == key && mark & MARKED != MARKED && mark & self.layout.impossible_marks == 0;
-        (is_usual && (start - self.trusted.0 < self.trusted.1 || self.marks.has(start)))
-            .then(|| self.by_line(line, head))
+    #[inline(always)]
+    fn known_object(&self, start: Address, head: &[u8; KNOWN_HEAD]) -> Option<(TypeId, u64)> {
+        let (mark, (key, length)) = (uint_in(head, 0, 8), self.layout.key_and_length(head));
+        let line = &self.cache.as_ref()?.lines[self.line_index(key)];
+        if line.key != key || (mark + 1) & MARKED == 0 || mark & self.layout.impossible_marks != 0 {
+            return None;
+        }
+        if start - self.trusted.0 >= self.trusted.1 && !self.marks.has(start) {
+            return None;
+        }
+        Some((line.type_id, self.size(line, length)))
     }
 
     fn convincing_run(&self) -> usize {

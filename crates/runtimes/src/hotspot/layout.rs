@@ -88,6 +88,17 @@ impl Layout {
         uint_in(head, self.key_offset % HEADER_REACH, 8) >> self.key_shift & self.key_mask
     }
 
+    /// The key, and the length if the object is an array.
+    #[inline(always)]
+    pub fn key_and_length(&self, head: &[u8]) -> (u64, u64) {
+        // The usual layout is worth a path with no shift and no mask.
+        if self.length_offset == 12 {
+            (uint_in(head, 8, 4), uint_in(head, 12, 4))
+        } else {
+            (self.key(head), self.length(head))
+        }
+    }
+
     pub fn klass(&self, key: u64) -> Address {
         Address(self.klass_base) + (key << self.klass_shift)
     }

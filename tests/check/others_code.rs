@@ -13,8 +13,11 @@ fn unix_and_str() {
         let (program, folder) =
             (ocaml::build(version, &["libraries.ml"], &["unix.cmxa", "str.cmxa"]), tempdir().unwrap());
         let mut command = Command::new(program);
-        command.arg(rounds(8, 3000).to_string()).arg(folder.path());
+        command.arg(rounds(6, 3000).to_string()).arg(folder.path());
         assert_eq!(Checked::of(&command, &[]).clean(), output_of(&mut command), "{version}");
+        let mut command = Command::new(command.get_program());
+        command.arg(rounds(1, 20).to_string()).arg(folder.path());
+        assert_eq!(Checked::of(&command, &["--every-call"]).clean(), output_of(&mut command), "{version}");
     }
 }
 

@@ -11,6 +11,14 @@ const FIRST_CALLS: u64 = 50;
 /// And later so many at a time.
 const LATER_CALLS: u64 = 2;
 
+/// The stubs of the libraries that come with OCaml are in most programs, and well tried. Probing them as long as the
+/// program's own would be most of the cost of a check, so only so many of their calls are probed, and no later ones.
+const SHIPPED_CALLS: u64 = 4;
+#[rustfmt::skip]
+const SHIPPED: [&str; 10] = [
+    "unix_", "caml_unix_", "caml_thread_", "caml_mutex_", "caml_condition_", "re_string_match", "re_partial_match",
+    "re_search_forward", "re_search_backward", "re_replacement_text",
+];
 /// In words: a minor heap of the usual size.
 const TICK: u64 = 256 << 10;
 
@@ -74,9 +82,16 @@ impl Stubs {
         addresses.sort_unstable();
         addresses.dedup();
         addresses.retain(|&address| program.modules.at(address).is_some() && !found.is_primitive(program, address));
-        let allowance = if every_call { u64::MAX } else { FIRST_CALLS };
-        found.stubs =
-            addresses.into_iter().map(|address| Stub { address, calls: 0, allowance, rest: 0, wakes_at: 0 }).collect();
+        let stub = |address| {
+            let name = program.module.symbol_at(address).map_or("", |symbol| symbol.name);
+            let (allowance, wakes_at) = match SHIPPED.iter().any(|start| name.starts_with(start)) {
+                _ if every_call => (u64::MAX, 0),
+                true => (SHIPPED_CALLS, u64::MAX),
+                false => (FIRST_CALLS, 0),
+            };
+            Stub { address, calls: 0, allowance, rest: 0, wakes_at }
+        };
+        found.stubs = addresses.into_iter().map(stub).collect();
         Ok(found)
     }
 
@@ -116,7 +131,7 @@ impl Stubs {
         stub.allowance = stub.allowance.saturating_sub(1);
         if stub.allowance == 0 {
             stub.rest += stub.rest / 2 + 1;
-            stub.wakes_at = self.clock + stub.rest * TICK;
+            stub.wakes_at = stub.wakes_at.max(self.clock + stub.rest * TICK);
         }
         stub.calls
     }

@@ -1,9 +1,10 @@
 //! Descriptions as users write them: with mistakes, saved by any editor, or for a VM with no DWARF.
 
 use std::fs;
+use std::process::Command;
 
 use tospace_testkit::vms::{Vm, generational, generational_with, semispace};
-use tospace_testkit::{RpcError, Server, Subject, json, tempdir};
+use tospace_testkit::{RpcError, Server, Subject, json, output_of, tempdir};
 
 use crate::{census, hold, sorted, whereabouts};
 
@@ -87,46 +88,81 @@ fn a_byte_order_mark_and_windows_line_ends_change_nothing() {
     assert_eq!(census(&mut attach(&vm, saved).unwrap()), sorted(vm.ask("count()").split(' ')));
 }
 
+/// The generational VM, by one symbol and two functions.
+const BY_OFFSETS: &str = r#"
+    format = 1
+    name = "plain"
+    define = { "word(n)" = "u64(&heap + 8 * n)", header = "u32(object - 8)" }
+    collector = { start = "collect", reclaim = "release_spaces", counter = "word(9)" }
+    pointers = { width = 4, tag_mask = 1, tag = 1, shift = 2, base = "word(0)" }
+    type = [
+        { name = "Node", id = 2, size = 24 },
+        { name = "Vector", id = 3, size = "8 + align(4 * u32(object - 4), 8)" },
+    ]
+    [[space]]
+    name = "nursery"
+    start = "word(1)"
+    top = "word(2)"
+    end = "word(3)"
+    condemned = true
+    [[space]]
+    name = "old"
+    generation = 1
+    first = "word(7)"
+    next = "u64(item + 40)"
+    start = "u64(item)"
+    top = "u64(item + 8)"
+    end = "u64(item + 16)"
+    condemned = "u8(item + 32)"
+    [objects]
+    header_before = 8
+    type = "header >> 1 & 0x7f"
+    forwarded = "header & 1"
+    forwardee = "word(0) + (u32(object) - 1) * 4"
+"#;
+
+#[track_caller]
+fn assert_followed(vm: &mut Subject, description: &str) {
+    let mut server = attach(vm, description).unwrap();
+    let handles = hold(&mut server, &vm.addresses_in("v"));
+    vm.run("minor(); v[1] = nil; gc()");
+    assert_eq!(whereabouts(&mut server, &handles), vm.addresses_in("v"));
+}
+
 #[test]
 fn a_vm_without_dwarf_is_told_so_and_can_be_described_by_offsets() {
     let mut vm = generational_with(&["-g0"]).start(&["v = nodes(3)"]);
     let error = attach(&vm, text_of(&generational())).err().unwrap();
     assert!(error.message.contains("it has no DWARF"), "{error:?}");
-    let by_offsets = r#"
-        format = 1
-        name = "plain"
-        define = { "word(n)" = "u64(&heap + 8 * n)", header = "u32(object - 8)" }
-        collector = { start = "collect", reclaim = "release_spaces", counter = "word(9)" }
-        pointers = { width = 4, tag_mask = 1, tag = 1, shift = 2, base = "word(0)" }
-        type = [
-            { name = "Node", id = 2, size = 24 },
-            { name = "Vector", id = 3, size = "8 + align(4 * u32(object - 4), 8)" },
-        ]
-        [[space]]
-        name = "nursery"
-        start = "word(1)"
-        top = "word(2)"
-        end = "word(3)"
-        condemned = true
-        [[space]]
-        name = "old"
-        generation = 1
-        first = "word(7)"
-        next = "u64(item + 40)"
-        start = "u64(item)"
-        top = "u64(item + 8)"
-        end = "u64(item + 16)"
-        condemned = "u8(item + 32)"
-        [objects]
-        header_before = 8
-        type = "header >> 1 & 0x7f"
-        forwarded = "header & 1"
-        forwardee = "word(0) + (u32(object) - 1) * 4"
-    "#;
-    let mut server = attach(&vm, by_offsets).unwrap();
-    let handles = hold(&mut server, &vm.addresses_in("v"));
-    vm.run("minor(); v[1] = nil; gc()");
-    assert_eq!(whereabouts(&mut server, &handles), vm.addresses_in("v"));
+    assert_followed(&mut vm, BY_OFFSETS);
+}
+
+#[test]
+fn a_stripped_vm_can_be_described_by_addresses() {
+    let (built, folder) = (generational().executable, tempdir().unwrap());
+    let stripped = folder.path().join("stripped");
+    output_of(Command::new("strip").arg("-o").arg(&stripped).arg(&built));
+    let symbols = output_of(Command::new("nm").arg(&built));
+    let place = |name: &str| {
+        let line = symbols.lines().find(|line| line.ends_with(&format!(" {name}"))).unwrap();
+        format!("bias + 0x{}", &line[..16])
+    };
+    let description = BY_OFFSETS
+        .replace("&heap", &place("heap"))
+        .replace("release_spaces", &place("release_spaces"))
+        .replace(r#"start = "collect""#, r#"analyzing = "word(8) == 1", reclaiming = "word(8) == 2""#);
+    assert_followed(&mut Subject::ready(Command::new(stripped).arg("v = nodes(3)")), &description);
+}
+
+#[test]
+fn a_vm_can_be_in_a_library() {
+    let (library, folder) = (generational_with(&["-shared", "-fPIC"]), tempdir().unwrap());
+    let launcher = folder.path().join("launcher");
+    output_of(Command::new("cc").arg("-o").arg(&launcher).arg(&library.executable));
+    let mut vm = Subject::ready(Command::new(launcher).arg("v = nodes(3)"));
+    let with_module = |name: &str| format!("module = {name:?}\n{}", text_of(&library));
+    assert!(attach(&vm, with_module("generatoinal")).err().unwrap().message.contains("did you mean generational?"));
+    assert_followed(&mut vm, &with_module("generational"));
 }
 
 #[test]

@@ -61,7 +61,11 @@ impl<'a> Program<'a> {
             _ => None,
         });
         let types: Vec<_> = types.collect();
-        let Some((path, of, size)) = types.first() else { return Err(self.unknown("type", name, &[])) };
+        let Some((path, of, size)) = types.first() else {
+            let advice = "a compiler leaves out a type that no variable has: see -fno-eliminate-unused-debug-types";
+            let unknown = self.unknown("type", name, &[]);
+            return Err(if self.declarations.is_some() { format!("{unknown} ({advice})") } else { unknown });
+        };
         if types.iter().any(|other| (&other.0, &other.2) != (path, size)) {
             return Err(ambiguous(name, types.into_iter().map(|(path, ..)| path)));
         }

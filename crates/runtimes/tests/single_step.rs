@@ -113,6 +113,7 @@ fn step_through(vm: &Vm, args: &[&str], collection: &str) {
     tracer.pause().unwrap();
 
     let (entry, mut phases, mut at_hit) = (thread.registers.sp(), Vec::new(), true);
+    let mut last_seen = None;
     for step in 0..100_000 {
         let mut newcomer = Follower::attach(&*runtime);
         let mut views: Vec<_> = followers.iter_mut().map(|it| it.inspect(&[thread])).collect();
@@ -131,9 +132,10 @@ fn step_through(vm: &Vm, args: &[&str], collection: &str) {
             assert_eq!((count, counted.complete), (expected, true), "at step {step}, {phase}");
         }
         assert_eq!(verify(&*views[1], &Job::default()).unwrap().findings, [], "at step {step}");
-        // The hit that has just been given will not come again for a newcomer.
-        let is_news = step >= 2 && phases[step - 2] != cycle.phase;
-        if !at_hit && (is_news || step % rounds(211, 7) == 1) {
+        // Those stay who see something new, but the hit that has just been given will not come again for them.
+        let seen = Some(newcomer.tracker.cycle());
+        if !at_hit && (seen != last_seen || step % rounds(211, 23) == 0) {
+            last_seen = seen;
             followers.push(newcomer);
         }
         if thread.registers.sp() > entry && cycle.phase == Phase::Mutating {

@@ -33,13 +33,16 @@ impl Tally {
     /// not. True if a collection passed that stop unseen.
     pub fn advance(&mut self, counter: u64, counts_early: bool, [before, stage]: [Stage; 2], armed: bool) -> bool {
         let (low, high) = Self::allowed(counter, counts_early, stage).into_inner();
-        let guess = if stage == Stage::Reclaiming { high } else { low };
+        // Most of each stage comes after an early counter has risen, and before a late one has.
+        let guess = if stage == Stage::Reclaiming && !counts_early { high } else { low };
         let was_open = matches!(before, Stage::Opening | Stage::Analyzing);
         let skipped_stop = stage == Stage::Reclaiming && !matches!(before, Stage::Verdict | Stage::Reclaiming);
+        // A guess may be one too low, which is no miss unless an analysis has ended with no verdict.
+        let excused = self.guessed && (!was_open || matches!(stage, Stage::Analyzing | Stage::Verdict));
         let (passed, missed) = match self.passed {
             None => (guess, false),
-            Some(known) if skipped_stop => (guess, known < guess),
-            Some(known) if known < low => (guess, was_open || !self.guessed || known + 1 < low),
+            Some(known) if skipped_stop => (known.saturating_add(1).clamp(guess, high), known < high),
+            Some(known) if known < low => (guess, !excused || known + 1 < low),
             Some(known) if known > high => {
                 self.uncounted = self.uncounted.saturating_add(known - high - u64::from(self.guessed));
                 (high, false)

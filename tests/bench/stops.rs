@@ -1,10 +1,8 @@
 //! What one stop costs. No command stops as often as this, so these rows drive the tracer itself.
 
-use std::process::Command;
-use std::time::Duration;
-use std::{env, fs, thread};
+use std::process::{Command, Stdio};
+use std::{env, fs};
 
-use nix::sys::signal::Signal;
 use tospace_symbols::Modules;
 use tospace_target::{Event, Process, Target, Tracer, Trap, TrapKind};
 use tospace_testkit::bench::{alone, beside, median, seconds};
@@ -15,12 +13,10 @@ const COPY: &str = "_ZN16DefNewGeneration22copy_to_survivor_spaceEP7oopDesc";
 /// Set for the copy of this program that runs where `perf_event_open` is denied.
 const CONFINED: &str = "TOSPACE_BENCH_CONFINED";
 
+const STOPS: u32 = 3000;
+
 fn shop() -> Subject {
     Subject::ready(&mut java(17, &["-Xmx64m", "-XX:+UseSerialGC"], "Shop"))
-}
-
-fn time_a_collection(jvm: &mut Subject) -> f64 {
-    seconds(|| assert_eq!(jvm.ask("young 1"), "ok"))
 }
 
 fn ours() -> f64 {
@@ -31,31 +27,40 @@ fn ours() -> f64 {
     let collector = threads.find(|&thread| process.thread_name(thread).as_deref() == Some("VM Thread"));
     let mut tracer = Tracer::attach(process).unwrap();
     tracer.set_traps(&[Trap { address, thread: collector, kind: TrapKind::Execute }]).unwrap();
-    let collection = thread::spawn(move || (time_a_collection(&mut jvm), jvm));
-    let mut hits = 0;
-    while !collection.is_finished() {
-        if let Some(Event::Hit { thread, .. }) = tracer.wait(Some(Duration::from_millis(20))).unwrap() {
-            hits += 1;
-            tracer.release(thread.id).unwrap();
+    jvm.send("young 1");
+    let mut stop_and_resume = || loop {
+        if let Some(Event::Hit { thread, .. }) = tracer.wait(None).unwrap() {
+            return tracer.release(thread.id).unwrap();
         }
-    }
-    drop(tracer);
-    collection.join().unwrap().0 / f64::from(hits)
+    };
+    stop_and_resume();
+    seconds(|| (0..STOPS).for_each(|_| stop_and_resume())) / f64::from(STOPS)
 }
 
 fn gdb() -> f64 {
     let (mut jvm, folder) = (shop(), tempdir().unwrap());
     let script = format!(
-        "handle SIGSEGV nostop noprint pass\nset $hits = 0\nbreak *'{COPY}'\n\
-         commands\nsilent\nset $hits = $hits + 1\ncontinue\nend\necho ready\\n\ncontinue\n"
+        "handle SIGSEGV nostop noprint pass
+         break *'{COPY}'
+         echo ready\\n
+         continue
+         set $left = {STOPS}
+         commands
+           silent
+           set $left = $left - 1
+           if $left > 0
+             continue
+           end
+         end"
     );
     fs::write(folder.path().join("script"), script).unwrap();
     let mut command = Command::new("gdb");
     command.args(["-q", "-nx", "-batch", "-p", &jvm.arg(), "-x"]).arg(folder.path().join("script"));
-    let mut gdb = Subject::ready(command.args(["-ex", r#"printf "hits %d\n", $hits"#]));
-    let time = time_a_collection(&mut jvm);
-    jvm.signal(Signal::SIGINT);
-    time / gdb.skip_to("hits ")["hits ".len()..].parse::<f64>().unwrap()
+    command.args(["-ex", r"echo first\n", "-ex", "continue", "-ex", r#"printf "left %d\n", $left"#]);
+    let mut gdb = Subject::ready(command.stderr(Stdio::null()));
+    jvm.send("young 1");
+    gdb.skip_to("first");
+    seconds(|| assert_eq!(gdb.skip_to("left"), "left 0")) / f64::from(STOPS)
 }
 
 fn pause(threads: u32) -> f64 {

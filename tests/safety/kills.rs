@@ -1,12 +1,11 @@
 //! SIGKILL of tospace at random moments.
 
-use std::collections::BTreeMap;
-use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use tospace_testkit::{PATIENCE, Subject, java, rounds};
+use nix::sys::signal::Signal;
+use tospace_testkit::{PATIENCE, Subject, eventually, java, rounds};
 
-use crate::world::{Stops, follows_nodes, held_threads, is_traced, statuses, vm_with_nodes};
+use crate::world::{Stops, follows_nodes, held_threads, is_suspended, is_traced, statuses, vm_with_nodes};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Moment {
@@ -25,45 +24,59 @@ impl Moment {
             Self::Attaching => is_traced(subject),
             Self::Paused => held == all,
             Self::Following => held == 0 && is_traced(subject),
-            Self::AtABreakpoint => (1..all).contains(&held),
+            Self::AtABreakpoint => held > 0,
         }
     }
 }
 
-/// Kills `follow` around each kind of moment in turn. `check` has the subject show that it is sound.
-fn kill_followers(subject: &mut Subject, kind: &str, count: usize, check: impl Fn(&mut Subject)) {
+/// Kills a `follow` of `root` around each kind of moment in turn, each time with the order `collect` under way.
+/// `check` has the subject show that it is sound.
+fn kill_followers(subject: &mut Subject, root: &str, collect: &str, count: usize, check: impl Fn(&mut Subject)) {
     let mut random = fastrand::Rng::with_seed(5);
-    let (masks, mut met) = (statuses(subject.pid(), "SigBlk")[0].clone(), BTreeMap::<_, usize>::new());
+    let mut linger = || std::thread::sleep(Duration::from_micros(random.u64(..6000).saturating_sub(3000)));
+    let mask = statuses(subject.pid(), "SigBlk")[0].clone();
     for round in 0..count {
         let (moment, stops) = (Moment::ALL[round % 4], Stops::BOTH[round / 4 % 2]);
-        let mut command = stops.tospace(&["follow", &subject.arg(), "--type", kind, "--limit", "50"]);
-        let mut follower = Subject::spawn(command.stderr(Stdio::inherit()));
+        let mut follower = Subject::spawn(&mut stops.tospace(&["follow", &subject.arg(), "--root", root]));
         if moment >= Moment::Following {
             follower.skip_to("following");
+            await_moment(Moment::Following, subject, PATIENCE);
         }
-        // A first pause may be over before it is seen. The kill then comes while following.
-        let (start, mut was_traced) = (Instant::now(), None::<Instant>);
-        while !moment.has_come(subject) && was_traced.is_none_or(|since| since.elapsed() < Duration::from_millis(200)) {
-            assert!(follower.is_running() && start.elapsed() < PATIENCE, "round {round}: nothing was followed");
-            was_traced = was_traced.or(is_traced(subject).then(Instant::now));
+        if moment == Moment::AtABreakpoint {
+            // A hit lasts microseconds, unless tospace is frozen.
+            follower.signal(Signal::SIGSTOP);
+            eventually("the freeze", || is_suspended(follower.pid()).then_some(()));
         }
-        *met.entry(moment).or_default() += usize::from(moment.has_come(subject));
-        if random.bool() {
-            std::thread::sleep(Duration::from_micros(random.u64(..3000)));
+        subject.send(collect);
+        match moment {
+            Moment::Following => {}
+            // A first pause may be over before it is seen. The kill then comes while following.
+            Moment::Paused => {
+                assert!(await_moment(Moment::Attaching, subject, PATIENCE));
+                await_moment(moment, subject, Duration::from_millis(50));
+            }
+            _ => assert!(await_moment(moment, subject, PATIENCE), "round {round}"),
         }
+        linger();
+        assert!(follower.is_running(), "round {round}");
         drop(follower);
-        assert!(!is_traced(subject), "round {round}");
+        assert_eq!((is_traced(subject), subject.line().as_str()), (false, "ok"), "round {round}");
         check(subject);
     }
-    println!("kills aimed at a moment that had come: {met:?}");
-    assert_eq!(statuses(subject.pid(), "SigBlk")[0], masks);
+    assert_eq!(statuses(subject.pid(), "SigBlk")[0], mask);
+}
+
+/// It spins, as a moment may be short.
+fn await_moment(moment: Moment, subject: &Subject, patience: Duration) -> bool {
+    let start = Instant::now();
+    (0..).take_while(|_| start.elapsed() < patience).any(|_| moment.has_come(subject))
 }
 
 #[test]
 fn a_vm_runs_on_after_every_kill() {
     let mut vm = vm_with_nodes();
     vm.run("churn(2, 20)");
-    kill_followers(&mut vm, "Vector", rounds(16, 500), |vm| {
+    kill_followers(&mut vm, "v", "gc(3)", rounds(16, 500), |vm| {
         vm.run("gc(2)");
         assert_eq!(vm.ask("v[99].id"), "99");
     });
@@ -75,12 +88,12 @@ fn a_vm_runs_on_after_every_kill() {
 #[test]
 fn a_jvm_runs_on_after_every_kill() {
     let mut jvm = Subject::ready(&mut java(17, &["-Xmx32m", "-XX:+UseSerialGC"], "Shop"));
-    assert_eq!(jvm.ask("churn 1"), "ok");
-    kill_followers(&mut jvm, "Shop$Order", rounds(8, 500), |jvm| {
-        for order in ["drop 1", "restock", "young 1"] {
+    assert_eq!(jvm.ask("parcels 10"), "ok");
+    kill_followers(&mut jvm, "Shop.parcels", "young 2", rounds(8, 500), |jvm| {
+        for order in ["young 1", "parcels 10"] {
             assert_eq!(jvm.ask(order), "ok");
         }
     });
-    assert_eq!([jvm.ask("calm"), jvm.ask("full 1")], ["ok", "ok"]);
+    assert_eq!(jvm.ask("full 1"), "ok");
     assert!(jvm.finish().0.success());
 }

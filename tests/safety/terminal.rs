@@ -6,7 +6,7 @@ use std::process::Stdio;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use tospace_testkit::{Server, Subject, eventually, hex, json, tospace};
+use tospace_testkit::{Server, Subject, eventually, hex, java, json, tospace};
 
 use crate::world::{Stops, await_release, held_threads, is_suspended, is_traced, vm_with_nodes};
 
@@ -79,6 +79,21 @@ fn a_handle_outlasts_a_suspension_with_no_collection() {
 
     vm.run("gc()");
     assert_eq!(server.call("ref.get", asked)["refs"][0]["address"], hex(vm.address_of("v[0]")));
+}
+
+#[test]
+fn a_collection_that_ended_before_a_suspension_loses_nothing() {
+    let mut jvm = Subject::ready(&mut java(21, &["-Xmx32m", "-XX:+UseSerialGC"], "Shop"));
+    let mut server = Server::spawn(tospace(["serve", &jvm.arg()]).process_group(0));
+    let handles = server.call("ref.make", json!({ "addresses": [jvm.ask("address customer").trim()] }));
+    for _ in 0..2 {
+        assert_eq!(jvm.ask("young 1"), "ok");
+        kill(Pid::from_raw(server.pid() as i32), Signal::SIGTSTP).unwrap();
+        eventually("the suspension", || is_suspended(server.pid()).then_some(()));
+        kill(Pid::from_raw(server.pid() as i32), Signal::SIGCONT).unwrap();
+        let refs = server.call("ref.get", json!({ "handles": handles["handles"] }));
+        assert_eq!(refs["refs"][0]["address"], jvm.ask("address customer").trim());
+    }
 }
 
 #[test]

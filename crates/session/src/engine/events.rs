@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use tospace_heap::{Change, Cycle, HandleKey, Spelling, Tracker};
-use tospace_protocol::{Collected, Error, Exited, Move, Phase, StopReason, Stopped};
+use tospace_protocol::{Collected, Error, ErrorKind, Exited, Move, Phase, StopReason, Stopped};
 use tospace_target::{Event, ProcessError, Thread, Tracer, Trap, TrapKind};
 
 use super::{Attached, Clients};
@@ -25,7 +25,7 @@ impl Attached {
                 }
             }
             Ok(Some(Event::Missed { .. })) => self.lose_all(clients, "the collector passed a stop without stopping"),
-            Ok(Some(Event::Suspended)) => self.catch_up(clients),
+            Ok(Some(Event::Suspend)) => self.suspend(clients),
             Ok(Some(Event::Exec)) if self.attachment.runtime.get().is_none() => {
                 self.attachment.modules.refresh();
                 // A launched child stands at its exec.
@@ -40,18 +40,13 @@ impl Attached {
         }
     }
 
-    /// After Ctrl-Z. The references are still good if no collection has begun or gone on meanwhile.
-    fn catch_up(&mut self, clients: &mut Clients) {
-        let (Ok(tracker), Some(tracer)) = (&mut self.tracker, &mut self.tracer) else { return };
-        // No stop marks the end of a collection, so the last one seen is reclaiming long after its verdict was taken.
-        if tracker.cycle().phase == Phase::Analyzing || tracker.references.in_collection() {
-            tracker.lose_all("tospace was suspended during a collection");
-        }
-        // The scheme finds what it has missed, as it does at any pause after nothing was armed.
-        if !tracer.pause().is_ok_and(|threads| tracker.still(&threads).is_ok()) {
-            tracker.lose_all("tospace was suspended");
-        }
-        self.publish(clients);
+    /// Ctrl-Z. The pause before it ends a collection whose last stop has gone by; the one after it finds those missed.
+    fn suspend(&mut self, clients: &mut Clients) {
+        let _ = self.stand_still(clients, None);
+        self.disarm(clients, &Error::new(ErrorKind::Cancelled, "tospace was suspended during a collection"));
+        self.end_standstill();
+        self.tracer.iter_mut().for_each(Tracer::suspend);
+        let _ = self.stand_still(clients, None);
         self.go_on(clients, Tracer::resume);
     }
 

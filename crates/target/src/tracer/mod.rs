@@ -84,8 +84,8 @@ pub enum Event {
         trap: Trap,
         count: u64,
     },
-    /// tospace was suspended, and the traps were off meanwhile.
-    Suspended,
+    /// Ctrl-Z, which waits until nothing is traced. The caller should call [`Tracer::suspend`].
+    Suspend,
     /// After [`Tracer::catch_faults`]: the thread is held as at a hit, and gets the signal when it goes on.
     Fault {
         thread: Thread,
@@ -324,7 +324,7 @@ impl Tracer {
             }
             let was_busy = self.serve_one();
             self.run_soloists()?;
-            self.allow_suspension()?;
+            self.notice_suspension();
             let now = Instant::now();
             if now >= self.next_round {
                 self.next_round = now + ROUND;
@@ -340,29 +340,6 @@ impl Tracer {
                 has_slept = true;
             }
         }
-    }
-
-    /// Lets go of an attached process for Ctrl-Z, unless the caller counts on a thread that stands still.
-    fn allow_suspension(&mut self) -> Result<()> {
-        let is_free = || !self.still && self.tracees.values().all(|tracee| tracee.stop.is_none());
-        if self.tracees.is_empty() {
-            self.engagement = None;
-        } else if self.engagement.is_some() && suspend::is_requested() && !self.traps.is_empty() && is_free() {
-            let traps = self.traps.clone();
-            // A stuck thread cannot be let go, and runs no more for that.
-            let _ = self.set_traps(&[]);
-            self.tracees.values_mut().for_each(|tracee| tracee.hits.clear());
-            self.go_all();
-            if self.tracees.is_empty() {
-                self.engagement = None;
-            }
-            self.notice_exec();
-            if !self.events.contains(&Event::Exec) && !self.notice_exit() {
-                self.events.push_back(Event::Suspended);
-                self.set_traps(&traps)?;
-            }
-        }
-        Ok(())
     }
 
     fn next_event(&mut self) -> Result<Option<Event>> {
@@ -388,6 +365,13 @@ impl Tracer {
             }
         }
         Ok(self.exit.clone().map(Event::Exited))
+    }
+
+    /// Detaches from every thread that is not stuck, whatever it was held for.
+    fn let_go(&mut self) {
+        let _ = self.set_traps(&[]);
+        self.tracees.values_mut().for_each(|tracee| tracee.hits.clear());
+        let _ = self.resume().and_then(|()| self.shed());
     }
 
     fn threads(&self) -> Vec<Thread> {
@@ -422,11 +406,9 @@ impl Drop for Tracer {
     /// A thread that is stuck in the kernel cannot be detached. See [`release_stragglers`].
     fn drop(&mut self) {
         let _ = self.set_traps(&[]);
-        self.tracees.values_mut().for_each(|tracee| tracee.hits.clear());
         let _ = self.unpatch();
         self.events.clear();
-        let _ = self.resume();
-        let _ = self.shed();
+        self.let_go();
         if self.exit.is_none() {
             stragglers::leave(self.ids().into_iter().chain([self.main_thread()]));
         }

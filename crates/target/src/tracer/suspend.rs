@@ -8,6 +8,8 @@ use std::{mem, ptr};
 use libc::c_int;
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 
+use super::{Event, Tracer};
+
 /// The signals that suspend a process, and can be caught.
 const SIGNALS: [Signal; 3] = [Signal::SIGTSTP, Signal::SIGTTIN, Signal::SIGTTOU];
 const SUSPENDING: i32 = -1;
@@ -47,7 +49,7 @@ fn is_ignored(signal: c_int) -> bool {
     swap_action(signal, None).sa_sigaction == libc::SIG_IGN
 }
 
-pub(super) fn is_requested() -> bool {
+fn is_requested() -> bool {
     REQUESTED.load(SeqCst)
 }
 
@@ -67,14 +69,16 @@ fn suspend_if_free() {
 }
 
 /// Puts a suspension off for as long as it lives.
-pub(super) struct Engagement(());
+pub(super) struct Engagement {
+    has_told: bool,
+}
 
 impl Engagement {
     pub fn new() -> Self {
         while ENGAGED.fetch_update(SeqCst, SeqCst, |count| (count != SUSPENDING).then_some(count + 1)).is_err() {
             std::thread::yield_now();
         }
-        Self(())
+        Self { has_told: false }
     }
 }
 
@@ -82,5 +86,25 @@ impl Drop for Engagement {
     fn drop(&mut self) {
         ENGAGED.fetch_sub(1, SeqCst);
         suspend_if_free();
+    }
+}
+
+impl Tracer {
+    /// Disarms, lets every thread go, and returns when tospace is continued. It returns at once if a thread is stuck.
+    pub fn suspend(&mut self) {
+        self.let_go();
+        self.notice_suspension();
+    }
+
+    /// Ctrl-Z is not told while the caller counts on a thread that stands still.
+    pub(super) fn notice_suspension(&mut self) {
+        if self.tracees.is_empty() {
+            self.engagement = None;
+        }
+        let is_free = || !self.still && self.tracees.values().all(|tracee| tracee.stop.is_none());
+        if let Some(engagement) = self.engagement.as_mut().filter(|it| is_requested() && !it.has_told && is_free()) {
+            engagement.has_told = true;
+            self.events.push_back(Event::Suspend);
+        }
     }
 }

@@ -100,7 +100,7 @@ impl Run<'_> {
             Some(Event::Fault { thread, address, .. }) => {
                 self.checked.findings.extend(self.probes.as_mut().and_then(|probes| probes.fault(&thread, address)));
             }
-            Some(Event::Missed { .. } | Event::Suspended) => (self.checked.complete, self.was_sound) = (false, false),
+            Some(Event::Missed { .. } | Event::Suspend) => (self.checked.complete, self.was_sound) = (false, false),
             Some(Event::Exec) => {
                 (self.probes, self.checked.complete) = (None, false);
                 return Ok(false);

@@ -177,16 +177,13 @@ impl Heap {
         Ok(Self { vm: vm.clone(), classes, family, collector, address, reserved, lock })
     }
 
-    /// The thread whose collection is about to run or has just run; null if there is none.
-    pub fn served_thread(&self) -> Result<Address> {
-        match self.lock {
-            // A lock starts with its owner.
-            Some(lock) if !self.is_collecting()? => Ok(self.vm.memory().pointer(lock)?),
-            _ => Ok(Address::NULL),
-        }
+    /// The thread that holds the heap's lock, as one does throughout every collection; null if none is known to.
+    pub fn lock_owner(&self) -> Result<Address> {
+        // A lock starts with its owner.
+        Ok(self.lock.map_or(Ok(Address::NULL), |lock| self.vm.memory().pointer(lock))?)
     }
 
-    /// Whether the world is stopped for a collection.
+    /// The JVM's own flag, which is raised a little after a collection has begun, and lowered a little before it ends.
     pub fn is_collecting(&self) -> Result<bool> {
         Ok(self.vm.memory().u8(self.address + self.vm.offset("CollectedHeap::_is_stw_gc_active")?)? != 0)
     }

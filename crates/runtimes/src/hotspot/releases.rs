@@ -147,11 +147,13 @@ impl Release {
     }
 }
 
-/// What the VM thread is doing in a collection.
+/// Where the VM thread is in a collection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
-    /// Nothing that changes the heap.
-    Outside,
+    /// It is in none.
+    Idle,
+    /// It is about to change the heap, or has just made its last change. Nothing tells which.
+    Edge,
     Copying,
     /// G1 frees the regions that it has evacuated.
     Freeing,
@@ -184,5 +186,6 @@ pub const PLACES: &[(&str, Place)] = &[
     ("_ZN15G1CollectedHeap18do_full_collectionE", Place::Compacting),
     ("_ZN20VM_G1PauseConcurrent4doitE", Place::Sweeping),
     ("_ZN15VM_G1Concurrent4doitE", Place::Sweeping),
-    ("_ZN8VMThread", Place::Outside),
+    ("_ZN15G1CollectedHeap39do_collection_pause_at_safepoint_helperE", Place::Edge),
+    ("_ZN8VMThread", Place::Idle),
 ];

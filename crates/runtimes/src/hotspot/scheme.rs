@@ -117,9 +117,19 @@ impl Scheme {
             .is_some_and(|hit| hit.counts == counts && threads.iter().any(|it| place(it) == place(&hit.thread)))
     }
 
-    fn place(&self, heap: &Heap, threads: &[Thread]) -> Option<Place> {
-        self.known_stops(heap).ok()?;
-        stops::place(heap, &threads::vm_thread(heap, threads).ok()??)
+    /// `None` in a collection whose progress the JVM does not show.
+    fn place(&self, heap: &Heap, threads: &[Thread]) -> Result<Option<Place>> {
+        let is_flagged = heap.is_collecting()?;
+        if !is_flagged && heap.lock_owner()?.is_null() {
+            return Ok(Some(Place::Idle));
+        }
+        let vm_thread = self.known_stops(heap).and_then(|_| threads::vm_thread(heap, threads)).unwrap_or_default();
+        Ok(match (is_flagged, vm_thread.and_then(|thread| stops::place(heap, &thread))) {
+            (false, None | Some(Place::Idle)) => Some(Place::Idle),
+            (_, Some(Place::Sweeping)) => Some(Place::Sweeping),
+            (false, _) | (_, Some(Place::Idle)) => Some(Place::Edge),
+            (true, place) => place,
+        })
     }
 
     /// Reports the collections that went by unseen. One of each kind in `under_way` may be counted and not followed yet.
@@ -152,11 +162,17 @@ impl Scheme {
         self.open = None;
     }
 
-    fn begin(&mut self, heap: &Heap, kind: Kind, reached: Option<Point>, steps: &mut Vec<Step>) {
-        let young =
-            if heap.family == Family::G1 { Generations::only(YOUNG).with(OLD) } else { Generations::only(YOUNG) };
-        steps.push(Step::Condemn(if kind == Kind::Young { young } else { Generations::ALL }));
+    fn begin(&mut self, kind: Kind, reached: Option<Point>, steps: &mut Vec<Step>) {
+        steps.push(Step::Condemn(if kind == Kind::Young { Generations::only(YOUNG) } else { Generations::ALL }));
         self.open = Some(Open { kind, reached });
+    }
+
+    /// Condemns what a young collection has taken in so far.
+    fn copying(&mut self, heap: &Heap, complete: bool, steps: &mut Vec<Step>) -> Result<Evidence> {
+        self.begin(Kind::Young, self.open.and_then(|open| open.reached), steps);
+        let set = heap.collector.collection_set()?;
+        steps.extend(set.has_old.then_some(Step::Condemn(Generations::only(OLD))));
+        Ok(Evidence::Copied { set, complete })
     }
 
     fn reclaim(&mut self, evidence: Evidence, counts: Counts, steps: &mut Vec<Step>) {
@@ -177,14 +193,14 @@ impl Scheme {
             Point::SweepBegin => counts.sweeps.is_some(),
             _ => false,
         };
-        self.last_hit = Some(Hit { thread: *thread, point, counts, is_uncounted });
         (self.evidence, self.is_imminent) = (Evidence::Same(Fate::Undecided), kind.is_none());
         let Some(kind) = kind else {
             let ahead = if point == Point::FullAhead { Kind::Full } else { Kind::Young };
             self.account(heap, counts, &[ahead], &mut steps);
-            (self.phase, self.sight) = (Phase::Mutating, Sight::Quiet);
+            self.phase = Phase::Analyzing;
             return Ok((counts, steps));
         };
+        self.last_hit = Some(Hit { thread: *thread, point, counts, is_uncounted });
         let mut under_way = Vec::from_iter(self.open.map(|open| open.kind));
         under_way.extend((point != Point::End).then_some(kind));
         self.account(heap, counts, &under_way, &mut steps);
@@ -200,25 +216,23 @@ impl Scheme {
         let unknowable = Evidence::Same(Fate::Unknowable);
         (self.phase, self.sight) = match (point, kind) {
             (Point::Begin | Point::SweepBegin, _) => {
-                self.begin(heap, kind, Some(point), &mut steps);
+                self.begin(kind, Some(point), &mut steps);
                 (Phase::Analyzing, if kind == Kind::Young { Sight::Copying } else { Sight::Marking }(Progress::Begun))
             }
             (Point::Traced, Kind::Young) => {
-                let (set, young) = (heap.collector.collection_set()?, Generations::only(YOUNG));
-                steps.push(Step::Condemn(if set.has_old { young.with(OLD) } else { young }));
+                let evidence = self.copying(heap, true, &mut steps)?;
                 // The survivor spaces are yet to be swapped.
-                let counts = Counts { declined: !counts.declined, ..counts };
-                self.reclaim(Evidence::Copied { set, complete: true }, counts, &mut steps);
+                self.reclaim(evidence, Counts { declined: !counts.declined, ..counts }, &mut steps);
                 (Phase::Reclaiming, Sight::Copying(Progress::Decided))
             }
             (Point::Traced, _) => {
-                self.begin(heap, kind, Some(point), &mut steps);
+                self.begin(kind, Some(point), &mut steps);
                 steps.push(Step::Decide);
                 self.evidence = Evidence::Marked;
                 (Phase::Reclaiming, Sight::Marking(Progress::Decided))
             }
             (Point::Forwarded, _) => {
-                self.begin(heap, kind, Some(point), &mut steps);
+                self.begin(kind, Some(point), &mut steps);
                 steps.push(Step::Decide);
                 self.evidence = if reached == Some(Point::Traced) { Evidence::Forwarded } else { unknowable };
                 (Phase::Reclaiming, Sight::Opaque(MOVING))
@@ -246,8 +260,8 @@ impl Scheme {
 
     /// Finds its bearings with no stop to go by.
     fn in_pause(&mut self, heap: &Heap, threads: &[Thread], counts: Counts) -> Result<Vec<Step>> {
-        let (mut steps, is_collecting) = (Vec::new(), heap.is_collecting()?);
-        let is_sweeping = self.open.is_some_and(|open| open.kind == Kind::Sweep);
+        let (mut steps, place) = (Vec::new(), self.place(heap, threads)?);
+        let is_collecting = place != Some(Place::Idle);
         if self.watched == Interest::default() && self.open.is_some() && (!is_collecting || counts != self.settled) {
             self.miss(Generations::ALL, &mut steps);
         }
@@ -258,8 +272,6 @@ impl Scheme {
         (self.evidence, self.is_imminent) = (Evidence::Same(Fate::Undecided), is_collecting);
         if !is_collecting {
             match self.open {
-                // It has hit its first stop, and not yet raised the flag.
-                Some(_) if is_sweeping => return Ok(steps),
                 Some(Open { kind: Kind::Young, reached: None }) if self.watched != Interest::default() => {
                     self.reclaim(Evidence::Same(Fate::Stays), counts, &mut steps);
                 }
@@ -274,22 +286,21 @@ impl Scheme {
         };
         let passed = self.last_hit.filter(same_count).map(|hit| hit.point);
         let passed = self.open.map_or(passed, |open| open.reached);
-        (self.phase, self.sight) = match (self.place(heap, threads), passed) {
+        (self.phase, self.sight) = match (place, passed) {
             (Some(Place::Sweeping), _) => (Phase::Analyzing, Sight::Opaque(SWEEPING)),
-            (Some(Place::Outside), Some(Point::Begin)) => (Phase::Analyzing, Sight::Quiet),
-            (Some(Place::Outside), _) if self.open.is_some() => (self.phase, Sight::Opaque(UNPLACED)),
-            (Some(Place::Outside), _) | (_, Some(Point::End)) => (Phase::Mutating, Sight::Quiet),
+            (Some(Place::Edge), Some(Point::Begin)) => (Phase::Analyzing, Sight::Quiet),
+            (Some(Place::Edge), _) if self.open.is_some() => (self.phase, Sight::Opaque(UNPLACED)),
+            (Some(Place::Edge | Place::Idle), _) | (_, Some(Point::End)) => (Phase::Mutating, Sight::Quiet),
             (Some(Place::Freeing), _) | (Some(Place::Copying), Some(Point::Traced)) => {
                 (Phase::Reclaiming, Sight::Opaque(FREEING))
             }
             (Some(Place::Copying), _) => {
-                self.begin(heap, Kind::Young, self.open.and_then(|open| open.reached), &mut steps);
+                self.evidence = self.copying(heap, false, &mut steps)?;
                 steps.push(Step::Decide);
-                self.evidence = Evidence::Copied { set: heap.collector.collection_set()?, complete: false };
                 (Phase::Analyzing, Sight::Copying(Progress::Midway))
             }
             (Some(Place::Marking), _) if self.open.is_none_or(|open| open.reached != Some(Point::Traced)) => {
-                self.begin(heap, Kind::Full, self.open.and_then(|open| open.reached), &mut steps);
+                self.begin(Kind::Full, self.open.and_then(|open| open.reached), &mut steps);
                 (Phase::Analyzing, Sight::Marking(Progress::Midway))
             }
             (Some(Place::Compacting), Some(Point::Begin)) => (Phase::Analyzing, Sight::Opaque(MOVING)),
@@ -396,17 +407,18 @@ impl HeapScheme for Scheme {
 
     fn restless(&mut self, threads: &[Thread]) -> Result<Vec<ThreadId>> {
         let Some(heap) = self.heap()? else { return Ok(Vec::new()) };
-        if !heap.is_collecting()? {
-            return threads::allocating(&heap, threads);
-        }
-        // Nothing tells the first moments of a collection from its last, and neither takes long.
-        let is_at_edge =
-            !self.is_at_last_hit(threads, heap.counts()?) && self.place(&heap, threads) == Some(Place::Outside);
-        if !is_at_edge {
+        if self.is_at_last_hit(threads, heap.counts()?) {
             return Ok(Vec::new());
         }
-        let waiting = threads::waiting(&heap, threads)?;
-        Ok(threads.iter().map(|thread| thread.id).filter(|id| waiting.binary_search(id).is_err()).collect())
+        match self.place(&heap, threads)? {
+            Some(Place::Idle) => threads::allocating(&heap, threads),
+            // Neither edge takes long.
+            Some(Place::Edge) => {
+                let waiting = threads::waiting(&heap, threads)?;
+                Ok(threads.iter().map(|thread| thread.id).filter(|id| waiting.binary_search(id).is_err()).collect())
+            }
+            _ => Ok(Vec::new()),
+        }
     }
 
     fn waiting(&self, threads: &[Thread]) -> Result<Vec<ThreadId>> {

@@ -102,7 +102,7 @@ pub fn java_threads(heap: &Heap, threads: &[Thread]) -> Result<Vec<JavaThread>> 
     }
     let numbers = gather(vm.memory(), owners.iter().map(|&owner| owner + state), 4)?;
     let buffers = gather(vm.memory(), owners.iter().map(|&owner| owner + buffer), width)?;
-    let (served, mut java) = (heap.served_thread()?, Vec::new());
+    let (served, mut java) = (if heap.is_collecting()? { Address::NULL } else { heap.lock_owner()? }, Vec::new());
     for (index, thread) in kernel_threads(vm, &owners, threads)?.into_iter().enumerate() {
         // The odd number after a state is the way out of it.
         let (number, buffer) = (uint_in(&numbers, 4 * index as u64, 4) & !1, &buffers[index * width..]);
@@ -132,7 +132,8 @@ pub fn is_allocating(heap: &Heap, java: &JavaThread) -> Result<bool> {
 
 /// The Java threads that a collection does not need, in the order of their ids. One in native code may hold a lock.
 pub fn waiting(heap: &Heap, threads: &[Thread]) -> Result<Vec<ThreadId>> {
-    let waiting = java_threads(heap, threads)?.into_iter().filter(|java| java.state == State::Blocked);
+    let waiting =
+        java_threads(heap, threads)?.into_iter().filter(|java| matches!(java.state, State::Blocked | State::Served));
     let mut waiting: Vec<_> = waiting.filter_map(|java| Some(java.thread?.id)).collect();
     waiting.sort_unstable();
     Ok(waiting)

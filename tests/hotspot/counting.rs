@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use nix::sys::signal::Signal;
 use tospace_testkit::*;
 
 use crate::jvm::{Gc, Jvm, matrix};
@@ -89,5 +90,16 @@ fn a_jvm_that_allocates_flat_out_is_counted_exactly(jdk: u32, gc: Gc) {
     for round in 0..rounds(8, 200) {
         let histogram = jvm.histogram();
         assert_eq!((histogram["Shop$Order"].0, histogram["Shop$Parcel"].0), (1000, 5000), "round {round}");
+    }
+    // A thread that a signal has stopped cannot be let run on, as in a core. Then there may be a gap, but no error.
+    for round in 0..rounds(2, 100) {
+        jvm.subject.signal(Signal::SIGSTOP);
+        jvm.call("target.pause");
+        let found = jvm.server.call("heap.find", json!({ "type": "Shop$Order" }));
+        assert!(found["complete"] == false || items(&found["addresses"]).len() == 1000, "round {round}");
+        assert_eq!(jvm.call("heap.verify")["findings"], json!([]));
+        jvm.call("target.resume");
+        jvm.subject.signal(Signal::SIGCONT);
+        jvm.tell("sell 1");
     }
 }

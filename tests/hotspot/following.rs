@@ -15,6 +15,11 @@ const CONCURRENT: [&str; 5] = [
     "-XX:G1MixedGCLiveThresholdPercent=100",
 ];
 
+/// JDK 17 would otherwise collect early, to keep its evacuations from failing.
+const NOT_PREVENTIVE: [&str; 2] = ["-XX:+UnlockDiagnosticVMOptions", "-XX:-G1UsePreventiveGC"];
+/// How the JVMs log a copy that found no room.
+const FAILURES: [&str; 3] = ["Promotion failed", "To-space exhausted", "Evacuation Failure"];
+
 /// Each round holds fresh young orders beside the older ones, and ends with a full collection.
 fn follow(jvm: &mut Jvm, rounds: usize) {
     jvm.tell("crates 4, young 1, drop 1, restock, hash 3, lock 11");
@@ -79,13 +84,11 @@ fn through_a_failed_promotion(jdk: u32, gc: Gc) {
         "-XX:AdaptiveSizePolicyWeight=100",
         "-XX:PromotedPadding=0",
         "-XX:-ScavengeBeforeFullGC",
-        "-XX:+UnlockDiagnosticVMOptions",
-        "-XX:-G1UsePreventiveGC",
         "-XX:-UseAdaptiveSizePolicy",
         compact,
     ];
     let (orders, ballast) = if gc == Gc::G1 { (120_000, 21_000) } else { (180_000, 16_500) };
-    let mut jvm = Jvm::with_orders(jdk, gc, &flags, orders);
+    let mut jvm = Jvm::with_orders(jdk, gc, &[&flags[..], &NOT_PREVENTIVE].concat(), orders);
     // A collector tries to promote only if what it has promoted of late would fit.
     jvm.tell(&format!("drop 1, young 3, ballast {ballast}, young 2, restock, hash 7"));
     let mut held = jvm.hold("orders", orders / 1000 + 1);
@@ -94,7 +97,7 @@ fn through_a_failed_promotion(jdk: u32, gc: Gc) {
     let first = jvm.server.notification("heap.collected");
     let accounted = items(&first["moved"]).len() + items(&first["died"]).len();
     assert!(accounted < held.handles.len(), "no held object failed to move\n{}", jvm.log());
-    assert!(["Promotion failed", "To-space exhausted", "Evacuation Failure"].iter().any(|text| jvm.logged(text) > 0));
+    assert!(FAILURES.iter().any(|text| jvm.logged(text) > 0));
     jvm.tell("drop 3, young 2");
     jvm.check(&mut held);
     jvm.assert_sound();
@@ -116,6 +119,31 @@ fn through_remark_and_mixed_collections(jdk: u32, gc: Gc) {
     assert!(jvm.logged("(Mixed)") > 0 && jvm.logged("Pause Full") == 0, "{}", jvm.log());
     assert!(jvm.stat("forwarded") > 0 && jvm.stat("collected") > at_remark);
     jvm.assert_sound();
+}
+
+matrix!(through_a_mixed_collection_that_runs_out_of_room on G1);
+fn through_a_mixed_collection_that_runs_out_of_room(jdk: u32, gc: Gc) {
+    let all_at_once =
+        ["-XX:G1MixedGCCountTarget=1", "-XX:G1OldCSetRegionThresholdPercent=100", "-XX:G1ReservePercent=0"];
+    let no_other_cycle = ["-XX:InitiatingHeapOccupancyPercent=100", "-XX:-G1UseAdaptiveIHOP"];
+    let flags = [&CONCURRENT[..], &all_at_once, &no_other_cycle, &NOT_PREVENTIVE, &[SMALL_YOUNG]].concat();
+    let mut jvm = Jvm::with_orders(jdk, gc, &flags, 200_000);
+    jvm.tell("young 3, crates 6, drop 5, full");
+    let mut held = jvm.hold("orders", 199);
+    jvm.tell("drop 7");
+    while jvm.logged("(Mixed)") == 0 {
+        assert_eq!(jvm.logged("Pause Full"), 0, "{}", jvm.log());
+        jvm.tell("young 1");
+    }
+    jvm.check(&mut held);
+    let log = jvm.log();
+    let number =
+        log.lines().find(|line| line.contains("(Mixed)")).unwrap().split(' ').find(|word| word.starts_with("GC("));
+    assert!(
+        log.lines().any(|line| line.contains(number.unwrap()) && FAILURES.iter().any(|it| line.contains(it))),
+        "{log}"
+    );
+    assert!(jvm.stat("collected") > 0);
 }
 
 matrix!(a_young_collection_frees_humongous_garbage on G1);

@@ -120,8 +120,10 @@ impl Jvm {
     #[track_caller]
     pub fn check(&mut self, held: &mut Held) -> usize {
         let truth = self.addresses(held.root);
+        // One pause for both questions, since a concurrent cycle may end at any time.
+        self.server.call("target.pause", json!({ "betweenCollections": true }));
         let refs = self.server.call("ref.get", json!({ "handles": held.handles }));
-        let mut lingering = 0;
+        let mut lingering = Vec::new();
         for (found, index) in items(&refs["refs"]).iter().zip(&mut held.indices) {
             *index = index.filter(|&index| truth.get(index).is_some_and(|&address| address != 0));
             match index {
@@ -129,11 +131,16 @@ impl Jvm {
                     let expected = (&json!("live"), &json!(hex(truth[*index])));
                     assert_eq!((&found["status"], &found["address"]), expected, "{found}\n{}", self.log());
                 }
-                None if found["status"] == "live" => lingering += 1,
+                None if found["status"] == "live" => lingering.push(found),
                 None => assert_eq!(found["status"], "dead", "{found}\n{}", self.log()),
             }
         }
-        lingering
+        let statuses = self.statuses(&Vec::from_iter(lingering.iter().map(|found| address(&found["address"]))));
+        for (found, status) in lingering.iter().zip(statuses) {
+            assert_eq!((&found["address"], &found["type"]), (&status["origin"], &status["type"]), "a death was missed");
+        }
+        self.call("target.resume");
+        lingering.len()
     }
 
     pub fn stat(&mut self, name: &str) -> u64 {

@@ -10,6 +10,8 @@ use crate::{Generations, HeapError, HeapScheme, HeapView, Interest, Moment, Obje
 
 /// How often restless threads are let run on before a view is taken regardless, and says what it cannot parse.
 const NUDGES: usize = 200;
+/// How many of those may leave them where they were.
+const STALLS: usize = 4;
 
 /// Where the collector stood at the last observation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -68,15 +70,17 @@ impl Tracker {
 
     /// Lets the threads of a pause finish changing the heap's shape. Call it before [`still`](Self::still).
     pub fn calm(&mut self, tracer: &mut Tracer, threads: &mut Vec<Thread>) -> Result<(), Error> {
+        let mut stalls = 0;
         for _ in 0..NUDGES {
             let restless = self.scheme.restless(threads)?;
-            if restless.is_empty() {
+            if restless.is_empty() || stalls == STALLS {
                 break;
             }
-            let after = tracer.nudge(&restless)?;
+            let mut after = tracer.nudge(&restless)?;
             if after == *threads {
-                // They wait for a thread that is stopped, or a signal has stopped the process.
-                break;
+                // They had no processor, or wait for a thread that is stopped, or a signal has stopped the process.
+                stalls += 1;
+                after = tracer.nudge(&Vec::from_iter(threads.iter().map(|thread| thread.id)))?;
             }
             *threads = after;
         }

@@ -152,6 +152,12 @@ impl Module {
         table.flat_map(|table| table.placed().filter_map(|(_, entry)| self.placed(table.name(entry), entry)))
     }
 
+    /// The symbols whose mangled names start with one of `prefixes`: a function whatever its parameters, say.
+    pub fn symbols_starting_with(&self, prefixes: &[&str]) -> Vec<Symbol<'_>> {
+        let Some(table) = self.table() else { return Vec::new() };
+        table.starting_with(prefixes).into_iter().filter_map(|entry| self.placed(table.name(entry), entry)).collect()
+    }
+
     /// The symbol whose extent holds `address`. One with no size reaches to the next, if it is a function.
     pub fn symbol_at(&self, address: Address) -> Option<Symbol<'_>> {
         let table = self.table()?;

@@ -76,6 +76,18 @@ impl SymbolTable {
         &rest[..memchr::memchr(0, rest).unwrap_or(0)]
     }
 
+    /// One pass, in which most names are ruled out by their first eight bytes.
+    pub fn starting_with<'a>(&'a self, prefixes: &[&str]) -> Vec<&'a Entry> {
+        let (strings, head) = (&*self.strings, |name: &[u8]| name.first_chunk().map(|it| u64::from_ne_bytes(*it)));
+        let heads: Option<Vec<_>> = prefixes.iter().map(|prefix| head(prefix.as_bytes())).collect();
+        let matches = |entry: &&Entry| {
+            let name = strings.get(entry.st_name(LE) as usize..).unwrap_or_default();
+            heads.as_ref().is_none_or(|heads| head(name).is_some_and(|head| heads.contains(&head)))
+                && prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+        };
+        self.entries().iter().filter(matches).filter(|entry| is_placed(entry)).collect()
+    }
+
     /// The last entry of that name: a global one if there is any, as ELF puts the local ones first.
     pub fn named(&self, name: &[u8]) -> Option<&Entry> {
         let strings = &*self.strings;

@@ -3,14 +3,14 @@
 use std::ops::{ControlFlow, Range};
 
 use tospace_heap::walk::walk;
-use tospace_heap::{Extent, Parse, Role};
+use tospace_heap::{CellKind, Extent, Parse, Role};
 use tospace_protocol::Address;
 use tospace_target::Job;
 
 use super::Result;
 use super::collector::{Area, Family, Usage};
 use super::decoder::CellDecoder;
-use super::threads::{JavaThread, State, in_hand};
+use super::threads::{JavaThread, State, in_hand, is_allocating};
 use super::view::{Progress, Sight, View};
 
 /// No array that is scanned in parts is smaller.
@@ -90,7 +90,10 @@ impl View {
                         // What a thread took need not be the last, if others have allocated since.
                         let is_taken = taken.iter().any(|word| (next..thread.buffer.start).contains(word));
                         add(next..thread.buffer.start, if is_taken { Parse::OpenEnded } else { Parse::Whole });
-                        add(thread.buffer.clone(), if thread.is_running() { Parse::OpenEnded } else { Parse::Whole });
+                        add(
+                            thread.buffer.start..self.born_end(thread)?,
+                            if thread.is_running() { Parse::OpenEnded } else { Parse::Whole },
+                        );
                         next = thread.buffer_end;
                     }
                 }
@@ -110,6 +113,31 @@ impl View {
             _ => add(area.used(), Parse::Whole),
         }
         Ok(())
+    }
+
+    /// The end of the objects in a thread's buffer. It falls short of the top if the thread could not be let run on, and
+    /// stale bytes follow an address that it has in hand.
+    fn born_end(&self, java: &JavaThread) -> Result<Address> {
+        let Some(thread) = java.thread.filter(|_| is_allocating(&self.heap, java) == Ok(true)) else {
+            return Ok(java.buffer.end);
+        };
+        let depth = if java.state == State::Java { 0 } else { ALLOCATING_FRAMES };
+        let (words, job) = (in_hand(&self.heap.vm, &thread, depth), Job::default());
+        let buffer = Extent { range: java.buffer.clone(), role: Role::Settled, parse: Parse::OpenEnded };
+        let walked = walk(self, [&buffer], (&job, "finding a new object"), Vec::new, |cells, batch| {
+            cells.extend(batch.entries.iter().map(|entry| (entry.start, matches!(entry.kind, CellKind::Forwarder(_)))));
+            ControlFlow::Continue(())
+        })?;
+        let mut cells =
+            walked.parts.into_iter().flatten().chain(walked.unparsed.iter().map(|it| (it.range.start, true)));
+        let mut last_in_hand = None;
+        let is_stale = cells.any(|(start, is_stale)| {
+            // Only a thread that is known to owe a header can have taken more than the cell that shows it.
+            last_in_hand =
+                words.contains(&start.0).then_some(start).or(last_in_hand.filter(|_| java.state == State::Java));
+            is_stale
+        });
+        Ok(last_in_hand.filter(|_| is_stale).unwrap_or(java.buffer.end))
     }
 
     fn has_lost_its_marks(&self, area: &Area) -> bool {

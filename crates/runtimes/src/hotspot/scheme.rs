@@ -287,6 +287,7 @@ impl Scheme {
         let passed = self.last_hit.filter(same_count).map(|hit| hit.point);
         let passed = self.open.map_or(passed, |open| open.reached);
         (self.phase, self.sight) = match (place, passed) {
+            (Some(Place::Sweeping), Some(Point::SweepEnd)) => (Phase::Mutating, Sight::Quiet),
             (Some(Place::Sweeping), _) => (Phase::Analyzing, Sight::Opaque(SWEEPING)),
             (Some(Place::Edge), Some(Point::Begin)) => (Phase::Analyzing, Sight::Quiet),
             (Some(Place::Edge), _) if self.open.is_some() => (self.phase, Sight::Opaque(UNPLACED)),

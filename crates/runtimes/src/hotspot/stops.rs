@@ -137,27 +137,20 @@ impl Stops {
 /// Symbols by the start of their names, from one pass over the table.
 struct Found<'a> {
     library: &'a Module,
-    symbols: Vec<(&'static str, Option<Symbol<'a>>)>,
+    symbols: Vec<Symbol<'a>>,
 }
 
 impl<'a> Found<'a> {
     fn among(library: &'a Module, names: impl Iterator<Item = &'static str>) -> Self {
-        let mut symbols: Vec<_> = names.flat_map(spellings).map(|name| (name, None)).collect();
-        symbols.sort_unstable_by_key(|&(name, _)| name);
-        for symbol in library.symbols() {
-            let after = symbols.partition_point(|&(name, _)| name <= symbol.name);
-            // A name with a dot is a part that the compiler split off.
-            if let Some((name, found)) = symbols[..after].last_mut()
-                && symbol.name.strip_prefix(*name).is_some_and(|rest| !rest.contains('.'))
-            {
-                *found = Some(symbol);
-            }
-        }
+        let mut symbols = library.symbols_starting_with(&Vec::from_iter(names.flat_map(spellings)));
+        // A name with a dot is a part that the compiler split off.
+        symbols.retain(|symbol| !symbol.name.contains('.'));
         Self { library, symbols }
     }
 
     fn get(&self, name: &'static str) -> Result<Symbol<'a>> {
-        let found = spellings(name).find_map(|name| self.symbols.iter().find(|(it, _)| *it == name)?.1);
+        let found =
+            spellings(name).find_map(|name| self.symbols.iter().find(|symbol| symbol.name.starts_with(name)).copied());
         found.ok_or_else(|| missing_symbol(self.library, name))
     }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tospace_heap::HeapError;
 use tospace_protocol::Address;
@@ -141,6 +142,7 @@ pub struct Vm {
     sizes: Names,
     constants: Names,
     flags: Names,
+    symbols: Mutex<FxHashMap<String, Option<Address>>>,
 }
 
 impl Vm {
@@ -173,6 +175,7 @@ impl Vm {
             sizes: Names(sizes.collect()),
             constants: Names(constants.collect()),
             flags: Names::default(),
+            symbols: Mutex::default(),
         };
         vm.flags = vm.read_flags()?;
         Ok(Some(vm))
@@ -253,9 +256,11 @@ impl Vm {
         self.memory().u64(Address(self.flags.find(name)?)).ok()
     }
 
-    /// A symbol of the library by its mangled name.
+    /// A symbol of the library by its mangled name. Only the first question about it searches the table.
     pub fn symbol(&self, name: &str) -> Result<Address> {
-        self.library.symbol(name).map(|symbol| symbol.address).ok_or_else(|| missing_symbol(&self.library, name))
+        let find = || self.library.symbol(name).map(|symbol| symbol.address);
+        let address = *self.symbols.lock().entry(name.into()).or_insert_with(find);
+        address.ok_or_else(|| missing_symbol(&self.library, name))
     }
 }
 

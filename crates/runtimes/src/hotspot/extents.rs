@@ -17,8 +17,6 @@ use super::view::{Progress, Sight, View};
 const LONG_ARRAY: u64 = 128;
 /// How much of a thread's stack the JVM's allocator takes at most, with its wait for a collection.
 const ALLOCATING_FRAMES: usize = 4096;
-const SAFEPOINT_STATE: &str = "_ZN20SafepointSynchronize6_stateE";
-const SYNCHRONIZING: u32 = 1;
 const PROMISED: Parse = Parse::Unknown("a collection has allocated here for a thread that has yet to wake up");
 
 impl View {
@@ -31,9 +29,7 @@ impl View {
     fn is_promised(&self, area: &Area) -> Result<bool> {
         let asker = self.java_threads()?.iter().find(|java| java.state == State::Served).and_then(|java| java.thread);
         let Some(asker) = asker.filter(|_| self.sight == Sight::Quiet) else { return Ok(false) };
-        let vm = &self.heap.vm;
-        let is_yet_to_begin = vm.memory().u32(vm.symbol(SAFEPOINT_STATE)?)? == SYNCHRONIZING;
-        Ok(!is_yet_to_begin && in_hand(vm, &asker, ALLOCATING_FRAMES).contains(&area.range.start.0))
+        Ok(in_hand(&self.heap.vm, &asker, ALLOCATING_FRAMES).contains(&area.range.start.0))
     }
 
     pub fn find_extents(&self) -> Result<Vec<Extent>> {

@@ -19,7 +19,7 @@ pub enum State {
     Java,
     /// It runs the JVM's own code, which may be refilling its buffer or allocating outside it.
     Vm,
-    /// It waits for a collection, after which the VM thread allocates for it and leaves the header to it.
+    /// Its collection is over. The VM thread may have allocated for it, and has left the header to it.
     Served,
     Native,
     Blocked,
@@ -84,6 +84,26 @@ pub fn addresses(vm: &Vm) -> Result<Vec<Address>> {
     }
 }
 
+/// What the VM thread has been asked to do, until it has told the asker that it is done; null if nothing.
+fn requested_operation(vm: &Vm) -> Result<Address> {
+    Ok(vm.memory().pointer(vm.symbol("_ZN8VMThread18_next_vm_operationE")?)?)
+}
+
+/// The thread that holds the heap's lock outside a collection, unless its collection is yet to begin; or null.
+fn served_thread(heap: &Heap) -> Result<Address> {
+    const SYNCHRONIZING: u32 = 1;
+    let (vm, memory, owner) = (&heap.vm, heap.vm.memory(), heap.lock_owner()?);
+    if owner.is_null() || heap.is_collecting()? {
+        return Ok(Address::NULL);
+    }
+    // A request for a collection starts with its table of methods, its asker, and the count at which it was made.
+    let (request, count) = (requested_operation(vm)?, vm.int(heap.address, "CollectedHeap::_total_collections")?);
+    let is_fresh = memory.pointer(request + WORD) == Ok(owner) && memory.u32(request + 2 * WORD) == Ok(count);
+    let is_unstarted = memory.pointer(vm.symbol("_ZN8VMThread17_cur_vm_operationE")?)?.is_null()
+        || memory.u32(vm.symbol("_ZN20SafepointSynchronize6_stateE")?)? == SYNCHRONIZING;
+    Ok(if is_fresh && is_unstarted { Address::NULL } else { owner })
+}
+
 pub fn java_threads(heap: &Heap, threads: &[Thread]) -> Result<Vec<JavaThread>> {
     let (vm, layout, owners) = (&heap.vm, &heap.classes.layout, addresses(&heap.vm)?);
     let (state, buffer) = (vm.offset("JavaThread::_thread_state")?, vm.offset("Thread::_tlab")?);
@@ -102,7 +122,7 @@ pub fn java_threads(heap: &Heap, threads: &[Thread]) -> Result<Vec<JavaThread>> 
     }
     let numbers = gather(vm.memory(), owners.iter().map(|&owner| owner + state), 4)?;
     let buffers = gather(vm.memory(), owners.iter().map(|&owner| owner + buffer), width)?;
-    let (served, mut java) = (if heap.is_collecting()? { Address::NULL } else { heap.lock_owner()? }, Vec::new());
+    let (served, mut java) = (served_thread(heap)?, Vec::new());
     for (index, thread) in kernel_threads(vm, &owners, threads)?.into_iter().enumerate() {
         // The odd number after a state is the way out of it.
         let (number, buffer) = (uint_in(&numbers, 4 * index as u64, 4) & !1, &buffers[index * width..]);
@@ -119,7 +139,7 @@ pub fn java_threads(heap: &Heap, threads: &[Thread]) -> Result<Vec<JavaThread>> 
 
 /// Whether a thread may hold memory that is not an object yet.
 pub fn is_allocating(heap: &Heap, java: &JavaThread) -> Result<bool> {
-    let (State::Java, Some(thread)) = (java.state, &java.thread) else { return Ok(java.state == State::Vm) };
+    let (State::Java, Some(thread)) = (java.state, &java.thread) else { return Ok(java.is_running()) };
     let vm = &heap.vm;
     let code = bytes_up_to(vm.memory(), thread.registers.pc() - ALLOCATION_CODE as u64, 2 * ALLOCATION_CODE);
     let top = vm.offset("Thread::_tlab")? + vm.offset("ThreadLocalAllocBuffer::_top")?;
@@ -142,11 +162,10 @@ pub fn waiting(heap: &Heap, threads: &[Thread]) -> Result<Vec<ThreadId>> {
 /// The threads that must run on before the whole heap can be parsed.
 pub fn allocating(heap: &Heap, threads: &[Thread]) -> Result<Vec<ThreadId>> {
     let (java, mut restless) = (java_threads(heap, threads)?, Vec::new());
-    if java.iter().any(|java| java.state == State::Served) {
-        // If its collection is yet to begin, every running thread must come to a halt first.
-        restless.extend(java.iter().filter(|java| java.is_running()).filter_map(|java| Some(java.thread?.id)));
-        restless.extend(vm_thread(heap, threads)?.map(|thread| thread.id));
-        return Ok(restless);
+    // The two take turns: together they would be in the next collection by the time that they were stopped again.
+    if java.iter().any(|java| java.state == State::Served) && !requested_operation(&heap.vm)?.is_null() {
+        let others = java.iter().filter(|java| matches!(java.state, State::Java | State::Vm)).map(|java| java.thread);
+        return Ok(others.chain([vm_thread(heap, threads)?]).flatten().map(|thread| thread.id).collect());
     }
     for java in java.iter().filter(|java| java.is_running()) {
         if is_allocating(heap, java)? {

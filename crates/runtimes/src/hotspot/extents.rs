@@ -10,26 +10,16 @@ use tospace_target::Job;
 use super::Result;
 use super::collector::{Area, Family, Usage};
 use super::decoder::CellDecoder;
-use super::threads::{JavaThread, State, in_hand, is_allocating};
+use super::threads::{JavaThread, State, allocator_words, in_hand, is_allocating};
 use super::view::{Progress, Sight, View};
 
 /// No array that is scanned in parts is smaller.
 const LONG_ARRAY: u64 = 128;
-/// How much of a thread's stack the JVM's allocator takes at most, with its wait for a collection.
-const ALLOCATING_FRAMES: usize = 4096;
-const PROMISED: Parse = Parse::Unknown("a collection has allocated here for a thread that has yet to wake up");
+const TAKEN: Parse = Parse::Unknown("a thread that cannot run on has taken memory here, and has written no header yet");
 
 impl View {
     pub fn has_thread_in_vm(&self) -> Result<bool> {
         Ok(self.java_threads()?.iter().any(|thread| matches!(thread.state, State::Vm | State::Served)))
-    }
-
-    /// Whether a collection that has just ended gave the start of an area to a thread that has yet to run. The address
-    /// is then in that thread's innermost frames, and the bytes there are stale.
-    fn is_promised(&self, area: &Area) -> Result<bool> {
-        let asker = self.java_threads()?.iter().find(|java| java.state == State::Served).and_then(|java| java.thread);
-        let Some(asker) = asker.filter(|_| self.sight == Sight::Quiet) else { return Ok(false) };
-        Ok(in_hand(&self.heap.vm, &asker, ALLOCATING_FRAMES).contains(&area.range.start.0))
     }
 
     pub fn find_extents(&self) -> Result<Vec<Extent>> {
@@ -43,9 +33,9 @@ impl View {
         self.doubts()?;
         let mut buffers: Vec<_> = self.java_threads()?.iter().filter(|thread| !thread.buffer.start.is_null()).collect();
         buffers.sort_unstable_by_key(|thread| thread.buffer.start);
-        let in_vm = self.java_threads()?.iter().filter(|java| java.state == State::Vm).filter_map(|java| java.thread);
-        let words = in_vm.flat_map(|thread| in_hand(&self.heap.vm, &thread, ALLOCATING_FRAMES)).map(Address);
-        let taken: Vec<_> = words.filter(|word| self.heap.reserved.contains(word)).collect();
+        // During a collection, the thread that asked for it has nothing yet.
+        let threads = self.java_threads()?.iter().filter(|_| self.sight == Sight::Quiet);
+        let taken: Vec<_> = threads.flat_map(|java| allocator_words(&self.heap.vm, java)).map(Address).collect();
         for area in self.areas.iter().filter(|area| !area.used().is_empty()) {
             self.add_area(area, &buffers, &taken, &mut extents)?;
         }
@@ -64,11 +54,10 @@ impl View {
         extents: &mut Vec<Extent>,
     ) -> Result<()> {
         let (role, vm) = (self.role(area), &self.heap.vm);
-        let is_promised = matches!(area.usage, Usage::Eden | Usage::Humongous) && self.is_promised(area)?;
-        let mut add = |range: Range<Address>, parse| {
-            let parse = if is_promised && range.start == area.range.start { PROMISED } else { parse };
-            extents.push(Extent { range, role, parse });
-        };
+        let mut add = |range, parse| extents.push(Extent { range, role, parse });
+        // Others may have allocated after such memory, and nothing tells where it ends.
+        let unless_taken =
+            |range: Range<Address>, parse| if taken.iter().any(|it| range.contains(it)) { TAKEN } else { parse };
         // A thread in the JVM's own code may have taken the end of any area for an object without a header.
         let may_grow = area.top < area.range.end || area.usage == Usage::Humongous;
         let last = if may_grow && self.has_thread_in_vm()? { Parse::OpenEnded } else { Parse::Whole };
@@ -83,23 +72,22 @@ impl View {
                     let marks = [next, thread.buffer.start, thread.buffer.end, thread.buffer_end, area.top];
                     // Otherwise the thread is halfway through changing buffers.
                     if marks.is_sorted() {
-                        // What a thread took need not be the last, if others have allocated since.
-                        let is_taken = taken.iter().any(|word| (next..thread.buffer.start).contains(word));
-                        add(next..thread.buffer.start, if is_taken { Parse::OpenEnded } else { Parse::Whole });
-                        add(
-                            thread.buffer.start..self.born_end(thread)?,
-                            if thread.is_running() { Parse::OpenEnded } else { Parse::Whole },
-                        );
+                        add(next..thread.buffer.start, unless_taken(next..thread.buffer.start, Parse::Whole));
+                        let parse = if thread.is_running() { Parse::OpenEnded } else { Parse::Whole };
+                        add(thread.buffer.start..self.born_end(thread)?, parse);
                         next = thread.buffer_end;
                     }
                 }
                 let is_shared = !vm.flag("UseTLAB") && self.java_threads()?.iter().any(JavaThread::is_running);
-                add(next..area.top, if is_shared { Parse::OpenEnded } else { last });
+                add(next..area.top, unless_taken(next..area.top, if is_shared { Parse::OpenEnded } else { last }));
             }
             Usage::Humongous => {
                 // A filler may follow the object, and some JDKs make it a plain array.
                 let size = CellDecoder::new(self).cell_at(area.range.start).map_or(u64::MAX, |cell| cell.size);
-                add(area.range.start..area.range.start + size.min(area.top - area.range.start), last);
+                add(
+                    area.range.start..area.range.start + size.min(area.top - area.range.start),
+                    unless_taken(area.used(), last),
+                );
             }
             Usage::Continued => add(area.used(), Parse::Unknown("a thread is making a humongous object here")),
             Usage::Old if self.has_lost_its_marks(area) => {
@@ -117,8 +105,8 @@ impl View {
         let Some(thread) = java.thread.filter(|_| is_allocating(&self.heap, java) == Ok(true)) else {
             return Ok(java.buffer.end);
         };
-        let depth = if java.state == State::Java { 0 } else { ALLOCATING_FRAMES };
-        let (words, job) = (in_hand(&self.heap.vm, &thread, depth), Job::default());
+        let (vm, job) = (&self.heap.vm, Job::default());
+        let words = if java.state == State::Java { in_hand(vm, &thread, 0) } else { allocator_words(vm, java) };
         let buffer = Extent { range: java.buffer.clone(), role: Role::Settled, parse: Parse::OpenEnded };
         let walked = walk(self, [&buffer], (&job, "finding a new object"), Vec::new, |cells, batch| {
             cells.extend(batch.entries.iter().map(|entry| (entry.start, matches!(entry.kind, CellKind::Forwarder(_)))));

@@ -35,7 +35,6 @@ use tospace_protocol::Address;
 use tospace_symbols::{ManagedFrames, Module, Modules};
 
 use self::classes::Classes;
-use self::collector::Family;
 use self::frames::Frames;
 use self::scheme::Scheme;
 use self::vm::Vm;
@@ -85,8 +84,7 @@ impl Runtime for HotSpot {
     }
 
     fn scheme(&self) -> Result<Box<dyn HeapScheme>> {
-        self.vm()?.map(|vm| Family::of(vm)).transpose()?;
-        Ok(Box::new(Scheme::new(self.clone())))
+        Ok(Box::new(Scheme::new(self.clone())?))
     }
 
     fn frames(&self) -> Option<Arc<dyn ManagedFrames>> {

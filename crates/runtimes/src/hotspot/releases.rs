@@ -4,13 +4,9 @@
 pub const RENAMED: &[(&str, &str)] = &[
     ("CollectedHeap::_is_stw_gc_active", "CollectedHeap::_is_gc_active"),
     ("CompressedKlassPointers::_base", "CompressedKlassPointers::_narrow_klass._base"),
-    ("CompressedKlassPointers::_base", "Universe::_narrow_klass._base"),
     ("CompressedKlassPointers::_shift", "CompressedKlassPointers::_narrow_klass._shift"),
-    ("CompressedKlassPointers::_shift", "Universe::_narrow_klass._shift"),
     ("CompressedOops::_base", "CompressedOops::_narrow_oop._base"),
-    ("CompressedOops::_base", "Universe::_narrow_oop._base"),
     ("CompressedOops::_shift", "CompressedOops::_narrow_oop._shift"),
-    ("CompressedOops::_shift", "Universe::_narrow_oop._shift"),
     ("ConstMethod::_flags._flags", "ConstMethod::_flags"),
     ("ContiguousSpace::_bottom", "Space::_bottom"),
     ("ContiguousSpace::_end", "Space::_end"),

@@ -66,8 +66,9 @@ pub struct Scheme {
 }
 
 impl Scheme {
-    pub fn new(hotspot: HotSpot) -> Self {
-        Self {
+    /// Fails if the JVM has a heap that cannot be read.
+    pub fn new(hotspot: HotSpot) -> Result<Self> {
+        let scheme = Self {
             hotspot,
             heap: OnceCell::new(),
             stops: OnceCell::new(),
@@ -81,7 +82,9 @@ impl Scheme {
             phase: Phase::Starting,
             sight: Sight::Quiet,
             evidence: Evidence::Same(Fate::Undecided),
-        }
+        };
+        scheme.heap()?;
+        Ok(scheme)
     }
 
     /// `None` while the JVM is starting.

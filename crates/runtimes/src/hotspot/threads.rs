@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use tospace_protocol::Address;
+use tospace_symbols::unwind;
 use tospace_target::{Thread, ThreadId};
 
 use super::arch::{self, ALLOCATION_CODE};
@@ -70,6 +71,27 @@ pub fn vm_thread(heap: &Heap, threads: &[Thread]) -> Result<Option<Thread>> {
 pub fn in_hand(vm: &Vm, thread: &Thread, bytes: usize) -> Vec<u64> {
     let stack = bytes_up_to(vm.memory(), thread.registers.sp(), bytes);
     stack.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).chain(thread.registers.general).collect()
+}
+
+/// What a thread has in hand in the JVM's allocator, which includes any memory that it has taken; nothing elsewhere.
+pub fn allocator_words(vm: &Vm, java: &JavaThread) -> Vec<u64> {
+    /// How much of a stack the allocator takes at most, with its wait for a collection.
+    const DEPTH: u64 = 4096;
+    let Some(thread) = java.thread.filter(|_| matches!(java.state, State::Vm | State::Served)) else {
+        return Vec::new();
+    };
+    let is_allocator =
+        |pc| vm.library.symbol_at(pc).is_some_and(|it| it.name.starts_with("_ZNK12MemAllocator8allocateE"));
+    let depth = if vm.library.has_symtab() {
+        let frames = unwind(&vm.modules, &thread, None).frames;
+        frames
+            .iter()
+            .find(|frame| is_allocator(frame.site()))
+            .and_then(|frame| Some(frame.cfa? - thread.registers.sp()))
+    } else {
+        Some(DEPTH)
+    };
+    depth.map_or_else(Vec::new, |depth| in_hand(vm, &thread, depth.min(DEPTH) as usize))
 }
 
 /// The JVM's `JavaThread`s.

@@ -3,6 +3,7 @@
 mod analysis;
 mod check;
 mod cores;
+mod frontends;
 mod graph;
 mod handles;
 mod hotspot;
@@ -25,6 +26,8 @@ const GROUPS: &[(&str, fn())] = &[
     ("stops", stops::stops),
     ("hotspot", hotspot::run),
     ("check", check::run),
+    ("methods", frontends::methods),
+    ("frontends", frontends::own_work),
 ];
 
 fn main() {

@@ -105,7 +105,7 @@ fn the_conversation_is_what_a_jvm_answers_and_covers_every_method() {
         assert!(names.fit(&example, &real), "{line}\nbut it is {real:.3000}", real = real.to_string());
     }
     let methods = tospace_protocol::methods::NAMES.iter();
-    assert_eq!(methods.filter(|method| !used.contains(**method)).collect::<Vec<_>>(), [&"check.run"]);
+    assert_eq!(methods.filter(|method| !used.contains(**method)).collect::<Vec<_>>(), [&""; 0]);
 }
 
 #[test]

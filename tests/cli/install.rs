@@ -50,12 +50,12 @@ fn cargo_packages_and_installs_it() {
     let (folder, soak) = (tempdir().unwrap(), rounds(0, 1) == 1);
     let cargo = |args: &[&str]| {
         let mut cargo = Command::new(env!("CARGO"));
-        output_of(cargo.args(args).current_dir(repo("")).env("CARGO_TARGET_DIR", repo("target/install")))
+        output_of(cargo.args(args).current_dir(repo("")).env("CARGO_TARGET_DIR", folder.path()))
     };
     let package = ["package", "--workspace", "--locked", "--allow-dirty"];
     cargo(&[&package[..], if soak { &[] } else { &["--no-verify", "--offline"] }].concat());
     for (name, source) in [("tospace", "demo-vm/src/main.rs"), ("tospace-native", "recorder/lib.rs")] {
-        let archive = repo(&format!("target/install/package/{name}-{}.crate", env!("CARGO_PKG_VERSION")));
+        let archive = folder.path().join(format!("package/{name}-{}.crate", env!("CARGO_PKG_VERSION")));
         assert!(output_of(Command::new("tar").arg("-tf").arg(archive)).contains(source), "{name} lacks {source}");
     }
     if soak {

@@ -87,3 +87,12 @@ fn a_reader_that_reads_nothing_never_holds_the_target_up() {
         assert!(child.wait().unwrap().success());
     }
 }
+
+#[test]
+fn ctrl_c_cancels_long_work() {
+    let vm = vms::semispace();
+    let mut check = Subject::ready(&mut tospace(["check", "--", text(&vm.executable)]));
+    check.signal(Signal::SIGINT);
+    eventually("the end", || (!check.is_running()).then_some(()));
+    assert_eq!(check.finish().0.code(), Some(2));
+}

@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
 import { once } from "node:events";
-import { createMessageConnection } from "vscode-jsonrpc/node";
+import { CancellationTokenSource, createMessageConnection } from "vscode-jsonrpc/node";
 import { given, startSubject } from "./subject.js";
 
 const shop = await startSubject();
@@ -33,6 +33,12 @@ assert.ok(baseline.rss > 0);
 assert.deepEqual((await client.sendRequest("native.baselines", {})).baselines, [baseline]);
 
 await assert.rejects(client.sendRequest("heap.statusAt", { addresses: [before], gc }), { data: { kind: "stale-gc" } });
+
+// The library's own cancellation. `check.run` lasts as long as its program, which here never ends.
+const cancellation = new CancellationTokenSource();
+const endless = client.sendRequest("check.run", given.endless, cancellation.token);
+cancellation.cancel();
+await assert.rejects(endless, { code: -32800 });
 
 server.stdin.end();
 assert.deepEqual(await once(server, "exit"), [0, null]);

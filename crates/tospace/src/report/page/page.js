@@ -178,7 +178,7 @@ function treemap(root) {
       place(node, path, box, node === root ? "whole" : children.length ? "parent" : "leaf");
       const inner = { x: box.x + EDGE, y: box.y + LABEL, width: box.width - 2 * EDGE, height: box.height - LABEL - EDGE };
       squarify(children.map((it) => it.bytes), node.bytes, inner).forEach((box, index) => {
-        if (box.width > 2 && box.height > 2) queue.push({ path: [...path, children[index]], box });
+        if (box.width > 4 && box.height > 4) queue.push({ path: [...path, children[index]], box });
       });
     }
     return HEIGHT;
@@ -195,7 +195,7 @@ function flameGraph(root) {
     for (let { path, x } of queue) {
       const node = path[path.length - 1];
       place(node, path, box(x, path.length - 1, node.bytes * scale), node === root ? "frame.whole" : "frame");
-      for (const child of largestFirst(node).filter((it) => it.bytes * scale >= 1.5)) {
+      for (const child of largestFirst(node).filter((it) => it.bytes * scale >= 5)) {
         queue.push({ path: [...path, child], x });
         x += child.bytes * scale;
       }
@@ -352,7 +352,7 @@ function sitesPart(all, what) {
     h("summary", h("code", frames.slice(0, 3).map(shortName).join(" ← ") || "unknown")),
     ...frames.map((frame) => h("div", h("code", frameName(frame)), " ", h("small", `${frameSource(frame)} ${frame.module ?? ""}`))));
   const rows = table(["Stack, innermost first", ">", ">Growth", ""], sites, (it) => [
-    stack(it.frames), it.count !== undefined && `${signed(it.count, count)} blocks`, signed(it.bytes), bar(it.bytes, sites[0].bytes),
+    stack(it.frames), it.count !== undefined && signed(it.count, (blocks) => counted(blocks, "block")), signed(it.bytes), bar(it.bytes, sites[0].bytes),
   ], 8);
   const lead = h("p", `A frame's width is the growth in ${what} beneath it, and its colour is its module. Callers are on top. Click to zoom.`);
   return sites[0].bytes > 0 ? [lead, flameGraph(callTree(sites)), rows] : [rows];
@@ -360,9 +360,11 @@ function sitesPart(all, what) {
 
 const regionsOf = (/** @type {Snapshot} */ { regionSites = [] }) => regionSites.map(({ committed, frames }) => ({ bytes: committed, frames }));
 
+const hasChanged = (/** @type {Category} */ it) => Boolean(it.reserved || it.committed || it.resident);
+
 /** @param {Snapshot} growth */
 function categoriesPart({ categories }) {
-  const changed = categories.filter((it) => it.reserved || it.committed || it.resident);
+  const changed = categories.filter(hasChanged);
   const change = (/** @type {number | null} */ bytes) => (bytes ? signed(bytes) : "");
   return [table(["Category", ">Reserved", ">Committed", ">Resident"], changed, (it) => [it.name, change(it.reserved), change(it.committed), change(it.resident)])];
 }
@@ -414,4 +416,4 @@ document.body.append(tip, h("main",
   !isDamaged && damage,
   section("Malloc", "growth", ({ sites = [] }) => sitesPart(sites, "live blocks")),
   section("Mappings", "growth", (growth) => sitesPart(regionsOf(growth), "committed bytes")),
-  Boolean(data.growth?.categories.length) && section("Categories", "growth", categoriesPart)));
+  data.growth?.categories.some(hasChanged) && section("Categories", "growth", categoriesPart)));

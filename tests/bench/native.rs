@@ -5,6 +5,9 @@ use std::process::Command;
 use tospace_testkit::bench::{at_most, beside, median, peak_memory, wall};
 use tospace_testkit::{Server, Subject, cc, java, jdk_tool, json, tempdir, tospace};
 
+/// Two runs differ by more than this, so a smaller cost cannot be told from it.
+const RESOLUTION: f64 = 1e-9;
+
 pub fn run() {
     malloc_pairs();
     java_pairs();
@@ -36,7 +39,7 @@ fn malloc_pairs() {
     let theirs = pair(&mut rival, COUNT / 2) - plain;
     rival.finish();
     for (mode, goal) in [("exact", 3.0), ("sampled", 10.0)] {
-        let ours = (tracked(&mut start(), mode, COUNT) - plain).max(1e-10);
+        let ours = (tracked(&mut start(), mode, COUNT) - plain).max(RESOLUTION);
         beside(&format!("Added to a malloc and free, 14 frames, {mode}"), ours, "`heaptrack --raw`", theirs, goal);
     }
 

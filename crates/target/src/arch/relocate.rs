@@ -1,6 +1,6 @@
 //! Running instructions somewhere other than where they lie.
 
-use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind};
+use iced_x86::{Code, Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
 
 use crate::Address;
 
@@ -46,14 +46,35 @@ pub(crate) fn relocate(code: &[u8], from: Address, at_least: usize, to: Address)
         let instruction = decoder.decode();
         let bytes = &code[start..decoder.position()];
         let here = |copy: &Vec<u8>| to + copy.len() as u64;
+        let copy_as = |copy: &mut Vec<u8>, bytes: &[u8]| {
+            let field = copy.len() + decoder.get_constant_offsets(&instruction).displacement_offset();
+            copy.extend(bytes);
+            if instruction.is_ip_rel_memory_operand() {
+                let distance = distance(here(copy), Address(instruction.ip_rel_memory_address()))?;
+                copy[field..field + 4].copy_from_slice(&distance);
+            }
+            Ok::<_, Immovable>(())
+        };
+        // A call becomes `push [rip + …]; jmp`, so that the callee returns to the original, which unwinders know.
+        let push_what_follows = |jump_length: usize| [0xff, 0x35, jump_length as u8, 0, 0, 0];
+        let is_movable_call = instruction.code() == Code::Call_rm64
+            && start + bytes.len() >= at_least
+            && ![instruction.memory_base(), instruction.op0_register()].contains(&Register::RSP);
         match (instruction.mnemonic(), branch_target(&instruction)) {
             (Mnemonic::Nop | Mnemonic::Int3, _) if has_left => {}
             _ if has_left => return Err("the code there is shorter than a jump"),
             (Mnemonic::Jmp, Some(target)) => copy.extend(jump(here(&copy), target)?),
             (Mnemonic::Call, Some(target)) => {
-                // `push [rip+5]; jmp`, so that the callee returns to the original, which unwinders know.
-                copy.extend([0xff, 0x35, JUMP_LENGTH as u8, 0, 0, 0]);
+                copy.extend(push_what_follows(JUMP_LENGTH));
                 copy.extend(jump(here(&copy), target)?);
+                copy.extend(instruction.next_ip().to_le_bytes());
+            }
+            (Mnemonic::Call, None) if is_movable_call => {
+                // The byte after the opcode tells `call` (/2) from `jmp` (/4).
+                let mut as_jump = bytes.to_vec();
+                as_jump[bytes.iter().take_while(|&&byte| byte != 0xff).count() + 1] ^= 0x30;
+                copy.extend(push_what_follows(bytes.len()));
+                copy_as(&mut copy, &as_jump)?;
                 copy.extend(instruction.next_ip().to_le_bytes());
             }
             (_, Some(target)) => {
@@ -66,14 +87,7 @@ pub(crate) fn relocate(code: &[u8], from: Address, at_least: usize, to: Address)
             (Mnemonic::INVALID | Mnemonic::Call | Mnemonic::Syscall | Mnemonic::Int3 | Mnemonic::Int, _) => {
                 return Err("it begins with an instruction that depends on its own address");
             }
-            _ => {
-                let field = copy.len() + decoder.get_constant_offsets(&instruction).displacement_offset();
-                copy.extend(bytes);
-                if instruction.is_ip_rel_memory_operand() {
-                    let distance = distance(here(&copy), Address(instruction.ip_rel_memory_address()))?;
-                    copy[field..field + 4].copy_from_slice(&distance);
-                }
-            }
+            _ => copy_as(&mut copy, bytes)?,
         }
         has_left |= matches!(instruction.mnemonic(), Mnemonic::Jmp | Mnemonic::Ret);
     }
@@ -155,6 +169,15 @@ mod tests {
         let code = [0x50, 0xe8, 0x10, 0, 0, 0];
         assert_eq!(copy_of(&code, 3)[1..], [(Mnemonic::Push, 0x200c), (Mnemonic::Jmp, 0x1016)]);
         assert_eq!(relocate(&code, FROM, JUMP_LENGTH, TO).unwrap().code[12..20], 0x1006u64.to_le_bytes());
+    }
+
+    #[test]
+    fn a_call_through_a_pointer_does_too_unless_it_returns_under_the_jump() {
+        // push %rbx; mov %rdi, %rbx; call *0x10(%rip), as in OCaml 4's caml_fl_reset_and_switch_policy
+        let code = [0x53, 0x48, 0x89, 0xfb, 0xff, 0x15, 0x10, 0, 0, 0];
+        assert_eq!(copy_of(&code, 4)[2..], [(Mnemonic::Push, 0x2010), (Mnemonic::Jmp, 0x101a)]);
+        assert_eq!(relocate(&code, FROM, JUMP_LENGTH, TO).unwrap().code[16..24], 0x100au64.to_le_bytes());
+        assert!(relocate(&[0x53, 0xff, 0xd7, 0x5b, 0xc3], FROM, JUMP_LENGTH, TO).is_err());
     }
 
     #[test]

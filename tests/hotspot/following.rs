@@ -191,3 +191,20 @@ fn a_new_class_at_the_address_of_an_unloaded_one_has_its_own_name(jdk: u32, gc: 
     }
     assert!(jvm.logged("unloading class Extras$Guest") >= 100);
 }
+
+matrix!(the_follow_command_prints_true_moves_and_deaths: serial_17 17 Serial, parallel_21 21 Parallel, g1_25 25 G1);
+fn the_follow_command_prints_true_moves_and_deaths(jdk: u32, gc: Gc) {
+    let mut jvm = Jvm::with_orders(jdk, gc, &["-Xmn8m"], 2);
+    jvm.tell("drop 1, young 1, restock");
+    let before = jvm.addresses("orders");
+    let mut follower = Subject::spawn(&mut tospace(["follow", &jvm.subject.arg(), "--type", "Shop$Order"]));
+    follower.skip_to("following 2 objects");
+    jvm.tell("drop 2, young 1");
+    let moved = format!("Shop$Order moved {} -> {}@", hex(before[1]), hex(jvm.addresses("orders")[1]));
+    let lines = [follower.line(), follower.line()];
+    assert!(lines[0].contains(&moved) && lines[1].ends_with("Shop$Order died"), "{lines:?}");
+    // A full collection tells of the last death at its first stop, and the command ends with that collection.
+    jvm.tell("drop 1, full");
+    let (status, lines) = follower.finish();
+    assert!(status.success() && lines[0].ends_with("Shop$Order died"), "{lines:?}");
+}

@@ -132,13 +132,15 @@ impl References {
         keys.into_iter().for_each(|key| self.release(owner, key));
     }
 
-    /// The generations that have references in them.
+    /// The generations that have references in them, or had until a verdict that is reported when the collection ends.
     pub fn held(&self) -> Generations {
         let is_held = |generation: &Generation| {
             let maps = &self.maps[usize::from(generation.0)];
             maps.to.values().chain(maps.from.values()).next().is_some()
         };
-        Generations::ALL.iter().filter(is_held).fold(Generations::NONE, Generations::with)
+        let is_owed = self.ended.iter().any(|reference| reference.strong_count() > 0);
+        let owed = if is_owed { self.condemned } else { Generations::NONE };
+        Generations::ALL.iter().filter(is_held).fold(owed, Generations::with)
     }
 
     /// Makes room for `count` more handles in one step, since growing by doubling wastes up to half.

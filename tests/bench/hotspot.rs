@@ -32,7 +32,9 @@ fn collecting(shop: &mut Subject) -> f64 {
 pub fn run() {
     for collector in ["Serial", "Parallel", "G1"] {
         let trial = 32 << 10;
-        let rate = f64::from(COLLECTIONS) / collecting(&mut shop(collector, trial));
+        let mut sample = shop(collector, trial);
+        let rate = f64::from(COLLECTIONS) / median(5, || collecting(&mut sample));
+        drop(sample);
         let mut shop = shop(collector, ((trial as f64 * rate / RATE) as u64).clamp(4 << 10, 256 << 10));
         let mut server = Server::attached(shop.pid());
         for (age, orders, goal) in [("young", ["drop 1", "restock"], 10.0), ("old", ["full", "young 1"], 1.0)] {

@@ -4,6 +4,7 @@ mod clients;
 mod errors;
 mod history;
 mod launch;
+mod openrpc;
 mod stops;
 mod watchpoints;
 

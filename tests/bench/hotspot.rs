@@ -37,6 +37,8 @@ pub fn run() {
         drop(sample);
         let mut shop = shop(collector, ((trial as f64 * rate / RATE) as u64).clamp(4 << 10, 256 << 10));
         let mut server = Server::attached(shop.pid());
+        // The client reads every notification. Parsing them would take a core from the JVM, at no fault of the server.
+        server.ignore("heap.collected");
         for (age, orders, goal) in [("young", ["drop 1", "restock"], 10.0), ("old", ["full", "young 1"], 1.0)] {
             orders.iter().for_each(|order| _ = shop.ask(order));
             let mut alone = 0.0;
@@ -48,7 +50,6 @@ pub fn run() {
                 let last = server.call("ref.get", json!({ "handles": [handles[999]] }));
                 assert_eq!(last["refs"][0]["address"].as_str(), shop.ask("addresses").rsplit(' ').next());
                 server.call("ref.release", json!({ "handles": handles }));
-                assert_eq!(server.notified("heap.collected").is_empty(), age == "old");
                 100.0 * (followed / alone - 1.0)
             });
             let rate = f64::from(COLLECTIONS) / alone;

@@ -3,14 +3,15 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tospace_protocol::{Address, Found, Histogram, TypeCount};
 use tospace_target::Job;
 
+use crate::by_type::ByType;
 use crate::names::suggest;
 use crate::view::holding;
 use crate::walk::{Batch, Entry, gaps, walk};
-use crate::{CellKind, Extent, HeapError, HeapView, Object, Parse, Role, TypeId};
+use crate::{CellKind, Extent, HeapError, HeapView, Object, Parse, Role};
 
 /// Rises when a saved histogram of an earlier version would be misread.
 pub const HISTOGRAM_FORMAT: u32 = 1;
@@ -63,22 +64,22 @@ impl<'a> Census<'a> {
 /// Counts objects and bytes by type. Types of one name share a row.
 pub fn histogram(view: &dyn HeapView, job: &Job) -> Result<Histogram, HeapError> {
     let census = Census::of(view)?;
-    let walked = walk(view, census.extents(), (job, "counting objects"), Vec::new, |totals, batch| {
+    let walked = walk(view, census.extents(), (job, "counting objects"), ByType::default, |totals, batch| {
         census.objects(batch, |object| {
-            let (count, bytes): &mut (u64, u64) = slot(totals, object.type_id);
+            let (count, bytes): &mut (u64, u64) = totals.slot(object.type_id);
             *count += 1;
             *bytes += object.size;
         });
         ControlFlow::Continue(())
     })?;
-    let mut totals: Vec<(u64, u64)> = Vec::new();
-    for (index, (count, bytes)) in walked.parts.into_iter().flat_map(|part| part.into_iter().enumerate()) {
-        let total = slot(&mut totals, TypeId(index as u32));
+    let mut totals = ByType::<(u64, u64)>::default();
+    for (type_id, (count, bytes)) in walked.parts.iter().flat_map(ByType::entries) {
+        let total = totals.slot(type_id);
         *total = (total.0 + count, total.1 + bytes);
     }
     let types = view.types();
-    let rows = totals.into_iter().enumerate().filter(|&(_, (count, _))| count > 0).map(|(index, (count, bytes))| {
-        TypeCount { type_name: types.name(TypeId(index as u32)), count: count as i64, bytes: bytes as i64 }
+    let rows = totals.entries().filter(|&(_, (count, _))| count > 0).map(|(type_id, (count, bytes))| {
+        TypeCount { type_name: types.name(type_id), count: count as i64, bytes: bytes as i64 }
     });
     let gaps = gaps(&walked.unparsed);
     let (types, notes, format_version) = (sum_by_name(rows), view.notes(), Some(HISTOGRAM_FORMAT));
@@ -110,25 +111,10 @@ fn sum_by_name(rows: impl Iterator<Item = TypeCount>) -> Vec<TypeCount> {
     rows
 }
 
-/// A type's place in a table that grows as types turn up.
-#[inline]
-fn slot<T: Clone + Default>(table: &mut Vec<T>, type_id: TypeId) -> &mut T {
-    let index = type_id.0 as usize;
-    if index >= table.len() {
-        grow(table, index);
-    }
-    &mut table[index]
-}
-
-#[cold]
-fn grow<T: Clone + Default>(table: &mut Vec<T>, index: usize) {
-    table.resize(index + 1, T::default());
-}
-
 #[derive(Default)]
 struct Search {
     /// For each type met, whether it is the one.
-    wanted: Vec<Option<bool>>,
+    wanted: ByType<Option<bool>>,
     addresses: Vec<Address>,
 }
 
@@ -141,7 +127,7 @@ pub fn find(view: &dyn HeapView, type_name: &str, limit: Option<u64>, job: &Job)
     let limit = limit.map_or(usize::MAX, |limit| limit as usize);
     let walked = walk(view, census.extents(), (job, "searching"), Search::default, |search, batch| {
         census.objects(batch, |Object { address, type_id, .. }| {
-            if *slot(&mut search.wanted, type_id).get_or_insert_with(|| *types.name(type_id) == *type_name) {
+            if *search.wanted.slot(type_id).get_or_insert_with(|| *types.name(type_id) == *type_name) {
                 search.addresses.push(address);
             }
         });
@@ -152,9 +138,9 @@ pub fn find(view: &dyn HeapView, type_name: &str, limit: Option<u64>, job: &Job)
         let listed = types.names();
         let sure = listed.is_some();
         let names = listed.unwrap_or_else(|| {
-            let met = walked.parts.iter().flat_map(|search| search.wanted.iter().enumerate());
-            let met: rustc_hash::FxHashSet<_> = met.filter_map(|(index, met)| met.map(|_| index as u32)).collect();
-            met.into_iter().map(|index| types.name(TypeId(index))).collect()
+            let met = walked.parts.iter().flat_map(|search| search.wanted.entries());
+            let met: FxHashSet<_> = met.filter_map(|(type_id, met)| met.map(|_| type_id)).collect();
+            met.into_iter().map(|type_id| types.name(type_id)).collect()
         });
         if !names.iter().any(|name| **name == *type_name) {
             let near = suggest(type_name, names.iter().map(AsRef::as_ref));

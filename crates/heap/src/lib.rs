@@ -3,6 +3,7 @@
 //! A runtime supplies facts through [`HeapScheme`] (collections) and [`HeapView`] (one still moment).
 //! Everything else here is written once, and names no runtime.
 
+mod by_type;
 mod census;
 mod error;
 mod graph;
@@ -27,7 +28,7 @@ pub use graph::{Capture, Graph, Table, TableError};
 pub use holders::{Needle, holders};
 pub use locate::{Located, Marks, locate};
 pub use names::suggest;
-pub use references::{Change, HandleKey, Held, Owner, References, Sighting, Spelling, Totals, Verdicts};
+pub use references::{Change, Changes, HandleKey, Held, Owner, References, Sighting, Spelling, Totals, Verdicts};
 pub use roots::{find_root, roots};
 pub use scheme::*;
 pub use status::{mapping_name, read_object, status_at};

@@ -12,6 +12,7 @@ use tospace_target::Job;
 use super::column::Column;
 use super::dominators::{Dominators, Rank, Scratch};
 use super::{Graph, Node};
+use crate::by_type::ByType;
 use crate::{HeapError, TypeId};
 
 /// An object that this many of its own type dominate is not listed among the largest: else a list would fill the list.
@@ -32,7 +33,8 @@ pub(super) struct Ownership {
     sizes: Scratch,
     /// One bit for each rank: see [`NESTING`].
     nested: Vec<u64>,
-    by_type: Vec<TypeTotals>,
+    /// Most retained first.
+    by_type: Vec<(TypeId, TypeTotals)>,
 }
 
 impl Ownership {
@@ -45,16 +47,18 @@ impl Ownership {
 
         let sizes: &mut [u64] = bytemuck::cast_slice_mut(&mut scratch[..tree.len]);
         sizes.par_iter_mut().for_each(|size| *size = 0);
-        let mut by_type = Vec::<TypeTotals>::new();
+        let mut by_type = ByType::<TypeTotals>::default();
         for rank in (1..tree.len).rev() {
             let (type_id, size) = graph.type_and_size(node[rank]);
             sizes[rank] += size;
             sizes[idom[rank] as usize] += sizes[rank];
-            let totals = grown(&mut by_type, type_id);
+            let totals = by_type.slot(type_id);
             totals.count += 1;
             totals.bytes += size;
             totals.retained += if bit(&repeated, rank) { 0 } else { sizes[rank] };
         }
+        let mut by_type: Vec<_> = by_type.entries().filter(|(_, totals)| totals.count > 0).collect();
+        by_type.sort_unstable_by_key(|&(type_id, totals)| (Reverse(totals.retained), type_id));
         Ok(Self { tree, sizes: scratch, nested, by_type })
     }
 
@@ -114,14 +118,6 @@ fn bit(bits: &[u64], index: usize) -> bool {
     bits[index / 64] >> (index % 64) & 1 == 1
 }
 
-#[inline]
-fn grown<T: Default + Clone>(by_type: &mut Vec<T>, TypeId(index): TypeId) -> &mut T {
-    if by_type.len() <= index as usize {
-        by_type.resize(index as usize + 1, T::default());
-    }
-    &mut by_type[index as usize]
-}
-
 /// Which ranks at least one, and at least [`NESTING`], objects of their own type dominate.
 fn nesting(graph: &Graph, idom: &[Rank], node: &[Node], links: &mut [[Rank; 2]]) -> [Vec<u64>; 2] {
     const CHILD: usize = 0;
@@ -131,10 +127,10 @@ fn nesting(graph: &Graph, idom: &[Rank], node: &[Node], links: &mut [[Rank; 2]])
         links[rank][SIBLING] = std::mem::replace(&mut links[idom[rank] as usize][CHILD], rank as Rank);
     }
     let [mut repeated, mut nested] = [(); 2].map(|()| vec![0u64; idom.len().div_ceil(64)]);
-    let mut open = Vec::<u32>::new();
+    let mut open = ByType::<u32>::default();
     let mut rank = links[0][CHILD] as usize;
     while rank != 0 {
-        let above = grown(&mut open, graph.type_and_size(node[rank]).0);
+        let above = open.slot(graph.type_and_size(node[rank]).0);
         repeated[rank / 64] |= u64::from(*above > 0) << (rank % 64);
         nested[rank / 64] |= u64::from(*above >= NESTING) << (rank % 64);
         if links[rank][CHILD] != 0 {
@@ -145,7 +141,7 @@ fn nesting(graph: &Graph, idom: &[Rank], node: &[Node], links: &mut [[Rank; 2]])
         while rank != 0 && links[rank][SIBLING] == 0 {
             rank = idom[rank] as usize;
             if rank != 0 {
-                open[graph.type_and_size(node[rank]).0.0 as usize] -= 1;
+                *open.slot(graph.type_and_size(node[rank]).0) -= 1;
             }
         }
         rank = links[rank][SIBLING] as usize;
@@ -178,15 +174,13 @@ impl Graph {
         for (object, &node) in retained.objects.iter_mut().zip(&nodes).filter(|(object, _)| object.owner.is_none()) {
             object.why = Some(self.path_to(node, job)?);
         }
-        let mut types: Vec<_> = ownership.by_type.iter().zip(0..).filter(|(totals, _)| totals.count > 0).collect();
-        types.sort_by_key(|(totals, _)| Reverse(totals.retained));
-        let describe = |(&TypeTotals { count, bytes, retained }, id)| RetainedType {
-            type_name: self.types.name(TypeId(id)),
+        let describe = |&(type_id, TypeTotals { count, bytes, retained })| RetainedType {
+            type_name: self.types.name(type_id),
             count,
             bytes,
             retained,
         };
-        retained.types = types.into_iter().take(limit).map(describe).collect();
+        retained.types = ownership.by_type.iter().take(limit).map(describe).collect();
         Ok(retained)
     }
 

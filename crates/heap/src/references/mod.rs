@@ -20,7 +20,7 @@ use self::handles::HandleTable;
 pub use self::handles::{HandleKey, Owner, Spelling};
 pub use self::queries::Held;
 use self::reference::Reference;
-pub use self::steps::{Change, Verdicts};
+pub use self::steps::{Change, Changes, Verdicts};
 use crate::{Generation, Generations, Object, Role};
 
 /// Fx, never an identity hash: objects a page apart would all collide.
@@ -64,7 +64,7 @@ pub struct References {
     origins: FxHashMap<Address, Address>,
     /// References that left the maps during the collection under way.
     ended: Vec<Weak<Reference>>,
-    changes: Vec<(Owner, HandleKey, Change)>,
+    changes: Changes,
     releases_since_sweep: usize,
     totals: Totals,
 }

@@ -3,6 +3,7 @@
 use std::mem::take;
 use std::rc::Rc;
 
+use rustc_hash::FxHashMap;
 use tospace_protocol::{Address, RefState, limits};
 
 use super::reference::{Epoch, Reference, known};
@@ -19,6 +20,8 @@ pub enum Change {
     Died,
     Lost,
 }
+
+pub type Changes = FxHashMap<Owner, Vec<(HandleKey, Change)>>;
 
 /// The two questions that the machine asks of a runtime. See [`HeapScheme`].
 pub trait Verdicts {
@@ -69,8 +72,8 @@ impl References {
         }
     }
 
-    /// What the collections that have ended since the last call did to each handle.
-    pub fn take_changes(&mut self) -> Vec<(Owner, HandleKey, Change)> {
+    /// What the collections that have ended since the last call did to each owner's handles.
+    pub fn take_changes(&mut self) -> Changes {
         take(&mut self.changes)
     }
 
@@ -83,7 +86,7 @@ impl References {
             let maps = &mut self.maps[usize::from(generation.0)];
             std::mem::swap(&mut maps.to, &mut maps.from);
             // What a late attach found in from-space before this step is there already.
-            maps.from.extend(take(&mut maps.to));
+            maps.from.extend(maps.to.drain());
             for reference in maps.from.values().filter(|it| it.state.get() != RefState::Forwarder) {
                 reference.state.set(RefState::From);
             }
@@ -126,6 +129,8 @@ impl References {
 
     fn reclaim(&mut self, runtime: &mut dyn Verdicts) {
         let mut batch = self.drain(Generations::ALL, |maps| &mut maps.from);
+        // In address order, references that were made together are neighbours in our own memory too.
+        batch.sort_unstable_by_key(|(address, _)| *address);
         let mut decided: Batch = batch.extract_if(.., |(_, reference)| !is_undecided(reference)).collect();
         self.judge(&mut batch, runtime);
         batch.append(&mut decided);
@@ -150,7 +155,14 @@ impl References {
     /// Puts the survivors of a collection into the maps of the generations where they now are.
     fn settle(&mut self, survivors: Batch, generations: &[Generation]) {
         for (index, maps) in self.maps.iter_mut().enumerate() {
-            maps.to.reserve(generations.iter().filter(|generation| usize::from(generation.0) == index).count());
+            let count = generations.iter().filter(|generation| usize::from(generation.0) == index).count();
+            // The table that the survivors came from is warm, and most often the right size.
+            let emptied = take(&mut maps.from);
+            if maps.to.is_empty() {
+                maps.to = emptied;
+                maps.to.shrink_to(count);
+            }
+            maps.to.reserve(count);
         }
         for ((_, reference), generation) in survivors.into_iter().zip(generations) {
             if let Some(reference) = self.admit(reference, generation.0.into()) {
@@ -177,13 +189,13 @@ impl References {
         self.condemned = Generations::NONE;
     }
 
-    /// Empties one of the two maps of each generation, and frees its table.
+    /// Empties one of the two maps of each generation.
     fn drain(&mut self, generations: Generations, side: fn(&mut super::Maps) -> &mut super::Map) -> Batch {
         let mut batch = Batch::new();
         for generation in generations.iter() {
-            let map = take(side(&mut self.maps[usize::from(generation.0)]));
+            let map = side(&mut self.maps[usize::from(generation.0)]);
             batch.reserve(map.len());
-            batch.extend(map);
+            batch.extend(map.drain());
         }
         batch
     }
@@ -191,9 +203,12 @@ impl References {
     /// Enters a reference in a to-space map, unless it has ended. Gives the reference that now has that address.
     fn admit(&mut self, reference: Rc<Reference>, generation: usize) -> Option<Rc<Reference>> {
         let address = known(reference.address.get())?;
-        let occupant = self.maps.iter_mut().filter(|maps| !maps.to.is_empty()).find_map(|it| it.to.remove(&address));
+        let occupant = self.maps[generation].to.insert(address, reference.clone()).or_else(|| {
+            let others = self.maps.iter_mut().enumerate().filter(|(index, it)| *index != generation && !it.to.is_empty());
+            others.into_iter().find_map(|(_, maps)| maps.to.remove(&address))
+        });
         let reference = match occupant {
-            None => reference,
+            None => return Some(reference),
             Some(occupant) if self.is_new(&occupant) => self.merge(&occupant, reference),
             Some(occupant) if self.is_new(&reference) => self.merge(&reference, occupant),
             Some(occupant) => {
@@ -249,7 +264,7 @@ impl References {
             RefState::Lost => Change::Lost,
             _ => Change::Moved { from: reference.previous.get(), to: reference.address.get() },
         };
-        self.changes.extend(self.handles.of(reference).map(|(owner, key)| (owner, key, change)));
+        self.handles.of(reference).for_each(|(owner, key)| self.changes.entry(owner).or_default().push((key, change)));
     }
 }
 

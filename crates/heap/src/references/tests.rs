@@ -200,7 +200,7 @@ impl Model {
                 (Some(_), None) => vec![Change::Lost],
                 _ => vec![],
             };
-            assert_eq!(changes.iter().filter(|it| it.1 == key).map(|it| it.2).collect::<Vec<_>>(), expected);
+            assert_eq!(changes.get(&owner).into_iter().flatten().filter(|it| it.0 == key).map(|it| it.1).collect::<Vec<_>>(), expected);
         }
     }
 }

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
 use tospace_heap::{Change, Cycle, HandleKey, Spelling, Tracker};
 use tospace_protocol::{Collected, Error, ErrorKind, Exited, Move, Phase, StopReason, Stopped};
 use tospace_target::{Event, ProcessError, Thread, Tracer, Trap, TrapKind};
@@ -135,10 +134,7 @@ impl Attached {
     pub(super) fn publish(&mut self, clients: &mut Clients) {
         let Ok(tracker) = &mut self.tracker else { return };
         let (gc, spelling) = (tracker.cycle().started, self.attachment.spelling);
-        let mut by_owner = FxHashMap::<_, Vec<_>>::default();
-        for (owner, key, change) in tracker.references.take_changes() {
-            by_owner.entry(owner).or_default().push((key, change));
-        }
+        let by_owner = tracker.references.take_changes();
         let any_changed = !by_owner.is_empty();
         for (owner, changes) in by_owner {
             let Some(client) = clients.get_mut(&owner) else { continue };

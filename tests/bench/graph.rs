@@ -26,7 +26,7 @@ pub fn retained() {
         subject.ask("pause");
         let dumping = wall(1, jdk_tool(JDK, "jcmd").args([&pid, "GC.heap_dump", "-all"]).arg(&hprof));
         let pause = ask_seconds(&mut subject, "pause");
-        let analysing = wall(1, Command::new(tools().join("bin/hprof-analyzer")).arg(&hprof).arg(report));
+        let analysing = wall(1, Command::new(tools().join("optimised/bin/hprof-analyzer")).arg(&hprof).arg(report));
         beside(&format!("{work}: wall"), ours.0, "jcmd, hprof-analyzer", dumping + analysing, 10.0);
         beside(&format!("{work}: pause"), ours.1, "jcmd", pause, 2.0);
 

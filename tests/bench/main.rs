@@ -1,4 +1,4 @@
-//! Every figure in the manual: `cargo bench`, or `cargo bench -- NAME…` for some groups. Run it on a quiet machine.
+//! Every figure in the manual: `scripts/bench`, or `scripts/bench NAME…` for some groups. Run it on a quiet machine.
 
 mod analysis;
 mod check;

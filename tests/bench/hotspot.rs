@@ -31,11 +31,13 @@ fn collecting(shop: &mut Subject) -> f64 {
 
 pub fn run() {
     for collector in ["Serial", "Parallel", "G1"] {
-        let trial = 32 << 10;
-        let mut sample = shop(collector, trial);
-        let rate = f64::from(COLLECTIONS) / median(5, || collecting(&mut sample));
-        drop(sample);
-        let mut shop = shop(collector, ((trial as f64 * rate / RATE) as u64).clamp(4 << 10, 256 << 10));
+        // The rate is not quite inverse to the size of the young generation, so it takes a few trials.
+        let tune = |kilobytes: u64, _| {
+            let mut sample = shop(collector, kilobytes);
+            let rate = f64::from(COLLECTIONS) / median(3, || collecting(&mut sample));
+            ((kilobytes as f64 * rate / RATE) as u64).clamp(4 << 10, 256 << 10)
+        };
+        let mut shop = shop(collector, (0..3).fold(32 << 10, tune));
         let mut server = Server::attached(shop.pid());
         // The client reads every notification. Parsing them would take a core from the JVM, at no fault of the server.
         server.ignore("heap.collected");

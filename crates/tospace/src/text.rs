@@ -3,8 +3,7 @@
 use std::fmt::{self, Display, Write};
 
 use bytesize::ByteSize;
-use comfy_table::{CellAlignment, presets};
-use console::Style;
+use console::{Alignment, Style, measure_text_width, pad_str};
 use tospace_protocol::{Address, Frame};
 
 pub const PLAIN: Style = Style::new();
@@ -98,20 +97,14 @@ impl Text {
     ) {
         let names = headings.map(|heading| heading.trim_start_matches('>').to_owned());
         let heading = names.iter().any(|name| !name.is_empty()).then_some((BOLD, names));
-        let (mut table, mut styles) = (comfy_table::Table::new(), Vec::new());
-        table.load_style(presets::NOTHING);
-        for (style, cells) in heading.into_iter().chain(rows) {
-            styles.push(style);
-            table.add_row(cells.map(Safe));
-        }
-        for (column, heading) in table.column_iter_mut().zip(headings) {
-            column.set_padding((0, 2));
-            if heading.starts_with('>') {
-                column.set_cell_alignment(CellAlignment::Right);
-            }
-        }
-        for (style, line) in styles.into_iter().zip(table.lines()) {
-            self.styled(style, line.trim_end());
+        let escaped = |(style, cells): (Style, [String; N])| (style, cells.map(|cell| Safe(cell).to_string()));
+        let rows: Vec<_> = heading.into_iter().chain(rows).map(escaped).collect();
+        let width = |column: usize| rows.iter().map(|(_, cells)| measure_text_width(&cells[column])).max().unwrap_or(0);
+        let widths: [usize; N] = std::array::from_fn(width);
+        let alignments = headings.map(|it| if it.starts_with('>') { Alignment::Right } else { Alignment::Left });
+        for (style, cells) in rows {
+            let cells: [_; N] = std::array::from_fn(|at| pad_str(&cells[at], widths[at], alignments[at], None));
+            self.styled(style, cells.join("  ").trim_end());
         }
     }
 

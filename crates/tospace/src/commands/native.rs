@@ -20,7 +20,7 @@ fn show(cx: &mut Context, answer: &Answer<Snapshot>, rows: Rows, is_diff: bool, 
     cx.show(answer, |text, snapshot| lay_out(text, &snapshot, layout))
 }
 
-/// Split the resident set into categories, without stopping the process
+/// Split the resident set into categories
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  tospace native summary 4242\n  tospace native summary core.4242 --detail")]
 pub struct Summary {

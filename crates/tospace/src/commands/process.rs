@@ -24,7 +24,7 @@ impl Command for Threads {
     }
 }
 
-/// Print the native stack of one thread, or of all
+/// Print the stack of one thread, or of all
 #[derive(clap::Args)]
 #[command(visible_alias = "bt", after_help = "Example:\n  tospace backtrace 4242 4250")]
 pub struct Backtrace {

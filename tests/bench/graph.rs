@@ -66,6 +66,11 @@ pub fn hprof() {
     let mut theirs = jdk_tool(JDK, "jhsdb");
     theirs.args(["jmap", "--binaryheap", "--dumpfile"]).arg(folder.path().join("theirs.hprof"));
     theirs.arg("--exe").arg(jdk_tool(JDK, "java").get_program()).arg("--core").arg(&core);
-    let ours = wall(3, &mut dump(core.to_str().unwrap(), &hprof, "hprof"));
+    let ours = median(3, || {
+        // Each writes a new file: replacing one makes the file system flush.
+        let time = wall(1, &mut dump(core.to_str().unwrap(), &hprof, "hprof"));
+        std::fs::remove_file(&hprof).unwrap();
+        time
+    });
     beside("HPROF of a core, 2M mixed", ours, "jhsdb jmap --binaryheap", wall(1, &mut theirs), 100.0);
 }

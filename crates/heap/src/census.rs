@@ -78,8 +78,10 @@ pub fn histogram(view: &dyn HeapView, job: &Job) -> Result<Histogram, HeapError>
         *total = (total.0 + count, total.1 + bytes);
     }
     let types = view.types();
-    let rows = totals.entries().filter(|&(_, (count, _))| count > 0).map(|(type_id, (count, bytes))| {
-        TypeCount { type_name: types.name(type_id), count: count as i64, bytes: bytes as i64 }
+    let rows = totals.entries().filter(|&(_, (count, _))| count > 0).map(|(type_id, (count, bytes))| TypeCount {
+        type_name: types.name(type_id),
+        count: count as i64,
+        bytes: bytes as i64,
     });
     let gaps = gaps(&walked.unparsed);
     let (types, notes, format_version) = (sum_by_name(rows), view.notes(), Some(HISTOGRAM_FORMAT));

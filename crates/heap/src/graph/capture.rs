@@ -1,4 +1,4 @@
-//! Copies the graph out of a still heap, in two walks: one numbers the objects, and one reads their pointers.
+//! Copies the graph out of a still heap in one walk. Addresses become numbers only after the target has gone on.
 
 use std::mem::take;
 use std::ops::ControlFlow;
@@ -12,12 +12,13 @@ use super::numbering::Numbering;
 use super::{Graph, Label, NOWHERE, Node, Stride, WEAK};
 use crate::starts::Starts;
 use crate::walk::{Batch, Entry, gaps, walk};
-use crate::{CellKind, Extent, HeapError, HeapView, Parse, RootSet, Shape, TypeId, Types};
+use crate::{CellKind, HeapError, HeapView, Parse, RootSet, Shape, TypeId, Types};
+
+/// Marks a weak pointer's value. No address of user space has this bit.
+const WEAK_VALUE: u64 = 1 << 63;
 
 /// What must be read while the target stands still. [`finish`](Self::finish) it after the target has gone on.
 pub struct Capture {
-    numbering: Numbering,
-    forwarders: Vec<(Address, Address)>,
     parts: Vec<Part>,
     roots: RootSet,
     shape: Shape,
@@ -26,19 +27,23 @@ pub struct Capture {
 }
 
 /// The nodes and edges of a stretch of the heap. Indices count from the part's own first.
-#[derive(Default)]
 struct Part {
+    starts: Starts,
+    forwarders: Vec<(Address, Address)>,
+    unreadable: bool,
+    /// For the batch at hand: implied edges, each with the index of its entry.
+    implied: Vec<(usize, Address)>,
+    tables: Tables,
+}
+
+#[derive(Default)]
+struct Tables {
     labels: Vec<u32>,
     large: Vec<(Node, TypeId, u64)>,
     first: Vec<u32>,
-    targets: Vec<Node>,
+    values: Vec<u64>,
     strides: Vec<u8>,
     far: Vec<(u32, u64)>,
-    /// Edges into the heap that lead to no object's own address: interior pointers, forwarders and damage.
-    inexact: Vec<(u32, Address, bool)>,
-    /// For the batch at hand: implied edges, each with the index of its entry.
-    implied: Vec<(usize, Address)>,
-    unreadable: bool,
 }
 
 impl Capture {
@@ -49,41 +54,41 @@ impl Capture {
         {
             return Err(HeapError::InCollection(why.into()));
         }
-        let (numbering, forwarders, complete) = number(view, extents, job)?;
         let visit = |part: &mut Part, batch: &mut Batch| {
-            part.add(batch, &numbering, extents);
+            part.add(batch);
             ControlFlow::Continue(())
         };
-        let read = || walk(view, extents, (job, "reading pointers"), Part::default, visit);
+        let read = || walk(view, extents, (job, "reading pointers"), || Part::new(shape), visit);
         let (walked, roots) = rayon::join(read, || view.roots());
-        let (parts, roots) = (walked?.parts, roots?);
-        if parts.iter().map(|part| part.labels.len()).sum::<usize>() != numbering.len() {
-            return Err(HeapError::Unsupported("the heap changed while it was read: another process writes it".into()));
-        }
-        let complete = complete && roots.complete && !parts.iter().any(|part| part.unreadable);
-        Ok(Self { numbering, forwarders, parts, roots, shape, types: view.types(), complete })
+        let (walked, roots) = (walked?, roots?);
+        let is_whole = gaps(&walked.unparsed).is_empty() && !walked.parts.iter().any(|part| part.unreadable);
+        Ok(Self { complete: is_whole && roots.complete, parts: walked.parts, roots, shape, types: view.types() })
     }
 
     pub fn finish(self) -> Result<Graph, HeapError> {
-        let Self { numbering, forwarders, mut parts, roots, shape, types, complete } = self;
-        let (mut large, mut far, mut inexact) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut nodes, mut edges, mut edges_before) = (0, 0u32, Vec::new());
-        for part in &mut parts {
+        let Self { parts, roots, shape, types, complete } = self;
+        let total = |length: fn(&Tables) -> usize| parts.iter().map(|part| length(&part.tables)).sum::<usize>();
+        within(total(|tables| tables.labels.len()), WEAK - 2, "objects")?;
+        within(total(|tables| tables.values.len()), u32::MAX, "pointers")?;
+
+        let (mut starts, mut forwarders, mut large, mut far) = (Starts::new(shape.alignment), vec![], vec![], vec![]);
+        let (mut nodes, mut edges, mut edges_before, mut all_tables) = (0, 0, Vec::new(), Vec::new());
+        for Part { starts: later, forwarders: forwarded, mut tables, .. } in parts {
+            starts.append(later);
+            forwarders.extend(forwarded);
+            large.extend(tables.large.drain(..).map(|(node, type_id, size)| (nodes + node, type_id, size)));
+            far.extend(tables.far.drain(..).map(|(edge, offset)| (edges + edge, offset)));
             edges_before.push(edges);
-            let after = u32::try_from(part.targets.len()).ok().and_then(|count| edges.checked_add(count));
-            let after = after.ok_or_else(|| too_many("pointers", u32::MAX))?;
-            large.extend(part.large.drain(..).map(|(node, type_id, size)| (nodes + node, type_id, size)));
-            far.extend(part.far.drain(..).map(|(edge, offset)| (edges + edge, offset)));
-            inexact.extend(part.inexact.drain(..).map(|(edge, value, weak)| (edges + edge, value, weak)));
-            (nodes, edges) = (nodes + part.labels.len() as Node, after);
+            (nodes, edges) = (nodes + tables.labels.len() as Node, edges + tables.values.len() as u32);
+            all_tables.push(tables);
         }
-        let mut pieces = |piece: fn(&mut Part) -> &mut Vec<u32>| parts.iter_mut().map(piece).map(take).collect();
+        let tables = &mut all_tables[..];
         let mut graph = Graph {
-            labels: Column::join(pieces(|part| &mut part.labels), |_, label| label)?,
-            first: Column::join(pieces(|part| &mut part.first), |part, edge| edges_before[part] + edge)?,
-            targets: Column::join(pieces(|part| &mut part.targets), |_, target| target)?,
-            strides: Column::join(parts.into_iter().map(|part| part.strides).collect(), |_, stride| stride)?,
-            numbering,
+            numbering: Numbering::new(starts, shape.alignment, shape.header_before)?,
+            labels: Column::join(pieces(tables, |it| &mut it.labels), |_, label| label)?,
+            first: Column::join(pieces(tables, |it| &mut it.first), |part, edge| edges_before[part] + edge)?,
+            strides: Column::join(pieces(tables, |it| &mut it.strides), |_, stride| stride)?,
+            targets: Column::zeroed(0)?,
             large,
             far,
             roots: Vec::new(),
@@ -96,9 +101,10 @@ impl Capture {
             search: None.into(),
             ownership: None.into(),
         };
-        for (edge, value, weak) in inexact {
-            graph.targets[edge as usize] = graph.around(value).map_or(NOWHERE, |node| target(node, weak));
-        }
+        graph.targets = Column::join(pieces(tables, |it| &mut it.values), |_, value| {
+            let weak = if value & WEAK_VALUE == 0 { 0 } else { WEAK };
+            graph.around(Address(value & !WEAK_VALUE)).map_or(NOWHERE, |node| node | weak)
+        })?;
         // A word that was found by scanning is believed only if it is exactly an object's address.
         let strong = roots.roots.into_iter().filter(|root| !root.weak).filter_map(|root| {
             let node = if root.conservative { graph.numbering.at(root.address) } else { graph.around(root.address) };
@@ -110,47 +116,29 @@ impl Capture {
     }
 }
 
-type Numbered = (Numbering, Vec<(Address, Address)>, bool);
-
-/// The first walk. It also gives each forwarder's copy, and whether every extent parsed.
-fn number(view: &dyn HeapView, extents: &[Extent], job: &Job) -> Result<Numbered, HeapError> {
-    let shape = view.shape();
-    let begin = || (Starts::new(shape.alignment), Vec::new());
-    let walked = walk(view, extents, (job, "numbering objects"), begin, |(starts, forwarders), batch| {
-        starts.add(batch.entries, |kind| matches!(kind, CellKind::Object(_)));
-        for entry in batch.entries.iter().filter(|entry| matches!(entry.kind, CellKind::Forwarder(_))) {
-            forwarders.extend(batch.forwardee(entry).map(|copy| (entry.start + shape.header_before, copy)));
-        }
-        ControlFlow::Continue(())
-    })?;
-    let (mut starts, mut forwarders) = begin();
-    for (later, mut forwarded) in walked.parts {
-        starts.append(later);
-        forwarders.append(&mut forwarded);
-    }
-    let words = starts.runs.iter().flat_map(|run| &run.words);
-    if words.map(|word| u64::from(word.count_ones())).sum::<u64>() > u64::from(WEAK - 2) {
-        return Err(too_many("objects", WEAK - 2));
-    }
-    let numbering = Numbering::new(starts, shape.alignment, shape.header_before)?;
-    Ok((numbering, forwarders, gaps(&walked.unparsed).is_empty()))
+fn pieces<T>(parts: &mut [Tables], piece: fn(&mut Tables) -> &mut Vec<T>) -> Vec<Vec<T>> {
+    parts.iter_mut().map(piece).map(take).collect()
 }
 
-fn too_many(what: &str, limit: u32) -> HeapError {
-    HeapError::Unsupported(format!("the graph is limited to {limit} {what}: dump this heap as HPROF instead"))
-}
-
-#[inline]
-fn target(node: Node, weak: bool) -> Node {
-    if weak { node | WEAK } else { node }
+fn within(count: usize, limit: u32, what: &str) -> Result<(), HeapError> {
+    let message = || format!("the graph is limited to {limit} {what}: dump this heap as HPROF instead");
+    if count > limit as usize { Err(HeapError::Unsupported(message())) } else { Ok(()) }
 }
 
 impl Part {
-    fn add(&mut self, batch: &mut Batch, numbering: &Numbering, extents: &[Extent]) {
+    fn new(shape: Shape) -> Self {
+        let (forwarders, unreadable, implied, tables) = Default::default();
+        Self { starts: Starts::new(shape.alignment), forwarders, unreadable, implied, tables }
+    }
+
+    fn add(&mut self, batch: &mut Batch) {
         let (entries, shape) = (batch.entries, batch.shape());
-        let mut implied = take(&mut self.implied);
-        batch.implied(&mut implied);
-        let mut adder = Adder { part: self, numbering, extents, shape, entries, implied: &implied, next: 0, offset: 0 };
+        self.starts.add(entries, |kind| matches!(kind, CellKind::Object(_)));
+        for entry in entries.iter().filter(|entry| matches!(entry.kind, CellKind::Forwarder(_))) {
+            self.forwarders.extend(batch.forwardee(entry).map(|copy| (entry.start + shape.header_before, copy)));
+        }
+        batch.implied(&mut self.implied);
+        let mut adder = Adder { tables: &mut self.tables, shape, entries, implied: &self.implied, next: 0, offset: 0 };
         let read = batch.pointers(|index, object, pointer| {
             adder.begin_through(index + 1);
             adder.slot(pointer.slot - object.address);
@@ -158,15 +146,12 @@ impl Part {
         });
         adder.begin_through(entries.len());
         self.unreadable |= read.is_err();
-        self.implied = implied;
     }
 }
 
-/// Appends one batch to a part.
+/// Appends one batch to a part's tables.
 struct Adder<'a> {
-    part: &'a mut Part,
-    numbering: &'a Numbering,
-    extents: &'a [Extent],
+    tables: &'a mut Tables,
     shape: Shape,
     entries: &'a [Entry],
     /// Those of entries not yet begun.
@@ -179,22 +164,22 @@ struct Adder<'a> {
 
 impl Adder<'_> {
     /// Makes the nodes of the entries before `end`, each with its implied edges.
-    #[inline]
+    #[inline(always)]
     fn begin_through(&mut self, end: usize) {
         while self.next < end {
             let entry = self.entries[self.next];
             if let CellKind::Object(type_id) = entry.kind {
                 let label = Label::pack(type_id, entry.size >> self.shape.alignment.trailing_zeros());
                 if label == Label::LARGE {
-                    self.part.large.push((self.part.labels.len() as Node, type_id, entry.size));
+                    self.tables.large.push((self.tables.labels.len() as Node, type_id, entry.size));
                 }
-                self.part.labels.push(label);
-                self.part.first.push(self.part.targets.len() as u32);
+                self.tables.labels.push(label);
+                self.tables.first.push(self.tables.values.len() as u32);
                 self.offset = 0;
             }
             while let Some((&(_, value), rest)) = self.implied.split_first().filter(|(it, _)| it.0 == self.next) {
                 self.implied = rest;
-                self.part.strides.push(Stride::IMPLIED);
+                self.tables.strides.push(Stride::IMPLIED);
                 self.edge(value, false);
             }
             self.next += 1;
@@ -207,22 +192,16 @@ impl Adder<'_> {
         let distance = offset.wrapping_sub(std::mem::replace(&mut self.offset, offset));
         let stride = distance >> shift;
         if stride < Stride::FAR.into() && stride << shift == distance {
-            self.part.strides.push(stride as u8);
+            self.tables.strides.push(stride as u8);
         } else {
-            self.part.far.push((self.part.targets.len() as u32, offset));
-            self.part.strides.push(Stride::FAR);
+            self.tables.far.push((self.tables.values.len() as u32, offset));
+            self.tables.strides.push(Stride::FAR);
         }
     }
 
+    /// A damaged value that has the mark of a weak one leads nowhere.
     #[inline]
     fn edge(&mut self, value: Address, weak: bool) {
-        let node = self.numbering.at(value);
-        if node.is_none() {
-            let extent = self.extents.get(self.extents.partition_point(|extent| extent.range.end <= value));
-            if extent.is_some_and(|extent| extent.range.contains(&value)) {
-                self.part.inexact.push((self.part.targets.len() as u32, value, weak));
-            }
-        }
-        self.part.targets.push(node.map_or(NOWHERE, |node| target(node, weak)));
+        self.tables.values.push(value.0.min(!WEAK_VALUE) | if weak { WEAK_VALUE } else { 0 });
     }
 }

@@ -29,7 +29,7 @@ impl<T: Pod + Send + Sync> Column<T> {
     }
 
     /// The parts end to end, each changed by `adjust` with its index. A part is freed as soon as it is copied.
-    pub fn join(parts: Vec<Vec<T>>, adjust: impl Fn(usize, T) -> T + Sync) -> Result<Self, HeapError> {
+    pub fn join<U: Send>(parts: Vec<Vec<U>>, adjust: impl Fn(usize, U) -> T + Sync) -> Result<Self, HeapError> {
         let mut column = Self::zeroed(parts.iter().map(Vec::len).sum())?;
         let mut rest = &mut column[..];
         let places: Vec<_> = parts.iter().filter_map(|part| rest.split_off_mut(..part.len())).collect();

@@ -126,7 +126,13 @@ impl Graph {
     }
 
     /// The object around an address. A forwarder stands for its copy.
+    #[inline]
     fn around(&self, address: Address) -> Option<Node> {
+        self.numbering.at(address).or_else(|| self.around_inexact(address))
+    }
+
+    #[cold]
+    fn around_inexact(&self, address: Address) -> Option<Node> {
         let forwarded = self.forwarders.binary_search_by_key(&address, |forwarder| forwarder.0);
         let address = forwarded.map_or(address, |index| self.forwarders[index].1);
         self.numbering.at(address).or_else(|| {

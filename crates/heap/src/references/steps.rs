@@ -204,7 +204,8 @@ impl References {
     fn admit(&mut self, reference: Rc<Reference>, generation: usize) -> Option<Rc<Reference>> {
         let address = known(reference.address.get())?;
         let occupant = self.maps[generation].to.insert(address, reference.clone()).or_else(|| {
-            let others = self.maps.iter_mut().enumerate().filter(|(index, it)| *index != generation && !it.to.is_empty());
+            let others =
+                self.maps.iter_mut().enumerate().filter(|(index, it)| *index != generation && !it.to.is_empty());
             others.into_iter().find_map(|(_, maps)| maps.to.remove(&address))
         });
         let reference = match occupant {

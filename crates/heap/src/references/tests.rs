@@ -200,7 +200,10 @@ impl Model {
                 (Some(_), None) => vec![Change::Lost],
                 _ => vec![],
             };
-            assert_eq!(changes.get(&owner).into_iter().flatten().filter(|it| it.0 == key).map(|it| it.1).collect::<Vec<_>>(), expected);
+            assert_eq!(
+                changes.get(&owner).into_iter().flatten().filter(|it| it.0 == key).map(|it| it.1).collect::<Vec<_>>(),
+                expected
+            );
         }
     }
 }

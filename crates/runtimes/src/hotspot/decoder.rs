@@ -33,12 +33,13 @@ struct Line {
 }
 
 /// What the instances of a class keep alive through no slot.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 struct Ties {
     /// Its `java.lang.Class`, if it can be unloaded.
     mirror: Option<Address>,
     /// Whether some are class loaders, or stand in for one.
     may_hold_classes: bool,
+    has_frames: bool,
 }
 
 impl Ties {
@@ -46,7 +47,8 @@ impl Ties {
         let (loaders, classes) = (view.loaders()?, &view.heap.classes);
         let is_permanent = loaders.permanent.contains(&classes.vm.pointer(class.klass, "Klass::_class_loader_data")?);
         let mirror = if is_permanent { None } else { classes.mirror(class.klass)? };
-        Ok(Self { mirror, may_hold_classes: loaders.holder_types.contains(&class.id) })
+        let (may_hold_classes, has_frames) = (loaders.holder_types.contains(&class.id), class.form == Form::StackChunk);
+        Ok(Self { mirror, may_hold_classes, has_frames })
     }
 }
 
@@ -347,6 +349,16 @@ impl Decoder for CellDecoder<'_> {
 
     #[inline]
     fn implied(&mut self, object: &Object, head: &[u8], into: &mut Vec<Address>) {
+        let known = self.cache.as_ref().and_then(|cache| cache.by_id.get(object.type_id.0 as usize)?.as_ref()?.1);
+        if known != Some(Ties::default()) {
+            self.follow_ties(object, head, into);
+        }
+    }
+}
+
+impl CellDecoder<'_> {
+    #[inline(never)]
+    fn follow_ties(&mut self, object: &Object, head: &[u8], into: &mut Vec<Address>) {
         let view = self.view;
         let (class, ties) = self.class_by_id(object.type_id);
         // Loaders that cannot be read fail the roots, and with them the graph.
@@ -355,7 +367,7 @@ impl Decoder for CellDecoder<'_> {
         if ties.may_hold_classes {
             into.extend(view.loaders().iter().flat_map(|loaders| loaders.held_by(object.address)));
         }
-        if class.form == Form::StackChunk {
+        if ties.has_frames {
             let class = class.clone();
             let _ = self.chunk_guesses(&class, object, head, into);
         }

@@ -6,7 +6,6 @@ use rustc_hash::FxHashMap;
 use tospace_protocol::{self as wire, Address, AddressStatus, MemoryStatus, ObjectStatus};
 use tospace_target::{Job, Mapping, Target};
 
-use crate::view::holding;
 use crate::{HeapError, HeapView, Located, Marks};
 
 /// Characters of an object's own text, and of the text of one that it points to.
@@ -34,7 +33,7 @@ pub fn status_at(
             Located::Unknown(_) => (ObjectStatus::Unknown, MemoryStatus::Live),
         };
         let space = view.space_at(address).map(|space| space.name.clone());
-        let space = space.or_else(|| holding(&mappings, address, |mapping| &mapping.range).map(mapping_name));
+        let space = space.or_else(|| Mapping::holding(&mappings, address).map(mapping_name));
         // Any number can have the form of a forwarding word: it is one only if it leads into the heap.
         let forwarding_word_to = view.forwarding_word(address.0).filter(|&to| view.space_at(to).is_some());
         let mut status = AddressStatus { address, object, memory, space, forwarding_word_to, ..Default::default() };

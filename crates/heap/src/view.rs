@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tospace_protocol::{Address, DumpFormat, Error, Field, Root};
+pub use tospace_target::holding;
 use tospace_target::{Job, Memory};
 
 use crate::HeapError;
@@ -300,11 +301,6 @@ pub trait Remembered: Sync {
     /// True if `slot` of `holder`, which points to `value`, must be on record and is not.
     /// It is not asked about pointers that stay within one extent.
     fn lacks(&self, holder: &Object, slot: Address, value: Address) -> bool;
-}
-
-/// The item of a sorted, disjoint list whose range holds `address`.
-pub fn holding<T>(items: &[T], address: Address, range: impl Fn(&T) -> &Range<Address>) -> Option<&T> {
-    items.get(items.partition_point(|item| range(item).end <= address)).filter(|item| range(item).start <= address)
 }
 
 impl dyn HeapView + '_ {

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use tospace_target::Address;
+use tospace_target::{Address, words_in};
 
 use crate::{PAGE, Span, length, overlap};
 
@@ -99,7 +99,7 @@ impl Residency {
             if self.pagemap.read_exact_at(batch, (area.span.start.0 / PAGE + first) * 8).is_err() {
                 break;
             }
-            let entries = (first..).zip(batch.as_chunks().0.iter().map(|entry| u64::from_le_bytes(*entry)));
+            let entries = (first..).zip(words_in(batch));
             for (page, entry) in entries.filter(|(_, entry)| entry & PRESENT != 0) {
                 if entry & (FILE_OR_SHARED | EXCLUSIVE) == 0 {
                     doubtful.push(page);

@@ -18,6 +18,12 @@ impl From<ReadError> for Error {
     }
 }
 
+/// The whole little-endian words in some bytes.
+#[inline]
+pub fn words_in(bytes: &[u8]) -> impl Iterator<Item = u64> {
+    bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word))
+}
+
 /// A source of target bytes. One read of a live process costs as much as copying 4 to 7 KB, so read in bulk.
 pub trait Memory: Send + Sync {
     /// Fills all of `into`, or fails at the first byte that is not there.
@@ -38,6 +44,15 @@ pub trait Memory: Send + Sync {
         let mut bytes = vec![0; length];
         self.read(address, &mut bytes)?;
         Ok(bytes)
+    }
+
+    /// As many of `length` bytes as are there, for a structure whose end is not known yet. The caller bounds `length`.
+    fn bytes_up_to(&self, address: Address, length: usize) -> Vec<u8> {
+        let mut bytes = vec![0; length];
+        if let Err(error) = self.read(address, &mut bytes) {
+            bytes.truncate((error.address - address) as usize);
+        }
+        bytes
     }
 
     /// An unsigned little-endian integer of `width` bytes, at most 8.
@@ -71,12 +86,12 @@ pub trait Memory: Send + Sync {
     fn words_at(&self, addresses: &[Address]) -> Result<Vec<u64>, ReadError> {
         let mut bytes = vec![0; addresses.len() * 8];
         self.gather(addresses, 8, &mut bytes)?;
-        Ok(bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect())
+        Ok(words_in(&bytes).collect())
     }
 
     /// Consecutive words. The caller bounds `count`.
     fn words(&self, address: Address, count: usize) -> Result<Vec<u64>, ReadError> {
-        Ok(self.bytes(address, count * 8)?.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect())
+        Ok(words_in(&self.bytes(address, count * 8)?).collect())
     }
 
     /// A NUL-terminated string, cut at `limit` bytes.

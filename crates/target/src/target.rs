@@ -42,9 +42,13 @@ pub struct Mapping {
 impl Mapping {
     /// The one of `mappings`, which are in address order, that holds `address`.
     pub fn holding(mappings: &[Self], address: Address) -> Option<&Self> {
-        let from = &mappings[mappings.partition_point(|mapping| mapping.range.end <= address)..];
-        from.first().filter(|mapping| mapping.range.start <= address)
+        holding(mappings, address, |mapping| &mapping.range)
     }
+}
+
+/// The item of a sorted, disjoint list whose range holds `address`.
+pub fn holding<T>(items: &[T], address: Address, range: impl Fn(&T) -> &Range<Address>) -> Option<&T> {
+    items.get(items.partition_point(|item| range(item).end <= address)).filter(|item| range(item).start <= address)
 }
 
 /// A live process or a core. Any thread may read it; only a tracer stops it.

@@ -30,13 +30,7 @@ impl<'m> Lines<'m> {
             self.lines.clear();
         }
         let start = address - offset as u64;
-        let line = self.lines.entry(start).or_insert_with(|| {
-            let mut bytes = vec![0; LINE as usize];
-            if let Err(error) = self.memory.read(start, &mut bytes) {
-                bytes.truncate((error.address - start) as usize);
-            }
-            bytes
-        });
+        let line = self.lines.entry(start).or_insert_with(|| self.memory.bytes_up_to(start, LINE as usize));
         line.get(offset..offset + width).map(little_endian).ok_or(ReadError { address })
     }
 }

@@ -9,7 +9,7 @@ use tospace_protocol::Address;
 
 use super::fields::{Basic, Declared, java_name};
 use super::layout::{Layout, WORD};
-use super::vm::{Vm, bytes_up_to, pointer_in, uint_in};
+use super::vm::{Vm, pointer_in, uint_in};
 use super::{Result, damaged};
 
 /// Bounds walks along the JVM's lists.
@@ -130,7 +130,7 @@ impl Classes {
     /// The text of one of the JVM's `Symbol`s.
     pub fn symbol(&self, symbol: Address) -> Result<String> {
         let (memory, body) = (self.vm.memory(), self.offsets.symbol_body as usize);
-        let mut bytes = bytes_up_to(memory, symbol, 128);
+        let mut bytes = memory.bytes_up_to(symbol, 128);
         let end = body + uint_in(&bytes, self.offsets.symbol_length, 2) as usize;
         if end > bytes.len() {
             bytes = memory.bytes(symbol, end)?;

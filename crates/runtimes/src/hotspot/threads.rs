@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use tospace_protocol::Address;
 use tospace_symbols::unwind;
-use tospace_target::{Thread, ThreadId};
+use tospace_target::{Thread, ThreadId, words_in};
 
 use super::arch::{self, ALLOCATION_CODE};
 use super::collector::Heap;
 use super::layout::WORD;
-use super::vm::{Vm, bytes_up_to, gather, pointer_in, uint_in};
+use super::vm::{Vm, gather, pointer_in, uint_in};
 use super::{Result, damaged};
 
 const MOST_THREADS: u32 = 1 << 20;
@@ -69,8 +69,8 @@ pub fn vm_thread(heap: &Heap, threads: &[Thread]) -> Result<Option<Thread>> {
 
 /// A thread's registers, and the words in the innermost `bytes` of its stack.
 pub fn in_hand(vm: &Vm, thread: &Thread, bytes: usize) -> Vec<u64> {
-    let stack = bytes_up_to(vm.memory(), thread.registers.sp(), bytes);
-    stack.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).chain(thread.registers.general).collect()
+    let stack = vm.memory().bytes_up_to(thread.registers.sp(), bytes);
+    words_in(&stack).chain(thread.registers.general).collect()
 }
 
 /// What a thread has in hand in the JVM's allocator, which includes any memory that it has taken; nothing elsewhere.
@@ -163,7 +163,7 @@ pub fn java_threads(heap: &Heap, threads: &[Thread]) -> Result<Vec<JavaThread>> 
 pub fn is_allocating(heap: &Heap, java: &JavaThread) -> Result<bool> {
     let (State::Java, Some(thread)) = (java.state, &java.thread) else { return Ok(java.is_running()) };
     let vm = &heap.vm;
-    let code = bytes_up_to(vm.memory(), thread.registers.pc() - ALLOCATION_CODE as u64, 2 * ALLOCATION_CODE);
+    let code = vm.memory().bytes_up_to(thread.registers.pc() - ALLOCATION_CODE as u64, 2 * ALLOCATION_CODE);
     let top = vm.offset("Thread::_tlab")? + vm.offset("ThreadLocalAllocBuffer::_top")?;
     let fresh = if vm.flag("UseTLAB") { java.buffer.clone() } else { heap.reserved.clone() };
     let code = code.split_at_checked(ALLOCATION_CODE).unwrap_or_default();

@@ -32,15 +32,6 @@ pub fn pointer_in(bytes: &[u8], offset: u64) -> Address {
     Address(uint_in(bytes, offset, 8))
 }
 
-/// As many of `length` bytes as are there, for a structure whose end is not known yet.
-pub fn bytes_up_to(memory: &dyn Memory, address: Address, length: usize) -> Vec<u8> {
-    let mut bytes = vec![0; length];
-    if let Err(error) = memory.read(address, &mut bytes) {
-        bytes.truncate((error.address - address) as usize);
-    }
-    bytes
-}
-
 /// `width` bytes at each address, in the order given. Sorting them first lets neighbours share a read.
 pub fn gather(memory: &dyn Memory, addresses: impl IntoIterator<Item = Address>, width: usize) -> Result<Vec<u8>> {
     let mut order: Vec<_> = addresses.into_iter().zip(0..).collect();
@@ -88,7 +79,7 @@ impl<'a> Table<'a> {
         table.stride = table.global("EntryArrayStride")?.min(256) as usize;
         let key = table.global(&format!("Entry{key}Offset"))?;
         while !start.is_null() && table.stride > 0 {
-            let more = bytes_up_to(memory, start + table.rows.len() as u64, 512 * table.stride);
+            let more = memory.bytes_up_to(start + table.rows.len() as u64, 512 * table.stride);
             let rows = more.chunks_exact(table.stride).take_while(|row| uint_in(row, key, 8) != 0).count();
             table.rows.extend(&more[..rows * table.stride]);
             if rows < 512 || table.rows.len() > MOST_ROWS * table.stride {

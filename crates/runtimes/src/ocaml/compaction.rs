@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use tospace_heap::{Fate, HeapError};
-use tospace_target::{Address, Memory};
+use tospace_target::{Address, Memory, holding};
 
 use super::block::{self, Header, WORD, colour};
 use super::program::Program;
@@ -83,9 +83,9 @@ impl Plan {
     }
 
     pub fn fate(&self, address: Address) -> Fate {
-        match self.0.get(self.0.partition_point(|(run, _)| run.end <= address)) {
-            Some((run, to)) if run.start <= address => Fate::WillMove(*to + (address - run.start)),
-            _ => Fate::Dead,
+        match holding(&self.0, address, |(run, _)| run) {
+            Some((run, to)) => Fate::WillMove(*to + (address - run.start)),
+            None => Fate::Dead,
         }
     }
 }

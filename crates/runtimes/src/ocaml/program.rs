@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use tospace_heap::{HeapError, Identity};
 use tospace_protocol::Frame;
 use tospace_symbols::{ManagedFrames, Module, Modules, StackFrame, Step};
-use tospace_target::{Address, Memory};
+use tospace_target::{Address, Memory, holding};
 
 use super::amd64::Code;
 use super::block::WORD;
@@ -147,7 +147,7 @@ impl Program {
     pub fn is_ocaml_code(&self, pc: Address) -> bool {
         if self.module.range().contains(&pc) {
             let code = self.image().map_or(&[][..], |image| &image.code);
-            return code.get(code.partition_point(|range| range.end <= pc)).is_some_and(|range| range.start <= pc);
+            return holding(code, pc, |range| range).is_some();
         }
         let plugin = self.modules.at(pc).filter(|module| module.exported("caml_plugin_header").is_some());
         plugin.is_some_and(|plugin| plugin.symbol_at(pc).is_some_and(|symbol| super::names::is_ocaml(symbol.name)))

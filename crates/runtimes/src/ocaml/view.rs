@@ -10,7 +10,7 @@ use tospace_heap::{
     Types,
 };
 use tospace_protocol::{Field, Phase};
-use tospace_target::{Address, Memory};
+use tospace_target::{Address, Memory, holding};
 
 use super::block::{self, Header, MOST_YOUNG_FIELDS, WORD, colour};
 use super::decoder::{self, Blocks};
@@ -112,8 +112,7 @@ impl View {
 
     /// The part whose cells hold an address.
     pub fn part_at(&self, address: Address) -> Option<&Part> {
-        let parts = &self.map().parts;
-        parts.get(parts.partition_point(|part| part.cells.end <= address)).filter(|part| part.cells.start <= address)
+        holding(&self.map().parts, address, |part| &part.cells)
     }
 
     pub fn is_promoting(&self) -> bool {

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::Flaw;
 use super::headers::Header;
 use crate::arch::{PAGE, PRSTATUS_REGISTERS, PRSTATUS_SIZE};
-use crate::{Address, MappedFile, Mapping, Registers, Thread, ThreadId};
+use crate::{Address, MappedFile, Mapping, Registers, Thread, ThreadId, words_in};
 
 const OWNER: &[u8] = b"TOSPACE";
 /// A [`Manifest`] in JSON. The types are far from the kernel's, as gdb ignores the owner of those.
@@ -86,7 +86,7 @@ pub(crate) struct Notes {
 }
 
 fn words(bytes: &[u8]) -> Vec<u64> {
-    bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect()
+    words_in(bytes).collect()
 }
 
 fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {

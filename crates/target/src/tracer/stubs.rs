@@ -13,7 +13,7 @@ use super::{Event, Result, Tracer, Trap, TrapKind};
 use crate::arch::Context;
 use crate::arch::relocate::{self, JUMP_LENGTH, is_under_jump, jump};
 use crate::arch::stub::{self, FRAME_WORDS, Switch};
-use crate::{Address, Mapping, Memory, ProcessError, Target, Thread, ThreadId};
+use crate::{Address, Mapping, Memory, ProcessError, Target, Thread, ThreadId, words_in};
 
 /// How long a function is taken to be if it has no call frame information.
 const FUNCTION_BYTES: u64 = 16 << 10;
@@ -110,9 +110,8 @@ impl Tracer {
             return Err(refuse("its first five bytes span two pages"));
         }
         let is_in_the_way = |tracer: &Self, thread: &Thread| {
-            let stack = tracer.readable(thread.registers.sp(), STACK_BYTES);
-            let words = stack.as_chunks().0.iter().map(|word| Address(u64::from_le_bytes(*word)));
-            words.chain([thread.registers.pc()]).any(|pc| is_under_jump(site, pc))
+            let stack = tracer.process.bytes_up_to(thread.registers.sp(), STACK_BYTES);
+            words_in(&stack).map(Address).chain([thread.registers.pc()]).any(|pc| is_under_jump(site, pc))
         };
         let overlaps = |other: &Detour| other.site < detour.end() && site < other.end();
         if self
@@ -140,7 +139,7 @@ impl Tracer {
         let Some(code) = Mapping::holding(&mappings, *site).and_then(|it| Code::of(&self.process, it)) else {
             return true;
         };
-        let is_entry = || !relocate::ends_with_call(&self.readable(*site - 8, 8));
+        let is_entry = || !relocate::ends_with_call(&self.process.bytes_up_to(*site - 8, 8));
         let function = code.function_around(*site).or_else(|| is_entry().then(|| *site..*site + FUNCTION_BYTES));
         let Some(function) = function else { return true };
         // The file has the branches that our other jumps now cover.
@@ -148,14 +147,6 @@ impl Tracer {
         relocate::branches_under_jump(bytes(&function), function.start, *site)
             || function.start != *site
                 && relocate::any_long_branch_under_jump(bytes(&code.range), code.range.start, *site)
-    }
-
-    /// Up to `length` bytes.
-    fn readable(&self, address: Address, length: usize) -> Vec<u8> {
-        let mut bytes = vec![0; length];
-        let outcome = self.process.read(address, &mut bytes);
-        bytes.truncate(outcome.map_or_else(|error| (error.address - address) as usize, |()| length));
-        bytes
     }
 
     /// In a pause, lets the threads that are `misplaced` run until none is. False if some still are.

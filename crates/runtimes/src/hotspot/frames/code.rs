@@ -8,7 +8,7 @@ use tospace_protocol::Address;
 use super::{Frames, Scope};
 use crate::hotspot::layout::WORD;
 use crate::hotspot::stream::Stream;
-use crate::hotspot::vm::{Vm, bytes_up_to, uint_in};
+use crate::hotspot::vm::{Vm, uint_in};
 use crate::hotspot::{Result, damaged};
 
 /// Bounds each table of one compiled method.
@@ -174,7 +174,7 @@ impl Frames {
         let place = places.chunks_exact(vm.size_of("PcDesc")?.max(1) as usize).find(|it| uint_in(it, at, 4) == offset);
         let (mut next, mut scopes) = (place.map_or(0, |place| uint_in(place, record, 4)), Vec::new());
         while next != 0 && scopes.len() < MOST_INLINED {
-            let bytes = bytes_up_to(vm.memory(), tables.scopes + next, 15);
+            let bytes = vm.memory().bytes_up_to(tables.scopes + next, 15);
             let mut stream = Stream::new(&bytes, vm.release.stream_bias);
             let [Some(caller), Some(method), Some(index)] = [(); 3].map(|()| stream.unsigned()) else {
                 return Err(damaged(tables.scopes + next, "a scope is cut short"));
@@ -201,7 +201,7 @@ impl Frames {
         let Some(pair) = pairs.chunks_exact(8).find(|pair| uint_in(pair, 0, 4) == offset) else { return Ok(None) };
         let map = set + header + pairs.len() as u64 + uint_in(pair, 4, 4);
         let count = vm.int(map, "ImmutableOopMap::_count")?.min(1 << 14) as usize;
-        let bytes = bytes_up_to(vm.memory(), map + vm.size_of("ImmutableOopMap")?, 6 * count);
+        let bytes = vm.memory().bytes_up_to(map + vm.size_of("ImmutableOopMap")?, 6 * count);
         // Stack slots are numbered after the registers, from a multiple of eight.
         let first_slot = vm.constant("ConcreteRegisterImpl::number_of_registers")?.next_multiple_of(8);
         Ok(parse_map(Stream::new(&bytes, vm.release.stream_bias), count, first_slot))

@@ -8,13 +8,13 @@ use std::ops::Range;
 use rustc_hash::FxHashSet;
 use tospace_native::{Facts, Label, category};
 use tospace_protocol::Address;
-use tospace_target::Mapping;
+use tospace_target::{Mapping, words_in};
 
 use super::{JAVA_HEAP, global, span};
 use crate::hotspot::Result;
 use crate::hotspot::cards::card_table;
 use crate::hotspot::collector::name;
-use crate::hotspot::vm::{Vm, bytes_up_to};
+use crate::hotspot::vm::Vm;
 
 const PAGE: u64 = 4096;
 /// The bytes that are searched of an object at each distance from the heap's own, which holds ZGC's in place.
@@ -170,8 +170,8 @@ fn reachable(
     for next_bytes in SEARCHED[1..].iter().chain(&[0]) {
         let first = objects.len();
         for (address, bytes) in level {
-            let bytes = bytes_up_to(vm.memory(), address, bytes.min(SEARCHED[0]));
-            objects.push(bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect::<Vec<_>>());
+            let bytes = vm.memory().bytes_up_to(address, bytes.min(SEARCHED[0]));
+            objects.push(words_in(&bytes).collect::<Vec<_>>());
         }
         let pointers = objects[first..].iter().flatten().map(|&word| Address(word));
         let fresh = pointers.filter(|it| *next_bytes > 0 && may_be_object(it) && seen.insert(*it));

@@ -16,7 +16,7 @@ use crate::hotspot::frames::{Code, Compiled, Frames, Location, Place, Scope};
 use crate::hotspot::layout::WORD;
 use crate::hotspot::threads::{self, JavaThread};
 use crate::hotspot::view::View;
-use crate::hotspot::vm::{bytes_up_to, uint_in};
+use crate::hotspot::vm::{uint_in};
 
 const MOST_STACK_BYTES: u64 = 1 << 30;
 /// Code may keep values this far below its stack pointer.
@@ -72,7 +72,7 @@ impl<'a> Reader<'a> {
             // The return address into the last frame lies just below it.
             _ => last_frame.0.checked_sub(WORD).unwrap_or(base.0),
         };
-        let bytes = bytes_up_to(vm.memory(), Address(top), base.0.saturating_sub(top).min(MOST_STACK_BYTES) as usize);
+        let bytes = vm.memory().bytes_up_to(Address(top), base.0.saturating_sub(top).min(MOST_STACK_BYTES) as usize);
         let (stack, found) =
             (Address(top)..Address(top) + bytes.len() as u64, ThreadRoots { object, ..Default::default() });
         Ok(Self { view, frames, id, thread_name: name.clone(), stack, bytes, name, scope: None, found })

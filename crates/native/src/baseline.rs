@@ -7,9 +7,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use tospace_protocol::{Address, Error, ErrorKind, Snapshot};
 use tospace_symbols::Modules;
-use tospace_target::{write_failed, write_private};
+use tospace_target::{AT_RANDOM, write_failed, write_private};
 
-use crate::census::AT_RANDOM;
 use crate::diff::diff;
 
 const FORMAT: &str = "tospace-native-baseline";

@@ -16,7 +16,7 @@ pub use facts::{Counter, Facts, Generated, GeneratedCode, Label, NativeFacts, ca
 pub use malloc::malloc_blocks_around;
 pub use track::{Detect, Injector, Recording};
 
-const PAGE: u64 = 4096;
+use tospace_target::PAGE;
 
 type Span = std::ops::Range<tospace_target::Address>;
 

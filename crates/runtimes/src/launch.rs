@@ -7,12 +7,9 @@ use std::sync::Arc;
 use tospace_heap::{HeapError, Tracker};
 use tospace_protocol::{Address, Error, ErrorKind, Exited, Phase};
 use tospace_symbols::Modules;
-use tospace_target::{Event, Target, Thread, Tracer, Trap, TrapKind};
+use tospace_target::{AT_ENTRY, Event, Target, Thread, Tracer, Trap, TrapKind};
 
 use crate::{Runtime, detect};
-
-/// The auxiliary vector's key for the program's entry point.
-const AT_ENTRY: u64 = 9;
 
 /// A runtime that its launcher loads with `dlopen`.
 struct LateRuntime {

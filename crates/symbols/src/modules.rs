@@ -6,16 +6,13 @@ use object::LittleEndian as LE;
 use object::elf::{PF_W, PT_LOAD, ProgramHeader64};
 use object::read::elf::{FileHeader, ProgramHeader};
 use parking_lot::RwLock;
-use tospace_target::{Address, Mapping, Target};
+use tospace_target::{AT_ENTRY, Address, Mapping, PAGE, Target};
 
 use crate::Module;
 use crate::elf::Header;
 
-const PAGE: u64 = 4096;
 /// The kernel leaves the gap between a program's segments free, and this many small libraries may come to lie in it.
 const NESTED: usize = 16;
-/// The auxiliary vector's key for the program's entry point.
-const AT_ENTRY: u64 = 9;
 
 /// A target's modules, as of the first question or the last [`refresh`](Self::refresh).
 pub struct Modules {

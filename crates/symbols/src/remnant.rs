@@ -4,7 +4,7 @@ use gimli::{BaseAddresses, EhFrameHdr};
 use object::elf::{self, Dyn64, ProgramHeader64, SectionHeader64, SectionType};
 use object::read::elf::{Dyn, FileHeader, GnuHashTable, ProgramHeader};
 use object::{LittleEndian as LE, from_bytes, slice_from_all_bytes};
-use tospace_target::{Address, Target};
+use tospace_target::{Address, PAGE, Target};
 
 use crate::elf::{Elf, Header};
 use crate::portable::Image;
@@ -77,7 +77,7 @@ fn blank() -> SectionHeader64<LE> {
 
 /// An ELF file with the build id, exported symbols and call frame information of the module at `start`.
 pub(crate) fn rebuild(target: &dyn Target, start: Address, bias: u64) -> Option<Elf> {
-    let page = target.bytes(start, 4096).ok()?;
+    let page = target.bytes(start, PAGE as usize).ok()?;
     let header = Header::parse(&*page).ok()?;
     let mut loaded = Loaded { target, bias, segments: header.program_headers(LE, &*page).ok()?, image: Image::new() };
     loaded.image.add(b"", blank(), Some(&[]));

@@ -10,7 +10,8 @@ pub(crate) use context::{AUDIT_ARCHITECTURE, BREAKPOINT, Context, DEBUG_REGISTER
 use crate::Address;
 
 pub(crate) const MACHINE: object::elf::Machine = object::elf::EM_X86_64;
-pub(crate) const PAGE: u64 = 4096;
+/// The bytes in a base page.
+pub const PAGE: u64 = 4096;
 /// The size of the kernel's `elf_prstatus`, and where its registers start.
 pub(crate) const PRSTATUS_SIZE: usize = 336;
 pub(crate) const PRSTATUS_REGISTERS: usize = 112;

@@ -17,12 +17,13 @@ mod shared;
 mod target;
 mod tracer;
 
-pub use arch::Registers;
+pub use arch::{PAGE, Registers};
 pub use core::{Core, CoreError, Flaw};
 pub use dump::{CarriedModule, Dump, DumpError, Written};
 pub use error::ProcessError;
 pub use fake::FakeTarget;
 pub use job::{Interrupted, Job};
+pub use libc::{AT_BASE, AT_ENTRY, AT_RANDOM};
 pub use mapped_file::MappedFile;
 pub use memory::{Memory, ReadError, words_in};
 pub use output::{write_failed, write_private};

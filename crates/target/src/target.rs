@@ -81,7 +81,8 @@ pub trait Target: Memory {
     /// A file by its path on the target's file system: a separate debug file, say.
     fn open_path(&self, path: &Path) -> io::Result<MappedFile>;
 
-    /// An entry of the auxiliary vector.
+    /// An entry of the auxiliary vector: `AT_ENTRY` is the program's entry point, `AT_BASE` the loader's base, and
+    /// `AT_RANDOM` the address of some bytes on the main thread's stack.
     fn auxv(&self, key: u64) -> Option<u64>;
 
     fn thread_ids(&self) -> io::Result<Vec<ThreadId>>;

@@ -3,14 +3,13 @@
 use std::ops::{ControlFlow, Range};
 
 use tospace_protocol::Address;
-use tospace_target::{Interrupted, ReadError};
+use tospace_target::{Interrupted, PAGE, ReadError};
 
 use super::batch::Scratch;
 use super::scan::BATCH;
 use super::{Batch, CONVINCING_RUN, Cause, Entry, Progress, Span, Unparsed, WINDOW, Window};
 use crate::{BadCell, CellKind, Decoder, Extent, HeapView, Parse};
 
-const PAGE: u64 = 4096;
 /// A guess starts this far before the place it is for, as a false run of cells soon falls in with the true one.
 const RUN_UP: u64 = 4096;
 /// How far a guess looks for a run of cells.

@@ -11,7 +11,6 @@ use tospace_target::{Address, Job, Mapping};
 
 use self::atlas::Atlas;
 pub(crate) use self::atlas::mapped_parts;
-pub(crate) use self::stacks::{AT_BASE, AT_RANDOM};
 use crate::diff::merged;
 use crate::facts::{Facts, Label, category};
 use crate::malloc::{GLIBC, Malloc, Usage};

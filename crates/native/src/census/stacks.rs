@@ -2,14 +2,11 @@
 
 use rustc_hash::FxHashSet;
 use tospace_symbols::Modules;
-use tospace_target::{Address, Mapping, Memory};
+use tospace_target::{AT_BASE, AT_RANDOM, Address, Mapping, Memory};
 
 use crate::facts::{Label, category};
 use crate::{PAGE, Span, length, overlap};
 
-/// The auxiliary vector's keys for the loader's base, and for some bytes on the main thread's stack.
-pub(crate) const AT_BASE: u64 = 7;
-pub(crate) const AT_RANDOM: u64 = 25;
 /// The offsets in glibc's `struct pthread` of its place in a list, and of the thread's id.
 const LIST: u64 = 0x2c0;
 const THREAD_ID: u64 = 0x2d0;

@@ -11,10 +11,10 @@ use std::sync::Arc;
 use nix::libc;
 use tospace_protocol::{Address, Error, ErrorKind, TrackParams};
 use tospace_symbols::{ManagedFrames, Module, Modules, StackFrame, unwind};
-use tospace_target::{Argument, CallStubs, Thread, ThreadId, Tracer};
+use tospace_target::{AT_BASE, AT_RANDOM, Argument, CallStubs, Thread, ThreadId, Tracer};
 
 use super::{Detect, MEMORY_FILE, RECORDER, Recording, failed};
-use crate::census::{AT_BASE, AT_RANDOM, RECORDER_FILE};
+use crate::census::RECORDER_FILE;
 use crate::malloc::{is_libc, replacement};
 
 /// The stack that `dlopen` and the signal frames may take.

@@ -2,11 +2,10 @@
 
 use rustc_hash::FxHashMap;
 use tospace_heap::HeapError;
-use tospace_target::{Address, Memory, ReadError};
+use tospace_target::{Address, Memory, PAGE, ReadError};
 
 use super::block::WORD;
 
-pub const PAGE: u64 = 4096;
 const MOST_PAGES: usize = 1024;
 /// No list of the runtime's is longer, so one that is has a loop in it.
 pub const MOST_LINKS: usize = 1 << 24;

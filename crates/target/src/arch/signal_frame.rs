@@ -10,8 +10,6 @@ const LOAD_RELATIVE: &[u8] = b"\x48\x8b\x05";
 /// The register set that holds the vector registers, in the format of `xsave`.
 pub const VECTOR_STATE: usize = 0x202;
 pub const LARGEST_VECTOR_STATE: usize = 16 << 10;
-/// Bytes below the stack pointer that a function may be using.
-pub const RED_ZONE: u64 = 128;
 /// A return address and a `ucontext_t`, rounded so that what follows is aligned alike.
 const FRAME_BYTES: u64 = 40 * 8;
 

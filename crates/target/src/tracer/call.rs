@@ -8,7 +8,7 @@
 use super::ptrace;
 use super::resume::FAULTS;
 use super::{Result, Tracer};
-use crate::arch::signal_frame::{self, LARGEST_VECTOR_STATE, RED_ZONE, VECTOR_STATE};
+use crate::arch::signal_frame::{self, LARGEST_VECTOR_STATE, VECTOR_STATE};
 use crate::process::Status;
 use crate::{Address, Memory, ProcessError, Registers, ThreadId};
 
@@ -83,7 +83,7 @@ impl Tracer {
         let errno = registers.thread_pointer.offset(stubs.errno_offset);
         let errno_value = self.process.bytes(errno, 4)?;
 
-        let mut top = registers.sp() - RED_ZONE;
+        let mut top = registers.sp() - Registers::RED_ZONE;
         let mut push = |bytes: &[u8]| {
             top = Address((top - bytes.len() as u64).0 & !63);
             self.write(top, bytes).map(|()| top)

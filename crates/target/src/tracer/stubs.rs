@@ -13,7 +13,7 @@ use super::{Event, Result, Tracer, Trap, TrapKind};
 use crate::arch::Context;
 use crate::arch::relocate::{self, JUMP_LENGTH, is_under_jump, jump};
 use crate::arch::stub::{self, FRAME_WORDS, Switch};
-use crate::{Address, Mapping, Memory, ProcessError, Target, Thread, ThreadId, words_in};
+use crate::{Address, Mapping, Memory, PAGE, ProcessError, Target, Thread, ThreadId, words_in};
 
 /// How long a function is taken to be if it has no call frame information.
 const FUNCTION_BYTES: u64 = 16 << 10;
@@ -106,7 +106,7 @@ impl Tracer {
             return Err(refuse("a branch may lead into the five bytes that a jump would take"));
         }
         // One write is all or nothing only within a page.
-        if site.0 % 4096 > 4096 - JUMP_LENGTH as u64 {
+        if site.0 % PAGE > PAGE - JUMP_LENGTH as u64 {
             return Err(refuse("its first five bytes span two pages"));
         }
         let is_in_the_way = |tracer: &Self, thread: &Thread| {

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tospace_protocol::Address;
+use tospace_target::PAGE;
 
 use super::{Frames, Scope};
 use crate::hotspot::layout::WORD;
@@ -89,7 +90,7 @@ impl CodeCache {
     pub fn reservations(&self) -> impl Iterator<Item = [Range<Address>; 2]> {
         self.heaps.iter().map(|heap| {
             let segments = (heap.range.end - heap.range.start) >> heap.segment_shift;
-            [heap.range.clone(), heap.map..heap.map + segments.checked_next_multiple_of(4096).unwrap_or(0)]
+            [heap.range.clone(), heap.map..heap.map + segments.checked_next_multiple_of(PAGE).unwrap_or(0)]
         })
     }
 

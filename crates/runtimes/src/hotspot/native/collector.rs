@@ -8,7 +8,7 @@ use std::ops::Range;
 use rustc_hash::FxHashSet;
 use tospace_native::{Facts, Label, category};
 use tospace_protocol::Address;
-use tospace_target::{Mapping, words_in};
+use tospace_target::{Mapping, PAGE, words_in};
 
 use super::{JAVA_HEAP, global, span};
 use crate::hotspot::Result;
@@ -16,7 +16,6 @@ use crate::hotspot::cards::card_table;
 use crate::hotspot::collector::name;
 use crate::hotspot::vm::Vm;
 
-const PAGE: u64 = 4096;
 /// The bytes that are searched of an object at each distance from the heap's own, which holds ZGC's in place.
 const SEARCHED: [usize; 4] = [16 << 10, 2 << 10, 512, 128];
 const MOST_OBJECTS: usize = 2000;

@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 
 use tospace_native::{Facts, GeneratedCode, Label, NativeFacts, category};
 use tospace_protocol::{Address, Frame};
+use tospace_target::PAGE;
 
 use super::classes::Classes;
 use super::frames::{CodeCache, Recorded};
@@ -142,7 +143,7 @@ fn metaspace(vm: &Vm, facts: &mut Facts) -> Result<()> {
         let mut node = vm.memory().pointer(vm.memory().pointer(context + 8)? + 16)?;
         for _ in 0..MOST_NODES {
             let Ok(&[next, start, size]) = vm.memory().words(node, 3).as_deref() else { break };
-            if !(start | size).is_multiple_of(4096) {
+            if !(start | size).is_multiple_of(PAGE) {
                 return Err(super::damaged(node, "this is no node of metaspace"));
             }
             facts.labels.push(Label { range: span(Address(start), size), category: category.into(), name: None });

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use tospace_heap::{Encoding, HeapView};
 use tospace_protocol::{Address, Root};
+use tospace_target::Registers;
 
 use super::{kind, root};
 use crate::hotspot::Result;
@@ -19,8 +20,6 @@ use crate::hotspot::view::View;
 use crate::hotspot::vm::{uint_in};
 
 const MOST_STACK_BYTES: u64 = 1 << 30;
-/// Code may keep values this far below its stack pointer.
-const RED_ZONE: u64 = 128;
 /// Fields of a thread that hold a reference for a moment. Not every JDK exports each.
 const THREAD_FIELDS: [&str; 3] =
     ["ThreadShadow::_pending_exception", "JavaThread::_vm_result", "JavaThread::_exception_oop"];
@@ -68,7 +67,7 @@ impl<'a> Reader<'a> {
         let base = vm.pointer(owner, "JavaThread::_stack_base")?;
         let last_frame = vm.pointer(owner + vm.offset("JavaThread::_anchor")?, "JavaFrameAnchor::_last_Java_sp")?;
         let top = match java.thread {
-            Some(thread) if java.is_running() => (thread.registers.sp() - RED_ZONE).0 & !(WORD - 1),
+            Some(thread) if java.is_running() => (thread.registers.sp() - Registers::RED_ZONE).0 & !(WORD - 1),
             // The return address into the last frame lies just below it.
             _ => last_frame.0.checked_sub(WORD).unwrap_or(base.0),
         };

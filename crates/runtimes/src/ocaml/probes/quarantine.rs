@@ -8,12 +8,11 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use tospace_protocol::{Error, ErrorKind};
-use tospace_target::{Address, ThreadId, Tracer};
+use tospace_target::{Address, PAGE, ThreadId, Tracer};
 
 use super::audit::UNSET;
 use crate::ocaml::block::{MOST_YOUNG_FIELDS, WORD};
 use crate::ocaml::domain::{Ceiling, Domain};
-use crate::ocaml::pages::PAGE;
 use crate::ocaml::position::shares_collection;
 use crate::ocaml::program::Program;
 use crate::ocaml::release::v4;

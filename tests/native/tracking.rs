@@ -1,6 +1,6 @@
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use tospace_testkit::{Run, TempDir, eventually, output_of, repo, rounds, tempdir, tospace};
+use tospace_testkit::{Run, TempDir, eventually, is_suspended, output_of, repo, rounds, tempdir, tospace};
 
 use crate::*;
 
@@ -165,10 +165,7 @@ fn a_stopped_tospace_holds_nobody_up_and_owns_to_the_loss() {
     let mut server = tracking(&subject, "exact");
     let pid = Pid::from_raw(server.pid() as i32);
     kill(pid, Signal::SIGSTOP).unwrap();
-    let is_stopped = |task: fs::DirEntry| fs::read_to_string(task.path().join("stat")).unwrap().contains(") T ");
-    eventually("the stop", || {
-        fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten().all(is_stopped).then_some(())
-    });
+    eventually("the stop", || is_suspended(server.pid()).then_some(()));
     assert_eq!(subject.ask("leak 100000 100"), "done");
     kill(pid, Signal::SIGCONT).unwrap();
     let snapshot = snapshot(&mut server);

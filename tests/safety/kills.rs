@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
-use tospace_testkit::{PATIENCE, Subject, eventually, java, rounds};
+use tospace_testkit::{PATIENCE, Subject, eventually, is_suspended, java, rounds, thread_statuses};
 
-use crate::world::{Stops, follows_nodes, held_threads, is_suspended, is_traced, statuses, vm_with_nodes};
+use crate::world::{Stops, follows_nodes, held_threads, is_traced, vm_with_nodes};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Moment {
@@ -34,7 +34,7 @@ impl Moment {
 fn kill_followers(subject: &mut Subject, root: &str, collect: &str, count: usize, check: impl Fn(&mut Subject)) {
     let mut random = fastrand::Rng::with_seed(5);
     let mut linger = || std::thread::sleep(Duration::from_micros(random.u64(..6000).saturating_sub(3000)));
-    let mask = statuses(subject.pid(), "SigBlk")[0].clone();
+    let mask = thread_statuses(subject.pid(), "SigBlk")[0].clone();
     for round in 0..count {
         let (moment, stops) = (Moment::ALL[round % 4], Stops::BOTH[round / 4 % 2]);
         let mut follower = Subject::spawn(&mut stops.tospace(&["follow", &subject.arg(), "--root", root]));
@@ -63,7 +63,7 @@ fn kill_followers(subject: &mut Subject, root: &str, collect: &str, count: usize
         assert_eq!((is_traced(subject), subject.line().as_str()), (false, "ok"), "round {round}");
         check(subject);
     }
-    assert_eq!(statuses(subject.pid(), "SigBlk")[0], mask);
+    assert_eq!(thread_statuses(subject.pid(), "SigBlk")[0], mask);
 }
 
 /// It spins, as a moment may be short.

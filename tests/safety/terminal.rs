@@ -6,9 +6,9 @@ use std::process::Stdio;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use tospace_testkit::{Server, Subject, eventually, hex, java, json, tospace};
+use tospace_testkit::{is_suspended, Server, Subject, eventually, hex, java, json, tospace};
 
-use crate::world::{Stops, await_release, held_threads, is_suspended, is_traced, vm_with_nodes};
+use crate::world::{Stops, await_release, held_threads, is_traced, vm_with_nodes};
 
 /// In a process group of its own, as a shell starts it. The kernel does not suspend an orphaned group.
 fn follow(stops: Stops, vm: &mut Subject) -> Subject {

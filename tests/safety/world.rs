@@ -8,7 +8,7 @@ use std::process::Command;
 
 use nix::unistd::getuid;
 use tospace_testkit::vms::semispace;
-use tospace_testkit::{Server, Subject, TempDir, binary, cc, eventually, json, output_of, tempdir, tospace};
+use tospace_testkit::{Server, Subject, TempDir, binary, cc, eventually, json, output_of, tempdir, thread_statuses, tospace, traced_threads};
 
 /// `command`, as the last arguments of `wrapper`.
 pub fn under<S: AsRef<OsStr>>(wrapper: &[S], command: &Command) -> Command {
@@ -101,25 +101,14 @@ impl Public {
     }
 }
 
-/// A field of every thread's status.
-pub fn statuses(pid: u32, field: &str) -> Vec<String> {
-    let tasks = fs::read_dir(format!("/proc/{pid}/task")).expect("the process is gone");
-    let texts = tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("status")).ok());
-    texts.map(|text| text.lines().find_map(|line| line.strip_prefix(field)).unwrap()[2..].to_owned()).collect()
-}
-
 pub fn is_traced(subject: &Subject) -> bool {
-    statuses(subject.pid(), "TracerPid").iter().any(|tracer| tracer != "0")
+    traced_threads(subject.pid()) > 0
 }
 
 /// The threads that a tracer has stopped, and all of them.
 pub fn held_threads(subject: &Subject) -> (usize, usize) {
-    let states = statuses(subject.pid(), "State");
+    let states = thread_statuses(subject.pid(), "State");
     (states.iter().filter(|state| state.starts_with('t')).count(), states.len())
-}
-
-pub fn is_suspended(pid: u32) -> bool {
-    statuses(pid, "State").iter().all(|state| state.starts_with('T'))
 }
 
 #[track_caller]

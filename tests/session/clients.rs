@@ -25,7 +25,7 @@ impl Shared {
 fn pauses_are_counted_for_each_client_and_end_with_it() {
     let (mut vm, shared) = (vms::semispace().start(&["churn(2, 1000)"]), Shared::new());
     let [mut one, mut two] = [(); 2].map(|()| shared.client(vm.pid()));
-    assert!(!is_traced(vm.pid()));
+    assert_eq!(traced_threads(vm.pid()), 0);
     one.call("target.pause", json!({}));
     one.call("target.pause", json!({}));
     assert_eq!(two.refused("target.resume", json!({})).kind, "not-paused");
@@ -41,7 +41,7 @@ fn pauses_are_counted_for_each_client_and_end_with_it() {
     drop(two);
     vm.run("stop()");
     assert!(one.call("heap.state", json!({}))["pausedMs"].as_f64().unwrap() > 0.0);
-    assert!(!is_traced(vm.pid()));
+    assert_eq!(traced_threads(vm.pid()), 0);
 }
 
 #[test]
@@ -66,7 +66,7 @@ fn handles_belong_to_their_client_and_share_one_reference() {
     drop(two);
     eventually("the last handle to end", || (one.call("session.stats", json!({}))["mapped"] == 0).then_some(()));
     assert_eq!(one.call("session.stats", json!({}))["stopsArmed"], 0);
-    assert!(!is_traced(vm.pid()));
+    assert_eq!(traced_threads(vm.pid()), 0);
 }
 
 #[test]

@@ -24,22 +24,3 @@ fn hold(server: &mut Server, address: u64) -> Value {
 fn get(server: &mut Server, handle: &Value) -> Value {
     server.call("ref.get", json!({ "handles": [handle] }))["refs"][0].take()
 }
-
-/// The state letter and the tracer of each thread, as the kernel tells them.
-fn threads(pid: u32) -> Vec<(char, u32)> {
-    let tasks = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap();
-    let status = tasks.filter_map(|task| std::fs::read_to_string(task.unwrap().path().join("status")).ok());
-    let value = |status: &str, key| status.lines().find_map(|line| line.strip_prefix(key)).unwrap().trim().to_owned();
-    let thread = |status: String| {
-        (value(&status, "State:").chars().next().unwrap(), value(&status, "TracerPid:").parse().unwrap())
-    };
-    status.map(thread).collect()
-}
-
-fn is_paused(pid: u32) -> bool {
-    threads(pid).iter().all(|&(state, _)| state == 't')
-}
-
-fn is_traced(pid: u32) -> bool {
-    threads(pid).iter().any(|&(_, tracer)| tracer != 0)
-}

@@ -9,6 +9,7 @@ mod cores;
 pub mod ocaml;
 mod server;
 mod subject;
+mod threads;
 pub mod vms;
 
 use std::path::{Path, PathBuf};
@@ -21,6 +22,7 @@ pub use serde_json::{Value, json};
 pub use server::{RpcError, Server};
 pub use subject::Subject;
 pub use tempfile::{TempDir, tempdir};
+pub use threads::{is_paused, is_suspended, thread_statuses, traced_threads};
 
 /// How long a test waits for anything. It only ends hangs, and measures nothing.
 pub const PATIENCE: Duration = Duration::from_secs(120);

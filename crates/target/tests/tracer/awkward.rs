@@ -4,10 +4,10 @@ use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::mpsc::{Receiver, channel};
-use std::{fs, thread};
+use std::thread;
 
 use tospace_target::{Address, Event, Process, Target, Thread, ThreadId, Tracer, Trap, TrapKind};
-use tospace_testkit::{PATIENCE, cc, unhex};
+use tospace_testkit::{PATIENCE, cc, thread_statuses, traced_threads, unhex};
 
 pub fn program() -> PathBuf {
     cc("test-vms/safety/awkward.c", &[])
@@ -156,13 +156,11 @@ impl Awkward {
 
     /// A field of every thread's status, as the kernel has it.
     pub fn statuses(&self, field: &str) -> Vec<String> {
-        let tasks = fs::read_dir(format!("/proc/{}/task", self.main_thread())).unwrap();
-        let texts = tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("status")).ok());
-        texts.map(|text| text.lines().find_map(|line| line.strip_prefix(field)).unwrap()[2..].to_owned()).collect()
+        thread_statuses(self.main_thread().0, field)
     }
 
     pub fn traced_threads(&self) -> usize {
-        self.statuses("TracerPid").iter().filter(|tracer| *tracer != "0").count()
+        traced_threads(self.main_thread().0)
     }
 }
 

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use nix::sys::signal::Signal;
-use tospace_testkit::{is_suspended, Server, Subject, Value, eventually, hex, json, run, tempdir, tospace};
+use tospace_testkit::{Server, Subject, Value, eventually, hex, is_suspended, json, run, tempdir, tospace};
 
 use crate::world::{Stops, await_release, awkward, follows_nodes, held_threads, vm_with_nodes};
 

@@ -6,7 +6,7 @@ use std::process::Stdio;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use tospace_testkit::{is_suspended, Server, Subject, eventually, hex, java, json, tospace};
+use tospace_testkit::{Server, Subject, eventually, hex, is_suspended, java, json, tospace};
 
 use crate::world::{Stops, await_release, held_threads, is_traced, vm_with_nodes};
 

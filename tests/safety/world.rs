@@ -8,7 +8,10 @@ use std::process::Command;
 
 use nix::unistd::getuid;
 use tospace_testkit::vms::semispace;
-use tospace_testkit::{Server, Subject, TempDir, binary, cc, eventually, json, output_of, tempdir, thread_statuses, tospace, traced_threads};
+use tospace_testkit::{
+    Server, Subject, TempDir, binary, cc, eventually, json, output_of, tempdir, thread_statuses, tospace,
+    traced_threads,
+};
 
 /// `command`, as the last arguments of `wrapper`.
 pub fn under<S: AsRef<OsStr>>(wrapper: &[S], command: &Command) -> Command {

@@ -17,7 +17,7 @@ use crate::hotspot::frames::{Code, Compiled, Frames, Location, Place, Scope};
 use crate::hotspot::layout::WORD;
 use crate::hotspot::threads::{self, JavaThread};
 use crate::hotspot::view::View;
-use crate::hotspot::vm::{uint_in};
+use crate::hotspot::vm::uint_in;
 
 const MOST_STACK_BYTES: u64 = 1 << 30;
 /// Fields of a thread that hold a reference for a moment. Not every JDK exports each.

@@ -32,7 +32,7 @@ pub fn million() {
         assert_eq!(items(&server.notification("heap.collected")["moved"]).len(), HANDLES);
         time
     });
-    at_most("1M handles, all moving: time of a collection", followed / alone, 10.0, "times its own");
+    at_most("1M handles, all moving: the target in a collection", followed / alone, 10.0, "times its own");
     at_most("1M handles: memory", held / HANDLES as f64, 150.0, "bytes each");
     let after = resident_bytes(server.pid()) - before;
     at_most("1M handles, after five collections: memory", after / HANDLES as f64, 150.0, "bytes each");

@@ -58,6 +58,12 @@ impl Tracker {
 
     /// A thread has hit one of the traps, and is held there.
     pub fn hit(&mut self, thread: &Thread) -> Result<Cycle, HeapError> {
+        self.hit_briefly(thread).inspect(|_| self.references.settle())
+    }
+
+    /// Only the part of [`hit`](Self::hit) that needs the thread held, which is enough to choose traps. Let the thread go,
+    /// and then call [`References::take_changes`], which does the rest.
+    pub fn hit_briefly(&mut self, thread: &Thread) -> Result<Cycle, HeapError> {
         let cycle = self.observe(&Moment { hit: Some(thread), threads: &[] });
         // The stop will not come again, so nothing that it should have told can be trusted.
         cycle.inspect_err(|error| self.lose_all(&format!("a stop of the collector could not be read: {error}")))
@@ -65,7 +71,7 @@ impl Tracker {
 
     /// Every thread stands still: in a pause, after a single step, or in a core.
     pub fn still(&mut self, threads: &[Thread]) -> Result<Cycle, HeapError> {
-        self.observe(&Moment { hit: None, threads })
+        self.observe(&Moment { hit: None, threads }).inspect(|_| self.references.settle())
     }
 
     /// Lets the threads of a pause finish changing the heap's shape. Call it before [`still`](Self::still).
@@ -90,7 +96,7 @@ impl Tracker {
     fn observe(&mut self, moment: &Moment<'_>) -> Result<Cycle, HeapError> {
         let Observation { phase, started, completed, steps } = self.scheme.observe(moment)?;
         self.cycle = Cycle { phase, started, completed };
-        self.references.take_steps(&steps, started, &mut self.scheme);
+        self.references.begin_steps(&steps, started, &mut self.scheme);
         Ok(self.cycle)
     }
 

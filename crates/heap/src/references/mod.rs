@@ -20,6 +20,7 @@ use self::handles::HandleTable;
 pub use self::handles::{HandleKey, Owner, Spelling};
 pub use self::queries::Held;
 use self::reference::Reference;
+use self::steps::Batch;
 pub use self::steps::{Change, Changes, Verdicts};
 use crate::{Generation, Generations, Object, Role};
 
@@ -64,6 +65,8 @@ pub struct References {
     origins: FxHashMap<Address, Address>,
     /// References that left the maps during the collection under way.
     ended: Vec<Weak<Reference>>,
+    /// Those of the last collection, each with its generation, until they are settled in the maps.
+    survivors: (Batch, Vec<Generation>),
     changes: Changes,
     releases_since_sweep: usize,
     totals: Totals,
@@ -140,7 +143,7 @@ impl References {
         };
         let is_owed = self.ended.iter().any(|reference| reference.strong_count() > 0);
         let owed = if is_owed { self.condemned } else { Generations::NONE };
-        Generations::ALL.iter().filter(is_held).fold(owed, Generations::with)
+        Generations::ALL.iter().filter(is_held).chain(self.survivors.1.iter().copied()).fold(owed, Generations::with)
     }
 
     /// Makes room for `count` more handles in one step, since growing by doubling wastes up to half.

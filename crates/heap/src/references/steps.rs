@@ -40,7 +40,7 @@ impl Verdicts for Box<dyn HeapScheme> {
 }
 
 /// References beside their addresses, so that sorting follows no pointer.
-type Batch = Vec<(Address, Rc<Reference>)>;
+pub(super) type Batch = Vec<(Address, Rc<Reference>)>;
 
 /// Sorts a batch, and asks for one answer for each address.
 fn ask<T>(
@@ -60,8 +60,17 @@ fn ask<T>(
 impl References {
     /// Takes the steps of one observation, made when `gc` collections had started.
     pub fn take_steps(&mut self, steps: &[Step], gc: u64, runtime: &mut dyn Verdicts) {
+        self.begin_steps(steps, gc, runtime);
+        self.settle();
+    }
+
+    /// The part of [`take_steps`](Self::take_steps) that needs the target still. Until [`settle`](Self::settle), handles
+    /// and [`held`](Self::held) are right, but the survivors of a collection are in no map.
+    pub(crate) fn begin_steps(&mut self, steps: &[Step], gc: u64, runtime: &mut dyn Verdicts) {
+        self.settle();
         self.gc = gc;
         for (index, step) in steps.iter().enumerate() {
+            self.settle();
             match step {
                 Step::Condemn(generations) => self.condemn(*generations),
                 Step::Decide if steps.get(index + 1) == Some(&Step::Reclaim) => {}
@@ -74,6 +83,7 @@ impl References {
 
     /// What the collections that have ended since the last call did to each owner's handles.
     pub fn take_changes(&mut self) -> Changes {
+        self.settle();
         take(&mut self.changes)
     }
 
@@ -146,14 +156,18 @@ impl References {
             !address.is_null()
         });
         match ask(&mut batch, |addresses| runtime.generations_of(addresses)) {
-            Ok(generations) => self.settle(batch, &generations),
+            Ok(generations) => self.survivors = (batch, generations),
             Err(why) => batch.iter().for_each(|(_, reference)| self.end(reference, Some(&why))),
         }
         self.close_collection();
     }
 
     /// Puts the survivors of a collection into the maps of the generations where they now are.
-    fn settle(&mut self, survivors: Batch, generations: &[Generation]) {
+    pub(crate) fn settle(&mut self) {
+        if self.survivors.0.is_empty() {
+            return;
+        }
+        let (survivors, generations) = take(&mut self.survivors);
         for (index, maps) in self.maps.iter_mut().enumerate() {
             let count = generations.iter().filter(|generation| usize::from(generation.0) == index).count();
             // The table that the survivors came from is warm, and most often the right size.
@@ -170,6 +184,7 @@ impl References {
                 self.report(&reference);
             }
         }
+        self.report_ended();
     }
 
     fn miss(&mut self, generations: Generations, why: &str) {
@@ -183,8 +198,12 @@ impl References {
         self.close_collection();
     }
 
-    fn close_collection(&mut self) {
+    fn report_ended(&mut self) {
         take(&mut self.ended).iter().filter_map(|it| it.upgrade()).for_each(|reference| self.report(&reference));
+    }
+
+    fn close_collection(&mut self) {
+        self.report_ended();
         self.origins = Default::default();
         self.condemned = Generations::NONE;
     }

@@ -22,6 +22,8 @@ impl Attached {
                 if self.is_running() {
                     self.go_on(clients, |tracer| tracer.release(thread.id));
                 }
+                // The target does not wait for this, nor for the threads that it wakes.
+                self.publish(clients);
             }
             Ok(Some(Event::Missed { .. })) => self.lose_all(clients, "the collector passed a stop without stopping"),
             Ok(Some(Event::Suspend)) => self.suspend(clients),
@@ -52,9 +54,7 @@ impl Attached {
     fn on_stop(&mut self, clients: &mut Clients, thread: &Thread) {
         self.stops_taken += 1;
         let Ok(tracker) = &mut self.tracker else { return };
-        let cycle = tracker.hit(thread);
-        self.publish(clients);
-        let Ok(cycle @ Cycle { phase, started, completed }) = cycle else { return };
+        let Ok(cycle @ Cycle { phase, started, completed }) = tracker.hit_briefly(thread) else { return };
         let is_news = std::mem::replace(&mut self.announced, (phase, completed)) != (phase, completed);
         let is_wanted = clients.values().any(|client| client.stop_at.contains(&phase));
         if is_news && is_wanted && self.stand_still(clients, Some(cycle)).is_ok() {

@@ -29,8 +29,8 @@ impl Attachment {
         Self { target: modules.target().clone(), modules, description, runtime: OnceLock::new(), spelling, native }
     }
 
-    /// The stack of a thread that stands still.
-    pub fn backtrace(&self, thread: &Thread) -> Backtrace {
+    /// The stack of a thread that stands still. It may go on before the result is called.
+    pub fn backtrace(&self, thread: &Thread) -> impl FnOnce() -> Backtrace + use<'_> {
         self.modules.refresh();
         let managed = self.runtime.get().and_then(|runtime| runtime.frames());
         unwind(&self.modules, thread, managed.as_deref()).describe(&self.modules, managed.as_deref())

@@ -68,12 +68,21 @@ impl Modules {
 
 impl Stack {
     /// Names every frame. An inlined function gets a frame of its own.
-    pub fn describe(&self, modules: &Modules, managed: Option<&dyn ManagedFrames>) -> Backtrace {
-        let frames = self.frames.iter().flat_map(|frame| {
-            let named = managed.and_then(|managed| managed.describe(frame));
-            let named = named.unwrap_or_else(|| modules.describe_inlined(frame.site()));
-            named.into_iter().map(|named| Frame { pc: Some(frame.pc), ..named })
-        });
-        Backtrace { frames: frames.collect(), complete: self.complete }
+    ///
+    /// The runtime's frames are named at once, since that reads the stack. The rest are named when the result is called,
+    /// which may load debug information, and need not keep the target waiting.
+    pub fn describe<'a>(
+        self,
+        modules: &'a Modules,
+        managed: Option<&dyn ManagedFrames>,
+    ) -> impl FnOnce() -> Backtrace + use<'a> {
+        let named: Vec<_> = self.frames.iter().map(|frame| managed?.describe(frame)).collect();
+        move || {
+            let frames = self.frames.iter().zip(named).flat_map(|(frame, named)| {
+                let named = named.unwrap_or_else(|| modules.describe_inlined(frame.site()));
+                named.into_iter().map(|named| Frame { pc: Some(frame.pc), ..named })
+            });
+            Backtrace { frames: frames.collect(), complete: self.complete }
+        }
     }
 }

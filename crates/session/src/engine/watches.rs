@@ -90,7 +90,7 @@ impl Attached {
                 phase: Some(cycle.phase),
                 gc: Some(cycle.started),
                 watch: Some(watchpoint.watch.clone()),
-                frames: Some(frames.get_or_insert_with(|| self.attachment.backtrace(thread).frames).clone()),
+                frames: Some(frames.get_or_insert_with(|| self.attachment.backtrace(thread)().frames).clone()),
             });
         }
     }

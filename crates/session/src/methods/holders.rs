@@ -114,7 +114,7 @@ impl<'a> Native<'a> {
         let managed = self.attachment.runtime.get().and_then(|runtime| runtime.frames());
         let alone = Stack { frames: vec![frame.clone()], complete: true };
         // The frame belongs to the outermost of the functions that were inlined into each other.
-        let named = alone.describe(&self.attachment.modules, managed.as_deref()).frames.pop()?;
+        let named = alone.describe(&self.attachment.modules, managed.as_deref())().frames.pop()?;
         Some(named.function.or(named.module).unwrap_or_else(|| frame.pc.to_string()))
     }
 }

@@ -108,9 +108,10 @@ pub fn backtrace(request: &Request, ThreadParams { thread: id }: ThreadParams) -
     let paused = request.paused()?;
     let missing = || Error::new(ErrorKind::NoSuchThread, format!("there is no thread {id}: see target.threads"));
     let thread = paused.threads.iter().find(|thread| thread.id.0 == id).ok_or_else(missing)?;
-    let backtrace = paused.attachment.backtrace(thread);
+    let attachment = paused.attachment.clone();
+    let backtrace = attachment.backtrace(thread);
     paused.finish()?;
-    Ok(backtrace)
+    Ok(backtrace())
 }
 
 pub fn read_memory(request: &Request, params: ReadMemoryParams) -> Result<MemoryBytes, Error> {

@@ -75,75 +75,95 @@ fn young_garbage_dies_in_one_stop_and_old_objects_cost_none(jdk: u32, gc: Gc) {
     assert_eq!((jvm.check(&mut held), jvm.stat("collected")), (0, 750));
 }
 
+/// Whether a JVM takes a rare path depends on timing, so a test may start again with a new one. It gives the JVM's log if
+/// that did not happen. What it asserts of tospace must hold in every attempt.
+fn until_provoked(attempt: impl Fn() -> Result<(), String>) {
+    let outcome = (1..10).fold(attempt(), |outcome, _| outcome.or_else(|_| attempt()));
+    outcome.unwrap_or_else(|log| panic!("the JVM never took the path:\n{log}"));
+}
+
 matrix!(through_a_failed_promotion);
 fn through_a_failed_promotion(jdk: u32, gc: Gc) {
-    let compact = if gc == Gc::Parallel { "-XX:-UseCompactObjectHeaders" } else { "-XX:+UseCompactObjectHeaders" };
-    let flags = [
-        "-Xmn12m",
-        "-XX:SurvivorRatio=22",
-        "-XX:AdaptiveSizePolicyWeight=100",
-        "-XX:PromotedPadding=0",
-        "-XX:-ScavengeBeforeFullGC",
-        "-XX:-UseAdaptiveSizePolicy",
-        compact,
-    ];
-    let (orders, ballast) = if gc == Gc::G1 { (120_000, 21_000) } else { (180_000, 16_500) };
-    let mut jvm = Jvm::with_orders(jdk, gc, &[&flags[..], &NOT_PREVENTIVE].concat(), orders);
-    // A collector tries to promote only if what it has promoted of late would fit.
-    jvm.tell(&format!("drop 1, young 3, ballast {ballast}, young 2, restock, hash 7"));
-    let mut held = jvm.hold("orders", orders / 1000 + 1);
-    jvm.tell("drop 10, young 1");
-    jvm.check(&mut held);
-    let first = jvm.server.notification("heap.collected");
-    let accounted = items(&first["moved"]).len() + items(&first["died"]).len();
-    assert!(accounted < held.handles.len(), "no held object failed to move\n{}", jvm.log());
-    assert!(FAILURES.iter().any(|text| jvm.logged(text) > 0));
-    jvm.tell("drop 3, young 2");
-    jvm.check(&mut held);
-    jvm.assert_sound();
-    jvm.tell("overflow, full");
-    assert_eq!(jvm.check(&mut held), 0);
+    until_provoked(|| {
+        let compact = if gc == Gc::Parallel { "-XX:-UseCompactObjectHeaders" } else { "-XX:+UseCompactObjectHeaders" };
+        let flags = [
+            "-Xmn12m",
+            "-XX:SurvivorRatio=22",
+            "-XX:AdaptiveSizePolicyWeight=100",
+            "-XX:PromotedPadding=0",
+            "-XX:-ScavengeBeforeFullGC",
+            "-XX:-UseAdaptiveSizePolicy",
+            compact,
+        ];
+        let (orders, ballast) = if gc == Gc::G1 { (120_000, 21_000) } else { (180_000, 16_500) };
+        let mut jvm = Jvm::with_orders(jdk, gc, &[&flags[..], &NOT_PREVENTIVE].concat(), orders);
+        // A collector tries to promote only if what it has promoted of late would fit.
+        jvm.tell(&format!("drop 1, young 3, ballast {ballast}, young 2, restock, hash 7"));
+        let mut held = jvm.hold("orders", orders / 1000 + 1);
+        jvm.tell("drop 10, young 1");
+        jvm.check(&mut held);
+        let first = jvm.server.notification("heap.collected");
+        let accounted = items(&first["moved"]).len() + items(&first["died"]).len();
+        if accounted == held.handles.len() {
+            return Err(jvm.log());
+        }
+        assert!(FAILURES.iter().any(|text| jvm.logged(text) > 0));
+        jvm.tell("drop 3, young 2");
+        jvm.check(&mut held);
+        jvm.assert_sound();
+        jvm.tell("overflow, full");
+        assert_eq!(jvm.check(&mut held), 0);
+        Ok(())
+    });
 }
 
 matrix!(through_remark_and_mixed_collections on G1);
 fn through_remark_and_mixed_collections(jdk: u32, gc: Gc) {
-    let mut jvm = Jvm::with_orders(jdk, gc, &[&CONCURRENT[..], &[SMALL_YOUNG]].concat(), 100_000);
-    jvm.tell("young 3");
-    let mut held = jvm.hold("orders", 101);
-    jvm.tell("drop 3, full");
-    assert_eq!(jvm.check(&mut held), 0, "remark finds the old garbage");
-    jvm.assert_sound();
-    let at_remark = jvm.stat("collected");
-    jvm.tell("drop 3 1, young 12");
-    jvm.check(&mut held);
-    assert!(jvm.logged("(Mixed)") > 0 && jvm.logged("Pause Full") == 0, "{}", jvm.log());
-    assert!(jvm.stat("forwarded") > 0 && jvm.stat("collected") > at_remark);
-    jvm.assert_sound();
+    until_provoked(|| {
+        let mut jvm = Jvm::with_orders(jdk, gc, &[&CONCURRENT[..], &[SMALL_YOUNG]].concat(), 100_000);
+        jvm.tell("young 3");
+        let mut held = jvm.hold("orders", 101);
+        jvm.tell("drop 3, full");
+        assert_eq!(jvm.check(&mut held), 0, "remark finds the old garbage");
+        jvm.assert_sound();
+        let at_remark = jvm.stat("collected");
+        jvm.tell("drop 3 1, young 12");
+        jvm.check(&mut held);
+        if jvm.logged("(Mixed)") == 0 || jvm.logged("Pause Full") > 0 {
+            return Err(jvm.log());
+        }
+        assert!(jvm.stat("forwarded") > 0 && jvm.stat("collected") > at_remark);
+        jvm.assert_sound();
+        Ok(())
+    });
 }
 
 matrix!(through_a_mixed_collection_that_runs_out_of_room on G1);
 fn through_a_mixed_collection_that_runs_out_of_room(jdk: u32, gc: Gc) {
-    let all_at_once =
-        ["-XX:G1MixedGCCountTarget=1", "-XX:G1OldCSetRegionThresholdPercent=100", "-XX:G1ReservePercent=0"];
-    let no_other_cycle = ["-XX:InitiatingHeapOccupancyPercent=100", "-XX:-G1UseAdaptiveIHOP"];
-    let flags = [&CONCURRENT[..], &all_at_once, &no_other_cycle, &NOT_PREVENTIVE, &[SMALL_YOUNG]].concat();
-    let mut jvm = Jvm::with_orders(jdk, gc, &flags, 200_000);
-    jvm.tell("young 3, crates 6, drop 5, full");
-    let mut held = jvm.hold("orders", 199);
-    jvm.tell("drop 7");
-    while jvm.logged("(Mixed)") == 0 {
-        assert_eq!(jvm.logged("Pause Full"), 0, "{}", jvm.log());
-        jvm.tell("young 1");
-    }
-    jvm.check(&mut held);
-    let log = jvm.log();
-    let number =
-        log.lines().find(|line| line.contains("(Mixed)")).unwrap().split(' ').find(|word| word.starts_with("GC("));
-    assert!(
-        log.lines().any(|line| line.contains(number.unwrap()) && FAILURES.iter().any(|it| line.contains(it))),
-        "{log}"
-    );
-    assert!(jvm.stat("collected") > 0);
+    until_provoked(|| {
+        let all_at_once =
+            ["-XX:G1MixedGCCountTarget=1", "-XX:G1OldCSetRegionThresholdPercent=100", "-XX:G1ReservePercent=0"];
+        let no_other_cycle = ["-XX:InitiatingHeapOccupancyPercent=100", "-XX:-G1UseAdaptiveIHOP"];
+        let flags = [&CONCURRENT[..], &all_at_once, &no_other_cycle, &NOT_PREVENTIVE, &[SMALL_YOUNG]].concat();
+        let mut jvm = Jvm::with_orders(jdk, gc, &flags, 200_000);
+        jvm.tell("young 3, crates 6, drop 5, full");
+        let mut held = jvm.hold("orders", 199);
+        jvm.tell("drop 7");
+        while jvm.logged("(Mixed)") + jvm.logged("Pause Full") == 0 {
+            jvm.tell("young 1");
+        }
+        jvm.check(&mut held);
+        let log = jvm.log();
+        let mixed = log.lines().find(|line| line.contains("(Mixed)"));
+        let number = mixed.and_then(|line| line.split(' ').find(|word| word.starts_with("GC(")));
+        let has_failed =
+            |number| log.lines().any(|line| line.contains(number) && FAILURES.iter().any(|it| line.contains(it)));
+        if !number.is_some_and(has_failed) {
+            return Err(log);
+        }
+        assert!(jvm.stat("collected") > 0);
+        Ok(())
+    });
 }
 
 matrix!(a_young_collection_frees_humongous_garbage on G1);

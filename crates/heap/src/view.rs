@@ -201,6 +201,8 @@ pub enum CellKind {
 pub enum BadCell {
     Header,
     Size,
+    /// No damage: a thread of the collector has taken the header for a moment.
+    Busy,
 }
 
 /// Pointer slots that follow each other in an object.

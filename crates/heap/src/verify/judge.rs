@@ -34,6 +34,7 @@ impl<'a> Judge<'a> {
         let (kind, fault) = match bad {
             BadCell::Header => (FindingKind::BadHeader, "is no header"),
             BadCell::Size => (FindingKind::BadSize, "gives an impossible size"),
+            BadCell::Busy => return None,
         };
         let neighbour = self.object_before(start - 1);
         let mut message = format!("what stands for the header of an object at {holder} {fault}");

@@ -70,7 +70,7 @@ impl<'a> Cursor<'a> {
                         return Ok(ControlFlow::Break(()));
                     }
                 }
-                scanned.bad.map(Cause::Bad)
+                scanned.bad.map(Cause::from)
             } else {
                 Some(Cause::Unreadable)
             };

@@ -68,11 +68,18 @@ pub enum Cause {
     Unborn,
 }
 
+impl From<BadCell> for Cause {
+    fn from(bad: BadCell) -> Self {
+        if bad == BadCell::Busy { Self::Unknown(Self::Bad(bad).reason()) } else { Self::Bad(bad) }
+    }
+}
+
 impl Cause {
     pub fn reason(self) -> &'static str {
         match self {
             Self::Bad(BadCell::Header) => "a header is damaged",
             Self::Bad(BadCell::Size) => "a header gives an impossible size",
+            Self::Bad(BadCell::Busy) => "the collector is in the middle of forwarding an object here",
             Self::Unreadable => "the bytes are not mapped, or the core lacks them",
             Self::Unknown(why) => why,
             Self::Unborn => "a thread is making an object here",

@@ -12,6 +12,8 @@ use super::{fields, names, roots, stacks};
 
 /// A header and three fields, which reach to the code of a closure of several arguments.
 pub const HEAD: usize = 4 * WORD as usize;
+/// The header that a domain leaves in a young block while it writes the address of the copy.
+const BEING_FORWARDED: u64 = 0x100;
 const LONGEST_NAME: usize = 200;
 /// An ephemeron's fields are its link, its data and its keys.
 const EPHEMERON_DATA: u64 = WORD;
@@ -187,6 +189,7 @@ impl Decoder for Blocks<'_> {
             _ if !fits => Err(BadCell::Size),
             Kind::Chunk if header.colour() == colour::BLUE || header.fields() == 0 => Ok(filler(header.bytes())),
             Kind::Minor if header.0 == 0 => self.forwarder(head),
+            Kind::Minor if header.0 == BEING_FORWARDED && self.view.is_promoting() => Err(BadCell::Busy),
             Kind::Minor => self.young(start, header, head),
             Kind::Static => self.object(start, header, head),
             Kind::Chunk | Kind::Large | Kind::FreePool => self.old(start, header, head),

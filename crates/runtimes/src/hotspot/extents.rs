@@ -177,10 +177,15 @@ impl View {
         let mut copies: Vec<(Address, u64)> = walked.parts.concat();
         copies.sort_unstable();
         let (mut decoder, mut runs) = (CellDecoder::new(self), Vec::<Extent>::new());
-        for (start, size) in copies {
-            let is_whole = size < LONG_ARRAY
-                || self.sight == Sight::Copying(Progress::Decided)
-                || decoder.cell_at(start).is_ok_and(|cell| cell.size == size);
+        let registers = || self.threads.iter().flat_map(|thread| thread.registers.general);
+        for (index, &(start, size)) in copies.iter().enumerate() {
+            // G1 forwards an object before it copies it, so the last copy in a worker's buffer may still be stale bytes.
+            let is_last = copies.get(index + 1).is_none_or(|next| next.0 != start + size);
+            let may_be_stale = is_last && self.heap.family == Family::G1;
+            let is_in_hand = may_be_stale && registers().any(|value| Address(value) - start < size);
+            let is_whole = self.sight == Sight::Copying(Progress::Decided)
+                || (size < LONG_ARRAY && !may_be_stale)
+                || (!is_in_hand && decoder.cell_at(start).is_ok_and(|cell| cell.size == size));
             let parse = if is_whole { Parse::Whole } else { Parse::Unknown("the collector is still making this copy") };
             // No extent may reach from one area into the next.
             let starts_area = || self.areas.binary_search_by_key(&start, |area| area.range.start).is_ok();

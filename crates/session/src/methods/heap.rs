@@ -51,7 +51,19 @@ pub fn find(request: &Request, params: FindParams) -> Result<At<Found>, Error> {
             }
         };
         if params.hold {
-            found.handles = refs::hold(request, still, &found.addresses)?.into_iter().collect();
+            let handles = refs::hold(request, still, &found.addresses)?;
+            let mut handles = Vec::from_iter(std::mem::take(&mut found.addresses).into_iter().zip(handles));
+            for (start, _) in handles.extract_if(.., |(_, handle)| handle.is_none()) {
+                found.gaps.push(Gap {
+                    start,
+                    bytes: 0,
+                    reason: "the object here cannot be held at this moment".into(),
+                });
+                found.complete = false;
+            }
+            let held = handles.into_iter().filter_map(|(address, handle)| Some((address, handle?)));
+            let (addresses, handles) = held.unzip();
+            (found.addresses, found.handles) = (addresses, Some(handles));
         }
         Ok(found)
     })

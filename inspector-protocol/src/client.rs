@@ -122,7 +122,7 @@ fn gone() -> Error {
 
 fn route(input: UnixStream, waiting: &Waiting, notify: &Sender<Notice>) {
     let frames = Frames::new(BufReader::with_capacity(64 << 10, input), usize::MAX);
-    for message in frames.map_while(|frame| Message::parse(&frame.ok()?).ok()) {
+    for message in frames.map_while(|frame| serde_json::from_slice::<Message>(&frame.ok()?).ok()) {
         if let (Some(method), Some(params)) = (message.method, message.params) {
             let _ = notify.send(Notice { method, params });
             continue;

@@ -1,10 +1,10 @@
 //! JSON-RPC 2.0 messages.
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, limits};
 
 /// Any message, with its payload not yet parsed.
 #[derive(Debug, Deserialize)]
@@ -19,24 +19,57 @@ pub struct Message {
     pub error: Option<WireError>,
 }
 
-/// Tells a null member from an absent one.
+/// Tells a null id from an absent one.
 fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Value>, D::Error> {
-    Value::deserialize(deserializer).map(Some)
+    id(deserializer).map(Some)
+}
+
+/// Refuses an array or an object unparsed: as a `Value` it would take up to 36 times the memory of its text.
+pub(crate) fn id<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Value, D::Error> {
+    let text = Box::<RawValue>::deserialize(deserializer)?;
+    if text.get().starts_with(['[', '{']) {
+        return Err(de::Error::custom("an id is a string or a number"));
+    }
+    text.get().parse().map_err(de::Error::custom)
+}
+
+/// Whether valid JSON has more than `limit` arrays and objects within each other.
+fn nests_past(limit: usize, json: &[u8]) -> bool {
+    let (mut depth, mut in_string, mut escaped) = (0, false, false);
+    let step = |&byte: &u8| {
+        match (byte, in_string) {
+            _ if std::mem::take(&mut escaped) => {}
+            (b'\\', true) => escaped = true,
+            (b'"', _) => in_string = !in_string,
+            (b'[' | b'{', false) => depth += 1,
+            (b']' | b'}', false) => depth -= 1,
+            _ => {}
+        }
+        depth > limit
+    };
+    // A long list of addresses has two brackets, and is spared the slow scan.
+    memchr::memchr2_iter(b'[', b'{', json).nth(limit).is_some() && json.iter().any(step)
 }
 
 impl Message {
+    /// Parses what a client sent.
     pub fn parse(body: &[u8]) -> Result<Self, Error> {
         let invalid = |cause: &dyn std::fmt::Display| {
             Error::new(ErrorKind::InvalidRequest, format!("the frame is not a JSON-RPC message: {cause}"))
         };
-        let is_json = || serde_json::from_slice::<serde::de::IgnoredAny>(body);
+        let is_json = || serde_json::from_slice::<de::IgnoredAny>(body);
         if body.trim_ascii_start().starts_with(b"[") && is_json().is_ok() {
             return Err(invalid(&"batches are not supported, so send one request a frame"));
         }
-        serde_json::from_slice(body).map_err(|error| match is_json() {
+        let message = serde_json::from_slice(body).map_err(|error| match is_json() {
             Ok(_) => invalid(&error),
             Err(error) => Error::new(ErrorKind::ParseError, format!("the frame is not JSON: {error}")),
-        })
+        })?;
+        if nests_past(limits::NESTING, body) {
+            let message = format!("the frame's JSON is nested past the limit of {} levels", limits::NESTING);
+            return Err(Error::new(ErrorKind::LimitExceeded, message));
+        }
+        Ok(message)
     }
 }
 

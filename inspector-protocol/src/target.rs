@@ -60,6 +60,7 @@ params! {
 
     pub struct CancelParams {
         /// The id of the request to cancel.
+        #[serde(deserialize_with = "crate::message::id")]
         pub id: serde_json::Value,
     }
 }

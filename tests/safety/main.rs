@@ -3,6 +3,7 @@
 mod clients;
 mod deployed;
 mod kills;
+mod limits;
 mod permissions;
 mod terminal;
 mod world;

@@ -7,7 +7,6 @@ mod diff;
 mod export;
 mod facts;
 mod malloc;
-mod pages;
 mod residency;
 mod track;
 

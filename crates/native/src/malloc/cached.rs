@@ -1,11 +1,10 @@
 //! Free chunks that their neighbours take for used: those in the fastbins and in each thread's cache.
 
 use rustc_hash::FxHashSet;
-use tospace_target::{Address, Memory};
+use tospace_target::{Address, Memory, PageCache};
 
 use super::arena::Arenas;
 use super::walk::{FLAGS, HEADER};
-use crate::pages::Pages;
 use crate::{Span, length};
 
 /// The bins that hold one size each.
@@ -23,7 +22,7 @@ pub(super) fn cache_layout(chunk_size: u64) -> Option<(usize, usize)> {
 
 /// Every cached chunk, once. `candidates` are the used chunks that have a [`cache_layout`].
 pub(super) fn chunks(memory: &dyn Memory, arenas: &Arenas, candidates: &[Span]) -> Vec<Span> {
-    let mut lists = Lists { pages: Pages::new(memory), arenas, seen: FxHashSet::default() };
+    let mut lists = Lists { pages: PageCache::keeping(64 << 20, memory), arenas, seen: FxHashSet::default() };
     let mut found = Vec::new();
     for &(head, size) in &arenas.fastbins {
         found.extend(lists.follow(head, size, 0));
@@ -35,7 +34,7 @@ pub(super) fn chunks(memory: &dyn Memory, arenas: &Arenas, candidates: &[Span]) 
 }
 
 struct Lists<'a> {
-    pages: Pages<'a>,
+    pages: PageCache<'a>,
     arenas: &'a Arenas,
     seen: FxHashSet<Address>,
 }
@@ -46,17 +45,14 @@ impl Lists<'_> {
         let (width, bins) = cache_layout(length(chunk))?;
         let counts = chunk.start + HEADER;
         let entries = counts + (width * bins) as u64;
-        let mut count = |bin: usize| {
-            let offset = (bin * width) as u64;
-            Some(self.pages.word(counts + offset / 8 * 8)? >> (offset % 8 * 8) & ((1 << (width * 8)) - 1))
-        };
-        let counts: Vec<u64> = (0..SMALL_BINS).map(&mut count).collect::<Option<_>>()?;
+        let count = |bin: usize| self.pages.uint(counts + (bin * width) as u64, width).ok();
+        let counts: Vec<u64> = (0..SMALL_BINS).map(count).collect::<Option<_>>()?;
         // The layout with large bins counts the room that is left.
         let capacity = counts.iter().copied().max().filter(|_| bins > SMALL_BINS);
         let (mut found, mut doubts) = (Vec::new(), 0);
         for (bin, &count) in (0..).zip(&counts) {
             let expected = capacity.map_or(count, |capacity| capacity - count) as usize;
-            let head = Address(self.pages.word(entries + bin * 8)?);
+            let head = Address(self.pages.word(entries + bin * 8).ok()?);
             let list = if expected == 0 { Vec::new() } else { self.follow(head - HEADER, 32 + bin * 16, HEADER) };
             if list.len() == expected && head.is_null() == (expected == 0) {
                 found.extend(list);
@@ -86,8 +82,8 @@ impl Lists<'_> {
     fn follow(&mut self, mut chunk: Address, size: u64, bias: u64) -> Vec<Span> {
         let mut list = Vec::new();
         while self.is_in_heap(chunk)
-            && self.pages.word(chunk + 8).is_some_and(|head| head & !FLAGS == size)
-            && let Some(link) = self.pages.word(chunk + HEADER)
+            && self.pages.word(chunk + 8).is_ok_and(|head| head & !FLAGS == size)
+            && let Ok(link) = self.pages.word(chunk + HEADER)
             && self.seen.insert(chunk)
         {
             list.push(chunk..chunk + size);

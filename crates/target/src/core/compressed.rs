@@ -62,6 +62,7 @@ fn zstd_frame(input: &mut Input, output: &mut Output) -> Result<(), Flaw> {
         Err(FrameDecoderError::ReadFrameHeaderError(ReadFrameHeaderError::SkipFrame { length, .. })) => {
             return Ok(input.seek_relative(length.into())?);
         }
+        Err(FrameDecoderError::WindowSizeTooBig { max, .. }) => return Err(Flaw::WindowTooLarge(max)),
         decoder => decoder.map_err(|cause| Flaw::Compression(io::Error::other(cause)))?,
     };
     let outcome = output.take_all(&mut decoder);

@@ -33,6 +33,8 @@ pub enum Flaw {
     OtherVersion(u64),
     #[error("expands past the limit of {} GiB: decompress it first", limits::DECOMPRESSED_CORE_BYTES >> 30)]
     TooLarge,
+    #[error("needs a zstd window past the limit of {} MiB: decompress it first, with `zstd -d --long=31`", .0 >> 20)]
+    WindowTooLarge(u64),
     #[error("has more than the limit of {} segments", limits::CORE_SEGMENTS)]
     TooManySegments,
     #[error("cannot be decompressed: {0}")]
@@ -47,7 +49,9 @@ impl From<CoreError> for Error {
     fn from(error: CoreError) -> Self {
         let kind = match &error {
             CoreError::Io { .. } | CoreError::Flawed { flaw: Flaw::Io(_) | Flaw::Scratch(_), .. } => ErrorKind::Io,
-            CoreError::Flawed { flaw: Flaw::TooLarge | Flaw::TooManySegments, .. } => ErrorKind::LimitExceeded,
+            CoreError::Flawed { flaw: Flaw::TooLarge | Flaw::WindowTooLarge(_) | Flaw::TooManySegments, .. } => {
+                ErrorKind::LimitExceeded
+            }
             CoreError::Flawed { .. } | CoreError::WrongExecutable { .. } => ErrorKind::BadCore,
         };
         Self::new(kind, error)

@@ -1,7 +1,6 @@
 //! A core's file header and program headers.
 
 use std::fs::File;
-use std::io;
 use std::os::unix::fs::FileExt;
 
 use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64};
@@ -63,7 +62,27 @@ fn records<T: Pod>(file: &File, offset: u64, count: usize) -> Result<Vec<T>, Fla
     if offset.saturating_add(length as u64) > file.metadata()?.len() {
         return Err(Flaw::CutShort);
     }
-    let mut bytes = vec![0; length];
-    file.read_exact_at(&mut bytes, offset)?;
-    Ok(object::slice_from_all_bytes(&bytes).map_err(|()| io::Error::from(io::ErrorKind::InvalidData))?.to_vec())
+    let mut records = vec![zeroed(); count];
+    file.read_exact_at(object::bytes_of_slice_mut(&mut records), offset)?;
+    Ok(records)
+}
+
+/// The header of a core whose table of segments follows it.
+pub(crate) fn core_header() -> Header {
+    let mut header: Header = zeroed();
+    header.e_ident.magic = elf::ELFMAG;
+    header.e_ident.class = elf::ELFCLASS64;
+    header.e_ident.data = elf::ELFDATA2LSB;
+    header.e_ident.version = elf::EV_CURRENT;
+    header.e_type.set(LE, elf::ET_CORE);
+    header.e_machine.set(LE, MACHINE);
+    header.e_version.set(LE, 1);
+    header.e_ehsize.set(LE, size_of::<Header>() as u16);
+    header.e_phoff.set(LE, size_of::<Header>() as u64);
+    header.e_phentsize.set(LE, size_of::<Segment>() as u16);
+    header
+}
+
+pub(crate) fn zeroed<T: Pod>() -> T {
+    *object::from_bytes(&[0; 64]).expect("ELF's headers take at most 64 bytes").0
 }

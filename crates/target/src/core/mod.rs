@@ -1,4 +1,4 @@
-//! A core file, from the kernel, from gcore or from [`write_dump`](crate::write_dump).
+//! A core file, from the kernel, from gcore or from [`Dump`](crate::Dump).
 
 mod compressed;
 mod contents;

@@ -4,9 +4,9 @@ use std::io::Write;
 
 use object::{bytes_of, bytes_of_slice};
 
+use super::headers::{core_header, zeroed};
 use super::notes::FileRange;
 use super::*;
-use crate::dump::{core_header, zeroed};
 use crate::{Dump, Job, Registers};
 
 const BASE: Address = Address(0x10000);

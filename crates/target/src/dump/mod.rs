@@ -13,10 +13,10 @@ use std::thread;
 
 use crossbeam_channel::{Sender, bounded};
 use object::elf::{self, SectionHeader64};
-use object::{LittleEndian as LE, Pod, bytes_of, bytes_of_slice};
+use object::{LittleEndian as LE, bytes_of, bytes_of_slice};
 
-use crate::arch::{MACHINE, PAGE, is_zero};
-use crate::core::headers::{Header, Segment};
+use crate::arch::{PAGE, is_zero};
+use crate::core::headers::{Header, Segment, core_header, zeroed};
 use crate::core::notes::{FileRange, Manifest, Notes, ThreadLabel};
 use crate::{Address, Interrupted, Job, MappedFile, Mapping, Target, Thread, ThreadId};
 use plan::Run;
@@ -242,24 +242,4 @@ impl Layout {
         file.set_len(self.end)?;
         Ok(self.end)
     }
-}
-
-/// The header of a core whose table of segments follows it.
-pub(crate) fn core_header() -> Header {
-    let mut header: Header = zeroed();
-    header.e_ident.magic = elf::ELFMAG;
-    header.e_ident.class = elf::ELFCLASS64;
-    header.e_ident.data = elf::ELFDATA2LSB;
-    header.e_ident.version = elf::EV_CURRENT;
-    header.e_type.set(LE, elf::ET_CORE);
-    header.e_machine.set(LE, MACHINE);
-    header.e_version.set(LE, 1);
-    header.e_ehsize.set(LE, size_of::<Header>() as u16);
-    header.e_phoff.set(LE, size_of::<Header>() as u64);
-    header.e_phentsize.set(LE, size_of::<Segment>() as u16);
-    header
-}
-
-pub(crate) fn zeroed<T: Pod>() -> T {
-    *object::from_bytes(&[0; 64]).expect("ELF's headers take at most 64 bytes").0
 }

@@ -137,29 +137,3 @@ fn a_dump_of_another_format_version_is_refused() {
     dump[at + 10] = b'2';
     assert!(matches!(open(&dump), Err(CoreError::Flawed { flaw: Flaw::OtherVersion(2), .. })));
 }
-
-#[test]
-fn damaged_headers_and_notes_never_panic() {
-    let mut random = fastrand::Rng::with_seed(5);
-    let dump = dump_of(&open(&sample()).unwrap());
-    let notes = dump.windows(4).position(|text| text == b"CORE").unwrap() - 12;
-    let cases = [(sample(), 0..1000), (dump.clone(), 0..300), (dump, notes..notes + 1400), (gzip(&sample()), 0..100)];
-    let mut opened = 0;
-    for _ in 0..tospace_testkit::rounds(3000, 300_000) {
-        let (mut bytes, region) = random.choice(&cases).unwrap().clone();
-        for _ in 0..random.usize(1..4) {
-            let word = [0, 1, u64::MAX, u64::MAX - 4095, 1 << 63, 0xffff, random.u64(..)][random.usize(..7)];
-            let (at, width) = (random.usize(region.clone()), 1 << random.usize(..4));
-            bytes[at / width * width..][..width].copy_from_slice(&word.to_le_bytes()[..width]);
-        }
-        let Ok(core) = open(&bytes) else { continue };
-        opened += 1;
-        let mappings = core.mappings().unwrap();
-        assert!(mappings.is_sorted_by(|a, b| a.range.end <= b.range.start));
-        for mapping in &mappings {
-            let _ = (core.bytes(mapping.range.end - 100, 200), core.open_mapped(mapping), core.populated(mapping));
-        }
-        open(&dump_of(&core)).unwrap();
-    }
-    assert!(opened > 1000, "only {opened} got past the headers");
-}

@@ -1,0 +1,80 @@
+//! Every question about a runtime and its heap.
+
+use std::sync::Arc;
+
+use tospace_heap::*;
+use tospace_native::Accounts;
+use tospace_protocol::{DumpFormat, Error, ErrorKind};
+use tospace_runtimes::{Runtime, detect};
+use tospace_symbols::{Modules, unwind};
+use tospace_target::{Address, Job, Thread};
+
+use crate::overlay::Questions;
+use crate::{Outcome, Scratch};
+
+fn threads(modules: &Modules) -> &[Thread] {
+    modules.target().as_core().unwrap().threads()
+}
+
+fn still(runtime: &dyn Runtime, modules: &Modules) -> Result<(Tracker, Arc<dyn HeapView>), HeapError> {
+    let mut tracker = Tracker::new(runtime.scheme()?);
+    tracker.still(threads(modules))?;
+    let view = tracker.view(threads(modules))?;
+    Ok((tracker, view))
+}
+
+/// Objects of some of the types in a sound heap.
+pub fn samples(modules: &Arc<Modules>) -> Vec<Address> {
+    let (_, view) = still(&*detect(modules, None).unwrap().unwrap(), modules).unwrap();
+    let types = histogram(&*view, &Job::default()).unwrap().types;
+    let chosen = types.iter().take(10).chain(types.iter().skip(10).step_by(types.len() / 10 + 1));
+    chosen.flat_map(|row| find(&*view, &row.type_name, Some(2), &Job::default()).unwrap().addresses).collect()
+}
+
+/// The runtime is recognised anew each time, as it keeps what it has read of its tables.
+pub fn questions(modules: Arc<Modules>) -> Questions {
+    let (samples, export) = (samples(&modules), Scratch::new());
+    Box::new(move || {
+        let ask = || {
+            let runtime = detect(&modules, None)?.ok_or(Error::new(ErrorKind::NoRuntime, "none"))?;
+            let frames = runtime.frames();
+            for thread in threads(&modules).iter().take(3) {
+                unwind(&modules, thread, frames.as_deref()).describe(&modules, frames.as_deref())();
+            }
+            let _ = runtime
+                .native()
+                .map(|facts| Accounts::new(modules.clone()).snapshot(Some(facts), None, &Job::default()));
+            Ok::<_, Error>(interrogate(&*runtime, &modules, &samples, &export)?)
+        };
+        Outcome::of(ask())
+    })
+}
+
+/// Gives whether the heap was found sound. A question that fails does not keep the others from being asked.
+pub fn interrogate(
+    runtime: &dyn Runtime,
+    modules: &Modules,
+    at: &[Address],
+    export: &Scratch,
+) -> Result<bool, HeapError> {
+    let ((mut tracker, view), marks, job) = (still(runtime, modules)?, &Marks::default(), &Job::default());
+    let view = &*view;
+    let inside: Vec<_> = at.iter().map(|&object| object + 8).collect();
+    let _ = (histogram(view, job), roots(view, marks, job), view.descriptors());
+    let _ = status_at(view, marks, &**modules.target(), &inside, job);
+    let _ = holders(view, marks, Needle::new(at[0], view.shape().pointers), &[], job);
+    for located in marks.locate(view, at, job).unwrap_or_default() {
+        if let Located::Object { object, role } = located {
+            let _ = read_object(view, marks, object.address, 0, 20, job);
+            let _ = tracker.hold(Owner::fresh(), &[Candidate { object, role, forwarded_to: None }]);
+        }
+    }
+    let _ = tracker.traps(true);
+    if let Ok(graph) = Capture::of(view, job).and_then(Capture::finish) {
+        let _ = (graph.largest(5, job), graph.path_to_root(at[0], job), graph.referrers(at[0]));
+    }
+    export.holding(&[]);
+    view.export(DumpFormat::Hprof, &export.0, false, job);
+    let verified = verify(view, job)?;
+    Ok(verified.findings.is_empty() && verified.complete)
+}

@@ -1,7 +1,7 @@
 //! A real core, with some of the words that tospace reads overwritten.
 //!
-//! An input is a byte that picks the core, and then overwrites. Each picks one of the reads that were made of the sound
-//! core, and a word in it, so that a small table of the runtime's is hit as often as a large stretch of heap.
+//! An input is a byte that picks the core, and then overwrites. Each picks a kind of read that was made of the sound core,
+//! one such read, and a word in it. So a small table of the runtime's is hit as often as a large stretch of heap.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -17,7 +17,7 @@ use tospace_target::{Address, Core, MappedFile, Mapping, Memory, ReadError, Targ
 use crate::mutate::odd_word;
 use crate::{Harness, Outcome};
 
-/// Two bytes pick the read, four the word, one the operation and one its place. The last eight are its operand.
+/// Two bytes each pick the kind, the read and the word, one the operation and one its place. Eight are its operand.
 const OVERWRITE: usize = 16;
 
 /// What is asked of each damaged copy of one core. It is made from the sound core.
@@ -27,8 +27,8 @@ pub struct Overwrites(Vec<Patient>);
 
 struct Patient {
     overlay: Arc<Overlay>,
-    /// For each read of the sound core, the words in it that are worth changing.
-    reads: Vec<Vec<Address>>,
+    /// The words that are worth changing, by read, and those by their mapping and rough length.
+    reads: Vec<Vec<Vec<Address>>>,
     questions: Questions,
 }
 
@@ -40,9 +40,15 @@ impl Overwrites {
             let questions = questions(Modules::new(overlay.clone()));
             *overlay.reads.lock() = Some(BTreeSet::new());
             assert_ne!(questions(), Outcome::Refused, "{}", path.display());
-            let reads = overlay.reads.lock().take().unwrap().into_iter();
-            let reads = reads.map(|(start, length)| words_in_use(&overlay.core, start, length));
-            Patient { reads: reads.filter(|words| !words.is_empty()).collect(), overlay, questions }
+            let (mappings, mut kinds) = (overlay.mappings().unwrap(), BTreeMap::<_, Vec<_>>::new());
+            for (start, length) in overlay.reads.lock().take().unwrap() {
+                let mapping = Mapping::holding(&mappings, start).map(|mapping| mapping.range.start);
+                let words = words_in_use(&overlay.core, start, length);
+                if !words.is_empty() {
+                    kinds.entry((mapping, length.next_power_of_two())).or_default().push(words);
+                }
+            }
+            Patient { reads: kinds.into_values().collect(), overlay, questions }
         };
         Self(cores.into_iter().map(patient).collect())
     }
@@ -61,8 +67,10 @@ fn words_in_use(core: &Core, start: Address, length: usize) -> Vec<Address> {
 
 impl Patient {
     fn word(&self, choice: u64) -> Address {
-        let read = &self.reads[choice as u16 as usize % self.reads.len()];
-        read[(choice >> 16) as u32 as usize % read.len()]
+        fn pick<T>(items: &[T], bits: u64) -> &T {
+            &items[bits as u16 as usize % items.len()]
+        }
+        *pick(pick(pick(&self.reads, choice).as_slice(), choice >> 16).as_slice(), choice >> 32)
     }
 
     fn overwrite(&self, choice: u64, operand: u64) {

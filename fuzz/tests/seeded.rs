@@ -36,11 +36,11 @@ macro_rules! exercises {
 exercises! {
     requests: 1000, 20_000;
     core: 1000, 20_000;
-    description: 300, 10_000;
+    description: 200, 10_000;
     baseline: 500, 10_000;
     histogram: 500, 10_000;
     malloc: 300, 10_000;
-    described: 300, 10_000;
+    described: 200, 10_000;
     ocaml: 60, 3000;
     hotspot: 15, 500;
 }

@@ -8,6 +8,7 @@ mod heap;
 mod malloc;
 mod mutate;
 mod overlay;
+mod program;
 mod requests;
 mod saved;
 mod specimen;
@@ -45,6 +46,7 @@ pub fn harness(name: &str) -> Box<dyn Harness> {
     match name {
         "requests" => Box::new(requests::Requests::new()),
         "core" => Box::new(core_file::CoreFile::new()),
+        "program" => Box::new(program::Program::new()),
         "description" => Box::new(description::Descriptions::new()),
         "baseline" => Box::new(saved::Saved::baseline()),
         "histogram" => Box::new(saved::Saved::histogram()),

@@ -36,6 +36,7 @@ macro_rules! exercises {
 exercises! {
     requests: 1000, 20_000;
     core: 1000, 20_000;
+    program: 100, 10_000;
     description: 200, 10_000;
     baseline: 500, 10_000;
     histogram: 500, 10_000;

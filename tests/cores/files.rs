@@ -65,7 +65,7 @@ fn a_damaged_program_file_never_breaks_the_server() {
     let corpse = Corpse::start();
     let (core, whole) = (corpse.subject.kernel_core(&corpse.folder), fs::read(&corpse.executable).unwrap());
     let (mut random, mut server) = (fastrand::Rng::with_seed(11), Server::start());
-    for _ in 0..rounds(25, 5000) {
+    for _ in 0..rounds(25, 500) {
         let mut bytes = whole.clone();
         for _ in 0..random.usize(1..400) {
             // The build id is left alone, and the section headers at the end get more than their share.

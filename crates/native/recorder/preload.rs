@@ -50,6 +50,14 @@ fn paths() -> Option<(&'static [u8], &'static [u8])> {
     parts.next().zip(parts.next())
 }
 
+/// Opens one of the [`paths`].
+fn open(path: &[u8], flags: usize) -> Option<usize> {
+    let mut terminated = [0u8; 128];
+    terminated.iter_mut().take(127).zip(path).for_each(|(to, from)| *to = *from);
+    // SAFETY: the path ends with a NUL.
+    usize::try_from(unsafe { Call::Open.make([terminated.as_ptr() as usize, flags]) }).ok()
+}
+
 /// Takes the variables out, and opens the area. `None` if the recorder was not preloaded.
 ///
 /// # Safety
@@ -78,9 +86,7 @@ pub unsafe fn take(environment: Environment) -> Option<usize> {
             }
         }
         const READ_WRITE_CLOSE_ON_EXEC: usize = 0o2_000_002;
-        let mut path = [0u8; 128];
-        path.iter_mut().zip(area).for_each(|(to, from)| *to = *from);
-        usize::try_from(Call::Open.make([path.as_ptr() as usize, READ_WRITE_CLOSE_ON_EXEC])).ok()
+        open(area, READ_WRITE_CLOSE_ON_EXEC)
     }
 }
 
@@ -89,14 +95,8 @@ pub unsafe extern "C" fn exec_with<const ME: usize>(program: u64, arguments: u64
     let is_tracked =
         |area: Area| area.mode() != 0 && area.has_owner() && area.word(CHILD).load(Relaxed) == sys::process_id();
     // A process that has changed its user can no longer reach the files.
-    let is_reachable = |path: &[u8]| {
-        let mut terminated = [0u8; 128];
-        terminated.iter_mut().zip(path).for_each(|(to, from)| *to = *from);
-        // SAFETY: the path ends with a NUL, and the descriptor is closed at once.
-        unsafe {
-            usize::try_from(Call::Open.make([terminated.as_ptr() as usize, 0])).map(|it| Call::Close.make([it])).is_ok()
-        }
-    };
+    // SAFETY: the descriptor is the one just opened.
+    let is_reachable = |path: &[u8]| open(path, 0).map(|it| unsafe { Call::Close.make([it]) }).is_some();
     let recorder =
         paths().map(|paths| paths.1).filter(|it| Area::current().is_some_and(is_tracked) && is_reachable(it));
     // SAFETY: the arguments are the program's. The scratch mapping has room for the entries, two more, the null and

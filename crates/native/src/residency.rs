@@ -1,24 +1,16 @@
 //! Which bytes of a live process are resident, by the kernel's `smaps` and `pagemap`.
 
-use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use tospace_target::{Address, words_in};
+use tospace_target::{Footprint, Pagemap, footprints};
 
 use crate::{PAGE, Span, length, overlap};
 
-const PRESENT: u64 = 1 << 63;
-const FILE_OR_SHARED: u64 = 1 << 61;
-const EXCLUSIVE: u64 = 1 << 56;
-/// The entries of `pagemap` that one read takes.
-const BATCH: u64 = 64 << 10;
-
 /// One reading of the resident set. Figures for whole mappings are the kernel's, so they add up to `rss`.
 pub(crate) struct Residency {
-    pagemap: File,
+    pagemap: Pagemap,
     /// The mappings that have a resident page, in address order.
     areas: Vec<Area>,
     pub rss: u64,
@@ -34,24 +26,10 @@ struct Area {
 
 impl Residency {
     pub fn read(proc_dir: &Path) -> io::Result<Self> {
-        let mut this = Self { pagemap: File::open(proc_dir.join("pagemap"))?, areas: Vec::new(), rss: 0, swapped: 0 };
-        let mut span = Span::default();
-        for line in String::from_utf8_lossy(&fs::read(proc_dir.join("smaps"))?).lines() {
-            let Some((key, rest)) = line.split_once(' ') else { continue };
-            let bytes = || rest.trim().trim_end_matches(" kB").parse::<u64>().unwrap_or(0) * 1024;
-            match key {
-                "Rss:" if bytes() > 0 => {
-                    // A mapping that grows while the file is read is listed again.
-                    while this.areas.pop_if(|last| last.span.end > span.start).is_some() {}
-                    this.areas.push(Area { span: span.clone(), rss: bytes(), pages: OnceLock::new() });
-                }
-                "Swap:" => this.swapped += bytes(),
-                _ if key.ends_with(':') => {}
-                _ => span = parse_span(key).unwrap_or_default(),
-            }
-        }
-        this.rss = this.areas.iter().map(|area| area.rss).sum();
-        Ok(this)
+        let (pagemap, all) = (Pagemap::open(proc_dir)?, footprints(proc_dir)?);
+        let (rss, swapped) = (all.iter().map(|it| it.rss).sum(), all.iter().map(|it| it.swapped).sum());
+        let area = |Footprint { range, rss, .. }| Area { span: range, rss, pages: OnceLock::new() };
+        Ok(Self { pagemap, areas: all.into_iter().filter(|it| it.rss > 0).map(area).collect(), rss, swapped })
     }
 
     /// The resident bytes in any span.
@@ -93,30 +71,15 @@ impl Residency {
             room
         };
         let mut doubtful = Vec::new();
-        let mut buffer = vec![0; BATCH.min(count) as usize * 8];
-        'read: for first in (0..count).step_by(BATCH as usize) {
-            let batch = &mut buffer[..BATCH.min(count - first) as usize * 8];
-            if self.pagemap.read_exact_at(batch, (area.span.start.0 / PAGE + first) * 8).is_err() {
-                break;
-            }
-            let entries = (first..).zip(words_in(batch));
-            for (page, entry) in entries.filter(|(_, entry)| entry & PRESENT != 0) {
-                if entry & (FILE_OR_SHARED | EXCLUSIVE) == 0 {
-                    doubtful.push(page);
-                } else if mark(page) == 0 {
-                    break 'read;
-                }
-            }
-        }
+        // A process that has ended has no more pages.
+        let _ = self.pagemap.present(&area.span, |address, is_resident| {
+            let page = (address - area.span.start) / PAGE;
+            doubtful.extend((!is_resident).then_some(page));
+            !is_resident || mark(page) > 0
+        });
         for page in doubtful {
             mark(page);
         }
         bits
     }
-}
-
-fn parse_span(text: &str) -> Option<Span> {
-    let (start, end) = text.split_once('-')?;
-    let address = |digits| u64::from_str_radix(digits, 16).ok().map(Address);
-    Some(address(start)?..address(end)?)
 }

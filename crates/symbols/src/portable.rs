@@ -33,6 +33,15 @@ pub(crate) fn copy(file: &Elf, debug_file: Option<&Elf>, needs: &Needs) -> Optio
         Some(part) => with_dwarf && ![&b"loc"[..], b"pub", b"mac"].iter().any(|unused| part.starts_with(unused)),
     };
 
+    // Sections that overlap are damage, and could make the copy thousands of times the size of the file.
+    let overlaps = |file: &Elf| {
+        let stored = file.sections().iter().filter_map(|section| file.contents(section)).map(|bytes| bytes.len());
+        stored.sum::<usize>() > 2 * file.0.len()
+    };
+    if overlaps(file) || debug_file.is_some_and(overlaps) {
+        return None;
+    }
+
     // Sections keep their indices, by which they refer to each other.
     for (name, section) in named_sections(file) {
         let is_code = section.sh_flags(LE).contains(elf::SHF_EXECINSTR);

@@ -6,6 +6,8 @@ use crate::declarations::{Declaration, Declarations, Die, Entry};
 
 /// Types nest no deeper than this, unless the DWARF is damaged.
 const DEEPEST: usize = 32;
+/// The types and members that one layout may look at. In damaged DWARF a record can have itself as a base many times.
+const MOST_STEPS: usize = 200_000;
 
 /// A type, which [`Declarations::layout`] reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,11 +63,13 @@ pub struct Member {
 impl Declarations {
     /// `None` for `void`, a function, and a type that no unit defines.
     pub fn layout(&self, of: TypeRef) -> Option<Layout> {
-        self.layout_within(of, DEEPEST)
+        let mut steps = MOST_STEPS;
+        self.layout_within(of, DEEPEST, &mut steps).filter(|_| steps > 0)
     }
 
-    fn layout_within(&self, of: TypeRef, depth: usize) -> Option<Layout> {
+    fn layout_within(&self, of: TypeRef, depth: usize, steps: &mut usize) -> Option<Layout> {
         let (entry, depth) = (self.entry(of.die)?, depth.checked_sub(1)?);
+        *steps = steps.checked_sub(1)?;
         let name = self.name(of.die);
         let inner = self.type_of(of.die, &entry);
         let size = number(&entry, dw::DW_AT_byte_size);
@@ -75,7 +79,7 @@ impl Declarations {
                 _ => None,
             });
             let defined = found.find(|it| self.entry(it.die).is_some_and(|it| it.tag() != dw::DW_TAG_typedef))?;
-            return self.layout_within(defined, depth);
+            return self.layout_within(defined, depth, steps);
         }
         let (size, form) = match entry.tag() {
             dw::DW_TAG_base_type => match entry.attr_value(dw::DW_AT_encoding)? {
@@ -86,22 +90,22 @@ impl Declarations {
                 _ => return None,
             },
             dw::DW_TAG_enumeration_type => {
-                let base = inner.and_then(|inner| self.layout_within(inner, depth));
+                let base = inner.and_then(|inner| self.layout_within(inner, depth, steps));
                 (size?, base.map_or(Form::Integer { signed: false }, |base| base.form))
             }
             dw::DW_TAG_pointer_type | dw::DW_TAG_reference_type | dw::DW_TAG_rvalue_reference_type => {
                 (size.unwrap_or(8), Form::Pointer(inner))
             }
-            dw::DW_TAG_array_type => self.array(of, inner?, depth)?,
+            dw::DW_TAG_array_type => self.array(of, inner?, depth, steps)?,
             dw::DW_TAG_structure_type | dw::DW_TAG_class_type | dw::DW_TAG_union_type => {
-                (size?, Form::Record(self.members(of.die, depth)))
+                (size?, Form::Record(self.members(of.die, depth, steps)))
             }
             dw::DW_TAG_typedef
             | dw::DW_TAG_const_type
             | dw::DW_TAG_volatile_type
             | dw::DW_TAG_restrict_type
             | dw::DW_TAG_atomic_type => {
-                let mut layout = self.layout_within(inner?, depth)?;
+                let mut layout = self.layout_within(inner?, depth, steps)?;
                 layout.names.splice(..0, name);
                 return Some(layout);
             }
@@ -113,22 +117,23 @@ impl Declarations {
         Some(Layout { names: name.into_iter().collect(), size, form, argument })
     }
 
-    fn array(&self, of: TypeRef, innermost: TypeRef, depth: usize) -> Option<(u64, Form)> {
+    fn array(&self, of: TypeRef, innermost: TypeRef, depth: usize, steps: &mut usize) -> Option<(u64, Form)> {
         let dimensions = self.children(of.die);
         let (_, range) = dimensions.get(of.indexed)?;
         let length = number(range, dw::DW_AT_count).or_else(|| number(range, dw::DW_AT_upper_bound)?.checked_add(1));
         let indexed = of.indexed + 1;
         let element = if indexed < dimensions.len() { TypeRef { indexed, ..of } } else { innermost };
-        let size = self.layout_within(element, depth)?.size.checked_mul(length.unwrap_or(0))?;
+        let size = self.layout_within(element, depth, steps)?.size.checked_mul(length.unwrap_or(0))?;
         Some((size, Form::Array { element, length }))
     }
 
-    fn members(&self, record: Die, depth: usize) -> Vec<Member> {
+    fn members(&self, record: Die, depth: usize, steps: &mut usize) -> Vec<Member> {
         let mut members = Vec::new();
         for (die, entry) in self.children(record) {
+            *steps = steps.saturating_sub(1);
             match entry.tag() {
                 dw::DW_TAG_variant_part | dw::DW_TAG_variant if depth > 0 => {
-                    members.extend(self.members(die, depth - 1));
+                    members.extend(self.members(die, depth - 1, steps));
                 }
                 // A static member is a declaration.
                 dw::DW_TAG_member | dw::DW_TAG_inheritance if !entry.has_attr(dw::DW_AT_declaration) => {
@@ -136,7 +141,7 @@ impl Declarations {
                     let Some((offset, bits)) = position(&entry, self.unit(die).encoding()) else { continue };
                     if let Some(name) = self.name(die) {
                         members.push(Member { name, offset, of, bits });
-                    } else if let Some(Form::Record(inner)) = self.layout_within(of, depth).map(|it| it.form) {
+                    } else if let Some(Form::Record(inner)) = self.layout_within(of, depth, steps).map(|it| it.form) {
                         let shift = |member: Member| Member { offset: member.offset.wrapping_add(offset), ..member };
                         members.extend(inner.into_iter().map(shift));
                     }

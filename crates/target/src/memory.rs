@@ -29,11 +29,6 @@ pub trait Memory: Send + Sync {
     /// Fills all of `into`, or fails at the first byte that is not there.
     fn read(&self, address: Address, into: &mut [u8]) -> Result<(), ReadError>;
 
-    /// The bytes in place, where the source can lend them without a copy.
-    fn borrow_bytes(&self, _address: Address, _length: usize) -> Option<&[u8]> {
-        None
-    }
-
     /// Reads `width` bytes at each address into consecutive parts of `into`. Neighbours in a sorted list share a read.
     fn gather(&self, addresses: &[Address], width: usize, into: &mut [u8]) -> Result<(), ReadError> {
         addresses.iter().zip(into.chunks_exact_mut(width)).try_for_each(|(&address, part)| self.read(address, part))

@@ -51,6 +51,11 @@ pub fn holding<T>(items: &[T], address: Address, range: impl Fn(&T) -> &Range<Ad
     items.get(items.partition_point(|item| range(item).end <= address)).filter(|item| range(item).start <= address)
 }
 
+/// Whether a file's name is that of glibc's main library, which had its version in it until 2.34.
+pub fn is_glibc(name: &str) -> bool {
+    name.starts_with("libc.so.6") || name.starts_with("libc-2.")
+}
+
 /// A live process or a core. Any thread may read it; only a tracer stops it.
 pub trait Target: Memory {
     fn pid(&self) -> u32;

@@ -1,7 +1,7 @@
 //! Free chunks that their neighbours take for used: those in the fastbins and in each thread's cache.
 
 use rustc_hash::FxHashSet;
-use tospace_target::{Address, Memory, PageCache};
+use tospace_target::{Address, Memory, PageCache, holding};
 
 use super::arena::Arenas;
 use super::walk::{FLAGS, HEADER};
@@ -95,7 +95,6 @@ impl Lists<'_> {
     }
 
     fn is_in_heap(&self, chunk: Address) -> bool {
-        let before = &self.arenas.heaps[..self.arenas.heaps.partition_point(|heap| heap.chunks.start <= chunk)];
-        chunk.0.is_multiple_of(16) && before.last().is_some_and(|heap| heap.chunks.contains(&chunk))
+        chunk.0.is_multiple_of(16) && holding(&self.arenas.heaps, chunk, |heap| &heap.chunks).is_some()
     }
 }

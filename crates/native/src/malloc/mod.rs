@@ -12,7 +12,7 @@ use rangemap::RangeSet;
 use rayon::prelude::*;
 use tospace_protocol::{SizeClass, Tally};
 use tospace_symbols::{Module, Modules};
-use tospace_target::{Address, Interrupted, Job, Mapping, Memory};
+use tospace_target::{Address, Interrupted, Job, Mapping, Memory, is_glibc};
 
 use self::arena::Arenas;
 use self::mapped::Ground;
@@ -140,7 +140,7 @@ impl<'a> Malloc<'a> {
 }
 
 pub(crate) fn is_libc(module: &Module) -> bool {
-    module.name().starts_with("libc.so.6") || module.name().starts_with("libc-2.")
+    is_glibc(module.name())
 }
 
 /// The name and the module of an allocator that has taken the place of the C library's.

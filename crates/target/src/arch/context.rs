@@ -12,6 +12,8 @@ pub(crate) const DEBUG_REGISTERS: usize = 4;
 pub(crate) const AUDIT_ARCHITECTURE: u32 = 0xc000_003e;
 /// With this flag set, the next instruction does not trigger a debug register's breakpoint.
 const RESUME_FLAG: u64 = 1 << 16;
+/// `ERESTART_RESTARTBLOCK` of linux/errno.h. The other errors for a call that is to start again are -514 to -512.
+const RESTART_WITH_TIME_LEFT: i64 = -516;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Context(pub user_regs_struct);
@@ -49,16 +51,30 @@ impl Context {
         self.0.eflags |= RESUME_FLAG;
     }
 
+    /// Whether the thread was asleep in a system call that it will take up again; if so, the call's number.
+    pub fn sleeping_in(&self) -> Option<u64> {
+        let was_woken = self.is_in_syscall() && self.0.rax as i64 == -i64::from(libc::EINTR);
+        (self.will_restart() || was_woken).then_some(self.0.orig_rax)
+    }
+
+    fn will_restart(&self) -> bool {
+        self.is_in_syscall() && matches!(self.0.rax as i64, -514..=-512 | RESTART_WITH_TIME_LEFT)
+    }
+
     /// The registers with which the thread would leave the kernel, if it has no signal to handle: an interrupted system
     /// call is made again.
     pub fn restarted(mut self) -> Self {
-        // From linux/errno.h: ERESTARTSYS, ERESTARTNOINTR and ERESTARTNOHAND; then ERESTART_RESTARTBLOCK.
-        self.0.rax = match self.0.rax as i64 {
-            -514..=-512 if self.is_in_syscall() => self.0.orig_rax,
-            -516 if self.is_in_syscall() => libc::SYS_restart_syscall as u64,
-            _ => return self,
-        };
-        self.0.rip -= 2;
+        if self.will_restart() && self.0.rax as i64 == RESTART_WITH_TIME_LEFT {
+            self.0.orig_rax = libc::SYS_restart_syscall as u64;
+        }
+        self.resumed()
+    }
+
+    /// The same, but a timed call is made anew, as a signal frame makes the kernel forget how long was left.
+    pub fn resumed(mut self) -> Self {
+        if self.will_restart() {
+            (self.0.rax, self.0.rip) = (self.0.orig_rax, self.0.rip.wrapping_sub(2));
+        }
         self
     }
 

@@ -14,8 +14,6 @@ pub const LARGEST_VECTOR_STATE: usize = 16 << 10;
 const FRAME_BYTES: u64 = 40 * 8;
 
 const DIRECTION_FLAG: u64 = 1 << 10;
-/// The kernel's own error numbers for a system call that is to start again.
-const RESTARTS: [i64; 4] = [-512, -513, -514, -516];
 
 pub fn find_signal_return(code: &[u8]) -> Option<u64> {
     SIGNAL_RETURNS.iter().find_map(|stub| memchr::memmem::find(code, stub)).map(|offset| offset as u64)
@@ -53,25 +51,6 @@ pub fn frame_below(top: Address) -> Address {
 }
 
 impl Context {
-    /// Whether the thread was asleep in a system call that it will take up again; if so, the call's number.
-    pub fn sleeping_in(&self) -> Option<u64> {
-        let was_woken = self.0.rax as i64 == -i64::from(libc::EINTR);
-        (self.is_in_syscall() && (self.will_restart() || was_woken)).then_some(self.0.orig_rax)
-    }
-
-    fn will_restart(&self) -> bool {
-        self.is_in_syscall() && RESTARTS.contains(&(self.0.rax as i64))
-    }
-
-    /// The thread as it would next run its own code. Unlike [`restarted`](Self::restarted), it makes a timed call anew:
-    /// a signal frame makes the kernel forget how long was left.
-    pub fn resumed(mut self) -> Self {
-        if self.will_restart() {
-            (self.0.rax, self.0.rip) = (self.0.orig_rax, self.0.rip.wrapping_sub(2));
-        }
-        self
-    }
-
     /// The thread at the entry of a function, whose return address is at `sp`.
     pub fn calling(mut self, function: Address, sp: Address, arguments: &[u64]) -> Self {
         let mut registers = self.registers();

@@ -30,7 +30,7 @@ use notes::Notes;
 
 use crate::arch::{PAGE, is_zero};
 use crate::mapped_file::{locate, open_regular};
-use crate::{Address, MappedFile, Mapping, Memory, ReadError, Target, Thread, ThreadId};
+use crate::{Address, MappedFile, Mapping, Memory, ReadError, Target, Thread, ThreadId, holding};
 
 /// The most that one read for [`Memory::gather`] covers.
 const GATHER_SPAN: u64 = 256 << 10;
@@ -199,8 +199,7 @@ impl Core {
     }
 
     fn image_at(&self, address: Address) -> Option<&Image> {
-        let before = &self.images[..self.images.partition_point(|image| image.range.start <= address)];
-        before.last().filter(|image| image.range.contains(&address))
+        holding(&self.images, address, |image| &image.range)
     }
 
     /// The bytes from `address` on that a verified file gives, as far as the core lacks them.

@@ -1,16 +1,13 @@
 //! Choosing the pages that go into a dump.
 
-use std::fs;
 use std::io;
 use std::ops::Range;
-use std::path::Path;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use super::Dump;
 use crate::arch::PAGE;
-use crate::pagemap::Pagemap;
-use crate::{Address, Core, Mapping};
+use crate::{Address, Core, Footprint, Mapping, Pagemap, footprints, holding};
 
 /// Up to this size, a private mapping of a file that is part of the program's state is kept whole.
 const WHOLE_FILE_LIMIT: u64 = 512 << 20;
@@ -39,7 +36,7 @@ enum Keep {
 pub(super) fn runs<'a>(dump: &Dump, mappings: &'a [Mapping]) -> io::Result<Vec<Run<'a>>> {
     let source = match (dump.target.as_core(), dump.target.proc_dir()) {
         (Some(core), _) => Source::Core(core),
-        (None, Some(folder)) => Source::Live { pagemap: Pagemap::open(&folder)?, usage: usage(&folder)? },
+        (None, Some(folder)) => Source::Live { pagemap: Pagemap::open(&folder)?, footprints: footprints(&folder)? },
         (None, None) => return Err(io::Error::other("the process has ended")),
     };
     let written_files: FxHashSet<_> =
@@ -85,7 +82,7 @@ fn pages_of(range: &Range<Address>, bounds: &Range<Address>) -> Range<Address> {
 }
 
 enum Source<'a> {
-    Live { pagemap: Pagemap, usage: FxHashMap<Address, Usage> },
+    Live { pagemap: Pagemap, footprints: Vec<Footprint> },
     Core(&'a Core),
 }
 
@@ -99,8 +96,8 @@ impl Source<'_> {
     ) -> io::Result<()> {
         let mut add =
             |range: Range<Address>, zero| runs.extend((!range.is_empty()).then_some(Run { mapping, range, zero }));
-        let (pagemap, usage) = match self {
-            Self::Live { pagemap, usage } => (pagemap, usage.get(&mapping.range.start).copied().unwrap_or_default()),
+        let (pagemap, footprint) = match self {
+            Self::Live { pagemap, footprints } => (pagemap, holding(footprints, mapping.range.start, |it| &it.range)),
             Self::Core(core) => {
                 match keep {
                     Keep::Changed => core.changed(&range).into_iter().for_each(|part| add(part, false)),
@@ -111,11 +108,12 @@ impl Source<'_> {
                 return Ok(());
             }
         };
+        let untouched = footprint.is_some_and(|it| it.rss + it.swapped + it.huge == 0);
         match keep {
-            _ if usage.excluded => {}
+            _ if footprint.is_some_and(|it| it.undumpable) => {}
             Keep::Whole => add(range, false),
-            Keep::Anonymous if usage.untouched => add(range, true),
-            _ if usage.untouched => {}
+            Keep::Anonymous if untouched => add(range, true),
+            _ if untouched => {}
             Keep::Changed => pagemap.changed(&range)?.into_iter().for_each(|part| add(part, false)),
             Keep::Resident => pagemap.in_use(&range)?.into_iter().for_each(|part| add(part, false)),
             Keep::Anonymous => {
@@ -129,31 +127,4 @@ impl Source<'_> {
         }
         Ok(())
     }
-}
-
-/// What `smaps` says of a mapping.
-#[derive(Clone, Copy, Default)]
-struct Usage {
-    /// No page is in memory or in swap.
-    untouched: bool,
-    /// It is a device's, or the program keeps it out of cores with `MADV_DONTDUMP`, as is done for secrets.
-    excluded: bool,
-}
-
-fn usage(proc_dir: &Path) -> io::Result<FxHashMap<Address, Usage>> {
-    let mut all: Vec<(Address, Usage)> = Vec::new();
-    for line in String::from_utf8_lossy(&fs::read(proc_dir.join("smaps"))?).split('\n') {
-        let mut words = line.split_ascii_whitespace();
-        match (words.next().unwrap_or_default(), all.last_mut()) {
-            ("Rss:" | "Swap:" | "Shared_Hugetlb:" | "Private_Hugetlb:", Some((_, usage))) => {
-                usage.untouched &= words.next() == Some("0");
-            }
-            ("VmFlags:", Some((_, usage))) => usage.excluded = words.any(|flag| matches!(flag, "dd" | "io")),
-            (first, _) => {
-                let start = first.split_once('-').and_then(|(start, _)| u64::from_str_radix(start, 16).ok());
-                all.extend(start.map(|start| (Address(start), Usage { untouched: true, excluded: false })));
-            }
-        }
-    }
-    Ok(all.into_iter().collect())
 }

@@ -1,6 +1,7 @@
 //! `/proc/ID/maps`, parsed as bytes because paths need not be UTF-8.
 
 use std::ffi::OsStr;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::{fs, io};
@@ -18,17 +19,25 @@ pub(super) fn read(proc_dir: &Path) -> io::Result<Vec<(Mapping, FileId)>> {
     Ok(fs::read(proc_dir.join("maps"))?.split(|&byte| byte == b'\n').filter_map(parse).collect())
 }
 
+fn hex(digits: &str) -> Option<u64> {
+    u64::from_str_radix(digits, 16).ok()
+}
+
+/// The first column.
+pub(super) fn range(text: &str) -> Option<Range<Address>> {
+    let (start, end) = text.split_once('-')?;
+    Some(Address(hex(start)?)..Address(hex(end)?))
+}
+
 fn parse(line: &[u8]) -> Option<(Mapping, FileId)> {
     let mut columns = line.splitn(6, |&byte| byte == b' ');
     let mut text = || str::from_utf8(columns.next()?).ok();
-    let (range, modes, offset, device, inode) = (text()?, text()?, text()?, text()?, text()?);
-    let hex = |digits| u64::from_str_radix(digits, 16).ok();
-    let pair = |(first, second)| hex(first).zip(hex(second));
-    let (start, end) = pair(range.split_once('-')?)?;
+    let (span, modes, offset, device, inode) = (text()?, text()?, text()?, text()?, text()?);
+    let (major, minor) = device.split_once(':')?;
     let name = columns.next().unwrap_or_default().trim_ascii_start();
     let is_file = name.starts_with(b"/");
     let mapping = Mapping {
-        range: Address(start)..Address(end),
+        range: range(span)?,
         readable: modes.contains('r'),
         writable: modes.contains('w'),
         executable: modes.contains('x'),
@@ -37,7 +46,7 @@ fn parse(line: &[u8]) -> Option<(Mapping, FileId)> {
         file_offset: hex(offset)?,
         label: (!is_file && !name.is_empty()).then(|| String::from_utf8_lossy(name).into_owned()),
     };
-    Some((mapping, FileId { device: pair(device.split_once(':')?)?, inode: inode.parse().ok()? }))
+    Some((mapping, FileId { device: (hex(major)?, hex(minor)?), inode: inode.parse().ok()? }))
 }
 
 #[cfg(test)]

@@ -4,6 +4,8 @@ mod access;
 mod files;
 mod gather;
 mod maps;
+mod pagemap;
+mod smaps;
 mod status;
 
 use std::io::{self, IoSliceMut};
@@ -22,9 +24,10 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 pub(crate) use access::refusal;
+pub use pagemap::Pagemap;
+pub use smaps::{Footprint, footprints};
 pub(crate) use status::Status;
 
-use crate::pagemap::Pagemap;
 use crate::{Address, MappedFile, Mapping, Memory, ProcessError, ReadError, Target, ThreadId};
 
 /// A live process. Reading it neither stops nor traces it.
@@ -166,14 +169,13 @@ impl Target for Process {
         }
         let id = self.files.lock().get(&range.start).copied();
         let (path, id) = path.as_deref().zip(id).ok_or(io::ErrorKind::NotFound)?;
-        let file = files::behind(&self.directory()?, mapping, path, id).ok_or_else(|| {
+        files::behind(&self.directory()?, mapping, path, id).ok_or_else(|| {
             let message = format!(
                 "the {} that the target maps was deleted or replaced, or is not readable: run tospace as root to reach it",
                 path.display()
             );
             io::Error::new(io::ErrorKind::NotFound, message)
-        })?;
-        Ok(file)
+        })
     }
 
     fn open_path(&self, path: &Path) -> io::Result<MappedFile> {

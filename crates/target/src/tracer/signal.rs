@@ -7,7 +7,7 @@ use super::binaries::Code;
 use super::ptrace::{self, SignalInfo, signal_bit};
 use super::{Trap, TrapKind};
 use crate::process::Status;
-use crate::{Address, Process, Target, ThreadId};
+use crate::{Address, Process, Target, ThreadId, is_glibc};
 
 /// glibc's SIGSETXID. A program can neither block nor catch it through glibc, and glibc's handler, which every program
 /// with threads has, returns at once unless the process sent the signal to itself.
@@ -31,7 +31,7 @@ impl Library {
     fn find(process: &Process) -> Option<Self> {
         process.mappings().ok()?.iter().filter(|mapping| mapping.executable).find_map(|mapping| {
             let name = mapping.path.as_ref()?.file_name()?.to_str()?;
-            let is_glibc = name == "libc.so.6" || name.starts_with("libc-2.");
+            let is_glibc = is_glibc(name);
             (is_glibc || name.starts_with("ld-musl-")).then(|| {
                 let code = Code::of(process, mapping);
                 let setter = |code: Code| code.exported("pthread_sigmask").or_else(|| code.exported("sigprocmask"));

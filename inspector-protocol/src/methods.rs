@@ -61,7 +61,7 @@ macro_rules! protocol {
 protocol! {
     methods {
         /// Gives the protocol's version, and the session's target if it has one.
-        Initialize "initialize" (serde_json::Map<String, serde_json::Value>) -> Initialized;
+        Initialize "initialize" (InitializeParams) -> Initialized;
         /// Attaches to a process, and leaves it running.
         TargetAttach "target.attach" (AttachParams) -> TargetInfo;
         /// Starts a program, and pauses it once its heap exists.

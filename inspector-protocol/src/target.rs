@@ -79,6 +79,9 @@ results! {
     /// A result with no members.
     pub struct Done {}
 
+    /// Whatever a client says of itself is skipped.
+    pub struct InitializeParams {}
+
     pub struct Initialized {
         pub protocol_version: u32,
         /// The version of tospace.

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use tospace_testkit::vms::semispace;
 use tospace_testkit::{Run, Server, Subject, Value, hex, items, json, output_of, rounds, run, tempdir, tospace};
 
-use crate::world::{under, vm_with_nodes};
+use crate::world::{awkward, under, vm_with_nodes};
 
 const MIB: usize = 1 << 20;
 /// What an idle server and its threads' stacks fit into, with a little room.
@@ -70,6 +70,8 @@ fn a_frame_of_many_small_values_takes_no_more_memory_than_its_text() {
     server.write_frame(&format!(r#"{{"method":"$/cancelRequest","params":{{"id":{list}}}}}"#));
     server.write_frame(&format!(r#"{{"id":{list},"method":"initialize"}}"#));
     assert_refusal(&mut server, "invalid-request", "a string or a number");
+    server.write_frame(&format!(r#"{{"id":1,"method":"initialize","params":{{"client":{list}}}}}"#));
+    assert_eq!(server.response().unwrap()["protocolVersion"], 1);
 }
 
 #[test]
@@ -227,6 +229,17 @@ fn baseline_size() {
     let path = folder.path().join("baseline");
     run(["native", "baseline", &vm.arg(), path.to_str().unwrap()]).ok();
     assert_eq!(stored_file(&vm, "native.diff", path, 1024 * MIB)["threads"], 0);
+}
+
+#[test]
+fn named_baselines() {
+    let subject = Subject::ready(&mut Command::new(awkward()));
+    let mut server = serve(SMALL, 60, &subject);
+    for name in (0..1000).chain([7]) {
+        server.call("native.baseline", json!({ "name": name.to_string() }));
+    }
+    server.send("native.baseline", json!({ "name": "one more" }));
+    assert_refusal(&mut server, "limit-exceeded", "at most 1000");
 }
 
 #[test]

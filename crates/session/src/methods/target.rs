@@ -3,7 +3,6 @@
 use std::process::Command;
 use std::time::Duration;
 
-use serde_json::{Map, Value};
 use tospace_native::Recording;
 use tospace_protocol::*;
 use tospace_target::{Core, Process, ThreadId};
@@ -12,7 +11,7 @@ use super::{invalid_params, within};
 use crate::engine::{Origin, Source};
 use crate::request::Request;
 
-pub fn initialize(request: &Request, _: Map<String, Value>) -> Result<Initialized, Error> {
+pub fn initialize(request: &Request, _: InitializeParams) -> Result<Initialized, Error> {
     let target = request.scope(|scope| Ok(scope.attached.info())).ok();
     Ok(Initialized { protocol_version: PROTOCOL_VERSION, version: env!("CARGO_PKG_VERSION").into(), target })
 }

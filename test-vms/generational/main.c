@@ -9,7 +9,7 @@
 
 #include "vm.h"
 
-static const char *const TYPE_NAMES[TYPE_LIMIT] = {NULL, "Pair", "Node", "Vector", "Text", "Float"};
+static const char *const TYPE_NAMES[TYPE_LIMIT] = {NULL, "Pair", "Node", "Vector", "Text", "Float", NULL};
 static const char *const BUG_NAMES[] = {"forgotten-root", "missing-barrier", "field-not-scanned", "wrong-size", "overrun"};
 
 static const char *rest;
@@ -219,7 +219,7 @@ static void census(FILE *out) {
         }
     }
     const char *gap = "";
-    for (int type = PAIR; type < TYPE_LIMIT; type++) {
+    for (int type = PAIR; type < FILLER; type++) {
         if (!objects[type]) continue;
         fprintf(out, "%s%s:%zu:%zu", gap, TYPE_NAMES[type], objects[type], bytes[type]);
         gap = " ";
@@ -256,6 +256,8 @@ static void statement(FILE *out) {
         for (uint32_t times = eat(")") ? 1 : count(")"); times--;) minor_collection();
     } else if (eat("gc(")) {
         for (uint32_t times = eat(")") ? 1 : count(")"); times--;) major_collection(0);
+    } else if (eat("sweep(")) {
+        in_place_collection(count(")"));
     } else if (eat("arena(")) {
         uint32_t index = count(",");
         resize_arena(index, count(")"));
@@ -334,7 +336,9 @@ int main(int argc, char **argv) {
     setvbuf(stdin, NULL, _IONBF, 0);
     setvbuf(stdout, NULL, _IOLBF, 0);
     if ((tagging = argc > 1 && !strcmp(argv[1], "--tags"))) argc--, argv++;
+    bool cards = argc > 1 && !strcmp(argv[1], "--cards");
+    if (cards) argc--, argv++;
     bool sized = argc > 2 && !strcmp(argv[1], "--nursery");
-    heap_create(sized ? strtoul(argv[2], NULL, 10) : 256 << 10);
+    heap_create(sized ? strtoul(argv[2], NULL, 10) : 256 << 10, cards);
     serve(argv + (sized ? 3 : 1));
 }

@@ -10,13 +10,18 @@
 typedef uint32_t value;
 #define NIL ((value)1)
 
-enum type { PAIR = 1, NODE, VECTOR, TEXT, FLOAT, TYPE_LIMIT };
+#define CARD 128
 
-/* It lies before an object's address. Once `forwarded` is set, the object's first word is the value of its copy. */
+enum type { PAIR = 1, NODE, VECTOR, TEXT, FLOAT, FILLER, TYPE_LIMIT };
+
+/* It lies before an object's address. Once `forwarded` is set, the object's first word is the value of its copy, unless it
+ * forwards `to_itself`. */
 struct header {
     uint32_t forwarded : 1;
     uint32_t type : 7;
-    /* Of a vector or a text. */
+    uint32_t to_itself : 1;
+    uint32_t marked : 1;
+    /* Of a vector, a text or a filler. */
     uint32_t length;
 };
 
@@ -57,6 +62,10 @@ struct heap {
     /* The slots of old objects that the barrier has seen take a young value. */
     value **remembered;
     size_t remembered_count, remembered_room;
+    /* With `--cards`, in their place: a byte for each CARD bytes of the cage, which the barrier sets. */
+    uint8_t *cards;
+    /* Whether the collection under way leaves objects where they are. */
+    bool in_place;
     struct global globals[256];
     int global_count;
     value stack[64];
@@ -71,7 +80,7 @@ static inline void *object_of(value of) { return of & 1 && of != NIL ? heap.cage
 static inline value value_of(void *object) { return (value)(((char *)object - heap.cage) / 4 + 1); }
 static inline struct header *header_of(void *object) { return (struct header *)object - 1; }
 
-void heap_create(size_t nursery_bytes);
+void heap_create(size_t nursery_bytes, bool cards);
 size_t cell_size(const struct header *header);
 /* An object's slots, and their number. */
 value *slots_of(void *object, size_t *count);
@@ -82,6 +91,8 @@ void store(value *slot, value to);
 void minor_collection(void);
 /* Leaves at least `room` bytes free in the old space. */
 void major_collection(size_t room);
+/* Marks and sweeps the old space. It can promote only `copies` objects, and the others forward to themselves. */
+void in_place_collection(size_t copies);
 
 /* Whether the tags below are sent. */
 extern bool tagging;

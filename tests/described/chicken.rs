@@ -1,9 +1,13 @@
 //! CHICKEN Scheme: a collector that was written with no thought of tospace, and has no DWARF.
 
-use tospace_testkit::vms::chicken;
-use tospace_testkit::{Server, Subject, address, items, json, unhex};
+use std::fs::{self, File};
 
-use crate::{fields, hold, sorted, whereabouts};
+use tospace_testkit::vms::chicken;
+use tospace_testkit::{
+    Run, Server, Subject, Value, address, eventually, hex, items, json, rounds, tempdir, tospace, unhex,
+};
+
+use crate::{fields, hold, sorted, status, whereabouts};
 
 fn addresses(line: &str) -> Vec<u64> {
     line.split(' ').map(unhex).collect()
@@ -33,6 +37,124 @@ fn records_have_their_names_and_fields() {
     let verified = server.call("heap.verify", json!({}));
     assert_eq!(verified["findings"], json!([]));
     assert!(verified["objects"].as_u64().unwrap() > 600);
+}
+
+/// The root's kind and name, and then each field on the way.
+fn why(server: &mut Server, at: u64) -> Vec<String> {
+    let why = server.call("heap.pathToRoot", json!({ "address": hex(at) }));
+    let fields = items(&why["path"]).iter().map(|link| &link["field"]);
+    let words = [&why["root"]["kind"], &why["root"]["name"]].into_iter().chain(fields);
+    words.filter_map(|word| word.as_str().map(Into::into)).collect()
+}
+
+#[test]
+fn its_roots_say_why_an_object_is_alive() {
+    let (mut shop, mut server, orders) = start();
+    let kept = hold(&mut server, &[orders[1]]);
+    let orders = addresses(&shop.ask("k"));
+    assert_eq!(why(&mut server, orders[42]), ["global", "orders", "[42]"]);
+    let kept = whereabouts(&mut server, &kept)[0];
+    assert_eq!(why(&mut server, kept), ["foreign", "GC root"]);
+    let roots = server.call("heap.roots", json!({}));
+    assert_eq!(roots["complete"], true);
+    for kind in ["global", "symbols", "literals", "foreign", "stack"] {
+        assert!(items(&roots["roots"]).iter().any(|root| root["kind"] == kind), "{kind}");
+    }
+}
+
+#[test]
+fn the_roots_reach_all_that_a_major_collection_keeps() {
+    let (mut shop, mut server, _) = start();
+    server.call("target.stopAt", json!({ "phases": ["mutating"] }));
+    shop.send("M");
+    server.notification("target.stopped");
+    let kept = server.call("heap.histogram", json!({}));
+    let bytes: u64 = items(&kept["types"]).iter().map(|row| row["bytes"].as_u64().unwrap()).sum();
+    let retained = server.call("heap.retained", json!({}));
+    assert_eq!(json!([kept["complete"], retained["complete"], retained["reachable"]]), json!([true, true, bytes]));
+}
+
+#[test]
+fn young_objects_on_the_c_stack_are_read_and_followed() {
+    let (mut shop, mut server, _) = start();
+    let young = addresses(&shop.ask("y")).split_off(290);
+    let inside = status(&mut server, young[3] + 16);
+    let parts = json!([inside["space"], inside["object"], inside["origin"], inside["type"]]);
+    assert_eq!(parts, json!(["nursery", "live", hex(young[3]), "order"]));
+    assert_eq!(fields(&mut server, young[3]), ["tag=order", "[0]=293", "[1]=\"item 293\""]);
+    assert_eq!(why(&mut server, young[3]), ["global", "orders", "[293]"]);
+    let state = server.call("heap.state", json!({}));
+    let nursery = items(&state["spaces"]).iter().find(|space| space["name"] == "nursery").unwrap();
+    assert_eq!(status(&mut server, address(&nursery["top"]))["object"], "unknown", "a C frame is no object");
+
+    let handles = hold(&mut server, &young);
+    let promoted = addresses(&shop.ask("m")).split_off(290);
+    assert!(promoted != young && whereabouts(&mut server, &handles) == promoted);
+    let doomed = hold(&mut server, &addresses(&shop.ask("y"))[297..298]);
+    shop.ask("d");
+    assert_eq!(whereabouts(&mut server, &doomed), [0]);
+}
+
+#[test]
+fn a_forgotten_root_and_a_missing_barrier_are_named() {
+    let (mut shop, mut server, _) = start();
+    let orders = addresses(&shop.ask("b"));
+    let found = server.call("heap.verify", json!({}))["findings"].take();
+    let [found] = items(&found) else { panic!("{found}") };
+    assert_eq!(
+        json!([found["kind"], found["holder"], found["field"]]),
+        json!(["missing-barrier", hex(orders[4]), "[1]"])
+    );
+
+    let input = tempdir().unwrap();
+    let check = |letters: &str| {
+        let (path, result) = (input.path().join("input"), input.path().join("result"));
+        fs::write(&path, letters).unwrap();
+        let mut command = tospace(["check", "-o"]);
+        command.arg(&result).arg("--").arg(chicken().executable).arg("-:hi8m").stdin(File::open(path).unwrap());
+        Run::of(&mut command);
+        serde_json::from_slice::<Value>(&fs::read(result).unwrap()).unwrap()
+    };
+    let sound = check("y\nm\nk\nd\n");
+    assert_eq!(json!([sound["findings"], sound["complete"]]), json!([[], true]), "{sound}");
+    for (letters, expected) in [("r\n", ["bad-root", "GC root"]), ("b\nm\n", ["missing-barrier", "[1]"])] {
+        let found = check(letters)["findings"].take();
+        assert_eq!(json!([found[0]["kind"], found[0]["field"]]), json!(expected), "{found}");
+    }
+}
+
+#[test]
+fn a_watchpoint_goes_with_its_record() {
+    let (mut shop, mut server, _) = start();
+    let handles = hold(&mut server, &addresses(&shop.ask("y"))[4..5]);
+    server.call("watch.add", json!({ "handle": handles[0], "field": "[1]" }));
+    for letter in ["m", "M", "g", "c", "v"] {
+        shop.ask(letter);
+        shop.send("i");
+        assert_eq!(server.notification("target.stopped")["reason"], "watch", "after {letter}");
+        let order = whereabouts(&mut server, &handles)[0];
+        assert_eq!(fields(&mut server, order)[2], "[1]=7");
+        server.call("target.resume", json!({}));
+        assert_eq!(addresses(&shop.line())[4], order);
+    }
+}
+
+#[test]
+fn random_stops_raise_no_false_alarm() {
+    let (mut shop, mut server, _) = start();
+    shop.send("w");
+    let (mut calm, mut collecting) = (0, 0);
+    eventually("stops in and out of collections", || {
+        server.call("target.pause", json!({}));
+        let state = server.call("heap.state", json!({}));
+        assert_eq!(server.call("heap.verify", json!({}))["findings"], json!([]), "{state}");
+        if state["phase"] == "mutating" {
+            assert_eq!(items(&server.call("heap.find", json!({ "type": "order" }))["addresses"]).len(), 300);
+        }
+        server.call("target.resume", json!({}));
+        *(if state["phase"] == "mutating" { &mut calm } else { &mut collecting }) += 1;
+        (calm >= rounds(10, 200) && collecting >= rounds(0, 10)).then_some(())
+    });
 }
 
 #[test]

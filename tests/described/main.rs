@@ -5,8 +5,10 @@ mod chicken;
 mod demo;
 mod descriptions;
 mod following;
+mod keeping;
 mod layouts;
 mod status;
+mod watching;
 
 use tospace_testkit::{Server, Value, address, hex, items, json};
 

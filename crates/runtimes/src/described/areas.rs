@@ -12,6 +12,7 @@ use super::expression::Context;
 
 const MOST_SPACES: u64 = 1 << 18;
 const MOST_BUFFERS: u64 = 1 << 18;
+const UNTRACED: &str = "objects lie among other things here, and no exact pointer leads to these bytes";
 
 /// Where a collection is, as far as the roles of the spaces go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +38,13 @@ impl Stage {
     }
 }
 
+/// What lies between the objects that are found in a sparse space.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Gaps {
+    Unknown,
+    Free,
+}
+
 pub(super) struct Area {
     pub name: Arc<str>,
     pub range: Range<Address>,
@@ -52,6 +60,8 @@ pub(super) struct Area {
     downward: bool,
     /// Why its cells cannot be parsed now.
     pub opaque: Option<&'static str>,
+    /// For a sparse space whose objects can be traced now.
+    pub gaps: Option<Gaps>,
     pub roots: bool,
 }
 
@@ -77,6 +87,10 @@ impl Area {
             let used = if rule.downward { top..range.end } else { range.start..top };
             (used, opaque.then_some("by its description, this space cannot be parsed now"))
         };
+        let is_traced = opaque.is_none() && rule.sparse.holds(context)?;
+        // Once the collector copies, the pointers that led to some objects are gone.
+        let is_exact = is_traced && !collecting && rule.exact.holds(context)?;
+        let gaps = if is_exact { Gaps::Free } else { Gaps::Unknown };
         let copies = rule.copies.as_ref().filter(|_| stage == Stage::Analyzing);
         Ok(Some(Self {
             name: rule.name.render(context, 100)?.into(),
@@ -87,9 +101,10 @@ impl Area {
             generation: rule.generation,
             condemned: collecting && rule.condemned.holds(context)?,
             vacant: rule.vacant.holds(context)?,
-            keeps: rule.keeps,
+            keeps: rule.keeps.holds(context)?,
             downward: rule.downward,
             opaque,
+            gaps: is_traced.then_some(gaps),
             roots: rule.roots,
         }))
     }
@@ -183,6 +198,7 @@ impl Areas {
                 // The collector may have moved the mark.
                 (Some(why), _) if concerned => add(area.range.clone(), role, Parse::Unknown(why)),
                 (Some(why), _) => add(area.used.clone(), role, Parse::Unknown(why)),
+                (None, _) if area.gaps.is_some() => add(area.used.clone(), role, Parse::Unknown(UNTRACED)),
                 (None, Some(split)) if role == Role::Settled => {
                     let (below, above) = if area.downward { (Role::Copies, role) } else { (role, Role::Copies) };
                     add(area.used.start..split, below, Parse::Whole);

@@ -2,11 +2,10 @@
 
 use rustc_hash::FxHashMap;
 use tospace_heap::{BadCell, Cell, CellKind, Decoder, Object, Slots, TypeId};
-use tospace_target::{Address, Memory};
+use tospace_target::{Address, Memory, PageCache};
 
 use super::description::{Elements, Objects, Scalar};
 use super::expression::{Context, Local};
-use super::lines::Lines;
 use super::names::TypeNames;
 
 /// The longest chain of forwarders that is followed.
@@ -17,7 +16,7 @@ const MEMO_BITS: u32 = 7;
 /// Most cells are settled by their header alone, so the decoder remembers what each header that it has seen means.
 pub(super) struct Cells<'a> {
     parser: Parser<'a>,
-    lines: Lines<'a>,
+    pages: PageCache<'a>,
     /// The bytes of a cell's first word that the `type` expression reads.
     header_bytes: usize,
     header_mask: u64,
@@ -37,7 +36,7 @@ impl<'a> Cells<'a> {
         let header_bytes = reach.max(objects.forwarded.node.reach()).clamp(1, 8);
         Self {
             parser: Parser { objects, names, ids: FxHashMap::default() },
-            lines: Lines::new(memory),
+            pages: PageCache::new(memory),
             header_bytes,
             header_mask: u64::MAX >> (64 - 8 * header_bytes),
             memo: [None; 1 << MEMO_BITS],
@@ -46,7 +45,7 @@ impl<'a> Cells<'a> {
 
     #[inline(never)]
     fn evaluate(&mut self, start: Address, head: &[u8], header: u64, place: usize) -> Result<Cell, BadCell> {
-        let context = &mut Context::new(&mut self.lines);
+        let context = &mut Context::new(&mut self.pages);
         let cell = self.parser.cell(context, start + self.parser.objects.header_before, head)?;
         if context.reach <= self.header_bytes {
             self.memo[place] = Some((header, cell));
@@ -157,7 +156,7 @@ impl Decoder for Cells<'_> {
     }
 
     fn forwardee(&mut self, start: Address, head: &[u8]) -> Option<Address> {
-        let (objects, context) = (self.parser.objects, &mut Context::new(&mut self.lines));
+        let (objects, context) = (self.parser.objects, &mut Context::new(&mut self.pages));
         context.look_at(start + objects.header_before, objects.header_before, head);
         objects.forwarding(context)
     }
@@ -169,7 +168,7 @@ impl Decoder for Cells<'_> {
         let Some(elements @ &Elements { scalar: Scalar::Slot { weak }, width, .. }) = kind.elements.as_ref() else {
             return;
         };
-        let context = &mut Context::new(&mut self.lines);
+        let context = &mut Context::new(&mut self.pages);
         objects.enter(context, object, head);
         let Some((offset, count)) = objects.span(context, object, elements) else { return };
         if elements.when.is_none() {

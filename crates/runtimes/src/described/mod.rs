@@ -4,11 +4,11 @@ mod areas;
 mod decoder;
 mod description;
 mod expression;
-mod lines;
 mod names;
 mod remembered;
 mod roots;
 mod scheme;
+mod sparse;
 mod stacks;
 mod tally;
 #[cfg(test)]

@@ -3,19 +3,18 @@
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
 use tospace_heap::{HeapError, HeapView, Object, Remembered};
-use tospace_target::Address;
+use tospace_target::{Address, PageCache};
 
 use super::areas::Stage;
 use super::description::{MOST, RememberedRule};
 use super::expression::{Context, Local};
-use super::lines::Lines;
 use super::view::View;
 
 pub(super) struct Record<'a> {
     view: &'a View,
     slots: FxHashSet<Address>,
     objects: FxHashSet<Address>,
-    lines: Mutex<Lines<'a>>,
+    pages: Mutex<PageCache<'a>>,
 }
 
 impl<'a> Record<'a> {
@@ -25,26 +24,26 @@ impl<'a> Record<'a> {
         if rules.is_empty() || view.busy || !matches!(view.areas.stage, Stage::Mutating | Stage::Opening) {
             return Ok(None);
         }
-        let (mut slots, mut objects, mut lines) =
-            (FxHashSet::default(), FxHashSet::default(), Lines::new(view.memory()));
+        let (mut slots, mut objects, mut pages) =
+            (FxHashSet::default(), FxHashSet::default(), PageCache::new(view.memory()));
         for rule in rules {
             let (repeat, entry, set) = match rule {
                 RememberedRule::Slots(repeat, entry) => (repeat, entry, &mut slots),
                 RememberedRule::Objects(repeat, entry) => (repeat, entry, &mut objects),
                 RememberedRule::Covers(_) => continue,
             };
-            repeat.each(&mut Context::new(&mut lines), MOST, |context| {
+            repeat.each(&mut Context::new(&mut pages), MOST, |context| {
                 set.insert(entry.address(context)?);
                 Ok(())
             })?;
         }
-        Ok(Some(Self { view, slots, objects, lines: Mutex::new(lines) }))
+        Ok(Some(Self { view, slots, objects, pages: Mutex::new(pages) }))
     }
 
     /// A test that cannot be made is no proof of a missing barrier.
     fn covers(&self, holder: &Object, slot: Address) -> bool {
-        let (description, mut lines) = (&self.view.description, self.lines.lock());
-        let context = &mut Context::new(&mut lines);
+        let (description, mut pages) = (&self.view.description, self.pages.lock());
+        let context = &mut Context::new(&mut pages);
         context.look_at(holder.address, description.objects.header_before, &[]);
         context.set(Local::Slot, slot.0);
         description.remembered.iter().any(|rule| match rule {

@@ -7,29 +7,27 @@ use tospace_heap::{
     Fate, Generation, Generations, HeapError, HeapScheme, HeapView, Identity, Interest, Moment, Observation, Step, Stop,
 };
 use tospace_symbols::Modules;
-use tospace_target::{Address, Thread, ThreadId};
+use tospace_target::{Address, Memory, PageCache, Thread, ThreadId};
 
 use super::areas::{Areas, Stage};
 use super::decoder::HOPS;
-use super::description::{Description, PERMANENT};
+use super::description::{Call, Description, PERMANENT};
 use super::expression::Context;
-use super::lines::Lines;
 use super::names::TypeNames;
-use super::stacks::{DEEPEST, SHALLOW, Stacks};
+use super::stacks::{DEEPEST, SHALLOW, Stacks, Threads};
 use super::tally::Tally;
 use super::view::View;
 
 pub(super) struct Scheme {
     description: Arc<Description>,
-    modules: Arc<Modules>,
     names: Arc<TypeNames>,
     /// Those of the last observation.
-    threads: Vec<Thread>,
+    threads: Threads,
     stage: Stage,
     areas: Option<Arc<Areas>>,
     tally: Tally,
-    /// The thread of the last hit, as it stood then.
-    entered: Option<Thread>,
+    /// The counter at the last observation.
+    last_counter: Option<u64>,
     /// The counter at the last reclaim stop.
     counter_at_verdict: Option<u64>,
     /// What the engine has been told to condemn, for the collection under way.
@@ -45,12 +43,11 @@ impl Scheme {
         Self {
             names: Arc::new(TypeNames::new(description.clone())),
             description,
-            modules,
-            threads: Vec::new(),
+            threads: Threads { modules, list: Vec::new(), entered: None },
             stage: Stage::Starting,
             areas: None,
             tally: Tally::default(),
-            entered: None,
+            last_counter: None,
             counter_at_verdict: None,
             condemned: Generations::NONE,
             exit: None,
@@ -58,39 +55,57 @@ impl Scheme {
         }
     }
 
-    fn stacks(&self) -> Stacks<'_> {
-        Stacks::new(&self.modules, &self.threads, self.entered)
+    fn memory(&self) -> &dyn Memory {
+        &**self.threads.modules.target()
+    }
+
+    /// The functions of those `calls` that a thread has lately made.
+    fn under_way(&self, calls: &[Call], stacks: &Stacks<'_>) -> Result<Vec<Range<Address>>, HeapError> {
+        let mut pages = PageCache::new(self.memory());
+        Call::matching(calls, &mut Context::new(&mut pages).with_stacks(stacks), |it| stacks.inside(it, SHALLOW))
+    }
+
+    fn is_starting(&self) -> Result<bool, HeapError> {
+        Ok(!self.under_way(&self.description.collector.start, &self.threads.stacks())?.is_empty())
     }
 
     /// The stage, and the VM's count of collections.
     fn bearings(&self, hit: Option<Address>) -> Result<(Stage, u64), HeapError> {
-        let (description, collector, stacks) = (&*self.description, &self.description.collector, self.stacks());
-        let mut lines = Lines::new(&**self.modules.target());
-        let context = &mut Context::new(&mut lines).with_stacks(&stacks);
-        let is_hit = |functions: &[Range<Address>]| functions.iter().any(|function| Some(function.start) == hit);
-        if self.stage == Stage::Starting && !is_hit(&description.startup_stops) && !self.has_heap(context) {
+        let (description, collector, stacks) = (&*self.description, &self.description.collector, self.threads.stacks());
+        let mut pages = PageCache::new(self.memory());
+        let context = &mut Context::new(&mut pages).with_stacks(&stacks);
+        let is_hit = |function: &Range<Address>| Some(function.start) == hit;
+        if self.stage == Stage::Starting
+            && !Call::any(&description.startup_stops, context, is_hit)?
+            && !self.has_heap(context)
+        {
             return Ok((Stage::Starting, 0));
         }
         let counter = collector.counter.number(context)?;
         let was_open = matches!(self.stage, Stage::Opening | Stage::Analyzing);
         let analyzing = |context: &mut Context<'_, '_>| match &collector.analyzing {
             Some(analyzing) => analyzing.holds(context),
-            None => Ok(stacks.inside(&collector.start, DEEPEST)),
+            None => Call::any(&collector.start, context, |it| stacks.inside(it, DEEPEST)),
         };
-        let stage = if collector.reclaims(context, is_hit)? {
+        // A call that does not count is no sign that another collection has begun.
+        let is_aside = matches!(self.stage, Stage::Verdict | Stage::Reclaiming)
+            && collector.reclaim.iter().any(|call| is_hit(&call.function));
+        let is_at_start = self.stage == Stage::Opening && hit.is_none() && self.threads.entered.is_some();
+        let stage = if Call::any(&collector.reclaim, context, is_hit)? {
             Stage::Verdict
-        } else if is_hit(&collector.start) && !(was_open && analyzing(context)?) {
+        } else if is_at_start || Call::any(&collector.start, context, is_hit)? && !(was_open && analyzing(context)?) {
             Stage::Opening
-        } else if is_hit(&collector.end) || self.exit.is_some_and(|exit| Some(exit.address) == hit) {
+        } else if Call::any(&collector.end, context, is_hit)? || self.exit.is_some_and(|exit| Some(exit.address) == hit)
+        {
             Stage::Mutating
-        } else if collector.reclaiming.holds(context)? {
+        } else if is_aside || collector.reclaiming.holds(context)? {
             Stage::Reclaiming
         } else if analyzing(context)? {
             // The variables change some instructions after the reclaim stop.
             let counted_nothing = !collector.counts_early && self.counter_at_verdict == Some(counter);
-            let is_past = counted_nothing || collector.reclaims(context, |it| stacks.inside(it, SHALLOW))?;
+            let is_past = counted_nothing || Call::any(&collector.reclaim, context, |it| stacks.inside(it, SHALLOW))?;
             if is_past { Stage::Reclaiming } else { Stage::Analyzing }
-        } else if self.stage == Stage::Opening && stacks.inside(&collector.start, SHALLOW) {
+        } else if self.stage == Stage::Opening && self.is_starting()? {
             Stage::Opening
         } else {
             Stage::Mutating
@@ -112,8 +127,8 @@ impl Scheme {
         if let Some(areas) = &self.areas {
             return Ok(areas.clone());
         }
-        let (stacks, mut lines) = (self.stacks(), Lines::new(&**self.modules.target()));
-        let areas = Areas::read(&self.description, &mut Context::new(&mut lines).with_stacks(&stacks), self.stage)?;
+        let (stacks, mut pages) = (self.threads.stacks(), PageCache::new(self.memory()));
+        let areas = Areas::read(&self.description, &mut Context::new(&mut pages).with_stacks(&stacks), self.stage)?;
         drop(stacks);
         Ok(self.areas.insert(Arc::new(areas)).clone())
     }
@@ -174,15 +189,17 @@ impl Scheme {
         area.is_some_and(|area| area.condemned && area.opaque.is_none_or(|_| self.stage == Stage::Verdict))
     }
 
-    /// Where a collection ends: at the `end` functions, or else where its start function returns.
-    fn ends(&mut self) -> Vec<Stop> {
+    /// Where a collection ends: at the `end` functions, and where one of `returns` does.
+    fn ends(&mut self) -> Result<Vec<Stop>, HeapError> {
         let collector = &self.description.collector;
-        if self.exit.is_none() && collector.end.is_empty() {
-            let stop = |(thread, address): (&Thread, _)| Stop { address, thread: Some(thread.id) };
-            let found = self.stacks().way_out(&collector.start).map(stop);
+        if self.exit.is_none() {
+            let (stacks, stop) =
+                (self.threads.stacks(), |(it, address): (&Thread, _)| Stop { address, thread: Some(it.id) });
+            let found = stacks.way_out(&self.under_way(&collector.returns, &stacks)?).map(stop);
+            drop(stacks);
             self.exit = found;
         }
-        entries(&collector.end).chain(self.exit).collect()
+        Ok(entries(&collector.end).chain(self.exit).collect())
     }
 }
 
@@ -190,8 +207,8 @@ fn movable() -> Generations {
     Generations::ALL.iter().filter(|&generation| generation != PERMANENT).fold(Generations::NONE, Generations::with)
 }
 
-fn entries(functions: &[Range<Address>]) -> impl Iterator<Item = Stop> {
-    functions.iter().map(|function| Stop { address: function.start, thread: None })
+fn entries<'a>(calls: impl IntoIterator<Item = &'a Call>) -> impl Iterator<Item = Stop> {
+    calls.into_iter().map(|call| Stop { address: call.function.start, thread: None })
 }
 
 impl HeapScheme for Scheme {
@@ -222,12 +239,15 @@ impl HeapScheme for Scheme {
                 return Err(HeapError::Unsupported(why.into()));
             }
             // A thread that is already past the start stop would reach the reclaim stop unannounced.
-            Stage::Mutating if self.stacks().inside(&collector.start, SHALLOW) => start.chain(reclaim).collect(),
+            Stage::Mutating if self.is_starting()? => start.chain(reclaim).collect(),
             Stage::Mutating => start.collect(),
-            Stage::Opening | Stage::Analyzing if collector.end.is_empty() => reclaim.chain(self.ends()).collect(),
-            Stage::Opening | Stage::Analyzing => reclaim.collect(),
+            Stage::Opening | Stage::Analyzing if collector.end.is_empty() => reclaim.chain(self.ends()?).collect(),
+            // An end with no `when` may be called for other reasons before the reclaim stop.
+            Stage::Opening | Stage::Analyzing => {
+                reclaim.chain(entries(collector.end.iter().filter(|end| end.when.is_some()))).collect()
+            }
             // The reclaim stop stays, for a collector that goes straight on to a wider collection.
-            Stage::Verdict | Stage::Reclaiming => match self.ends() {
+            Stage::Verdict | Stage::Reclaiming => match self.ends()? {
                 ends if ends.is_empty() => reclaim.chain(start).collect(),
                 ends => reclaim.chain(ends).collect(),
             },
@@ -241,8 +261,12 @@ impl HeapScheme for Scheme {
     }
 
     fn observe(&mut self, moment: &Moment<'_>) -> Result<Observation, HeapError> {
-        self.threads = moment.hit.map_or(moment.threads, std::slice::from_ref).to_vec();
-        self.entered = moment.hit.copied().or(self.entered.filter(|thread| moment.threads.contains(thread)));
+        self.threads.list = moment.hit.map_or(moment.threads, std::slice::from_ref).to_vec();
+        // In a loop of like collections, a thread comes to a stop again with the very same registers.
+        let counter = self.description.collector.counter.attempt(&mut Context::new(&mut PageCache::new(self.memory())));
+        let has_stayed = |thread: &Thread| moment.threads.contains(thread) && counter == self.last_counter;
+        self.threads.entered = moment.hit.copied().or(self.threads.entered.filter(has_stayed));
+        self.last_counter = counter;
         self.areas = None;
         let (stage, counter) = self.bearings(moment.hit.map(|thread| thread.registers.pc()))?;
         let before = std::mem::replace(&mut self.stage, stage);
@@ -273,15 +297,15 @@ impl HeapScheme for Scheme {
             Stage::Opening | Stage::Analyzing => return Ok(vec![Fate::Undecided; addresses.len()]),
             _ => return Ok(vec![Fate::Stays; addresses.len()]),
         };
-        let (objects, memory) = (&self.description.objects, &**self.modules.target());
+        let (objects, memory) = (&self.description.objects, self.memory());
         let condemned = addresses.iter().filter(|&&address| self.is_condemned(&areas, address));
         let cells: Vec<_> = condemned.map(|&address| address - objects.header_before).collect();
         let width = objects.forwarded.node.reach().max(objects.forwardee.node.reach()).max(1);
         let mut heads = vec![0; cells.len() * width];
         memory.gather(&cells, width, &mut heads)?;
 
-        let mut lines = Lines::new(memory);
-        let context = &mut Context::new(&mut lines);
+        let mut pages = PageCache::new(memory);
+        let context = &mut Context::new(&mut pages);
         let mut heads = cells.iter().zip(heads.chunks_exact(width)).peekable();
         let fate = |&address: &Address| {
             let cell = address - objects.header_before;
@@ -301,8 +325,9 @@ impl HeapScheme for Scheme {
     }
 
     fn restless(&mut self, threads: &[Thread]) -> Result<Vec<ThreadId>, HeapError> {
-        let stacks = Stacks::new(&self.modules, threads, None);
-        Ok(stacks.running(&self.description.collector.busy, SHALLOW).map(|thread| thread.id).collect())
+        let stacks = Stacks::new(&self.threads.modules, threads, None);
+        let busy = self.under_way(&self.description.collector.busy, &stacks)?;
+        Ok(stacks.running(&busy, SHALLOW).map(|thread| thread.id).collect())
     }
 
     fn view(&mut self, threads: &[Thread]) -> Result<Arc<dyn HeapView>, HeapError> {
@@ -310,9 +335,8 @@ impl HeapScheme for Scheme {
             // The verdict's spaces were read for the fates alone, with only one thread at hand.
             (self.stage, self.areas) = (Stage::Reclaiming, None);
         }
-        self.threads = threads.to_vec();
+        self.threads.list = threads.to_vec();
         let (areas, busy) = (self.areas()?, !self.restless(threads)?.is_empty());
-        let (description, target) = (self.description.clone(), self.modules.target().clone());
-        Ok(Arc::new(View::new(description, target, self.names.clone(), areas, busy)?))
+        Ok(Arc::new(View::new(self.description.clone(), self.threads.clone(), self.names.clone(), areas, busy)?))
     }
 }

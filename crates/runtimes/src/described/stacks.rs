@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ops::Range;
+use std::sync::Arc;
 
 use tospace_symbols::{Modules, StackFrame, Unwinder};
 use tospace_target::{Address, Thread};
@@ -10,6 +11,21 @@ use tospace_target::{Address, Thread};
 pub(super) const SHALLOW: usize = 32;
 /// A damaged stack may never end.
 pub(super) const DEEPEST: usize = 100_000;
+
+/// The threads of one moment.
+#[derive(Clone)]
+pub(super) struct Threads {
+    pub modules: Arc<Modules>,
+    pub list: Vec<Thread>,
+    /// The thread of the last hit, as it stood then.
+    pub entered: Option<Thread>,
+}
+
+impl Threads {
+    pub fn stacks(&self) -> Stacks<'_> {
+        Stacks::new(&self.modules, &self.list, self.entered)
+    }
+}
 
 /// Threads that stand still. Each is unwound once, and only as far as the questions need.
 pub(super) struct Stacks<'a> {
@@ -54,8 +70,8 @@ impl<'a> Stacks<'a> {
         (0..self.threads.len()).filter(runs).map(|index| &self.threads[index])
     }
 
-    pub fn inside(&self, functions: &[Range<Address>], limit: usize) -> bool {
-        self.running(functions, limit).next().is_some()
+    pub fn inside(&self, function: &Range<Address>, limit: usize) -> bool {
+        self.running(std::slice::from_ref(function), limit).next().is_some()
     }
 
     /// A thread that has lately called one of `functions`, and where its outermost such call returns to.

@@ -7,11 +7,10 @@ use proptest::test_runner::{Config, RngSeed};
 use tospace_heap::{Fate, HeapError, HeapScheme, HeapView, Moment, Observation, Role, Step, histogram, verify};
 use tospace_protocol::{FindingKind, Phase};
 use tospace_symbols::Modules;
-use tospace_target::{Address, FakeTarget, Job};
+use tospace_target::{Address, FakeTarget, Job, PageCache};
 
 use super::description::Description;
 use super::expression::{Compiler, Context, Formula, Macro, Program};
-use super::lines::Lines;
 use super::scheme::Scheme;
 
 fn evaluate(text: &str) -> Result<u64, String> {
@@ -24,7 +23,9 @@ fn evaluate(text: &str) -> Result<u64, String> {
     };
     let macros = [define("twice", "x", "x + x"), define("forever", "x", "forever(x)")].into();
     let node = Compiler { program: Program::new(&modules, None), macros, header_before: 0 }.compile(text, &[])?;
-    Formula { node, line: 1 }.number(&mut Context::new(&mut Lines::new(&*target))).map_err(|error| error.to_string())
+    Formula { node, line: 1 }
+        .number(&mut Context::new(&mut PageCache::new(&*target)))
+        .map_err(|error| error.to_string())
 }
 
 #[test]

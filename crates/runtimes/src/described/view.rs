@@ -2,20 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tospace_heap::{
     Decoder, Encoding, Extent, HeapError, HeapView, Object, Parse, Remembered, RootSet, Shape, Space, Types,
 };
 use tospace_protocol::Field;
-use tospace_target::{Address, Memory, Target};
+use tospace_target::{Address, Memory, PageCache, Target};
 
 use super::areas::Areas;
 use super::decoder::Cells;
 use super::description::{Description, Scalar};
 use super::expression::Context;
-use super::lines::Lines;
 use super::names::TypeNames;
+use super::stacks::Threads;
 
 /// Decoders are given this much of each cell. They read the target for what lies further in.
 const HEAD_BYTES: usize = 64;
@@ -24,36 +24,49 @@ const TRUSTED_BYTES: u64 = 256 << 20;
 
 pub(super) struct View {
     pub description: Arc<Description>,
-    target: Arc<dyn Target>,
+    pub threads: Threads,
     names: Arc<TypeNames>,
     pub areas: Arc<Areas>,
     /// Whether a thread is inside one of the collector's `busy` functions.
     pub busy: bool,
     pub pointers: Encoding,
     spaces: Vec<Space>,
-    extents: Vec<Extent>,
+    /// The extents, with each sparse space as one that is unknown.
+    pub surveyed: Vec<Extent>,
+    traced: OnceLock<Vec<Extent>>,
 }
 
 impl View {
     pub fn new(
         description: Arc<Description>,
-        target: Arc<dyn Target>,
+        threads: Threads,
         names: Arc<TypeNames>,
         areas: Arc<Areas>,
         busy: bool,
     ) -> Result<Self, HeapError> {
-        let mut lines = Lines::new(&*target);
-        let context = &mut Context::new(&mut lines);
+        let target = threads.modules.target().clone();
+        let mut pages = PageCache::new(&*target);
+        let context = &mut Context::new(&mut pages);
         let (spaces, mut extents) = areas.survey(&description, context, busy)?;
         disown_unmapped(&*target, &mut extents);
         let base = if spaces.is_empty() { 0 } else { description.pointers.base.number(context)? };
         let pointers = Encoding { base, ..description.pointers.encoding };
-        Ok(Self { description, target, names, areas, busy, pointers, spaces, extents })
+        Ok(Self {
+            description,
+            threads,
+            names,
+            areas,
+            busy,
+            pointers,
+            spaces,
+            surveyed: extents,
+            traced: OnceLock::new(),
+        })
     }
 
-    fn field(&self, lines: &mut Lines<'_>, object: &Object, place: Place) -> Result<Field, HeapError> {
+    fn field(&self, pages: &mut PageCache<'_>, object: &Object, place: Place) -> Result<Field, HeapError> {
         let Place { name, offset, width, scalar } = place;
-        let bits = lines.uint(object.address + offset, width as usize)?;
+        let bits = pages.uint(object.address + offset, width as usize)?;
         let spare = 64 - 8 * width;
         let signed = (bits << spare) as i64 >> spare;
         let field = Field { name, offset: offset as i64, size: width, ..Field::default() };
@@ -77,8 +90,8 @@ impl View {
 
     /// Where a cell's forwarding word leads, if that is into the heap. `head` may be empty.
     fn forwarding(&self, object: Address, head: &[u8]) -> Option<Address> {
-        let (objects, mut lines) = (&self.description.objects, Lines::new(self.memory()));
-        let context = &mut Context::new(&mut lines);
+        let (objects, mut pages) = (&self.description.objects, PageCache::new(self.memory()));
+        let context = &mut Context::new(&mut pages);
         context.look_at(object, objects.header_before, head);
         let to = objects.forwarding(context).filter(|_| head.is_empty() || context.reach <= head.len())?;
         let cell = to - objects.header_before;
@@ -109,7 +122,7 @@ struct Place {
 
 impl HeapView for View {
     fn memory(&self) -> &dyn Memory {
-        &*self.target
+        &**self.threads.modules.target()
     }
 
     fn shape(&self) -> Shape {
@@ -127,7 +140,14 @@ impl HeapView for View {
     }
 
     fn extents(&self) -> Result<&[Extent], HeapError> {
-        Ok(&self.extents)
+        if self.areas.list.iter().all(|area| area.gaps.is_none()) {
+            return Ok(&self.surveyed);
+        } else if let Some(traced) = self.traced.get() {
+            return Ok(traced);
+        }
+        // Not under the cell's lock: a worker that waits for the walk may take up a task that asks again.
+        let traced = super::sparse::extents(self)?;
+        Ok(self.traced.get_or_init(|| traced))
     }
 
     fn decoder(&self) -> Box<dyn Decoder + '_> {
@@ -148,8 +168,8 @@ impl HeapView for View {
 
     fn fields(&self, object: &Object, indices: Range<u64>) -> Result<(Vec<Field>, u64), HeapError> {
         let (objects, kind) = (&self.description.objects, self.names.kind(object.type_id));
-        let mut lines = Lines::new(self.memory());
-        let context = &mut Context::new(&mut lines);
+        let mut pages = PageCache::new(self.memory());
+        let context = &mut Context::new(&mut pages);
         objects.enter(context, object, &[]);
         let span = kind.elements.as_ref().and_then(|elements| objects.span(context, object, elements));
         let ((first, count), named) = (span.unwrap_or_default(), kind.fields.len() as u64);
@@ -167,21 +187,21 @@ impl HeapView for View {
                     Place { name: field.name.clone(), offset: field.offset, width: field.width, scalar: field.scalar }
                 }
             };
-            self.field(context.lines, object, place)
+            self.field(context.pages, object, place)
         };
         Ok(((indices.start..indices.end.min(total)).map(read).collect::<Result<_, _>>()?, total))
     }
 
     fn text(&self, object: &Object, limit: usize) -> Result<Option<String>, HeapError> {
         let Some(text) = &self.names.kind(object.type_id).text else { return Ok(None) };
-        let mut lines = Lines::new(self.memory());
-        let context = &mut Context::new(&mut lines);
+        let mut pages = PageCache::new(self.memory());
+        let context = &mut Context::new(&mut pages);
         self.description.objects.enter(context, object, &[]);
         text.render(context, limit).map(Some)
     }
 
     fn roots(&self) -> Result<RootSet, HeapError> {
-        super::roots::list(self)
+        super::roots::all(self)
     }
 
     fn remembered(&self) -> Result<Option<Box<dyn Remembered + '_>>, HeapError> {
@@ -189,8 +209,8 @@ impl HeapView for View {
     }
 
     fn descriptors(&self) -> BTreeMap<String, Address> {
-        let mut lines = Lines::new(self.memory());
-        let context = &mut Context::new(&mut lines);
+        let mut pages = PageCache::new(self.memory());
+        let context = &mut Context::new(&mut pages);
         let descriptors = self.description.descriptors.iter();
         descriptors.filter_map(|(name, place)| Some((name.clone(), Address(place.attempt(context)?)))).collect()
     }

@@ -2,11 +2,10 @@
 
 use rustc_hash::FxHashMap;
 use tospace_heap::{BadCell, Cell, CellKind, Decoder, HeapError, HeapView, Object, Slots, TypeId};
-use tospace_target::Address;
+use tospace_target::{Address, PageCache};
 
 use super::block::{self, Header, MOST_YOUNG_FIELDS, WORD, colour, tag};
 use super::major::{Kind, Part};
-use super::pages::Pages;
 use super::view::View;
 use super::{fields, names, roots, stacks};
 
@@ -26,7 +25,7 @@ pub struct Blocks<'a> {
     exceptions: Option<&'a FxHashMap<Address, TypeId>>,
     /// By tag, and by the word that tells the types of that tag apart.
     known: FxHashMap<(u8, u64), TypeId>,
-    pages: Pages<'a>,
+    pages: PageCache<'a>,
 }
 
 impl<'a> Blocks<'a> {
@@ -37,7 +36,7 @@ impl<'a> Blocks<'a> {
             multicore: view.program.series.is_multicore(),
             exceptions: None,
             known: FxHashMap::default(),
-            pages: Pages::new(view.memory()),
+            pages: PageCache::new(view.memory()),
         }
     }
 
@@ -147,7 +146,7 @@ pub fn exceptions(view: &View) -> Result<FxHashMap<Address, TypeId>, HeapError> 
         "caml_exn_Assert_failure",
         "caml_exn_Undefined_recursive_module",
     ];
-    let (program, mut pages) = (&view.program, Pages::new(view.memory()));
+    let (program, mut pages) = (&view.program, PageCache::new(view.memory()));
     let mut values: Vec<_> = PREDEFINED.into_iter().filter_map(|name| program.find(name)).collect();
     for &global in &program.image()?.globals {
         values.extend(roots::fields_of(view.memory(), global)?.into_iter().filter_map(block::pointer));

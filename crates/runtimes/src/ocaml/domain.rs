@@ -6,7 +6,7 @@ use tospace_heap::HeapError;
 use tospace_target::{Address, Memory};
 
 use super::block::{self, WORD};
-use super::pages::{MOST_LINKS, endless};
+use super::lists::{MOST_LINKS, endless};
 use super::program::Program;
 use super::release::{Series, v4, v5};
 

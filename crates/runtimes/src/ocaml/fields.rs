@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use serde_json::Value;
 use tospace_heap::{HeapError, HeapView, Object};
 use tospace_protocol::Field;
 use tospace_target::Address;
@@ -10,9 +9,6 @@ use tospace_target::Address;
 use super::block::{self, Header, WORD, tag};
 use super::names;
 use super::view::View;
-
-/// Integers from here on lose digits as JSON numbers.
-const INEXACT: u64 = 1 << 53;
 
 /// The name by which a custom block's table of operations goes, such as `_j` for `int64`.
 pub fn identifier(view: &View, operations: Address) -> Option<String> {
@@ -49,28 +45,19 @@ pub fn read(view: &View, object: &Object, indices: Range<u64>) -> Result<(Vec<Fi
     };
     let field = |(index, bytes): (u64, &[u8])| {
         let word = block::word(bytes, 0);
-        let mut field =
+        let field =
             Field { name: format!("[{index}]"), offset: (index * width) as i64, size: width, ..Field::default() };
-        let (value, type_name) = match object.type_id {
-            names::STRING => (bytes[0].into(), "char"),
-            names::FLOAT | names::FLOAT_ARRAY => {
-                let number = f64::from_bits(word);
-                (if number.is_finite() { number.into() } else { float(word).into() }, "float")
-            }
+        let (field, type_name) = match object.type_id {
+            names::STRING => (field.holding_integer(u64::from(bytes[0])), "char"),
+            names::FLOAT | names::FLOAT_ARRAY => (field.holding_float(f64::from_bits(word)), "float"),
             _ if index < first_value => {
-                field.text = view.program.name_at(Address(word));
-                (Address(word).to_string().into(), "word")
+                let (value, text) = (Address(word).to_string().into(), view.program.name_at(Address(word)));
+                (Field { value, text, ..field }, "word")
             }
-            _ if word & 1 == 1 => {
-                let number = word as i64 >> 1;
-                (if number.unsigned_abs() < INEXACT { number.into() } else { number.to_string().into() }, "int")
-            }
-            _ => {
-                let value = block::pointer(word).map_or(Value::Null, |address| address.to_string().into());
-                return Field { value, pointer: true, ..field };
-            }
+            _ if word & 1 == 1 => (field.holding_integer(word as i64 >> 1), "int"),
+            _ => return field.holding_pointer(block::pointer(word)),
         };
-        Field { value, type_name: Some(type_name.into()), ..field }
+        Field { type_name: Some(type_name.into()), ..field }
     };
     Ok((indices.zip(bytes.chunks_exact(width as usize)).map(field).collect(), total))
 }

@@ -7,7 +7,7 @@ use tospace_target::Address;
 
 use super::block::{Header, WORD};
 use super::domain::Domain;
-use super::pages::follow;
+use super::lists::follow;
 use super::program::Program;
 use super::release::{Series, v4, v5};
 

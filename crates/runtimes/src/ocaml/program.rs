@@ -8,13 +8,13 @@ use rustc_hash::FxHashMap;
 use tospace_heap::{HeapError, Identity};
 use tospace_protocol::Frame;
 use tospace_symbols::{ManagedFrames, Module, Modules, StackFrame, Step};
-use tospace_target::{Address, Memory, holding};
+use tospace_target::{Address, Memory, PageCache, holding};
 
 use super::amd64::Code;
 use super::block::WORD;
 use super::domain::Ceiling;
+use super::lists::Lists;
 use super::names::TypeNames;
-use super::pages::Pages;
 use super::release::{Series, v5};
 use super::stacks::Descriptors;
 
@@ -110,7 +110,7 @@ impl Program {
     }
 
     fn read_image(&self) -> Result<Image, HeapError> {
-        let mut pages = Pages::new(self.memory());
+        let mut pages = PageCache::new(self.memory());
         let mut segments = |name| -> Result<Vec<Range<Address>>, HeapError> {
             let bounds = pages.table(self.at(name)?)?;
             let mut ranges: Vec<_> = bounds.as_chunks().0.iter().map(|&[start, end]| start..end).collect();

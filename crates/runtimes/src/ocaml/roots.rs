@@ -5,12 +5,12 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tospace_heap::{HeapError, HeapView, RootSet};
 use tospace_protocol::Root;
-use tospace_target::{Address, Memory, Registers};
+use tospace_target::{Address, Memory, PageCache, Registers};
 
 use super::amd64;
 use super::block::{self, Header, WORD};
 use super::domain::Domain;
-use super::pages::{MOST_LINKS, Pages, endless, follow};
+use super::lists::{Lists, MOST_LINKS, endless, follow};
 use super::release::{v4, v5};
 use super::stacks::{Top, Walk};
 use super::stance::{Doing, Stance};
@@ -31,7 +31,7 @@ pub fn fields_of(memory: &dyn Memory, block: Address) -> Result<Vec<u64>, HeapEr
 }
 
 /// The variables that `CAMLparam` and `CAMLlocal` have registered, from `first` up to the table `until`.
-pub fn local_slots(pages: &mut Pages, first: Address, until: Address) -> Result<Vec<Address>, HeapError> {
+pub fn local_slots(pages: &mut PageCache, first: Address, until: Address) -> Result<Vec<Address>, HeapError> {
     let mut slots = Vec::new();
     let before_end = |table| if table == until { Address::NULL } else { table };
     for table in follow(before_end(first), |table| pages.pointer(table).map(before_end))? {
@@ -48,14 +48,14 @@ pub fn local_slots(pages: &mut Pages, first: Address, until: Address) -> Result<
 }
 
 /// The first `most` variables on one of the lists of [`C_GLOBALS`].
-pub fn global_slots(pages: &mut Pages, list: Address, most: usize) -> Result<Vec<Address>, HeapError> {
+pub fn global_slots(pages: &mut PageCache, list: Address, most: usize) -> Result<Vec<Address>, HeapError> {
     let (first, mut steps) = (pages.pointer(list)?, 1..most);
     let cells = follow(first, |cell| steps.next().map_or(Ok(Address::NULL), |_| pages.pointer(cell + 2 * WORD)))?;
     cells.into_iter().map(|cell| Ok(pages.pointer(cell)?)).collect()
 }
 
 pub fn ephemerons(view: &View) -> Result<FxHashSet<Address>, HeapError> {
-    let mut pages = Pages::new(view.memory());
+    let mut pages = PageCache::new(view.memory());
     let mut lists: Vec<_> = view.program.find("caml_ephe_list_head").into_iter().collect();
     for domain in view.domains.iter().filter(|domain| domain.running && view.program.series.is_multicore()) {
         lists.extend([0, WORD].map(|list| domain.pointer(v5::EPHE_INFO) + list));
@@ -71,7 +71,7 @@ pub fn ephemerons(view: &View) -> Result<FxHashSet<Address>, HeapError> {
 }
 
 pub fn all(view: &View) -> Result<RootSet, HeapError> {
-    let mut found = Roots { view, pages: Pages::new(view.memory()), set: RootSet::default() };
+    let mut found = Roots { view, pages: PageCache::new(view.memory()), set: RootSet::default() };
     if !view.scene.has_heap {
         return Ok(RootSet { roots: Vec::new(), complete: true });
     }
@@ -98,7 +98,7 @@ struct Saved {
 
 struct Roots<'a> {
     view: &'a View,
-    pages: Pages<'a>,
+    pages: PageCache<'a>,
     set: RootSet,
 }
 

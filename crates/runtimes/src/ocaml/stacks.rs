@@ -5,10 +5,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tospace_heap::HeapError;
-use tospace_target::Address;
+use tospace_target::{Address, PageCache};
 
 use super::block::{self, WORD};
-use super::pages::{MOST_LINKS, Pages, endless, follow};
+use super::lists::{MOST_LINKS, endless, follow};
 use super::program::Program;
 
 /// The size of the frame by which C code called OCaml code.
@@ -75,12 +75,12 @@ pub struct Top {
 
 pub struct Walk<'a, 'b> {
     program: &'a Program,
-    pages: &'a mut Pages<'b>,
+    pages: &'a mut PageCache<'b>,
     pub slots: Vec<Slot>,
 }
 
 impl<'a, 'b> Walk<'a, 'b> {
-    pub fn new(program: &'a Program, pages: &'a mut Pages<'b>) -> Self {
+    pub fn new(program: &'a Program, pages: &'a mut PageCache<'b>) -> Self {
         Self { program, pages, slots: Vec::new() }
     }
 
@@ -148,7 +148,7 @@ impl<'a, 'b> Walk<'a, 'b> {
 impl Top {
     /// The frame that OCaml 5 left for C code or another fiber, from the stack pointer that it saved. The return
     /// address comes first, unless the program keeps frame pointers.
-    pub fn saved_at(program: &Program, pages: &mut Pages, saved: Address) -> Result<Self, HeapError> {
+    pub fn saved_at(program: &Program, pages: &mut PageCache, saved: Address) -> Result<Self, HeapError> {
         let first = pages.pointer(saved)?;
         let sp = saved + if program.is_ocaml_code(first - 1) || program.is_glue(first) { WORD } else { 2 * WORD };
         Ok(Self { sp, pc: pages.pointer(sp - WORD)? })

@@ -1,40 +1,36 @@
 //! A description, checked and compiled against one target. `docs/describing-a-vm.md` gives the meaning of each key.
 
+mod collector;
 mod objects;
 mod repeat;
 mod section;
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
 
+pub(super) use collector::{Call, Collector};
 pub(super) use objects::{Elements, Kind, Objects, Pointers, Scalar};
 pub(super) use repeat::{MOST, Repeat};
 pub(super) use section::Mistake;
 use section::{Item, LineStarts, Outcome, Section};
 use toml::de::DeTable;
-use tospace_heap::{Generation, HeapError, Identity, suggest};
+use tospace_heap::{Generation, Identity, suggest};
 use tospace_symbols::{Module, Modules};
-use tospace_target::Address;
 
-use super::expression::{Compiler, Context, Formula, Local, Macro, Program, Scope, Template};
+use super::expression::{Compiler, Formula, Local, Macro, Program, Scope, Template};
 
 const FORMAT: &str = "1";
 /// What the collector's state may depend on, beside the VM's variables.
-const STATE: Scope<'static> = &[Local::StackPointer];
-/// A thread has room for this many stops, which must cover every way into one phase and out of it.
-const MOST_STOPS: usize = 4;
+const STATE: Scope<'static> = &[Local::StackPointer, Local::Stacks];
 
 /// The generation of the spaces that are never condemned.
 pub(super) const PERMANENT: Generation = Generation(7);
-
-type Functions = Vec<Range<Address>>;
 
 pub(super) struct Description {
     pub identity: Identity,
     /// Whether the heap exists, and where it has just come to.
     pub started_up: Option<Formula>,
-    pub startup_stops: Functions,
+    pub startup_stops: Vec<Call>,
     pub collector: Collector,
     pub spaces: Vec<SpaceRule>,
     pub buffers: Vec<BufferRule>,
@@ -43,21 +39,6 @@ pub(super) struct Description {
     pub roots: Vec<RootRule>,
     pub remembered: Vec<RememberedRule>,
     pub descriptors: Vec<(String, Formula)>,
-}
-
-pub(super) struct Collector {
-    pub start: Functions,
-    pub reclaim: Functions,
-    /// For each of `reclaim`: whether a call of it is the reclaim stop.
-    reclaim_when: Vec<Option<Formula>>,
-    pub end: Functions,
-    pub busy: Functions,
-    pub analyzing: Option<Formula>,
-    pub reclaiming: Formula,
-    pub counter: Formula,
-    /// False if the counter rises only after the reclaim stop, and true if at any point of a collection.
-    pub counts_early: bool,
-    pub unlisted_roots: bool,
 }
 
 pub(super) struct SpaceRule {
@@ -72,7 +53,9 @@ pub(super) struct SpaceRule {
     pub opaque: Option<Formula>,
     pub copies: Option<Formula>,
     pub downward: bool,
-    pub keeps: bool,
+    pub keeps: Formula,
+    pub sparse: Formula,
+    pub exact: Formula,
     pub roots: bool,
 }
 
@@ -86,11 +69,12 @@ pub(super) struct RootRule {
     pub repeat: Repeat,
     pub kind: Arc<str>,
     pub name: Template,
-    pub at: Formula,
+    /// The first slot of each run. With none, the roots are the threads' registers and stacks.
+    pub at: Vec<Formula>,
     pub slots: Formula,
     pub raw: bool,
     pub weak: bool,
-    pub conservative: bool,
+    pub conservative: Formula,
 }
 
 /// Entries of the remembered set, or a test that stands for them.
@@ -139,7 +123,7 @@ impl Description {
                 collector: collector.text_or("name", "copying")?.to_owned(),
             },
             started_up: startup.formula("done", compiler, STATE)?,
-            startup_stops: stops(startup, "stop", compiler)?,
+            startup_stops: Call::stops(startup, "stop", compiler)?,
             collector: Collector::read(collector, compiler)?,
             spaces: top.list("space", |item| SpaceRule::read(item.table()?, compiler))?,
             buffers: top.list("buffer", |item| BufferRule::read(item.table()?, compiler))?,
@@ -175,66 +159,15 @@ fn definition(item: Item<'_>) -> Outcome<(String, Macro)> {
     Ok((name.trim().to_owned(), Macro { parameters, body: item.source()?, line: item.line() }))
 }
 
-fn stops(section: Section<'_>, key: &str, compiler: &Compiler<'_>) -> Outcome<Functions> {
-    let functions = section.list(key, |item| match item.table() {
-        Ok(stop) if key == "reclaim" => stop.allow("at when")?.need("at")?.function(compiler),
-        _ => item.function(compiler),
-    })?;
-    if functions.len() > MOST_STOPS {
-        return Err(section.need(key)?.mistake(format!("the processor has room for {MOST_STOPS} stops only")));
-    }
-    Ok(functions)
-}
-
-impl Collector {
-    /// Whether `is_at` one of the reclaim functions, in a call that counts as the reclaim stop.
-    pub fn reclaims(
-        &self,
-        context: &mut Context<'_, '_>,
-        is_at: impl Fn(&[Range<Address>]) -> bool,
-    ) -> Result<bool, HeapError> {
-        for (function, when) in self.reclaim.chunks(1).zip(&self.reclaim_when) {
-            if is_at(function) && when.as_ref().map_or(Ok(true), |when| when.holds(context))? {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
-    fn read(section: Section<'_>, compiler: &Compiler<'_>) -> Outcome<Self> {
-        section.allow("name start reclaim end busy analyzing reclaiming completed counter unlisted_roots")?;
-        if section.get("start").or(section.get("analyzing")).is_none() {
-            return Err(section.mistake("needs `start` or `analyzing`, to tell when a collection is under way"));
-        }
-        let (counter, counts_early) = match (section.get("completed"), section.get("counter")) {
-            (Some(completed), None) => (completed, false),
-            (None, Some(counter)) => (counter, true),
-            _ => return Err(section.mistake("needs either `completed` or `counter`, to count collections")),
-        };
-        Ok(Self {
-            start: stops(section, "start", compiler)?,
-            reclaim: stops(section, "reclaim", compiler)?,
-            reclaim_when: section.list("reclaim", |item| match item.table() {
-                Ok(stop) => stop.formula("when", compiler, STATE),
-                Err(_) => Ok(None),
-            })?,
-            end: stops(section, "end", compiler)?,
-            busy: section.list("busy", |item| item.function(compiler))?,
-            analyzing: section.formula("analyzing", compiler, STATE)?,
-            reclaiming: section.formula_or("reclaiming", compiler, STATE, 0)?,
-            counter: counter.formula(compiler, STATE)?,
-            counts_early,
-            unlisted_roots: section.flag("unlisted_roots")?,
-        })
-    }
-}
-
 impl SpaceRule {
     fn read(section: Section<'_>, compiler: &Compiler<'_>) -> Outcome<Self> {
-        let keys = "name start top end generation condemned vacant opaque copies downward keeps roots";
+        let keys = "name start top end generation condemned vacant opaque copies downward keeps sparse exact roots";
         section.allow(&format!("{keys} {}", Repeat::KEYS))?;
         let (repeat, scope) = Repeat::read(section, compiler, STATE)?;
         let moves = ["condemned", "generation", "copies"].into_iter().any(|key| section.get(key).is_some());
+        if section.get("exact").is_some() && section.get("sparse").is_none() {
+            return Err(section.need("exact")?.mistake("this is for a space that is `sparse`"));
+        }
         let number = section.constant_or("generation", compiler, 0, (|it| it < PERMANENT.0.into(), "from 0 to 6"))?;
         Ok(Self {
             repeat,
@@ -248,7 +181,9 @@ impl SpaceRule {
             opaque: section.formula("opaque", compiler, &scope)?,
             copies: section.formula("copies", compiler, &scope)?,
             downward: section.flag("downward")?,
-            keeps: section.flag("keeps")?,
+            keeps: section.formula_or("keeps", compiler, &scope, 0)?,
+            sparse: section.formula_or("sparse", compiler, &scope, 0)?,
+            exact: section.formula_or("exact", compiler, &scope, 0)?,
             roots: section.flag("roots")?,
         })
     }
@@ -264,17 +199,25 @@ impl BufferRule {
 
 impl RootRule {
     fn read(section: Section<'_>, compiler: &Compiler<'_>) -> Outcome<Self> {
-        section.allow(&format!("name kind at slots raw weak conservative {}", Repeat::KEYS))?;
-        let (repeat, scope) = Repeat::read(section, compiler, &[])?;
+        let threads = section.flag("threads")?;
+        match threads {
+            true => section.allow("name kind threads raw when")?,
+            false => section.allow(&format!("name kind at slots threads raw weak conservative {}", Repeat::KEYS))?,
+        };
+        let (repeat, scope) = Repeat::read(section, compiler, &[Local::Stacks])?;
+        let at = section.list("at", |item| item.formula(compiler, &scope))?;
+        if at.is_empty() && !threads {
+            return Err(section.mistake("needs the key `at`, with at least one address"));
+        }
         Ok(Self {
             repeat,
-            kind: section.text_or("kind", "global")?.into(),
+            kind: section.text_or("kind", if threads { "stack" } else { "global" })?.into(),
             name: section.need("name")?.template(compiler, &scope)?,
-            at: section.need("at")?.formula(compiler, &scope)?,
+            at,
             slots: section.formula_or("slots", compiler, &scope, 1)?,
             raw: section.flag("raw")?,
             weak: section.flag("weak")?,
-            conservative: section.flag("conservative")?,
+            conservative: section.formula_or("conservative", compiler, &scope, threads.into())?,
         })
     }
 }

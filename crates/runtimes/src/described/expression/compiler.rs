@@ -29,9 +29,9 @@ const LEVELS: [&[(&str, Operator)]; 7] = {
 };
 
 const LOADS: [&str; 8] = ["u8", "u16", "u32", "u64", "i8", "i16", "i32", "i64"];
-const FUNCTIONS: [&str; 4] = ["align", "inside", "length", "sizeof"];
+const FUNCTIONS: [&str; 5] = ["align", "entering", "inside", "length", "sizeof"];
 
-/// The locals that an expression may name. Those that may name `sp` may call `inside` too.
+/// The locals that an expression may name.
 pub(in crate::described) type Scope<'a> = &'a [Local];
 
 /// An entry of `[define]`.
@@ -193,7 +193,7 @@ impl<'a> Parser<'a> {
             let value = value.clone();
             return self.spend(value.weight()).map(|()| value);
         }
-        let local = Local::ALL.into_iter().find(|local| local.name() == name);
+        let local = Local::NAMED.into_iter().find(|&(known, _)| known == name).map(|(_, local)| local);
         if let Some(local) = local.filter(|local| self.scope.contains(local)) {
             return Ok(Value::Number(Node::Local(local)));
         } else if macros.contains_key(name) {
@@ -207,7 +207,8 @@ impl<'a> Parser<'a> {
             Some(Local::Index) => "`i` has no meaning here: it needs a `count` or a `first` beside it".into(),
             Some(_) => format!("`{name}` has no meaning here"),
             None => {
-                let own = macros.keys().map(String::as_str).chain(self.scope.iter().map(|local| local.name()));
+                let locals = Local::NAMED.into_iter().filter(|(_, local)| self.scope.contains(local));
+                let own = macros.keys().map(String::as_str).chain(locals.map(|(name, _)| name));
                 program.unknown("name", name, &own.collect::<Vec<_>>())
             }
         })
@@ -238,13 +239,19 @@ impl<'a> Parser<'a> {
                 let mask = unit.ok_or("`align` needs a constant power of two")? - 1;
                 number.with(Operator::Add, mask).with(Operator::And, !mask)
             }
-            "inside" if self.scope.contains(&Local::StackPointer) => {
+            "inside" | "entering" if self.scope.contains(&Local::Stacks) => {
                 let function = self.number()?.constant().and_then(|it| compiler.program.function_at(Address(it)));
+                let function = function.ok_or_else(|| format!("`{name}` needs a function"))?;
+                if name == "entering" {
+                    return Ok(Value::Number(Node::Inside(function.start..function.start + 1, 1)));
+                }
                 let limit = if self.lexer.eat(",") { self.number()?.constant() } else { Some(u64::MAX) };
                 let limit = limit.ok_or("the number of frames must be a constant")?.min(DEEPEST as u64);
-                Node::Inside(function.ok_or("`inside` needs a function")?, limit as usize)
+                Node::Inside(function, limit as usize)
             }
-            "inside" => return Err("`inside` may be used only in [collector], [startup] and [[space]]".into()),
+            "inside" | "entering" => {
+                return Err(format!("`{name}` may be used only in [collector], [startup], [[space]] and [[root]]"));
+            }
             _ => {
                 let known = || LOADS.into_iter().chain(FUNCTIONS).chain(compiler.macros.keys().map(String::as_str));
                 let all = || format!("there are {}", known().collect::<Vec<_>>().join(", "));

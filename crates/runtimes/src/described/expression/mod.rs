@@ -12,9 +12,8 @@ pub(super) use compiler::{Compiler, Macro, Scope};
 pub(super) use program::Program;
 pub(super) use template::Template;
 use tospace_heap::HeapError;
-use tospace_target::{Address, ReadError};
+use tospace_target::{Address, PageCache, ReadError};
 
-use super::lines::Lines;
 use super::stacks::Stacks;
 
 /// A name whose value depends on where the expression is used.
@@ -27,15 +26,20 @@ pub(super) enum Local {
     Item,
     Slot,
     StackPointer,
+    /// No name: with it in scope, an expression may ask what the threads are running.
+    Stacks,
 }
 
 impl Local {
-    const ALL: [Self; 7] =
-        [Self::Object, Self::Type, Self::Size, Self::Index, Self::Item, Self::Slot, Self::StackPointer];
-
-    fn name(self) -> &'static str {
-        ["object", "type", "size", "i", "item", "slot", "sp"][self as usize]
-    }
+    const NAMED: [(&str, Self); 7] = [
+        ("object", Self::Object),
+        ("type", Self::Type),
+        ("size", Self::Size),
+        ("i", Self::Index),
+        ("item", Self::Item),
+        ("slot", Self::Slot),
+        ("sp", Self::StackPointer),
+    ];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -177,7 +181,7 @@ impl Node {
             }
             Self::Load(address, width) => {
                 let address = Address(address.value(context)?);
-                Ok(context.lines.uint(address, *width)?)
+                Ok(context.pages.uint(address, *width)?)
             }
             Self::Binary(operator, sides) => {
                 operator.apply(sides[0].value(context)?, sides[1].value(context)?).ok_or(Fault::Division)
@@ -246,15 +250,15 @@ trait Running {
 
 impl Running for Stacks<'_> {
     fn runs(&self, function: &Range<Address>, limit: usize) -> bool {
-        self.inside(std::slice::from_ref(function), limit)
+        self.inside(function, limit)
     }
 }
 
 /// What expressions are evaluated against.
 pub(super) struct Context<'a, 'm> {
-    pub lines: &'a mut Lines<'m>,
+    pub pages: &'a mut PageCache<'m>,
     stacks: Option<&'a dyn Running>,
-    locals: [u64; Local::ALL.len()],
+    locals: [u64; Local::NAMED.len()],
     cell: Address,
     head: &'a [u8],
     /// How many of the cell's first bytes the values so far depend on; the maximum if they depend on its address.
@@ -262,8 +266,8 @@ pub(super) struct Context<'a, 'm> {
 }
 
 impl<'a, 'm> Context<'a, 'm> {
-    pub fn new(lines: &'a mut Lines<'m>) -> Self {
-        Self { lines, stacks: None, locals: Default::default(), cell: Address::NULL, head: &[], reach: 0 }
+    pub fn new(pages: &'a mut PageCache<'m>) -> Self {
+        Self { pages, stacks: None, locals: Default::default(), cell: Address::NULL, head: &[], reach: 0 }
     }
 
     pub fn with_stacks(self, stacks: &'a Stacks<'_>) -> Self {
@@ -289,14 +293,14 @@ impl<'a, 'm> Context<'a, 'm> {
         self.reach = self.reach.max(offset + width);
         match self.head.get(offset..offset + width) {
             Some(bytes) => Ok(little_endian(bytes)),
-            None => Ok(self.lines.uint(self.cell + offset as u64, width)?),
+            None => Ok(self.pages.uint(self.cell + offset as u64, width)?),
         }
     }
 }
 
 /// The number in at most 8 bytes.
 #[inline]
-pub(super) fn little_endian(bytes: &[u8]) -> u64 {
+fn little_endian(bytes: &[u8]) -> u64 {
     match *bytes {
         [a, b, c, d, e, f, g, h] => u64::from_le_bytes([a, b, c, d, e, f, g, h]),
         [a, b, c, d] => u32::from_le_bytes([a, b, c, d]).into(),

@@ -78,7 +78,7 @@ impl Template {
                     let length = length.as_ref().map(|length| length.number(context)).transpose()?;
                     let mut bytes = Vec::new();
                     for index in 0..length.unwrap_or(u64::MAX).min(limit as u64) {
-                        match context.lines.uint(address + index, 1)? {
+                        match context.pages.uint(address + index, 1)? {
                             0 if length.is_none() => break,
                             byte => bytes.push(byte as u8),
                         }

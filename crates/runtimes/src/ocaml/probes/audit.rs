@@ -7,12 +7,11 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashSet;
 use tospace_heap::HeapError;
-use tospace_target::Address;
+use tospace_target::{Address, PageCache};
 
 use super::call::Call;
 use crate::ocaml::block::{self, Header, WORD, colour};
 use crate::ocaml::domain::Domain;
-use crate::ocaml::pages::Pages;
 use crate::ocaml::program::Program;
 use crate::ocaml::roots::{C_GLOBALS, global_slots, local_slots};
 
@@ -68,7 +67,7 @@ struct Audit<'a> {
     program: &'a Program,
     call: &'a Call,
     at: &'a Occasion,
-    pages: Pages<'a>,
+    pages: PageCache<'a>,
     queue: VecDeque<Address>,
     seen: FxHashSet<Address>,
     /// Sorted.
@@ -77,7 +76,7 @@ struct Audit<'a> {
 }
 
 pub fn suspects(program: &Program, call: &Call, at: &Occasion) -> Result<Vec<Suspect>, HeapError> {
-    let (pages, remembered) = (Pages::new(program.memory()), at.domain.remembered(program.memory())?);
+    let (pages, remembered) = (PageCache::new(program.memory()), at.domain.remembered(program.memory())?);
     let (queue, seen, suspects) = Default::default();
     let mut audit = Audit { program, call, at, pages, queue, seen, remembered, suspects };
     audit.seed()?;

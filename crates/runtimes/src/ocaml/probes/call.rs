@@ -3,13 +3,12 @@
 use rustc_hash::FxHashMap;
 use tospace_heap::HeapError;
 use tospace_protocol::Error;
-use tospace_target::{Address, Memory, Registers, Thread, ThreadId, Tracer};
+use tospace_target::{Address, Memory, PageCache, Registers, Thread, ThreadId, Tracer};
 
 use super::audit::{Occasion, Point, UNSET};
 use crate::ocaml::amd64;
 use crate::ocaml::block::{self, Header, WORD};
 use crate::ocaml::domain::Domain;
-use crate::ocaml::pages::Pages;
 use crate::ocaml::program::Program;
 use crate::ocaml::release::{v4, v5};
 use crate::ocaml::stacks::Top;
@@ -74,7 +73,8 @@ impl Call {
         let domain = Domain::read(program, Address(registers.general[amd64::STATE]))?;
         let ends_at = match through_gate {
             true => {
-                Top::saved_at(program, &mut Pages::new(memory), memory.pointer(domain.pointer(v5::CURRENT_STACK))?)?.pc
+                Top::saved_at(program, &mut PageCache::new(memory), memory.pointer(domain.pointer(v5::CURRENT_STACK))?)?
+                    .pc
             }
             false => return_address,
         };

@@ -1,50 +1,23 @@
-//! Following pointers through a target that stands still.
+//! The runtime's lists and tables, whose ends cannot be trusted.
 
-use rustc_hash::FxHashMap;
 use tospace_heap::HeapError;
-use tospace_target::{Address, Memory, PAGE, ReadError};
+use tospace_target::{Address, PageCache, ReadError};
 
 use super::block::WORD;
 
-const MOST_PAGES: usize = 1024;
 /// No list of the runtime's is longer, so one that is has a loop in it.
 pub const MOST_LINKS: usize = 1 << 24;
 
-/// Reads words by whole pages, and keeps the last few megabytes.
-pub struct Pages<'a> {
-    memory: &'a dyn Memory,
-    pages: FxHashMap<u64, Vec<u8>>,
+pub trait Lists {
+    /// The pointers at `table`, up to a null one.
+    fn table(&mut self, table: Address) -> Result<Vec<Address>, HeapError>;
+
+    /// The nodes of a linked list or ring, each of which has its link at `next`.
+    fn list(&mut self, first: Address, next: u64) -> Result<Vec<Address>, HeapError>;
 }
 
-impl<'a> Pages<'a> {
-    pub fn new(memory: &'a dyn Memory) -> Self {
-        Self { memory, pages: FxHashMap::default() }
-    }
-
-    pub fn word(&mut self, address: Address) -> Result<u64, ReadError> {
-        let (number, offset) = (address.0 / PAGE, address.0 % PAGE);
-        if !offset.is_multiple_of(WORD) {
-            return self.memory.u64(address);
-        }
-        if let Some(page) = self.pages.get(&number) {
-            return Ok(super::block::word(page, (offset / WORD) as usize));
-        }
-        let Ok(page) = self.memory.bytes(Address(number * PAGE), PAGE as usize) else {
-            return self.memory.u64(address);
-        };
-        if self.pages.len() == MOST_PAGES {
-            self.pages.clear();
-        }
-        self.pages.insert(number, page);
-        self.word(address)
-    }
-
-    pub fn pointer(&mut self, address: Address) -> Result<Address, ReadError> {
-        self.word(address).map(Address)
-    }
-
-    /// The pointers at `table`, up to a null one.
-    pub fn table(&mut self, table: Address) -> Result<Vec<Address>, HeapError> {
+impl Lists for PageCache<'_> {
+    fn table(&mut self, table: Address) -> Result<Vec<Address>, HeapError> {
         let mut items = Vec::new();
         while items.len() < MOST_LINKS {
             match self.pointer(table + items.len() as u64 * WORD)? {
@@ -55,8 +28,7 @@ impl<'a> Pages<'a> {
         Err(endless(table))
     }
 
-    /// The nodes of a linked list or ring, each of which has its link at `next`.
-    pub fn list(&mut self, first: Address, next: u64) -> Result<Vec<Address>, HeapError> {
+    fn list(&mut self, first: Address, next: u64) -> Result<Vec<Address>, HeapError> {
         follow(first, |node| self.pointer(node + next))
     }
 }

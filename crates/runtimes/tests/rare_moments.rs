@@ -1,0 +1,63 @@
+//! Moments that a random pause meets once in thousands, reached with a trap.
+
+use std::process::Command;
+
+use tospace_heap::{Tracker, verify};
+use tospace_protocol::{Address, Phase};
+use tospace_runtimes::detect;
+use tospace_symbols::Modules;
+use tospace_target::{Event, Job, Process, Thread, Tracer, Trap, TrapKind};
+use tospace_testkit::vms::generational;
+use tospace_testkit::{PATIENCE, Subject, ocaml, unhex};
+
+fn attach(subject: &Subject) -> (Tracer, Tracker) {
+    let process = Process::open(subject.pid()).unwrap();
+    let runtime = detect(&Modules::new(process.clone()), None).unwrap().unwrap();
+    let (mut tracer, mut tracker) = (Tracer::attach(process).unwrap(), Tracker::new(runtime.scheme().unwrap()));
+    tracker.still(&tracer.pause().unwrap()).unwrap();
+    (tracer, tracker)
+}
+
+fn next_hit(tracer: &mut Tracer) -> Thread {
+    tracer.resume().unwrap();
+    let Some(Event::Hit { thread, .. }) = tracer.wait(Some(PATIENCE)).unwrap() else { panic!("no hit") };
+    thread
+}
+
+/// While it forwards a block, a domain of OCaml 5 leaves 0x100 for its header.
+#[test]
+fn a_block_that_a_domain_is_forwarding_is_no_damage() {
+    let mut shop = Subject::ready(&mut Command::new(ocaml::shop("5.3")));
+    assert_eq!([shop.ask("minor"), shop.ask("make 2")], ["done"; 2]);
+    let header = Address(unhex(shop.ask("addresses").split(' ').nth(500).unwrap()) - 8);
+    let (mut tracer, mut tracker) = attach(&shop);
+    tracer.set_traps(&[Trap { address: header, thread: None, kind: TrapKind::Write { length: 8 } }]).unwrap();
+    shop.send("minor");
+    let writer = next_hit(&mut tracer);
+    let mut threads = tracer.pause().unwrap();
+    assert_eq!(tracker.still(&threads).unwrap().phase, Phase::Analyzing);
+    // Other domains may be anywhere. The writer alone must give no cause for a finding, so it is shown as the only thread.
+    for shown in [threads.clone(), threads.extract_if(.., |thread| thread.id == writer.id).collect()] {
+        let view = tracker.view(&shown).unwrap();
+        assert_eq!(view.memory().u64(header), Ok(0x100));
+        let verified = verify(&*view, &Job::default()).unwrap();
+        assert_eq!((verified.findings, verified.complete), (Vec::new(), false));
+    }
+}
+
+/// A pause may find a thread at a stop that it has yet to hit, just as it stood when it hit it in the last collection.
+#[test]
+fn a_thread_that_is_back_at_a_stop_with_the_same_registers_has_not_hit_it() {
+    let mut vm = generational().start(&[]);
+    let (mut tracer, mut tracker) = attach(&vm);
+    let reclaim =
+        Modules::new(Process::open(vm.pid()).unwrap()).executable().unwrap().symbol("release_spaces").unwrap().address;
+    tracer.set_traps(&[Trap { address: reclaim, thread: None, kind: TrapKind::Execute }]).unwrap();
+    vm.send("minor(); minor()");
+    let first = next_hit(&mut tracer);
+    assert_eq!(tracker.hit(&first).unwrap().phase, Phase::Reclaiming);
+    tracer.pause().unwrap();
+    next_hit(&mut tracer);
+    let cycle = tracker.still(&[first]).unwrap();
+    assert_eq!((cycle.phase, cycle.started, cycle.completed), (Phase::Analyzing, 2, 1));
+}

@@ -1,15 +1,60 @@
 //! Roots, holders, referrers, paths and retained sizes.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::{Address, params, results, words};
+use crate::{Address, Error, ErrorKind, FindParams, Found, Handle, params, results, words};
 
 params! {
+    /// One object, by one of the first four members. With the last three, it is found in the pause that copies the graph.
+    pub struct GraphParams {
+        pub address: Option<Address>,
+        pub handle: Option<Handle>,
+        /// Its first instance.
+        #[serde(rename = "type")]
+        pub type_name: Option<String>,
+        pub root: Option<String>,
+        pub gc: Option<u64>,
+    }
+
+    /// With no objects named, the largest.
     pub struct RetainedParams {
-        /// Absent or empty: the largest objects.
         pub addresses: Option<Vec<Address>>,
+        /// Their objects come after those of `addresses`.
+        pub handles: Option<Vec<Handle>>,
+        #[serde(rename = "type")]
+        pub type_name: Option<String>,
+        pub root: Option<String>,
+        /// How many of the largest, or of the instances of `type`.
         pub limit: Option<u64>,
         pub gc: Option<u64>,
+    }
+
+    pub struct CompareParams {
+        pub path: PathBuf,
+        /// For a core, as in `target.openCore`.
+        pub executable: Option<PathBuf>,
+        pub sysroot: Option<PathBuf>,
+    }
+}
+
+impl From<GraphParams> for RetainedParams {
+    fn from(GraphParams { address, handle, type_name, root, gc }: GraphParams) -> Self {
+        let (addresses, handles) = (address.map(|it| vec![it]), handle.map(|it| vec![it]));
+        Self { addresses, handles, type_name, root, limit: Some(1), gc }
+    }
+}
+
+impl Found {
+    /// The addresses that `search` found, or an error if there is none.
+    pub fn some(self, search: &FindParams) -> Result<Vec<Address>, Error> {
+        let searched = if self.complete { "the heap" } else { "the part of the heap that could be searched" };
+        let message = match &search.type_name {
+            _ if !self.addresses.is_empty() => return Ok(self.addresses),
+            Some(name) => format!("there is no instance of {name} in {searched}"),
+            None => format!("{} holds no object", search.root.as_deref().unwrap_or_default()),
+        };
+        Err(Error::new(ErrorKind::NoObject, message))
     }
 }
 

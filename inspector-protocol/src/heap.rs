@@ -106,10 +106,6 @@ params! {
         pub count: Option<u64>,
     }
 
-    pub struct PathParams {
-        pub path: PathBuf,
-    }
-
     pub struct DumpParams {
         pub path: PathBuf,
         #[serde(default)]

@@ -97,13 +97,13 @@ protocol! {
         /// Lists every word that holds an address, in the heap or not.
         HeapHolders "heap.holders" (AddressParams) -> At<Holders>;
         /// Lists the objects that point to an object.
-        HeapReferrers "heap.referrers" (AddressParams) -> At<Referrers>;
+        HeapReferrers "heap.referrers" (GraphParams) -> At<Referrers>;
         /// Gives a shortest path from a root to an object.
-        HeapPathToRoot "heap.pathToRoot" (AddressParams) -> At<RootPath>;
+        HeapPathToRoot "heap.pathToRoot" (GraphParams) -> At<RootPath>;
         /// Gives retained sizes.
         HeapRetained "heap.retained" (RetainedParams) -> At<Retained>;
         /// Gives the growth by type since a saved histogram or a core.
-        HeapCompare "heap.compare" (PathParams) -> At<Histogram>;
+        HeapCompare "heap.compare" (CompareParams) -> At<Histogram>;
         /// Writes a compact core, an HPROF file or Parquet tables.
         HeapDump "heap.dump" (DumpParams) -> Dumped;
         /// Takes hold of the object at each address. One object has one handle, which one release ends.

@@ -88,7 +88,63 @@ fn graph_commands_name_paths_owners_and_holders() {
     assert_eq!(row(&run(["referrers", &pid, &list]).ok(), &pair), [&pair, "Pair", "head"]);
     assert_eq!(row(&run(["holders", &pid, &text]).ok(), "field")[2..], ["Pair", "at", &pair, "tail"]);
     assert_eq!(row(&run(["roots", &pid]).ok(), &pair), ["global", &pair, "p"]);
-    assert_eq!(row(&run(["read", &pid, &pair]).ok(), "0000000000001804").len(), 4);
+    assert_eq!(row(&run(["read", &pid, &pair]).ok(), "0000000000001804")[0], pair.trim_end_matches("@1"));
+}
+
+#[test]
+fn a_graph_request_finds_its_objects_in_the_pause_that_it_ends_itself() {
+    let mut vm = vm("p = pair(list(100), \"hi\"); gc()");
+    let (pid, pair, text) = (vm.arg(), hex(vm.address_of("p")), hex(vm.address_of("p.tail")));
+    // A request that borrows a pause of its client's reports none.
+    let answer = |args: [&str; 3]| {
+        let answer = run([args[0], &pid, args[1], args[2], "--json"]).json();
+        assert!(answer["pausedMs"].as_f64().unwrap() > 0.0, "{answer}");
+        answer
+    };
+    assert_eq!(answer(["why", "--type", "Text"])["path"][1]["address"], text);
+    assert_eq!(answer(["referrers", "--type", "Text"])["referrers"][0]["address"], pair);
+    assert_eq!(answer(["retained", "--root", "p"])["objects"][0]["address"], pair);
+    assert_eq!(items(&answer(["retained", "--type", "Node"])["objects"]).len(), 100);
+    assert!(refusal(&["why", &pid, "--type", "Vector"]).contains("no instance of Vector"));
+
+    let mut server = Server::attached(vm.pid());
+    let handles = server.call("ref.make", json!({ "addresses": [text] }))["handles"].take();
+    vm.run("gc()");
+    let text = hex(vm.address_of("p.tail"));
+    assert_eq!(server.call("heap.pathToRoot", json!({ "handle": handles[0] }))["path"][1]["address"], text);
+    assert_eq!(server.call("heap.retained", json!({ "handles": handles }))["objects"][0]["address"], text);
+    for params in [json!({}), json!({ "type": "Text", "root": "p" })] {
+        assert_eq!(server.refused("heap.referrers", params).kind, "invalid-params");
+    }
+}
+
+#[test]
+fn an_earlier_core_is_opened_with_the_executable_or_the_sysroot_given() {
+    let (built, folder) = (vms::semispace(), tempdir().unwrap());
+    let (gone, root) = (folder.path().join("gone"), folder.path().join("root"));
+    output_of(std::process::Command::new("cp").args([&built.executable, &gone]));
+    let earlier = Subject::ready(std::process::Command::new(&gone).arg("l = list(10)"));
+    let described = ["--description", text(&built.description)];
+    let core = earlier.gcore(folder.path());
+    drop(earlier);
+    let moved = root.join(gone.strip_prefix("/").unwrap());
+    std::fs::create_dir_all(moved.parent().unwrap()).unwrap();
+    std::fs::rename(&gone, &moved).unwrap();
+
+    let vm = vm("l = list(15)");
+    let compare = |options: &[&str]| run([&["compare", &vm.arg(), text(&core)], &described[..], options].concat());
+    assert_eq!(compare(&[]).status, Some(2));
+    for options in [["--executable", text(&moved)], ["--sysroot", text(&root)]] {
+        assert_eq!(row(&compare(&options).ok(), "Node")[2], "+5");
+    }
+}
+
+#[test]
+fn commands_that_need_a_process_offer_no_core() {
+    for command in [&["follow"][..], &["watch"], &["native", "track"]] {
+        let help = run([command, &["--help"]].concat()).ok();
+        assert!(help.contains("A process id") && !help.contains("core"), "{help}");
+    }
 }
 
 #[test]

@@ -52,7 +52,7 @@ fn cargo_packages_and_installs_it() {
         let mut cargo = Command::new(env!("CARGO"));
         output_of(cargo.args(args).current_dir(repo("")).env("CARGO_TARGET_DIR", folder.path()))
     };
-    let package = ["package", "--workspace", "--locked", "--allow-dirty"];
+    let package = ["package", "--workspace", "--exclude", "tospace-fuzz", "--locked", "--allow-dirty"];
     cargo(&[&package[..], if soak { &[] } else { &["--no-verify", "--offline"] }].concat());
     for (name, source) in [("tospace", "demo-vm/src/main.rs"), ("tospace-native", "recorder/lib.rs")] {
         let archive = folder.path().join(format!("package/{name}-{}.crate", env!("CARGO_PKG_VERSION")));

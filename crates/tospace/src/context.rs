@@ -15,7 +15,7 @@ use crate::files::cannot;
 use crate::names::Names;
 use crate::output::{Screen, Terminal};
 use crate::signals::{self, Signal};
-use crate::target::{Target, TargetArgs};
+use crate::target::{CoreFiles, Target, TargetArgs};
 use crate::text::{Text, json_line};
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
@@ -63,6 +63,8 @@ pub struct Context {
     /// Set when the user or a signal has asked tospace to exit.
     pub quitting: bool,
     pub target: Option<TargetInfo>,
+    /// Those that were given with the target. They serve for an earlier core too.
+    pub core_files: CoreFiles,
     pub names: Names,
     pub has_exited: bool,
     /// This client's pauses, those that stops made for it included.
@@ -87,6 +89,7 @@ impl Context {
             faults: false,
             quitting: false,
             target: None,
+            core_files: CoreFiles::default(),
             names: Names::default(),
             has_exited: false,
             pauses: 0,
@@ -101,10 +104,16 @@ impl Context {
 
     /// Opens the target that the arguments name, if any.
     pub fn open(&mut self, args: &TargetArgs) -> Result {
-        let Some(target) = args.resolve()? else { return Ok(()) };
+        self.open_beside(args, false)
+    }
+
+    /// The same, for a command that may open `another_core`.
+    pub fn open_beside(&mut self, args: &TargetArgs, another_core: bool) -> Result {
+        let Some(target) = args.resolve(another_core)? else { return Ok(()) };
         if self.target.is_some() {
             return Err(Error::new(ErrorKind::AlreadyAttached, "a target is open already: `detach` first"));
         }
+        self.core_files = args.core_files.clone();
         match target {
             Target::Process(params) => drop(self.ask::<methods::TargetAttach>(params)?),
             Target::Core(params) => drop(self.ask::<methods::TargetOpenCore>(params)?),
@@ -134,7 +143,7 @@ impl Context {
     }
 
     fn forget_target(&mut self) {
-        (self.target, self.names, self.has_exited, self.pauses, self.backlog) = Default::default();
+        (self.target, self.core_files, self.names, self.has_exited, self.pauses, self.backlog) = Default::default();
     }
 
     /// Keeps up with what a request did to the session, whichever command or custom request sent it.

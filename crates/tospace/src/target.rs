@@ -17,15 +17,33 @@ pub struct TargetArgs {
     /// A TOML description of the target's VM
     #[arg(long, value_name = "FILE", value_parser = absolute, help_heading = HEADING)]
     pub description: Option<PathBuf>,
+    #[command(flatten)]
+    pub core_files: CoreFiles,
+    /// Resume the process and give up if a pause lasts longer, such as 50ms or 2s
+    #[arg(long, value_name = "TIME", value_parser = duration, help_heading = HEADING)]
+    pub max_pause: Option<Duration>,
+}
+
+/// Where the files are that a core refers to.
+#[derive(clap::Args, Clone, Default)]
+pub struct CoreFiles {
     /// The program that a core came from
     #[arg(long, value_name = "FILE", value_parser = absolute, help_heading = HEADING)]
     pub executable: Option<PathBuf>,
     /// A folder with the files of the machine that a core came from
     #[arg(long, value_name = "DIR", value_parser = absolute, help_heading = HEADING)]
     pub sysroot: Option<PathBuf>,
-    /// Resume the process and give up if a pause lasts longer, such as 50ms or 2s
-    #[arg(long, value_name = "TIME", value_parser = duration, help_heading = HEADING)]
-    pub max_pause: Option<Duration>,
+}
+
+/// Takes cores out of the help of a command that needs a running process.
+pub fn live_only(command: clap::Command) -> clap::Command {
+    let help = "A process id, or the socket of a running `tospace serve`";
+    // Unlike `mut_arg`, this keeps the order of the arguments.
+    command.mut_args(|arg| match arg.get_id().as_str() {
+        "target" => arg.help(help),
+        "executable" | "sysroot" => arg.hide(true),
+        _ => arg,
+    })
 }
 
 const HEADING: &str = "Target options";
@@ -51,9 +69,11 @@ pub fn invalid(message: impl ToString) -> Error {
 
 impl TargetArgs {
     /// Tells which kind of target was named, and refuses options that would have no effect on it.
-    pub fn resolve(&self) -> Result<Option<Target>, Error> {
+    /// `another_core` says that the command may open a core besides.
+    pub fn resolve(&self, another_core: bool) -> Result<Option<Target>, Error> {
         let description = self.description.clone();
-        let for_cores = self.executable.is_some() || self.sysroot.is_some();
+        let CoreFiles { executable, sysroot } = self.core_files.clone();
+        let for_cores = !another_core && (executable.is_some() || sysroot.is_some());
         let has_options = for_cores || description.is_some() || self.max_pause.is_some();
         let Some(name) = self.target.as_deref() else {
             return if has_options { Err(invalid("target options need a TARGET to apply to")) } else { Ok(None) };
@@ -70,7 +90,6 @@ impl TargetArgs {
             Error::new(ErrorKind::Io, format!("{name}: {error}; give a process id, a core file or a server's socket"))
         })?;
         if !kind.is_socket() {
-            let (executable, sysroot) = (self.executable.clone(), self.sysroot.clone());
             return Ok(Some(Target::Core(OpenCoreParams { path, executable, sysroot, description })));
         }
         if has_options {

@@ -13,19 +13,24 @@ use crate::request::Request;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
-pub fn compare(request: &Request, PathParams { path }: PathParams) -> Result<At<Histogram>, Error> {
+pub fn compare(request: &Request, params: CompareParams) -> Result<At<Histogram>, Error> {
+    let path = &params.path;
     // The earlier one comes first, so that a bad file costs the target no pause.
     let description = request.attachment()?.description.clone();
-    let unreadable = |cause: io::Error| Error::new(ErrorKind::Io, format!("cannot read {}: {cause}", path.display()));
-    let mut file = BufReader::new(File::open(&path).map_err(unreadable)?);
+    let unreadable = |cause| unreadable(path, &cause);
+    let mut file = BufReader::new(File::open(path).map_err(unreadable)?);
     if file.fill_buf().map_err(unreadable)?.starts_with(BYTE_ORDER_MARK) {
         file.consume(BYTE_ORDER_MARK.len());
     }
     let earlier = match file.fill_buf().map_err(unreadable)?.trim_ascii_start().first() {
-        Some(b'{') | None => saved(file).map_err(|why| bad_file(&path, &why))?,
-        Some(_) => of_core(&path, description.as_deref(), &request.job)?,
+        Some(b'{') | None => saved(path, file)?,
+        Some(_) => of_core(&params, description.as_deref(), &request.job)?,
     };
     super::heap::histogram(request, Empty {})?.try_map(|now| Ok(tospace_heap::growth(earlier, now)))
+}
+
+fn unreadable(path: &Path, cause: &io::Error) -> Error {
+    Error::new(ErrorKind::Io, format!("cannot read {}: {cause}", path.display()))
 }
 
 fn bad_file(path: &Path, why: &str) -> Error {
@@ -33,21 +38,37 @@ fn bad_file(path: &Path, why: &str) -> Error {
     Error::new(ErrorKind::BadFile, format!("cannot compare with {}, as {why}: {remedy}", path.display()))
 }
 
-fn saved(file: impl Read) -> Result<Histogram, String> {
-    let value: serde_json::Value = serde_json::from_reader(file.take(limits::HISTOGRAM_BYTES))
-        .map_err(|cause| format!("it is not whole JSON of at most {} MiB ({cause})", limits::HISTOGRAM_BYTES >> 20))?;
-    if let Some(version) = value.get("formatVersion").filter(|&version| version != HISTOGRAM_FORMAT) {
+fn saved(path: &Path, file: BufReader<File>) -> Result<Histogram, Error> {
+    let (limit, mut text) = (limits::HISTOGRAM_BYTES, Vec::new());
+    let is_long = file.get_ref().metadata().is_ok_and(|found| found.len() > limit);
+    if is_long || file.take(limit + 1).read_to_end(&mut text).map_err(|cause| unreadable(path, &cause))? as u64 > limit
+    {
+        let message = format!("the histogram {} is over the limit of {} MiB", path.display(), limit >> 20);
+        return Err(Error::new(ErrorKind::LimitExceeded, message));
+    }
+    parse(&text).map_err(|why| bad_file(path, &why))
+}
+
+fn parse(text: &[u8]) -> Result<Histogram, String> {
+    #[derive(serde::Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Stamp {
+        format_version: Option<u64>,
+    }
+    let stamp: Stamp = serde_json::from_slice(text).map_err(|cause| format!("it is not whole JSON ({cause})"))?;
+    if let Some(version) = stamp.format_version.filter(|&version| version != u64::from(HISTOGRAM_FORMAT)) {
         return Err(format!("its format version is {version} and this tospace reads {HISTOGRAM_FORMAT}"));
     }
-    match serde_json::from_value::<Histogram>(value) {
+    match serde_json::from_slice::<Histogram>(text) {
         Ok(histogram) if histogram.growth == Some(true) => Err("it is itself a comparison".into()),
         Ok(histogram) => Ok(histogram),
         Err(cause) => Err(format!("it is no histogram ({cause})")),
     }
 }
 
-fn of_core(path: &Path, description: Option<&Path>, job: &Job) -> Result<Histogram, Error> {
-    let core = Core::open(path, None, None).map_err(|error| match error {
+fn of_core(params: &CompareParams, description: Option<&Path>, job: &Job) -> Result<Histogram, Error> {
+    let CompareParams { path, executable, sysroot } = params;
+    let core = Core::open(path, executable.as_deref(), sysroot.as_deref()).map_err(|error| match error {
         CoreError::Flawed { flaw: Flaw::NotElf, .. } => bad_file(path, "it is neither a core nor JSON in UTF-8"),
         error => error.into(),
     })?;

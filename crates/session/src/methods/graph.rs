@@ -10,13 +10,13 @@ use tospace_heap::{Capture, Graph, HeapError, Table};
 use tospace_protocol::*;
 use tospace_target::{write_failed, write_private};
 
-use crate::request::Request;
+use super::{invalid_params, refs};
+use crate::request::{Request, Still};
 
 const DEFAULT_LARGEST: u64 = 20;
 
-/// The graph of this pause or core, which is built once.
-fn graph(request: &Request, gc: Option<u64>) -> Result<At<Arc<Graph>>, Error> {
-    let still = request.still(gc)?;
+/// The graph of this pause or core, which is built once. A pause that the request took ends once it is copied.
+fn graph(request: &Request, still: Still<'_>) -> Result<At<Arc<Graph>>, Error> {
     let standstill = still.paused.standstill();
     let mut cached = standstill.graph.lock();
     if let Some(graph) = &*cached {
@@ -26,26 +26,57 @@ fn graph(request: &Request, gc: Option<u64>) -> Result<At<Arc<Graph>>, Error> {
     still.answer(capture)?.try_map(|capture| Ok(cached.insert(Arc::new(capture?.finish()?)).clone()))
 }
 
+/// The addresses of the objects that the params name.
+fn pick(request: &Request, still: &Still<'_>, params: RetainedParams) -> Result<Vec<Address>, Error> {
+    let RetainedParams { addresses, handles, type_name, root, limit, .. } = params;
+    let mut addresses = addresses.unwrap_or_default();
+    for handle in handles.into_iter().flatten() {
+        addresses.push(refs::resolve(request, handle)?.1);
+    }
+    let (view, job) = (&*still.view, &*request.job);
+    let found = match (&type_name, &root) {
+        (None, None) => return Ok(addresses),
+        (Some(name), None) if addresses.is_empty() => tospace_heap::find(view, name, limit, job)?,
+        (None, Some(name)) if addresses.is_empty() => tospace_heap::find_root(view, &still.paused.marks, name, job)?,
+        _ => return Err(invalid_params("\"type\" and \"root\" stand alone, in place of addresses and handles")),
+    };
+    found.some(&FindParams { type_name, root, ..FindParams::default() })
+}
+
 fn ask<T>(
     request: &Request,
-    gc: Option<u64>,
-    ask: impl FnOnce(&Graph) -> Result<T, HeapError>,
+    params: RetainedParams,
+    ask: impl FnOnce(&Graph, &[Address]) -> Result<T, HeapError>,
 ) -> Result<At<T>, Error> {
-    graph(request, gc)?.try_map(|graph| Ok(ask(&graph)?))
+    let still = request.still(params.gc)?;
+    match pick(request, &still, params) {
+        Ok(addresses) => graph(request, still)?.try_map(|graph| Ok(ask(&graph, &addresses)?)),
+        // If the target went on meanwhile, that is the error.
+        Err(error) => still.answer(()).and(Err(error)),
+    }
 }
 
-pub fn referrers(request: &Request, AddressParams { address, gc }: AddressParams) -> Result<At<Referrers>, Error> {
-    ask(request, gc, |graph| graph.referrers(address))
+fn one(params: GraphParams) -> Result<RetainedParams, Error> {
+    let GraphParams { address, handle, type_name, root, .. } = &params;
+    match [address.is_some(), handle.is_some(), type_name.is_some(), root.is_some()].iter().filter(|&&it| it).count() {
+        1 => Ok(params.into()),
+        _ => Err(invalid_params("give one of \"address\", \"handle\", \"type\" and \"root\"")),
+    }
 }
 
-pub fn path_to_root(request: &Request, AddressParams { address, gc }: AddressParams) -> Result<At<RootPath>, Error> {
-    ask(request, gc, |graph| graph.path_to_root(address, &request.job))
+pub fn referrers(request: &Request, params: GraphParams) -> Result<At<Referrers>, Error> {
+    ask(request, one(params)?, |graph, addresses| graph.referrers(addresses[0]))
+}
+
+pub fn path_to_root(request: &Request, params: GraphParams) -> Result<At<RootPath>, Error> {
+    ask(request, one(params)?, |graph, addresses| graph.path_to_root(addresses[0], &request.job))
 }
 
 pub fn retained(request: &Request, params: RetainedParams) -> Result<At<Retained>, Error> {
-    ask(request, params.gc, |graph| match params.addresses.filter(|addresses| !addresses.is_empty()) {
-        Some(addresses) => graph.retained(&addresses, &request.job),
-        None => graph.largest(params.limit.unwrap_or(DEFAULT_LARGEST) as usize, &request.job),
+    let largest = params.limit.unwrap_or(DEFAULT_LARGEST) as usize;
+    ask(request, params, |graph, addresses| match addresses {
+        [] => graph.largest(largest, &request.job),
+        _ => graph.retained(addresses, &request.job),
     })
 }
 
@@ -55,7 +86,7 @@ pub fn dump_tables(request: &Request, folder: &Path) -> Result<Dumped, Error> {
         let cause = |error| write_failed(folder, &format!("{error}: Parquet tables go into a folder"));
         DirBuilder::new().mode(0o700).create(folder).map_err(cause)?;
     }
-    let (graph, job) = (graph(request, None)?, &*request.job);
+    let (graph, job) = (graph(request, request.still(None)?)?, &*request.job);
     let write = |table: Table| {
         let path = folder.join(table.file_name());
         write_private(&path, |file| graph.write_table(table, file, job))?;

@@ -20,7 +20,7 @@ pub struct Why {
 
 impl Command for Why {
     fn run(self, cx: &mut Context) -> Result {
-        let answer = self.pick.ask(cx, |cx, picked| cx.ask::<methods::HeapPathToRoot>(picked))?;
+        let answer = cx.ask::<methods::HeapPathToRoot>(self.pick.for_graph(cx)?)?;
         cx.show(&answer, |text, why| {
             match &why.root {
                 Some(root) => text.styled(BOLD, root_name(root)),
@@ -71,13 +71,10 @@ pub struct Retained {
 impl Command for Retained {
     fn run(self, cx: &mut Context) -> Result {
         let limit = self.pick.limit;
-        let answer = if self.pick.is_empty() {
-            cx.ask::<methods::HeapRetained>(RetainedParams { limit, ..Default::default() })?
-        } else {
-            self.pick.ask(cx, |cx, AddressesParams { addresses, gc }| {
-                cx.ask::<methods::HeapRetained>(RetainedParams { addresses: Some(addresses), limit: None, gc })
-            })?
-        };
+        let answer = cx.ask::<methods::HeapRetained>(self.pick.for_graph(cx)?)?;
+        if self.pick.search.type_name.is_some() {
+            self.pick.note_cut(answer.get()?.objects.len());
+        }
         cx.show(&answer, |text, retained| {
             let part = |bytes| share(bytes as f64, retained.reachable as f64);
             let row = |(depth, object): (usize, &RetainedObject)| {
@@ -136,7 +133,7 @@ pub struct Referrers {
 
 impl Command for Referrers {
     fn run(self, cx: &mut Context) -> Result {
-        let answer = self.pick.ask(cx, |cx, picked| cx.ask::<methods::HeapReferrers>(picked))?;
+        let answer = cx.ask::<methods::HeapReferrers>(self.pick.for_graph(cx)?)?;
         let limit = self.rows.limit(cx);
         cx.show(&answer, |text, found: At<protocol::Referrers>| {
             let row =

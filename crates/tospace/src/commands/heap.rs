@@ -10,6 +10,7 @@ use tospace_protocol::{self as protocol, *};
 use super::{Command, Rows, first};
 use crate::context::{Answer, Context, Frontend, Result};
 use crate::files::absolute;
+use crate::target::CoreFiles;
 use crate::text::{BOLD, DIM, Text, WARNING, count, counted, or_blank, share, signed, size};
 
 /// Parses one of the protocol's words.
@@ -224,7 +225,8 @@ pub struct Compare {
 
 impl Command for Compare {
     fn run(self, cx: &mut Context) -> Result {
-        let answer = cx.ask::<methods::HeapCompare>(PathParams { path: self.path })?;
+        let CoreFiles { executable, sysroot } = cx.core_files.clone();
+        let answer = cx.ask::<methods::HeapCompare>(CompareParams { path: self.path, executable, sysroot })?;
         let limit = self.rows.limit(cx);
         cx.show(&answer, |text, growth| by_type(text, &growth, limit, true))
     }

@@ -19,7 +19,7 @@ mod steer;
 use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches};
 
 use crate::context::{Context, Frontend, Result};
-use crate::target::{TargetArgs, invalid};
+use crate::target::{TargetArgs, invalid, live_only};
 
 pub trait Command: Args {
     fn run(self, cx: &mut Context) -> Result;
@@ -28,12 +28,22 @@ pub trait Command: Args {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Scope {
     /// Everywhere. On the command line TARGET comes first, and is opened before the command runs.
-    Target,
+    Target(Takes),
     /// On the command line only. Any target is the command's own business.
     Shell,
     /// At a prompt or in a debug console only, since it leaves or uses something that lasts.
     Prompt,
 }
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Takes {
+    Any,
+    Process,
+    /// Any target, and a core besides.
+    AnotherCore,
+}
+
+const ANY: Scope = Scope::Target(Takes::Any);
 
 struct Entry {
     /// Two words for a command in a group.
@@ -55,33 +65,33 @@ const fn entry<C: Command>(name: &'static str, scope: Scope) -> Entry {
 /// In the order of `--help`.
 const TABLE: &[Entry] = &[
     entry::<crate::demo::Demo>("demo", Scope::Shell),
-    entry::<heap::Info>("info", Scope::Target),
-    entry::<objects::Status>("status", Scope::Target),
-    entry::<objects::Find>("find", Scope::Target),
-    entry::<objects::Show>("show", Scope::Target),
-    entry::<follow::Follow>("follow", Scope::Target),
-    entry::<follow::Watch>("watch", Scope::Target),
-    entry::<heap::Stats>("stats", Scope::Target),
-    entry::<heap::Histogram>("histogram", Scope::Target),
-    entry::<heap::Compare>("compare", Scope::Target),
-    entry::<check::Verify>("verify", Scope::Target),
+    entry::<heap::Info>("info", ANY),
+    entry::<objects::Status>("status", ANY),
+    entry::<objects::Find>("find", ANY),
+    entry::<objects::Show>("show", ANY),
+    entry::<follow::Follow>("follow", Scope::Target(Takes::Process)),
+    entry::<follow::Watch>("watch", Scope::Target(Takes::Process)),
+    entry::<heap::Stats>("stats", ANY),
+    entry::<heap::Histogram>("histogram", ANY),
+    entry::<heap::Compare>("compare", Scope::Target(Takes::AnotherCore)),
+    entry::<check::Verify>("verify", ANY),
     entry::<check::Check>("check", Scope::Shell),
-    entry::<graph::Why>("why", Scope::Target),
-    entry::<graph::Retained>("retained", Scope::Target),
-    entry::<graph::Referrers>("referrers", Scope::Target),
-    entry::<graph::Holders>("holders", Scope::Target),
-    entry::<graph::Roots>("roots", Scope::Target),
-    entry::<heap::Dump>("dump", Scope::Target),
-    entry::<native::Summary>("native summary", Scope::Target),
-    entry::<native::Baseline>("native baseline", Scope::Target),
-    entry::<native::Diff>("native diff", Scope::Target),
-    entry::<native::Track>("native track", Scope::Shell),
+    entry::<graph::Why>("why", ANY),
+    entry::<graph::Retained>("retained", ANY),
+    entry::<graph::Referrers>("referrers", ANY),
+    entry::<graph::Holders>("holders", ANY),
+    entry::<graph::Roots>("roots", ANY),
+    entry::<heap::Dump>("dump", ANY),
+    entry::<native::Summary>("native summary", ANY),
+    entry::<native::Baseline>("native baseline", ANY),
+    entry::<native::Diff>("native diff", ANY),
+    Entry { define: native::Track::define, ..entry::<native::Track>("native track", Scope::Shell) },
     entry::<native::Switch>("native track", Scope::Prompt),
-    entry::<crate::report::Report>("report", Scope::Target),
-    entry::<process::Threads>("threads", Scope::Target),
-    entry::<process::Backtrace>("backtrace", Scope::Target),
-    entry::<process::Read>("read", Scope::Target),
-    entry::<process::Call>("call", Scope::Target),
+    entry::<crate::report::Report>("report", ANY),
+    entry::<process::Threads>("threads", ANY),
+    entry::<process::Backtrace>("backtrace", ANY),
+    entry::<process::Read>("read", ANY),
+    entry::<process::Call>("call", ANY),
     entry::<held::Hold>("hold", Scope::Prompt),
     entry::<held::Held>("held", Scope::Prompt),
     entry::<held::History>("history", Scope::Prompt),
@@ -123,10 +133,11 @@ impl Entry {
     fn grammar(&self, word: &'static str, frontend: Frontend) -> clap::Command {
         let command = clap::Command::new(word);
         match (self.scope, frontend) {
-            (Scope::Target, Frontend::CommandLine) => {
-                (self.define)(TargetArgs::augment_args(command).mut_arg("target", |target| target.required(true)))
+            (Scope::Target(takes), Frontend::CommandLine) => {
+                let command = TargetArgs::augment_args(command).mut_arg("target", |target| target.required(true));
+                (self.define)(if takes == Takes::Process { live_only(command) } else { command })
             }
-            (Scope::Target, _) => {
+            (Scope::Target(_), _) => {
                 let command = (self.define)(command);
                 let examples = crate::text::or_blank(command.get_after_help());
                 command.after_help(at_a_prompt(&examples))
@@ -184,8 +195,8 @@ pub fn dispatch(mut matches: &ArgMatches, cx: &mut Context) -> Result {
     let name = words.join(" ");
     let entry = TABLE.iter().find(|entry| entry.name == name && entry.is_offered(cx.frontend));
     let entry = entry.ok_or_else(|| invalid(format!("there is no command `{name}`")))?;
-    if entry.scope == Scope::Target && cx.frontend == Frontend::CommandLine {
-        cx.open(&TargetArgs::from_arg_matches(matches).map_err(invalid)?)?;
+    if let (Scope::Target(takes), Frontend::CommandLine) = (entry.scope, cx.frontend) {
+        cx.open_beside(&TargetArgs::from_arg_matches(matches).map_err(invalid)?, takes == Takes::AnotherCore)?;
     }
     (entry.run)(matches, cx)
 }

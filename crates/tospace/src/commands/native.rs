@@ -12,7 +12,7 @@ use super::{Command, Rows};
 use crate::context::{Answer, Context, Result, Wake};
 use crate::files::{self, absolute};
 use crate::output::remark;
-use crate::target::{TargetArgs, duration};
+use crate::target::{TargetArgs, duration, live_only};
 use crate::text::{json_line, or_blank, size};
 
 fn show(cx: &mut Context, answer: &Answer<Snapshot>, rows: Rows, is_diff: bool, with_map: bool) -> Result {
@@ -163,6 +163,10 @@ impl Command for Track {
 }
 
 impl Track {
+    pub fn define(command: clap::Command) -> clap::Command {
+        live_only(<Self as clap::Args>::augment_args(command))
+    }
+
     fn wait(&self, cx: &mut Context) -> Result {
         let end = self.duration.and_then(|time| Instant::now().checked_add(time)).map_or_else(never, at);
         while !cx.quitting

@@ -11,7 +11,7 @@ use crate::text::count;
 /// How many instances `--type` picks unless told.
 const INSTANCES: u64 = 1000;
 
-#[derive(clap::Args, Default)]
+#[derive(clap::Args, Clone, Default)]
 pub struct Search {
     /// In place of ADDR: by type
     #[arg(long = "type", value_name = "TYPE", group = "choice")]
@@ -51,6 +51,14 @@ impl From<PickOne> for Pick {
 }
 
 impl PickOne {
+    pub fn for_graph(self, cx: &Context) -> Result<GraphParams> {
+        let pick = Pick::from(self);
+        let RetainedParams { addresses, handles, type_name, root, gc, .. } =
+            pick.require_some().and(pick.for_graph(cx))?;
+        let (address, handle) = (addresses.and_then(|mut it| it.pop()), handles.and_then(|mut it| it.pop()));
+        Ok(GraphParams { address, handle, type_name, root, gc })
+    }
+
     pub fn ask<T>(self, cx: &mut Context, ask: impl FnOnce(&mut Context, AddressParams) -> Result<T>) -> Result<T> {
         Pick::from(self).ask(cx, |cx, picked| ask(cx, AddressParams { address: picked.addresses[0], gc: picked.gc }))
     }
@@ -61,25 +69,21 @@ impl Pick {
         self.search.type_name.is_some() || self.search.root.is_some()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.places.is_empty() && !self.is_search()
+    fn require_some(&self) -> Result {
+        let is_empty = self.places.is_empty() && !self.is_search();
+        if is_empty { Err(invalid("say which object: give an address, --type TYPE or --root NAME")) } else { Ok(()) }
     }
 
     /// Gives `ask` the addresses, at least one, within the pause in which they were picked.
     pub fn ask<T>(&self, cx: &mut Context, ask: impl FnOnce(&mut Context, AddressesParams) -> Result<T>) -> Result<T> {
-        if self.is_empty() {
-            return Err(invalid("say which object: give an address, --type TYPE or --root NAME"));
-        }
+        self.require_some()?;
         let is_lookup = self.is_search() || self.places.iter().any(|place| matches!(place, Place::Held(_)));
         let pick_and_ask = |cx: &mut Context| {
             let picked = if self.is_search() { self.find(cx)? } else { self.addresses(cx)? };
-            let is_cut = self.is_search() && self.limit.is_none() && picked.addresses.len() as u64 == INSTANCES;
-            Ok((ask(cx, picked)?, is_cut))
+            Ok((picked.addresses.len(), ask(cx, picked)?))
         };
-        let (answer, is_cut) = if is_lookup { cx.still(pick_and_ask) } else { pick_and_ask(cx) }?;
-        if is_cut {
-            remark(format_args!("took the first {} instances: --limit N takes more", count(INSTANCES)));
-        }
+        let (picked, answer) = if is_lookup { cx.still(pick_and_ask) } else { pick_and_ask(cx) }?;
+        self.note_cut(picked);
         Ok(answer)
     }
 
@@ -87,32 +91,56 @@ impl Pick {
         let Search { type_name, root } = &self.search;
         let limit = Some(self.limit.unwrap_or(INSTANCES));
         let params = FindParams { type_name: type_name.clone(), root: root.clone(), limit, hold: false };
-        let found = cx.call::<methods::HeapFind>(params)?;
-        if found.addresses.is_empty() {
-            let searched = if found.complete { "the heap" } else { "the part of the heap that could be searched" };
-            let message = match type_name {
-                Some(name) => format!("there is no instance of {name} in {searched}"),
-                None => format!("{} holds no object", root.as_deref().unwrap_or_default()),
-            };
-            return Err(Error::new(ErrorKind::NoObject, message));
-        }
-        Ok(AddressesParams { gc: Some(found.gc), addresses: found.answer.addresses })
+        let found = cx.call::<methods::HeapFind>(params.clone())?;
+        Ok(AddressesParams { gc: Some(found.gc), addresses: found.answer.some(&params)? })
     }
 
     fn addresses(&self, cx: &mut Context) -> Result<AddressesParams> {
-        let mut picked = AddressesParams::default();
-        for &place in &self.places {
-            picked.addresses.push(match place {
-                Place::Held(number) => address_of(cx, number)?,
-                Place::Address(address, None) => address,
-                Place::Address(address, Some(gc)) if *picked.gc.get_or_insert(gc) == gc => address,
-                Place::Address(..) => {
-                    let message = "these addresses are from different collections, so some are stale: find them again";
-                    return Err(Error::new(ErrorKind::StaleGc, message));
-                }
-            });
+        let address = |&place: &Place| match place {
+            Place::Held(number) => address_of(cx, number),
+            Place::Address(address, _) => Ok(address),
+        };
+        Ok(AddressesParams { gc: self.gc()?, addresses: self.places.iter().map(address).collect::<Result<_>>()? })
+    }
+
+    /// The collection that the addresses say they are from.
+    fn gc(&self) -> Result<Option<u64>> {
+        let mut counts =
+            self.places.iter().filter_map(|&place| if let Place::Address(_, gc) = place { gc } else { None });
+        let first = counts.next();
+        if counts.any(|gc| Some(gc) != first) {
+            let message = "these addresses are from different collections, so some are stale: find them again";
+            return Err(Error::new(ErrorKind::StaleGc, message));
         }
-        Ok(picked)
+        Ok(first)
+    }
+
+    /// For the graph's methods, which find the objects themselves so that their pause can end before the analysis.
+    pub fn for_graph(&self, cx: &Context) -> Result<RetainedParams> {
+        let (mut addresses, mut handles) = (Vec::new(), Vec::new());
+        for &place in &self.places {
+            match place {
+                Place::Held(number) => handles.push(cx.names.handle(number)?),
+                Place::Address(address, _) => addresses.push(address),
+            }
+        }
+        let Search { type_name, root } = self.search.clone();
+        let limit = self.limit.or(type_name.as_ref().map(|_| INSTANCES));
+        Ok(RetainedParams {
+            addresses: Some(addresses),
+            handles: Some(handles),
+            type_name,
+            root,
+            limit,
+            gc: self.gc()?,
+        })
+    }
+
+    /// Says so if the default limit may have left instances out.
+    pub fn note_cut(&self, picked: usize) {
+        if self.search.type_name.is_some() && self.limit.is_none() && picked as u64 == INSTANCES {
+            remark(format_args!("took the first {} instances: --limit N takes more", count(INSTANCES)));
+        }
     }
 }
 

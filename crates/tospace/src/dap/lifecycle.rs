@@ -12,7 +12,7 @@ use tospace_protocol::*;
 use super::{Adapter, Editor, arguments, breakpoints};
 use crate::commands::heap::headline;
 use crate::context::Result;
-use crate::target::{TargetArgs, invalid};
+use crate::target::{CoreFiles, TargetArgs, invalid};
 use crate::text::Safe;
 
 #[derive(Default)]
@@ -82,7 +82,12 @@ impl Adapter<'_> {
             _ if is_launch => return Err(invalid("give `program` to launch, or `pid`, `core` or `socket` to attach")),
             _ => {
                 let max_pause = configuration.max_pause_ms.map(Duration::from_millis);
-                self.cx.open(&TargetArgs { target, description, executable, sysroot, max_pause })?;
+                self.cx.open(&TargetArgs {
+                    target,
+                    description,
+                    core_files: CoreFiles { executable, sysroot },
+                    max_pause,
+                })?;
             }
         }
         let target = crate::commands::heap::target_info(self.cx)?;

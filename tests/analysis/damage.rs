@@ -60,23 +60,6 @@ fn smashed_headers_that_lie_close_together_are_each_found() {
 }
 
 #[test]
-fn a_store_that_skips_the_barrier_is_found() {
-    for (jdk, collector) in [(25, "Serial"), (17, "Parallel")] {
-        let mut shop = shop(jdk, collector, &[]);
-        for order in ["full", "young 1", "parcels 1"] {
-            shop.run(order);
-        }
-        let memory = Memory::of(&shop);
-        let (offset, holder) = (memory.customer_offset(&mut shop), orders(&mut shop)[500]);
-        let young = unhex(&shop.ask("address parcels"));
-        memory.set(holder + offset, young as u32);
-        let verified = Server::attached(shop.pid()).call("heap.verify", json!({}));
-        let expected = json!(["missing-barrier", hex(holder), "Shop$Order", offset, hex(young)]);
-        assert_eq!(columns(&verified["findings"], &["kind", "holder", "holderType", "offset", "value"]), [expected]);
-    }
-}
-
-#[test]
 fn a_bad_static_field_is_one_finding() {
     let mut shop = shop(17, "G1", &[]);
     let customer = shop.ask("address customer");

@@ -1,5 +1,6 @@
 //! End-to-end tests of the questions that read a whole heap, on any runtime.
 
+mod barriers;
 mod compare;
 mod damage;
 mod holders;
@@ -37,6 +38,10 @@ impl Memory {
         let mut bytes = [0; 4];
         self.0.read_exact_at(&mut bytes, address).unwrap();
         u32::from_le_bytes(bytes)
+    }
+
+    fn word(&self, address: u64) -> u64 {
+        u64::from(self.get(address)) | u64::from(self.get(address + 4)) << 32
     }
 
     /// Gives the old value.

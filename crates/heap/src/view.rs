@@ -303,6 +303,11 @@ pub trait Remembered: Sync {
     /// True if `slot` of `holder`, which points to `value`, must be on record and is not.
     /// It is not asked about pointers that stay within one extent.
     fn lacks(&self, holder: &Object, slot: Address, value: Address) -> bool;
+
+    /// Why [`lacks`](Self::lacks) has let a pointer pass that it could not find on record, if it has.
+    fn doubt(&self) -> Option<&HeapError> {
+        None
+    }
 }
 
 impl dyn HeapView + '_ {

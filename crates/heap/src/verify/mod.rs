@@ -85,9 +85,10 @@ pub fn verify(view: &dyn HeapView, job: &Job) -> Result<Verified, HeapError> {
     }
     unchecked.sort_by_key(|unparsed| unparsed.range.start);
     let mut gaps = gaps(&unchecked);
-    gaps.extend(
-        roots.err().map(|error| Gap { reason: format!("the roots were not checked: {error}"), ..Gap::default() }),
-    );
+    let doubts = [("the roots", roots.as_ref().err()), ("some barriers", remembered.as_ref().and_then(|it| it.doubt()))];
+    for (what, why) in doubts {
+        gaps.extend(why.map(|why| Gap { reason: format!("{what} were not checked: {why}"), ..Gap::default() }));
+    }
     if let Some(first_left_out) = findings.get(limits::FINDINGS) {
         let reason = format!("only the first {} findings are listed", limits::FINDINGS);
         gaps.push(Gap { start: first_left_out.holder.unwrap_or_default(), bytes: 0, reason });

@@ -141,6 +141,11 @@ pub trait Collector: Send + Sync {
         Ok(None)
     }
 
+    /// The collector's own record of the region at an address of the heap, if it has regions.
+    fn region_at(&self, _address: Address) -> Result<Option<Address>> {
+        Ok(None)
+    }
+
     /// The start of an object at or before an address in the used part of an old area.
     fn object_before(&self, _area: &Area, _address: Address) -> Option<Address> {
         None

@@ -10,8 +10,10 @@ use tospace_heap::HeapError;
 use tospace_protocol::Address;
 
 use super::bitmap::Bitmap;
+use super::cards::{block_start, card_shift};
 use super::collector::{Area, CollectionSet, Collector, Counts, Usage};
 use super::layout::WORD;
+use super::releases::OffsetTable;
 use super::vm::{Vm, gather, pointer_in, uint_in};
 use super::{Result, damaged, perf_data};
 
@@ -28,6 +30,7 @@ pub struct G1 {
     table: Address,
     regions: u64,
     region_shift: u32,
+    card_shift: u32,
     tags: Vec<(u32, &'static str, Usage)>,
     pauses: Option<Vec<Address>>,
     marker: OnceLock<Result<Address>>,
@@ -35,7 +38,7 @@ pub struct G1 {
     attributes: OnceLock<Result<(Address, usize)>>,
 }
 
-fn not_found(what: &str) -> HeapError {
+pub fn not_found(what: &str) -> HeapError {
     HeapError::Unsupported(format!("this build keeps G1's {what} where tospace cannot find it: use JDK 17, 21 or 25"))
 }
 
@@ -64,6 +67,7 @@ impl G1 {
             table: vm.pointer(table, "G1HeapRegionTable::_base")?,
             regions,
             region_shift,
+            card_shift: card_shift(vm),
             tags,
             // A core may lack the counters, which are in a shared mapping.
             pauses: perf_data::counters(vm, PAUSES).ok().and_then(|found| found.into_iter().collect()),
@@ -195,6 +199,27 @@ impl Collector for G1 {
 
     fn last_marks(&self) -> Result<Option<Bitmap>> {
         self.bitmap(0)
+    }
+
+    fn region_at(&self, address: Address) -> Result<Option<Address>> {
+        let index = (address - self.reserved.start) >> self.region_shift;
+        Ok(Some(self.vm.memory().pointer(self.table + index * WORD)?))
+    }
+
+    fn object_before(&self, area: &Area, address: Address) -> Option<Address> {
+        let (vm, memory, shift) = (&self.vm, self.vm.memory(), self.card_shift);
+        let (from_top, form) = vm.release.g1_offset_table;
+        let link = self.region_at(address).ok()?? + vm.offset("G1HeapRegion::_top").ok()? + from_top;
+        // The table starts with the range that it covers.
+        let [start, _, entries] = memory.words(memory.pointer(link).ok()?, 3).ok()?[..] else { return None };
+        let (bias, known) = match form {
+            OffsetTable::Lagging => (start >> shift, address.min(memory.pointer(link - 2 * WORD).ok()? - 1)),
+            OffsetTable::Whole => (start >> shift, address),
+            OffsetTable::Biased => (0, address),
+        };
+        let found = block_start(memory, Address(entries) - bias, shift, known);
+        // Below that mark, an entry may lead to garbage, and is rewritten while the program runs.
+        found.filter(|&found| start == self.reserved.start.0 && found >= area.parsable)
     }
 
     fn descriptors(&self) -> BTreeMap<String, Address> {

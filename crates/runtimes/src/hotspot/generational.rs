@@ -153,26 +153,15 @@ impl Collector for Generational {
         const REACH: u64 = 4096;
         let (form, base) = self.start_table(area).ok()?;
         let (memory, shift) = (self.vm.memory(), self.card_shift);
-        let (first, mut card, card_words) = (area.range.start.0 >> shift, address.0 >> shift, (1 << shift) / WORD);
-        if form == StartArray::LastInCard {
-            let from = card.saturating_sub(REACH).max(first);
-            let entries = memory.bytes(base + from, (card - from + 1) as usize).ok()?;
-            let starts = entries.iter().enumerate().filter(|&(_, &words)| u64::from(words) < card_words);
-            let mut starts =
-                starts.map(|(index, &words)| Address((from + index as u64) << shift) + u64::from(words) * WORD);
-            return starts.rfind(|&start| start <= address);
+        if form == StartArray::BlockOffsets {
+            return cards::block_start(memory, base, shift, address);
         }
-        // An entry says how many words before its card an object starts, or else how many cards to go back.
-        for _ in 0..REACH {
-            match u64::from(memory.u8(base + card).ok()?) {
-                words if words < card_words => return Some(Address(card << shift) - words * WORD),
-                power => {
-                    card =
-                        card.checked_sub(16u64.checked_pow((power - card_words) as u32)?).filter(|&it| it >= first)?
-                }
-            }
-        }
-        None
+        let (card, card_words) = (address.0 >> shift, (1 << shift) / WORD);
+        let from = card.saturating_sub(REACH).max(area.range.start.0 >> shift);
+        let entries = memory.bytes(base + from, (card - from + 1) as usize).ok()?;
+        let starts = entries.iter().enumerate().filter(|&(_, &words)| u64::from(words) < card_words);
+        let mut starts = starts.map(|(index, &words)| Address((from + index as u64) << shift) + u64::from(words) * WORD);
+        starts.rfind(|&start| start <= address)
     }
 
     fn descriptors(&self) -> BTreeMap<String, Address> {

@@ -18,6 +18,7 @@ mod loaders;
 mod native;
 mod perf_data;
 mod releases;
+mod remembered;
 mod roots;
 mod scheme;
 mod stops;

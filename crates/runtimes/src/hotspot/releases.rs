@@ -51,6 +51,27 @@ pub enum StartArray {
     BlockOffsets,
 }
 
+/// The form of G1's block offset table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OffsetTable {
+    /// Two words before its pointer to the table, a region has the address at which its entries end.
+    Lagging,
+    Whole,
+    /// Its entries are indexed from address zero, and not from the start of the heap.
+    Biased,
+}
+
+/// How G1 keeps the cards that point into a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CardSets {
+    /// Each region has three tables, from sparse to coarse.
+    Tables,
+    /// Each region has a hash table of containers.
+    OfRegion,
+    /// Regions that are collected together share that table.
+    OfGroup,
+}
+
 /// Functions are given as the start of a mangled name, since parameters change within a release.
 #[derive(Debug)]
 pub struct Release {
@@ -79,6 +100,9 @@ pub struct Release {
     pub g1_bitmaps: Option<[u64; 2]>,
     /// The region type of shared objects that are never marked and never die.
     pub g1_closed_archive: Option<u32>,
+    /// From a region's top to its pointer to the block offset table.
+    pub g1_offset_table: (u64, OffsetTable),
+    pub g1_card_sets: CardSets,
 }
 
 const JDK_17: Release = Release {
@@ -96,6 +120,8 @@ const JDK_17: Release = Release {
     g1_parsable: 36,
     g1_bitmaps: Some([144, 152]),
     g1_closed_archive: Some(41),
+    g1_offset_table: (32, OffsetTable::Lagging),
+    g1_card_sets: CardSets::Tables,
 };
 
 const JDK_21: Release = Release {
@@ -106,6 +132,8 @@ const JDK_21: Release = Release {
     g1_parsable: 44,
     g1_bitmaps: None,
     g1_closed_archive: None,
+    g1_offset_table: (8, OffsetTable::Whole),
+    g1_card_sets: CardSets::OfRegion,
     ..JDK_17
 };
 
@@ -123,6 +151,8 @@ const JDK_25: Release = Release {
         "_ZN15G1CollectionSet31select_candidates_from_retainedE",
     ],
     g1_parsable: 36,
+    g1_offset_table: (8, OffsetTable::Biased),
+    g1_card_sets: CardSets::OfGroup,
     ..JDK_21
 };
 

@@ -13,12 +13,13 @@ use tospace_target::{Job, Memory, Thread};
 
 use super::Result;
 use super::bitmap::Bitmap;
-use super::cards::{Cards, card_table};
+use super::cards::card_table;
 use super::classes::Class;
 use super::collector::{Area, CollectionSet, Family, Heap, Usage};
 use super::decoder::{Cache, CellDecoder};
 use super::layout::forwarding_pointer;
 use super::loaders::Loaders;
+use super::remembered::Record;
 use super::threads::{JavaThread, java_threads};
 
 /// How far a collection has come in finding what lives.
@@ -217,12 +218,7 @@ impl HeapView for View {
     }
 
     fn remembered(&self) -> Result<Option<Box<dyn Remembered + '_>>> {
-        // G1 moves what its cards say into a set for each region, which is not exported.
-        let old = self.areas.iter().find(|area| area.usage == Usage::Old);
-        let Some(old) = old.filter(|_| self.heap.family != Family::G1 && self.is_at_rest()) else { return Ok(None) };
-        let running = self.java_threads()?.iter().filter(|java| java.is_running());
-        let running: Vec<_> = running.filter_map(|java| java.thread).collect();
-        Ok(Some(Box::new(Cards::read(&self.heap, old, &running)?)))
+        Ok(if self.is_at_rest() { Some(Box::new(Record::read(self)?)) } else { None })
     }
 
     fn export(&self, format: DumpFormat, file: &File, redact: bool, job: &Job) -> Option<Result<bool, Error>> {

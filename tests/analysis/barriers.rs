@@ -1,0 +1,102 @@
+//! Old objects of a stock JVM that point to young ones, with and without the collector's knowledge.
+
+use std::time::Duration;
+
+use tospace_testkit::*;
+
+use crate::{Memory, columns, orders, shop};
+
+const CARD: u64 = 512;
+const ELEMENTS: u64 = 16;
+
+#[test]
+fn a_store_that_skips_the_barrier_is_found() {
+    for (jdk, collector) in [(25, "Serial"), (17, "Parallel"), (17, "G1"), (21, "G1"), (25, "G1")] {
+        let mut shop = shop(jdk, collector, &[]);
+        for order in ["full", "young 1", "parcels 1"] {
+            shop.run(order);
+        }
+        let memory = Memory::of(&shop);
+        let (offset, holder) = (memory.customer_offset(&mut shop), orders(&mut shop)[500]);
+        let young = unhex(&shop.ask("address parcels"));
+        memory.set(holder + offset, young as u32);
+        let verified = Server::attached(shop.pid()).call("heap.verify", json!({}));
+        let expected = json!(["missing-barrier", hex(holder), "Shop$Order", offset, hex(young)]);
+        assert_eq!(columns(&verified["findings"], &["kind", "holder", "holderType", "offset", "value"]), [expected]);
+    }
+}
+
+/// A JVM with old arrays, whose G1 refines every card as soon as it can.
+fn ledger(jdk: u32, more: &[&str]) -> Subject {
+    let eager: &[&str] = match jdk {
+        17 => &["-XX:-G1UseAdaptiveConcRefinement", "-XX:G1ConcRefinementGreenZone=0", "-XX:G1ConcRSLogCacheSize=0"],
+        _ => &["-XX:G1RSetUpdatingPauseTimePercent=0"],
+    };
+    let mut shop = shop(jdk, "G1", &[eager, more].concat());
+    // G1 learns from its first collections how many cards it may leave for the next.
+    for order in ["call Ledger.open", "full", "call Ledger.post", "young 2", "call Ledger.post", "young 2"] {
+        shop.run(order);
+    }
+    shop
+}
+
+/// Waits until G1 has cleaned the first card of each page, so that only its card sets know of those pointers.
+fn await_refinement(shop: &mut Subject, server: &mut Server, pages: &[u64]) {
+    let (memory, table) = (Memory::of(shop), address(&server.call("heap.state", json!({}))["descriptors"]["cardTable"]));
+    let words: Vec<_> = (0..16).map(|index| memory.word(table + 8 * index)).collect();
+    // The table starts with the heap's range, and has both its first entry and the one for address zero.
+    let base = words.iter().find(|&&word| word > 1 << 32 && words.contains(&(word + words[1] / CARD))).unwrap();
+    while pages.iter().any(|page| memory.get(base + page / CARD) as u8 != 0xff) {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+fn verify_at_rest(server: &mut Server) -> Value {
+    // The last of the refinement may be under way.
+    let verified = std::iter::repeat_with(|| server.call("heap.verify", json!({})));
+    let mut verified = verified.take(100).inspect(|it| assert!(it["complete"] == true || it["findings"] == json!([])));
+    verified.find(|it| it["complete"] == true).unwrap()["findings"].take()
+}
+
+#[test]
+fn every_form_of_card_set_tells_its_cards_from_their_neighbours() {
+    for (jdk, coarse) in [(17, None), (17, Some("-XX:G1RSetRegionEntries=1")), (21, None), (25, None)] {
+        let mut shop = ledger(jdk, coarse.as_slice());
+        shop.run("call Ledger.post");
+        let pages: Vec<_> = shop.ask("addresses Ledger.pages").split(' ').map(unhex).collect();
+        let young = unhex(&shop.ask("address Ledger.entry"));
+        let (mut server, memory) = (Server::attached(shop.pid()), Memory::of(&shop));
+        await_refinement(&mut shop, &mut server, &pages[..6]);
+        assert_eq!(verify_at_rest(&mut server), json!([]), "JDK {jdk}");
+        if coarse.is_some() {
+            continue;
+        }
+        // The program has stored into the cards before these, and into none of these.
+        let offsets = [ELEMENTS + CARD, ELEMENTS + 1001 * CARD];
+        let mut skipped: Vec<_> = pages[..5].iter().flat_map(|&page| offsets.map(|offset| (page, offset))).collect();
+        skipped.sort_unstable();
+        skipped.iter().for_each(|(page, offset)| assert_eq!(memory.set(page + offset, young as u32), 0));
+        let expected: Vec<_> = skipped.iter().map(|&(page, by)| json!(["missing-barrier", hex(page), by])).collect();
+        assert_eq!(columns(&verify_at_rest(&mut server), &["kind", "holder", "offset"]), expected, "JDK {jdk}");
+    }
+}
+
+#[test]
+fn a_jvm_that_keeps_storing_and_refining_raises_no_alarm() {
+    for (jdk, collector) in [(17, "G1"), (21, "G1"), (25, "G1"), (21, "Serial"), (25, "Parallel")] {
+        let mut shop = if collector == "G1" { ledger(jdk, &[]) } else { shop(jdk, collector, &[]) };
+        shop.run("call Ledger.open");
+        shop.run("call Ledger.trade");
+        let (mut server, stops) = (Server::attached(shop.pid()), rounds(6, 400));
+        let mut gaps = Vec::new();
+        for round in 0..stops {
+            // This only spreads the stops.
+            std::thread::sleep(Duration::from_micros(round as u64 * 7919 % 20_000));
+            let verified = server.call("heap.verify", json!({}));
+            assert_eq!(verified["findings"], json!([]), "JDK {jdk} {collector}, round {round}");
+            gaps.extend((verified["complete"] == false).then(|| verified["gaps"].clone()));
+        }
+        eprintln!("JDK {jdk} {collector}: {} of {stops} {:?}", gaps.len(), gaps.first());
+        assert!(gaps.len() <= stops.div_ceil(20), "JDK {jdk} {collector}, of {stops}: {gaps:#?}");
+    }
+}

@@ -29,7 +29,13 @@ fn a_store_that_skips_the_barrier_is_found() {
 /// A JVM with old arrays, whose G1 refines every card as soon as it can.
 fn ledger(jdk: u32, more: &[&str]) -> Subject {
     let eager: &[&str] = match jdk {
-        17 => &["-XX:-G1UseAdaptiveConcRefinement", "-XX:G1ConcRefinementGreenZone=0", "-XX:G1ConcRSLogCacheSize=0"],
+        17 => &[
+            "-XX:-G1UseAdaptiveConcRefinement",
+            "-XX:G1ConcRefinementRedZone=2",
+            "-XX:G1ConcRefinementYellowZone=1",
+            "-XX:G1ConcRefinementGreenZone=0",
+            "-XX:G1ConcRSLogCacheSize=0",
+        ],
         _ => &["-XX:G1RSetUpdatingPauseTimePercent=0"],
     };
     let mut shop = shop(jdk, "G1", &[eager, more].concat());
@@ -40,33 +46,32 @@ fn ledger(jdk: u32, more: &[&str]) -> Subject {
     shop
 }
 
-/// Waits until G1 has cleaned the first card of each page, so that only its card sets know of those pointers.
-fn await_refinement(shop: &mut Subject, server: &mut Server, pages: &[u64]) {
-    let (memory, table) = (Memory::of(shop), address(&server.call("heap.state", json!({}))["descriptors"]["cardTable"]));
+/// Whether G1 has cleaned the first card of each page, so that only its card sets know of those pointers.
+fn are_refined(memory: &Memory, server: &mut Server, pages: &[u64]) -> bool {
+    let table = address(&server.call("heap.state", json!({}))["descriptors"]["cardTable"]);
     let words: Vec<_> = (0..16).map(|index| memory.word(table + 8 * index)).collect();
     // The table starts with the heap's range, and has both its first entry and the one for address zero.
     let base = words.iter().find(|&&word| word > 1 << 32 && words.contains(&(word + words[1] / CARD))).unwrap();
-    while pages.iter().any(|page| memory.get(base + page / CARD) as u8 != 0xff) {
-        std::thread::sleep(Duration::from_millis(10));
-    }
+    pages.iter().all(|page| memory.get(base + page / CARD) as u8 == 0xff)
 }
 
 fn verify_at_rest(server: &mut Server) -> Value {
-    // The last of the refinement may be under way.
-    let verified = std::iter::repeat_with(|| server.call("heap.verify", json!({})));
-    let mut verified = verified.take(100).inspect(|it| assert!(it["complete"] == true || it["findings"] == json!([])));
-    verified.find(|it| it["complete"] == true).unwrap()["findings"].take()
+    let mut verified = server.call("heap.verify", json!({}));
+    assert_eq!(verified["complete"], true, "{verified}");
+    verified["findings"].take()
 }
 
 #[test]
 fn every_form_of_card_set_tells_its_cards_from_their_neighbours() {
     for (jdk, coarse) in [(17, None), (17, Some("-XX:G1RSetRegionEntries=1")), (21, None), (25, None)] {
-        let mut shop = ledger(jdk, coarse.as_slice());
+        // The program itself refines, as it stores, and no card is left marked by a collection.
+        let flags = [&["-XX:G1ConcRefinementThreads=0", "-XX:MaxTenuringThreshold=0"], coarse.as_slice()].concat();
+        let mut shop = ledger(jdk, &flags);
         shop.run("call Ledger.post");
         let pages: Vec<_> = shop.ask("addresses Ledger.pages").split(' ').map(unhex).collect();
         let young = unhex(&shop.ask("address Ledger.entry"));
         let (mut server, memory) = (Server::attached(shop.pid()), Memory::of(&shop));
-        await_refinement(&mut shop, &mut server, &pages[..6]);
+        assert!(are_refined(&memory, &mut server, &pages[..6]), "JDK {jdk}");
         assert_eq!(verify_at_rest(&mut server), json!([]), "JDK {jdk}");
         if coarse.is_some() {
             continue;
@@ -96,7 +101,7 @@ fn a_jvm_that_keeps_storing_and_refining_raises_no_alarm() {
             assert_eq!(verified["findings"], json!([]), "JDK {jdk} {collector}, round {round}");
             gaps.extend((verified["complete"] == false).then(|| verified["gaps"].clone()));
         }
-        eprintln!("JDK {jdk} {collector}: {} of {stops} {:?}", gaps.len(), gaps.first());
+        eprintln!("JDK {jdk} {collector}: {} of {stops} answers had gaps, such as {:?}", gaps.len(), gaps.first());
         assert!(gaps.len() <= stops.div_ceil(20), "JDK {jdk} {collector}, of {stops}: {gaps:#?}");
     }
 }

@@ -28,7 +28,9 @@ pub use graph::{Capture, Graph, Table, TableError};
 pub use holders::{Needle, holders};
 pub use locate::{Located, Marks, locate};
 pub use names::suggest;
-pub use references::{Change, Changes, HandleKey, Held, Owner, References, Sighting, Spelling, Totals, Verdicts};
+pub use references::{
+    Change, Changes, Checkpoint, HandleKey, Held, Owner, References, Sighting, Spelling, Totals, Verdicts,
+};
 pub use roots::{find_root, roots};
 pub use scheme::*;
 pub use status::{mapping_name, read_object, status_at};

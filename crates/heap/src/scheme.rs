@@ -92,6 +92,10 @@ impl Generations {
         Self(self.0 | other.0)
     }
 
+    pub const fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
     pub const fn contains(self, generation: Generation) -> bool {
         self.0 & 1 << generation.0 != 0
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tospace_protocol::{Address, Error, Phase};
 use tospace_target::{Thread, Tracer, Trap, TrapKind};
 
-use crate::references::{HandleKey, Owner, References, Sighting};
+use crate::references::{HandleKey, Owner, References, Sighting, Verdicts};
 use crate::{Generations, HeapError, HeapScheme, HeapView, Interest, Moment, Object, Observation, Role, Step};
 
 /// How often restless threads are let run on before a view is taken regardless, and says what it cannot parse.
@@ -41,11 +41,13 @@ pub struct Tracker {
     scheme: Box<dyn HeapScheme>,
     pub references: References,
     cycle: Cycle,
+    /// Why the traps that were last asked for are not armed.
+    refusal: Option<String>,
 }
 
 impl Tracker {
     pub fn new(scheme: Box<dyn HeapScheme>) -> Self {
-        Self { scheme, references: References::default(), cycle: Cycle::default() }
+        Self { scheme, references: References::default(), cycle: Cycle::default(), refusal: None }
     }
 
     pub fn scheme(&self) -> &dyn HeapScheme {
@@ -61,8 +63,8 @@ impl Tracker {
         self.hit_briefly(thread).inspect(|_| self.references.settle())
     }
 
-    /// Only the part of [`hit`](Self::hit) that needs the thread held, which is enough to choose traps. Let the thread go,
-    /// and then call [`References::take_changes`], which does the rest.
+    /// Only the part of [`hit`](Self::hit) that needs the thread held, which is enough to choose [`traps`](Self::traps).
+    /// No handle is right until the rest is done: let the thread go, and then call [`References::take_changes`].
     pub fn hit_briefly(&mut self, thread: &Thread) -> Result<Cycle, HeapError> {
         let cycle = self.observe(&Moment { hit: Some(thread), threads: &[] });
         // The stop will not come again, so nothing that it should have told can be trusted.
@@ -94,7 +96,12 @@ impl Tracker {
     }
 
     fn observe(&mut self, moment: &Moment<'_>) -> Result<Cycle, HeapError> {
-        let Observation { phase, started, completed, steps } = self.scheme.observe(moment)?;
+        let Observation { phase, started, completed, mut steps } = self.scheme.observe(moment)?;
+        for step in &mut steps {
+            if let (Step::Missed(_, why), Some(refusal)) = (step, &self.refusal) {
+                *why += &format!(", as no stop was set: {refusal}");
+            }
+        }
         self.cycle = Cycle { phase, started, completed };
         self.references.begin_steps(&steps, started, &mut self.scheme);
         Ok(self.cycle)
@@ -108,8 +115,9 @@ impl Tracker {
     /// What to arm now: nothing, unless an object is held or `phases` asks for every change of phase.
     pub fn traps(&mut self, phases: bool) -> Result<Vec<Trap>, HeapError> {
         let interest = Interest { held: self.references.held(), phases };
+        self.refusal = None;
         if interest == Interest::default() {
-            self.disarmed();
+            self.scheme.disarmed();
             return Ok(Vec::new());
         }
         self.scheme.can_follow()?;
@@ -118,7 +126,8 @@ impl Tracker {
     }
 
     /// The traps could not be armed.
-    pub fn disarmed(&mut self) {
+    pub fn disarmed(&mut self, why: &str) {
+        self.refusal = Some(why.into());
         self.scheme.disarmed();
     }
 
@@ -129,15 +138,13 @@ impl Tracker {
 
     /// The owner's handle for each candidate, which must come from the present view.
     pub fn hold(&mut self, owner: Owner, candidates: &[Candidate]) -> Result<Vec<HandleKey>, HeapError> {
-        let mut addresses: Vec<_> = candidates.iter().map(|candidate| candidate.object.address).collect();
-        addresses.sort_unstable();
-        let generations = self.scheme.generations(&addresses)?;
+        let addresses: Vec<_> = candidates.iter().map(|candidate| candidate.object.address).collect();
+        let generations = self.scheme.generations_of_any(&addresses)?;
         self.references.reserve(candidates.len());
-        let hold = |&Candidate { object, role, forwarded_to }: &Candidate| {
-            let generation = generations[addresses.partition_point(|&address| address < object.address)];
+        let hold = |(&Candidate { object, role, forwarded_to }, generation)| {
             self.references.hold(owner, Sighting { object, role, forwarded_to, generation })
         };
-        let keys = candidates.iter().map(hold).collect();
+        let keys = candidates.iter().zip(generations).map(hold).collect();
         if self.references.in_collection() {
             self.references.take_steps(&[Step::Decide], self.cycle.started, &mut self.scheme);
         }

@@ -26,6 +26,7 @@ pub struct Session {
 
 impl Session {
     pub fn new() -> io::Result<Self> {
+        tospace_target::return_large_buffers();
         Ok(Self { engine: EngineHandle::spawn()? })
     }
 

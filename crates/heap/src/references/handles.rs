@@ -88,6 +88,11 @@ impl HandleTable {
             .map(|key| (self.slots[key].owner, key))
     }
 
+    /// Brings a reference's first handle into the processor's cache.
+    pub fn prefetch(&self, reference: &Reference) {
+        std::hint::black_box(reference.handles.get().map(|key| self.slots.contains_key(key)));
+    }
+
     pub fn owned_by(&self, owner: Owner) -> impl Iterator<Item = (HandleKey, &Rc<Reference>)> {
         self.slots.iter().filter(move |(_, slot)| slot.owner == owner).map(|(key, slot)| (key, &slot.reference))
     }
@@ -96,6 +101,15 @@ impl HandleTable {
     pub fn oldest(&self, owner: Owner, reference: &Reference) -> Option<HandleKey> {
         let age = |key: &HandleKey| self.serial.wrapping_sub(self.slots[*key].serial);
         self.of(reference).filter(|&(holder, _)| holder == owner).map(|(_, key)| key).max_by_key(age)
+    }
+
+    /// It tells the handles that are made after this call from the older ones.
+    pub fn serial(&self) -> u32 {
+        self.serial
+    }
+
+    pub fn is_newer(&self, key: HandleKey, than: u32) -> bool {
+        self.serial.wrapping_sub(self.slots[key].serial) < self.serial.wrapping_sub(than)
     }
 
     pub fn hold(&mut self, owner: Owner, reference: Rc<Reference>) -> HandleKey {

@@ -4,28 +4,28 @@
 //! references strongly, so a reference that nobody holds leaves its map.
 
 mod handles;
+mod map;
 mod queries;
 mod reference;
 mod steps;
 #[cfg(test)]
 mod tests;
+mod verdict;
 
 use std::rc::{Rc, Weak};
 
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxHashMap;
 use tospace_protocol::{Address, RefState};
-use weak_table::WeakValueHashMap;
 
 use self::handles::HandleTable;
 pub use self::handles::{HandleKey, Owner, Spelling};
+use self::map::Map;
 pub use self::queries::Held;
 use self::reference::Reference;
-use self::steps::Batch;
-pub use self::steps::{Change, Changes, Verdicts};
+use self::steps::Outcome;
+pub use self::steps::{Change, Changes};
+pub use self::verdict::Verdicts;
 use crate::{Generation, Generations, Object, Role};
-
-/// Fx, never an identity hash: objects a page apart would all collide.
-type Map = WeakValueHashMap<Address, Weak<Reference>, FxBuildHasher>;
 
 #[derive(Default)]
 struct Maps {
@@ -42,6 +42,9 @@ pub struct Sighting {
     pub forwarded_to: Option<Address>,
     pub generation: Generation,
 }
+
+#[derive(Clone, Copy, Debug)]
+pub struct Checkpoint(u32);
 
 /// Running totals.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -65,10 +68,13 @@ pub struct References {
     origins: FxHashMap<Address, Address>,
     /// References that left the maps during the collection under way.
     ended: Vec<Weak<Reference>>,
-    /// Those of the last collection, each with its generation, until they are settled in the maps.
-    survivors: (Batch, Vec<Generation>),
+    /// True if the collection under way has a forwarder, or a reference that will move.
+    has_foregone: bool,
+    outcome: Option<Outcome>,
     changes: Changes,
     releases_since_sweep: usize,
+    /// The generations whose maps may have expired entries.
+    unswept: Generations,
     totals: Totals,
 }
 
@@ -94,6 +100,7 @@ impl References {
             }
             if let Some(copy) = forwarded_to {
                 reference.ahead.set(copy);
+                self.has_foregone = true;
                 self.origins.insert(copy, object.address);
                 if let Some(copy) = self.lookup(copy, true).filter(|copy| copy.state.get() == RefState::To) {
                     copy.learn_origin(object.address);
@@ -101,7 +108,7 @@ impl References {
             }
             let maps = &mut self.maps[usize::from(generation.0)];
             let map = if matches!(state, RefState::From | RefState::Forwarder) { &mut maps.from } else { &mut maps.to };
-            map.insert(object.address, reference.clone());
+            map.insert(object.address, &reference);
             reference
         });
         self.handles.hold(owner, reference)
@@ -119,31 +126,49 @@ impl References {
             return;
         }
         self.handles.release(key);
+        self.unswept = Generations::ALL;
         // An expired entry costs memory and iteration until it is swept. This keeps sweeps amortised.
         self.releases_since_sweep += 1;
         if self.releases_since_sweep > self.handles.len() {
-            self.releases_since_sweep = 0;
-            for map in self.maps.iter_mut().flat_map(|maps| [&mut maps.to, &mut maps.from]) {
-                map.remove_expired();
-                map.shrink_to_fit();
-            }
+            (self.releases_since_sweep, self.unswept) = Default::default();
+            self.maps.iter_mut().flat_map(|maps| [&mut maps.to, &mut maps.from]).for_each(Map::sweep);
         }
     }
 
     pub fn release_all(&mut self, owner: Owner) {
-        let keys: Vec<_> = self.handles.owned_by(owner).map(|(key, _)| key).collect();
-        keys.into_iter().for_each(|key| self.release(owner, key));
+        self.release_where(owner, |_, _| true);
+    }
+
+    /// This moment, for [`roll_back`](Self::roll_back).
+    pub fn checkpoint(&self) -> Checkpoint {
+        Checkpoint(self.handles.serial())
+    }
+
+    /// Ends the handles that the owner has got since a checkpoint. Those that it had, and asked for again, stay.
+    pub fn roll_back(&mut self, owner: Owner, to: Checkpoint) {
+        self.release_where(owner, |handles, key| handles.is_newer(key, to.0));
+    }
+
+    fn release_where(&mut self, owner: Owner, which: impl Fn(&HandleTable, HandleKey) -> bool) {
+        let keys = self.handles.owned_by(owner).map(|(key, _)| key).filter(|&key| which(&self.handles, key));
+        Vec::from_iter(keys).into_iter().for_each(|key| self.release(owner, key));
+    }
+
+    /// Whether [`hold`](Self::hold) would give a handle that the owner has already.
+    pub fn is_held(&self, owner: Owner, object: Address, role: Role) -> bool {
+        self.lookup(object, role == Role::Copies).is_some_and(|it| self.handles.oldest(owner, &it).is_some())
     }
 
     /// The generations that have references in them, or had until a verdict that is reported when the collection ends.
     pub fn held(&self) -> Generations {
         let is_held = |generation: &Generation| {
             let maps = &self.maps[usize::from(generation.0)];
-            maps.to.values().chain(maps.from.values()).next().is_some()
+            maps.to.iter().chain(maps.from.iter()).next().is_some()
         };
         let is_owed = self.ended.iter().any(|reference| reference.strong_count() > 0);
         let owed = if is_owed { self.condemned } else { Generations::NONE };
-        Generations::ALL.iter().filter(is_held).chain(self.survivors.1.iter().copied()).fold(owed, Generations::with)
+        let surviving = self.outcome.as_ref().map_or(Generations::NONE, |outcome| outcome.generations);
+        Generations::ALL.iter().filter(is_held).fold(owed.union(surviving), Generations::with)
     }
 
     /// Makes room for `count` more handles in one step, since growing by doubling wastes up to half.
@@ -154,6 +179,6 @@ impl References {
     fn lookup(&self, address: Address, only_copies: bool) -> Option<Rc<Reference>> {
         let from = self.maps.iter().map(|maps| &maps.from).filter(|_| !only_copies);
         let maps = from.chain(self.maps.iter().map(|maps| &maps.to));
-        maps.filter(|map| !map.is_empty()).find_map(|map| map.get(&address))
+        maps.filter(|map| !map.is_empty()).find_map(|map| map.get(address))
     }
 }

@@ -66,7 +66,7 @@ impl References {
     /// The address, state and status of every reference in the maps.
     pub fn mapped(&self) -> impl Iterator<Item = (Address, RefState, ObjectStatus)> {
         let entries = self.maps.iter().flat_map(|maps| maps.to.iter().chain(maps.from.iter()));
-        entries.map(|(&address, reference)| (address, reference.state.get(), reference.status()))
+        entries.map(|(address, reference)| (address, reference.state.get(), reference.status()))
     }
 
     pub fn handle_count(&self) -> usize {
@@ -83,7 +83,7 @@ impl References {
         for maps in &self.maps {
             let to = maps.to.iter().map(|entry| (entry, &[RefState::Live, RefState::To, RefState::FromTo][..]));
             let from = maps.from.iter().map(|entry| (entry, &[RefState::From, RefState::Forwarder][..]));
-            for ((&address, reference), allowed) in to.chain(from) {
+            for ((address, reference), allowed) in to.chain(from) {
                 let state = reference.state.get();
                 let fault = if !allowed.contains(&state) {
                     "is in the wrong map"

@@ -6,9 +6,11 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 use tospace_protocol::{Address, RefState, limits};
 
+use super::map::{Entries, Entry, Map, sort};
 use super::reference::{Epoch, Reference, known};
-use super::{HandleKey, Owner, References};
-use crate::{Fate, Generation, Generations, HeapError, HeapScheme, Step};
+use super::verdict::{BATCH, Ending, Verdict, Verdicts};
+use super::{HandleKey, Maps, Owner, References};
+use crate::{Fate, Generations, Step};
 
 /// With more handles than this, each object's history is only its last move, so that memory stays small.
 const LONG_HISTORIES: usize = 100_000;
@@ -23,38 +25,14 @@ pub enum Change {
 
 pub type Changes = FxHashMap<Owner, Vec<(HandleKey, Change)>>;
 
-/// The two questions that the machine asks of a runtime. See [`HeapScheme`].
-pub trait Verdicts {
-    fn fates_of(&mut self, addresses: &[Address]) -> Result<Vec<Fate>, HeapError>;
-    fn generations_of(&mut self, addresses: &[Address]) -> Result<Vec<Generation>, HeapError>;
-}
-
-impl Verdicts for Box<dyn HeapScheme> {
-    fn fates_of(&mut self, addresses: &[Address]) -> Result<Vec<Fate>, HeapError> {
-        self.fates(addresses)
-    }
-
-    fn generations_of(&mut self, addresses: &[Address]) -> Result<Vec<Generation>, HeapError> {
-        self.generations(addresses)
-    }
-}
-
-/// References beside their addresses, so that sorting follows no pointer.
-pub(super) type Batch = Vec<(Address, Rc<Reference>)>;
-
-/// Sorts a batch, and asks for one answer for each address.
-fn ask<T>(
-    batch: &mut Batch,
-    question: impl FnOnce(&[Address]) -> Result<Vec<T>, HeapError>,
-) -> Result<Vec<T>, Rc<str>> {
-    if batch.is_empty() {
-        return Ok(Vec::new());
-    }
-    batch.sort_unstable_by_key(|(address, _)| *address);
-    let addresses: Vec<_> = batch.iter().map(|(address, _)| *address).collect();
-    let answers = question(&addresses).map_err(|error| error.to_string())?;
-    assert_eq!(answers.len(), batch.len(), "a runtime answers for every address");
-    Ok(answers)
+/// A collection that is over for the target, and not yet for the references.
+pub(super) struct Outcome {
+    /// Everything that was in the maps of the condemned generations, the survivors under their new addresses.
+    entries: Entries,
+    /// For those entries in turn.
+    verdicts: Vec<Verdict<Ending>>,
+    /// Those that have survivors.
+    pub generations: Generations,
 }
 
 impl References {
@@ -64,19 +42,20 @@ impl References {
         self.settle();
     }
 
-    /// The part of [`take_steps`](Self::take_steps) that needs the target still. Until [`settle`](Self::settle), handles
-    /// and [`held`](Self::held) are right, but the survivors of a collection are in no map.
+    /// The part of [`take_steps`](Self::take_steps) that needs the target still. Until [`settle`](Self::settle), only
+    /// [`held`](Self::held) and [`in_collection`](Self::in_collection) are right.
     pub(crate) fn begin_steps(&mut self, steps: &[Step], gc: u64, runtime: &mut dyn Verdicts) {
         self.settle();
         self.gc = gc;
         for (index, step) in steps.iter().enumerate() {
             self.settle();
-            match step {
-                Step::Condemn(generations) => self.condemn(*generations),
-                Step::Decide if steps.get(index + 1) == Some(&Step::Reclaim) => {}
-                Step::Decide => self.decide(runtime),
-                Step::Reclaim => self.reclaim(runtime),
-                Step::Missed(generations, why) => self.miss(*generations, why),
+            let ending = steps[index..].iter().find(|it| !matches!(it, Step::Condemn(_) | Step::Decide));
+            match (step, ending == Some(&Step::Reclaim)) {
+                (Step::Condemn(generations), is_ending) => self.condemn(*generations, is_ending),
+                (Step::Decide, true) => {}
+                (Step::Decide, false) => self.decide(runtime),
+                (Step::Reclaim, _) => self.reclaim(runtime),
+                (Step::Missed(generations, why), _) => self.miss(*generations, why),
             }
         }
     }
@@ -91,14 +70,18 @@ impl References {
         !self.condemned.is_empty()
     }
 
-    fn condemn(&mut self, generations: Generations) {
+    /// If the collection ends in the same observation, nobody can see the states in between.
+    fn condemn(&mut self, generations: Generations, is_ending: bool) {
         for generation in generations.iter().filter(|&generation| !self.condemned.contains(generation)) {
             let maps = &mut self.maps[usize::from(generation.0)];
             std::mem::swap(&mut maps.to, &mut maps.from);
             // What a late attach found in from-space before this step is there already.
-            maps.from.extend(maps.to.drain());
-            for reference in maps.from.values().filter(|it| it.state.get() != RefState::Forwarder) {
-                reference.state.set(RefState::From);
+            for (address, reference) in take(&mut maps.to).iter() {
+                maps.from.insert(address, &reference);
+            }
+            if !is_ending {
+                let condemned = maps.from.iter().filter(|(_, it)| it.state.get() != RefState::Forwarder);
+                condemned.for_each(|(_, reference)| reference.state.set(RefState::From));
             }
         }
         self.condemned = self.condemned.union(generations);
@@ -106,84 +89,106 @@ impl References {
 
     fn decide(&mut self, runtime: &mut dyn Verdicts) {
         for generation in 0..self.maps.len() {
-            let mut batch: Batch = self.maps[generation].from.iter().map(|(&address, it)| (address, it)).collect();
-            batch.retain(|(_, reference)| is_undecided(reference));
-            self.judge(&mut batch, runtime);
-            for (address, reference) in batch.into_iter().filter(|(_, it)| it.state.get() != RefState::From) {
-                self.maps[generation].from.remove(&address);
-                self.admit(reference, generation);
+            let (mut entries, mut decided) = (self.maps[generation].from.take(), Entries::new());
+            for batch in entries.chunks_mut(BATCH) {
+                let held = batch.iter_mut().filter_map(|entry| Some((entry.1.upgrade()?, entry)));
+                let undecided = Vec::from_iter(held.filter(|(reference, _)| foregone(reference).is_none()));
+                let verdict = Verdict::ask(&Vec::from_iter(undecided.iter().map(|(_, entry)| entry.0)), runtime);
+                for ((reference, entry), &fate) in undecided.into_iter().zip(&verdict.fates) {
+                    self.apply(&reference, fate, &verdict.why);
+                    if reference.state.get() != RefState::From {
+                        decided.push((reference.address.get(), take(&mut entry.1)));
+                    }
+                }
             }
+            entries.retain(|(_, reference)| reference.strong_count() > 0);
+            self.maps[generation].from.extend(entries);
+            decided.retain(|(address, _)| !address.is_null());
+            self.admit_all(decided, generation);
         }
     }
 
-    /// Asks for the fates of a batch, and brings each reference's state and address up to date. It touches no map.
-    fn judge(&mut self, batch: &mut Batch, runtime: &mut dyn Verdicts) {
-        let (fates, why) = match ask(batch, |addresses| runtime.fates_of(addresses)) {
-            Ok(fates) => {
-                (fates, "it was first held after the collector had passed the point that tells its fate".into())
+    /// Brings a reference's state and address up to date. It touches no map.
+    fn apply(&mut self, reference: &Rc<Reference>, fate: Fate, why_lost: &Rc<str>) {
+        match fate {
+            Fate::Undecided => {}
+            Fate::WillMove(to) => {
+                reference.ahead.set(to);
+                self.has_foregone = true;
             }
-            Err(why) => (vec![Fate::Unknowable; batch.len()], why),
-        };
-        for ((address, reference), fate) in batch.iter().zip(fates) {
-            match fate {
-                Fate::Undecided => {}
-                Fate::WillMove(to) => reference.ahead.set(to),
-                Fate::Moved(to) if to != *address => self.relocate(reference, to),
-                // A copy that failed forwards to itself.
-                Fate::Moved(_) | Fate::Stays => reference.state.set(RefState::Live),
-                Fate::Dead => self.end(reference, None),
-                Fate::Unknowable => self.end(reference, Some(&why)),
+            Fate::Moved(to) if to != reference.address.get() => self.relocate(reference, to),
+            // A copy that failed forwards to itself.
+            Fate::Moved(_) | Fate::Stays => {
+                reference.state.set(RefState::Live);
+                reference.ahead.set(Address::NULL);
             }
+            Fate::Dead => self.end(reference, None),
+            Fate::Unknowable => self.end(reference, Some(why_lost)),
         }
     }
 
+    /// Only asks and takes notes: a pass over a million references would cost the target more than its collection.
     fn reclaim(&mut self, runtime: &mut dyn Verdicts) {
-        let mut batch = self.drain(Generations::ALL, |maps| &mut maps.from);
-        // In address order, references that were made together are neighbours in our own memory too.
-        batch.sort_unstable_by_key(|(address, _)| *address);
-        let mut decided: Batch = batch.extract_if(.., |(_, reference)| !is_undecided(reference)).collect();
-        self.judge(&mut batch, runtime);
-        batch.append(&mut decided);
-        batch.append(&mut self.drain(self.condemned, |maps| &mut maps.to));
-        batch.retain_mut(|(address, reference)| {
-            match (reference.state.get(), known(reference.ahead.get())) {
-                (RefState::From, Some(to)) if to != *address => self.relocate(reference, to),
-                (RefState::From, Some(_)) => reference.ahead.set(Address::NULL),
-                (RefState::From | RefState::Forwarder, _) => self.end(reference, None),
-                _ => {}
+        let mut entries = self.drain(Generations::ALL, |maps| &mut maps.from);
+        let close = |batch: &mut [Entry]| self.last_verdict(batch, runtime).close(batch, runtime);
+        let mut verdicts = Vec::from_iter(entries.chunks_mut(BATCH).map(close));
+        let mut copies = self.drain(self.condemned, |maps| &mut maps.to);
+        verdicts.push(Verdict::of(vec![Fate::Stays; copies.len()]).close(&mut copies, runtime));
+        entries.append(&mut copies);
+        let mut generations = Generations::NONE;
+        for ending in verdicts.iter().flat_map(|verdict| &verdict.fates) {
+            if let Ending::In(generation) = ending {
+                generations = generations.with(*generation);
             }
-            *address = reference.address.get();
-            !address.is_null()
-        });
-        match ask(&mut batch, |addresses| runtime.generations_of(addresses)) {
-            Ok(generations) => self.survivors = (batch, generations),
-            Err(why) => batch.iter().for_each(|(_, reference)| self.end(reference, Some(&why))),
         }
+        self.outcome = Some(Outcome { entries, verdicts, generations });
         self.close_collection();
     }
 
-    /// Puts the survivors of a collection into the maps of the generations where they now are.
+    fn last_verdict(&self, batch: &[Entry], runtime: &mut dyn Verdicts) -> Verdict {
+        let addresses = batch.iter().map(|(address, _)| *address);
+        if !self.has_foregone {
+            return Verdict::ask(&Vec::from_iter(addresses), runtime);
+        }
+        let known = Vec::from_iter(batch.iter().map(|(_, it)| it.upgrade().and_then(|it| foregone(&it))));
+        let open = addresses.zip(&known).filter(|(_, fate)| fate.is_none()).map(|(address, _)| address);
+        let Verdict { fates, why } = Verdict::ask(&Vec::from_iter(open), runtime);
+        let mut answers = fates.into_iter();
+        Verdict { fates: known.into_iter().filter_map(|fate| fate.or_else(|| answers.next())).collect(), why }
+    }
+
+    /// Applies the last collection's verdicts, and enters its survivors in the generations where they now are.
     pub(crate) fn settle(&mut self) {
-        if self.survivors.0.is_empty() {
-            return;
-        }
-        let (survivors, generations) = take(&mut self.survivors);
-        for (index, maps) in self.maps.iter_mut().enumerate() {
-            let count = generations.iter().filter(|generation| usize::from(generation.0) == index).count();
-            // The table that the survivors came from is warm, and most often the right size.
-            let emptied = take(&mut maps.from);
-            if maps.to.is_empty() {
-                maps.to = emptied;
-                maps.to.shrink_to(count);
+        let Some(Outcome { mut entries, verdicts, generations }) = self.outcome.take() else { return };
+        // The survivors of one generation keep their places in `entries`. Most often that is all of them.
+        let (first, mut others) = (generations.iter().next().map(Ending::In), <[Entries; 8]>::default());
+        let mut rest = &mut entries[..];
+        for Verdict { fates, why } in &verdicts {
+            let batch = rest.split_off_mut(..fates.len()).expect("every entry has a verdict");
+            // In loops of their own, the processor waits for many scattered references and handles at once.
+            let references = Vec::from_iter(batch.iter().map(|(_, reference)| reference.upgrade()));
+            references.iter().flatten().for_each(|reference| self.handles.prefetch(reference));
+            for ((entry, reference), &ending) in batch.iter_mut().zip(references).zip(fates) {
+                let Some(reference) = reference else { continue };
+                match ending {
+                    Ending::In(generation) => {
+                        self.apply(&reference, Fate::Moved(entry.0), why);
+                        reference.state.set(RefState::Live);
+                        self.report(&reference);
+                        others[usize::from(generation.0)].extend((Some(ending) != first).then(|| take(entry)));
+                    }
+                    Ending::Dead => self.end(&reference, None),
+                    Ending::Unknowable => self.end(&reference, Some(why)),
+                }
             }
-            maps.to.reserve(count);
         }
-        for ((_, reference), generation) in survivors.into_iter().zip(generations) {
-            if let Some(reference) = self.admit(reference, generation.0.into()) {
-                reference.state.set(RefState::Live);
-                self.report(&reference);
-            }
+        let mut endings = verdicts.iter().flat_map(|verdict| &verdict.fates).copied();
+        entries.retain(|_| endings.next() == first);
+        entries.shrink_to_fit();
+        if let Some(Ending::In(generation)) = first {
+            others[usize::from(generation.0)] = entries;
         }
+        others.into_iter().enumerate().for_each(|(generation, entries)| self.admit_all(entries, generation));
         self.report_ended();
     }
 
@@ -191,7 +196,7 @@ impl References {
         let why = Rc::from(why);
         let mut lost = self.drain(generations.union(self.condemned), |maps| &mut maps.to);
         lost.append(&mut self.drain(Generations::ALL, |maps| &mut maps.from));
-        for (_, reference) in lost {
+        for reference in lost.into_iter().filter_map(|(_, reference)| reference.upgrade()) {
             // A forwarder ends with its analysis, seen or not.
             self.end(&reference, (reference.state.get() != RefState::Forwarder).then_some(&why));
         }
@@ -204,31 +209,41 @@ impl References {
 
     fn close_collection(&mut self) {
         self.report_ended();
-        self.origins = Default::default();
-        self.condemned = Generations::NONE;
+        self.unswept = self.unswept.without(self.condemned);
+        (self.origins, self.has_foregone, self.condemned) = Default::default();
     }
 
-    /// Empties one of the two maps of each generation.
-    fn drain(&mut self, generations: Generations, side: fn(&mut super::Maps) -> &mut super::Map) -> Batch {
-        let mut batch = Batch::new();
+    /// Empties one of the two maps of each generation. The entries are sorted, and none has expired: nothing follows
+    /// the object of one that has, so its address may be anything by now.
+    fn drain(&mut self, generations: Generations, side: fn(&mut Maps) -> &mut Map) -> Entries {
+        let mut all = Map::default();
         for generation in generations.iter() {
             let map = side(&mut self.maps[usize::from(generation.0)]);
-            batch.reserve(map.len());
-            batch.extend(map.drain());
+            if self.unswept.contains(generation) {
+                map.sweep();
+            }
+            all.extend(map.take());
         }
-        batch
+        all.take()
     }
 
-    /// Enters a reference in a to-space map, unless it has ended. Gives the reference that now has that address.
-    fn admit(&mut self, reference: Rc<Reference>, generation: usize) -> Option<Rc<Reference>> {
-        let address = known(reference.address.get())?;
-        let occupant = self.maps[generation].to.insert(address, reference.clone()).or_else(|| {
-            let others =
-                self.maps.iter_mut().enumerate().filter(|(index, it)| *index != generation && !it.to.is_empty());
-            others.into_iter().find_map(|(_, maps)| maps.to.remove(&address))
-        });
-        let reference = match occupant {
-            None => return Some(reference),
+    /// Enters references in a to-space map.
+    fn admit_all(&mut self, mut entries: Entries, generation: usize) {
+        sort(&mut entries);
+        let (maps, mut last) = (Vec::from_iter(self.maps.iter().map(|it| &it.to).filter(|it| !it.is_empty())), None);
+        let is_taken = |&mut (address, _): &mut (Address, _)| {
+            last.replace(address) == Some(address) || maps.iter().any(|map| map.get(address).is_some())
+        };
+        let latecomers = Vec::from_iter(entries.extract_if(.., is_taken).filter_map(|(_, it)| it.upgrade()));
+        self.maps[generation].to.extend(entries);
+        latecomers.into_iter().for_each(|reference| self.contest(reference, generation));
+    }
+
+    /// Enters a reference at an address that another has. Either they are one object, or the other is lost.
+    fn contest(&mut self, reference: Rc<Reference>, generation: usize) {
+        let address = reference.address.get();
+        let reference = match self.maps.iter_mut().find_map(|maps| maps.to.remove(address)) {
+            None => reference,
             Some(occupant) if self.is_new(&occupant) => self.merge(&occupant, reference),
             Some(occupant) if self.is_new(&reference) => self.merge(&reference, occupant),
             Some(occupant) => {
@@ -236,8 +251,8 @@ impl References {
                 reference
             }
         };
-        self.maps[generation].to.insert(address, reference.clone());
-        Some(reference)
+        self.maps[generation].to.insert(address, &reference);
+        self.unswept = Generations::ALL;
     }
 
     /// Whether a reference was made during this collection and has not moved, and so may be a second name for a copy.
@@ -288,6 +303,10 @@ impl References {
     }
 }
 
-fn is_undecided(reference: &Reference) -> bool {
-    reference.state.get() == RefState::From && reference.ahead.get().is_null()
+/// The fate of a condemned reference, if the runtime need not be asked for it again.
+fn foregone(reference: &Reference) -> Option<Fate> {
+    match reference.state.get() {
+        RefState::Forwarder => Some(Fate::Dead),
+        _ => known(reference.ahead.get()).map(Fate::Moved),
+    }
 }

@@ -284,6 +284,38 @@ fn history_is_bounded_and_marks_what_it_forgot() {
 }
 
 #[test]
+fn rolling_back_spares_a_handle_that_was_asked_for_again() {
+    let (mut machine, owner) = (References::default(), Owner::fresh());
+    let [old, new] = [0x100, 0x200].map(|address| sighting(Address(address), Role::Settled, None));
+    machine.hold(owner, old);
+    let before = machine.checkpoint();
+    let keys = [old, new].map(|sighting| machine.hold(owner, sighting));
+    machine.roll_back(owner, before);
+    assert_eq!(keys.map(|key| machine.get(owner, key).is_some()), [true, false]);
+}
+
+#[test]
+fn the_runtime_is_not_asked_about_an_object_that_nobody_holds() {
+    struct Strict(Address);
+    impl Verdicts for Strict {
+        fn fates_of(&mut self, addresses: &[Address]) -> Result<Vec<Fate>, HeapError> {
+            assert_eq!(addresses, [self.0]);
+            Ok(vec![Fate::Dead])
+        }
+
+        fn generations_of(&mut self, _: &[Address]) -> Result<Vec<Generation>, HeapError> {
+            unreachable!("nothing survives")
+        }
+    }
+    let (mut machine, owner) = (References::default(), Owner::fresh());
+    let places = (1..=8).map(|index| Address(0x100 * index)).chain((1..=20).map(|index| OLD_START + 16 * index));
+    let keys = Vec::from_iter(places.map(|address| machine.hold(owner, sighting(address, Role::Settled, None))));
+    keys[1..8].iter().for_each(|&key| machine.release(owner, key));
+    machine.take_steps(&[Step::Condemn(Generations::only(YOUNG)), Step::Reclaim], 1, &mut Strict(Address(0x100)));
+    assert_eq!(machine.get(owner, keys[0]).unwrap().status, ObjectStatus::Dead);
+}
+
+#[test]
 fn a_handle_is_good_only_for_its_owner_its_table_and_its_lifetime() {
     let (mut machine, owner, spelling) = (References::default(), Owner::fresh(), Spelling { table: 2 });
     let released = machine.hold(owner, sighting(Address(0x100), Role::Settled, None));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tospace_heap::{Change, Cycle, HandleKey, Spelling, Tracker};
+use tospace_heap::{Change, Cycle, HandleKey, Spelling};
 use tospace_protocol::{Collected, Error, ErrorKind, Exited, Move, Phase, StopReason, Stopped};
 use tospace_target::{Event, ProcessError, Thread, Tracer, Trap, TrapKind};
 
@@ -44,7 +44,7 @@ impl Attached {
     /// Ctrl-Z. The pause before it ends a collection whose last stop has gone by; the one after it finds those missed.
     fn suspend(&mut self, clients: &mut Clients) {
         let _ = self.stand_still(clients, None);
-        self.disarm(clients, &Error::new(ErrorKind::Cancelled, "tospace was suspended during a collection"));
+        self.disarm(clients, &Error::new(ErrorKind::Cancelled, "tospace was suspended"));
         self.end_standstill();
         self.tracer.iter_mut().for_each(Tracer::suspend);
         let _ = self.stand_still(clients, None);
@@ -54,7 +54,9 @@ impl Attached {
     fn on_stop(&mut self, clients: &mut Clients, thread: &Thread) {
         self.stops_taken += 1;
         let Ok(tracker) = &mut self.tracker else { return };
-        let Ok(cycle @ Cycle { phase, started, completed }) = tracker.hit_briefly(thread) else { return };
+        // A watchpoint is armed by its object's address.
+        let cycle = if self.watchpoints.is_empty() { tracker.hit_briefly(thread) } else { tracker.hit(thread) };
+        let Ok(cycle @ Cycle { phase, started, completed }) = cycle else { return };
         let is_news = std::mem::replace(&mut self.announced, (phase, completed)) != (phase, completed);
         let is_wanted = clients.values().any(|client| client.stop_at.contains(&phase));
         if is_news && is_wanted && self.stand_still(clients, Some(cycle)).is_ok() {
@@ -92,7 +94,7 @@ impl Attached {
         if self.tracker.as_ref().is_ok_and(|tracker| tracker.references.in_collection()) {
             self.lose_all(clients, &why.message);
         }
-        self.tracker.iter_mut().for_each(Tracker::disarmed);
+        self.tracker.iter_mut().for_each(|tracker| tracker.disarmed(&why.message));
         self.armed.clear();
         if let Some(tracer) = &mut self.tracer {
             let _ = tracer.set_traps(&[]);

@@ -95,8 +95,9 @@ fn run<M: Method>(
 
 fn unknown(method: &str) -> Error {
     let method: String = method.chars().take(60).collect();
-    let nearest = NAMES.iter().min_by_key(|name| strsim::levenshtein(name, &method)).unwrap_or(&"");
-    Error::new(ErrorKind::UnknownMethod, format!("there is no method {method:?}: the nearest is {nearest:?}"))
+    let near = tospace_heap::suggest(&method, NAMES.iter().copied());
+    let remedy = near.as_deref().unwrap_or("the OpenRPC document lists them");
+    Error::new(ErrorKind::UnknownMethod, format!("there is no method {method:?}: {remedy}"))
 }
 
 fn invalid_params(message: impl ToString) -> Error {

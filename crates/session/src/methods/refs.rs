@@ -57,18 +57,29 @@ pub fn hold(request: &Request, still: &Still, addresses: &[Address]) -> Result<V
             attached.check_follow()?;
         }
         let tracker = attached.tracker()?;
-        let total = tracker.references.handle_count() + candidates.len();
-        within(limits::HANDLES as u64, total as u64, "handles in one session")?;
+        check_room(&tracker.references, owner, &candidates)?;
+        let before = tracker.references.checkpoint();
         let keys = tracker.hold(owner, &candidates)?;
         if let (Err(error), false) = (engine.arm(), lasts) {
-            let table = Table::of(engine.scope(owner)?)?;
-            keys.into_iter().for_each(|key| table.references.release(owner, key));
+            Table::of(engine.scope(owner)?)?.references.roll_back(owner, before);
             return Err(error);
         }
         Ok(keys)
     })?;
     let mut handles = keys.into_iter().map(|key| still.paused.attachment.spelling.spell(key));
     Ok(is_object.into_iter().map(|is_object| is_object.then(|| handles.next()).flatten()).collect())
+}
+
+fn check_room(references: &References, owner: Owner, candidates: &[Candidate]) -> Result<(), Error> {
+    let check =
+        |new: usize| within(limits::HANDLES as u64, (references.handle_count() + new) as u64, "handles in one session");
+    check(candidates.len()).or_else(|_| {
+        let new = candidates.iter().filter(|it| !references.is_held(owner, it.object.address, it.role));
+        let mut new = Vec::from_iter(new.map(|candidate| candidate.object.address));
+        new.sort_unstable();
+        new.dedup();
+        check(new.len())
+    })
 }
 
 /// The address of a held object, in the pause that the request has.

@@ -65,11 +65,20 @@ impl<'a> Census<'a> {
 pub fn histogram(view: &dyn HeapView, job: &Job) -> Result<Histogram, HeapError> {
     let census = Census::of(view)?;
     let walked = walk(view, census.extents(), (job, "counting objects"), ByType::default, |totals, batch| {
-        census.objects(batch, |object| {
-            let (count, bytes): &mut (u64, u64) = totals.slot(object.type_id);
-            *count += 1;
-            *bytes += object.size;
-        });
+        let mut add = |type_id, objects: usize, size| {
+            let (count, bytes): &mut (u64, u64) = totals.slot(type_id);
+            *count += objects as u64;
+            *bytes += size;
+        };
+        match batch.entries {
+            // Counted one by one, each of a run of one type would wait for the store of the last.
+            all @ [first @ Entry { kind: CellKind::Object(type_id), .. }, .., last]
+                if all.iter().all(|entry| entry.kind == CellKind::Object(*type_id)) =>
+            {
+                add(*type_id, all.len(), last.end() - first.start);
+            }
+            _ => census.objects(batch, |object| add(object.type_id, 1, object.size)),
+        }
         ControlFlow::Continue(())
     })?;
     let mut totals = ByType::<(u64, u64)>::default();

@@ -315,6 +315,16 @@ impl dyn HeapView + '_ {
         holding(self.spaces(), address, |space| &space.range)
     }
 
+    /// The extents, unless the collector is rewriting the pointers in one.
+    pub fn extents_with_pointers(&self) -> Result<&[Extent], HeapError> {
+        let extents = self.extents()?;
+        extents.iter().try_for_each(|extent| match extent.parse {
+            Parse::Rewriting(why) => Err(HeapError::InCollection(why.into())),
+            _ => Ok(()),
+        })?;
+        Ok(extents)
+    }
+
     /// What a decoder is to be shown of one cell. It costs a read.
     pub(crate) fn head(&self, start: Address) -> Option<Vec<u8>> {
         let room = holding(self.extents().ok()?, start, |extent| &extent.range)?.range.end - start;

@@ -12,7 +12,7 @@ use super::numbering::Numbering;
 use super::{Graph, Label, NOWHERE, Node, Stride, WEAK};
 use crate::starts::Starts;
 use crate::walk::{Batch, Entry, gaps, walk};
-use crate::{CellKind, HeapError, HeapView, Parse, RootSet, Shape, TypeId, Types};
+use crate::{CellKind, HeapError, HeapView, RootSet, Shape, TypeId, Types};
 
 /// Marks a weak pointer's value. No address of user space has this bit.
 const WEAK_VALUE: u64 = 1 << 63;
@@ -48,12 +48,7 @@ struct Tables {
 
 impl Capture {
     pub fn of(view: &dyn HeapView, job: &Job) -> Result<Self, HeapError> {
-        let (extents, shape) = (view.extents()?, view.shape());
-        if let Some(Parse::Rewriting(why)) =
-            extents.iter().map(|extent| extent.parse).find(|parse| matches!(parse, Parse::Rewriting(_)))
-        {
-            return Err(HeapError::InCollection(why.into()));
-        }
+        let (extents, shape) = (view.extents_with_pointers()?, view.shape());
         let visit = |part: &mut Part, batch: &mut Batch| {
             part.add(batch);
             ControlFlow::Continue(())
@@ -134,9 +129,7 @@ impl Part {
     fn add(&mut self, batch: &mut Batch) {
         let (entries, shape) = (batch.entries, batch.shape());
         self.starts.add(entries, |kind| matches!(kind, CellKind::Object(_)));
-        for entry in entries.iter().filter(|entry| matches!(entry.kind, CellKind::Forwarder(_))) {
-            self.forwarders.extend(batch.forwardee(entry).map(|copy| (entry.start + shape.header_before, copy)));
-        }
+        self.forwarders.extend(batch.forwarders());
         batch.implied(&mut self.implied);
         let mut adder = Adder { tables: &mut self.tables, shape, entries, implied: &self.implied, next: 0, offset: 0 };
         let read = batch.pointers(|index, object, pointer| {

@@ -85,7 +85,8 @@ pub fn verify(view: &dyn HeapView, job: &Job) -> Result<Verified, HeapError> {
     }
     unchecked.sort_by_key(|unparsed| unparsed.range.start);
     let mut gaps = gaps(&unchecked);
-    let doubts = [("the roots", roots.as_ref().err()), ("some barriers", remembered.as_ref().and_then(|it| it.doubt()))];
+    let doubts =
+        [("the roots", roots.as_ref().err()), ("some barriers", remembered.as_ref().and_then(|it| it.doubt()))];
     for (what, why) in doubts {
         gaps.extend(why.map(|why| Gap { reason: format!("{what} were not checked: {why}"), ..Gap::default() }));
     }

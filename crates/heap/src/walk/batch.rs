@@ -56,6 +56,12 @@ impl Batch<'_> {
         self.decoder.forwardee(entry.start, self.window.from(entry.start))
     }
 
+    /// The address of each forwarder, with that of its copy.
+    pub fn forwarders(&mut self) -> impl Iterator<Item = (Address, Address)> {
+        let forwarders = self.entries.iter().filter(|entry| matches!(entry.kind, CellKind::Forwarder(_)));
+        forwarders.filter_map(|entry| Some((entry.start + self.shape().header_before, self.forwardee(entry)?)))
+    }
+
     /// Replaces `into` with what this batch's objects keep alive through no slot, each with its entry's index.
     pub fn implied(&mut self, into: &mut Vec<(usize, Address)>) {
         into.clear();

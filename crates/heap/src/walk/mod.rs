@@ -27,7 +27,8 @@ pub use self::window::{Entry, Window};
 use crate::{BadCell, Extent, HeapError, HeapView, Parse};
 
 /// Bytes read at once: enough to hide the cost of the call, and few enough to stay in the second-level cache.
-const WINDOW: u64 = if cfg!(test) { 1 << 10 } else { 256 << 10 };
+/// The odd kilobyte lets the last block of lanes fit, as each starts a little after the one before has ended.
+const WINDOW: u64 = if cfg!(test) { 1 << 10 } else { 257 << 10 };
 /// Less than this is not worth waking another thread for.
 const LEAST_TASK: u64 = 4 * WINDOW;
 /// Each task has a part of its own, so this bounds memory.

@@ -69,6 +69,20 @@ pub fn calls(code: &[u8], start: Address, callee: Address) -> bool {
     Decoder::with_ip(64, code, start.0, DecoderOptions::NONE).into_iter().any(|it| it.near_branch_target() == callee.0)
 }
 
+/// The interpreter's frame and the call stub's, in words from the frame pointer.
+pub mod frame {
+    pub const CALLER_SP: i64 = -1;
+    pub const METHOD: i64 = -3;
+    pub const MIRROR: i64 = -4;
+    pub const LOCALS: i64 = -7;
+    pub const BYTECODE: i64 = -8;
+    /// Monitors and then operands lie below this.
+    pub const MONITORS: i64 = -9;
+    pub const CALL_WRAPPER: i64 = -6;
+    /// `rbp`, as the maps of compiled frames number it.
+    pub const FRAME_POINTER_NUMBER: u32 = 10;
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -92,18 +106,4 @@ mod tests {
         let owes = |pc| owes_header((&code[..pc].concat(), &code[pc..].concat()), &registers, &offsets, fresh.clone());
         assert_eq!(Vec::from_iter((0..code.len()).filter(|&pc| owes(pc))), [3, 4, 5, 6]);
     }
-}
-
-/// The interpreter's frame and the call stub's, in words from the frame pointer.
-pub mod frame {
-    pub const CALLER_SP: i64 = -1;
-    pub const METHOD: i64 = -3;
-    pub const MIRROR: i64 = -4;
-    pub const LOCALS: i64 = -7;
-    pub const BYTECODE: i64 = -8;
-    /// Monitors and then operands lie below this.
-    pub const MONITORS: i64 = -9;
-    pub const CALL_WRAPPER: i64 = -6;
-    /// `rbp`, as the maps of compiled frames number it.
-    pub const FRAME_POINTER_NUMBER: u32 = 10;
 }

@@ -12,7 +12,7 @@ use super::bitmap::Bitmap;
 use super::classes::Classes;
 use super::g1::G1;
 use super::generational::Generational;
-use super::vm::{Vm, pointer_in, uint_in};
+use super::vm::Vm;
 
 pub const YOUNG: Generation = Generation(0);
 pub const OLD: Generation = Generation(1);
@@ -32,6 +32,13 @@ const COLLECTORS: [(&str, &str, Option<Family>); 7] = [
 
 pub fn name(vm: &Vm) -> &'static str {
     COLLECTORS.iter().find(|(flag, ..)| vm.flag(flag)).map_or("unknown", |&(_, name, _)| name)
+}
+
+/// The addresses that the Java heap can grow into.
+pub fn reserved(vm: &Vm) -> Result<Range<Address>> {
+    let region = vm.static_pointer("Universe::_collectedHeap")? + vm.offset("CollectedHeap::_reserved")?;
+    let start = vm.pointer(region, "MemRegion::_start")?;
+    Ok(start..start + vm.pointer(region, "MemRegion::_word_size")?.0.wrapping_mul(8))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -171,9 +178,7 @@ impl Heap {
     pub fn open(vm: &Arc<Vm>) -> Result<Self> {
         let (family, classes) = (Family::of(vm)?, Arc::new(Classes::new(vm)?));
         let address = vm.static_pointer("Universe::_collectedHeap")?;
-        let region = vm.memory().bytes(address + vm.offset("CollectedHeap::_reserved")?, 16)?;
-        let start = pointer_in(&region, vm.offset("MemRegion::_start")?);
-        let reserved = start..start + uint_in(&region, vm.offset("MemRegion::_word_size")?, 8).wrapping_mul(8);
+        let reserved = reserved(vm)?;
         let collector: Box<dyn Collector> = match family {
             Family::G1 => Box::new(G1::open(vm, address, reserved.clone())?),
             _ => Box::new(Generational::open(vm, family, address, classes.layout.alignment)?),

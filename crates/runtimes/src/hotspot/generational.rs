@@ -160,7 +160,8 @@ impl Collector for Generational {
         let from = card.saturating_sub(REACH).max(area.range.start.0 >> shift);
         let entries = memory.bytes(base + from, (card - from + 1) as usize).ok()?;
         let starts = entries.iter().enumerate().filter(|&(_, &words)| u64::from(words) < card_words);
-        let mut starts = starts.map(|(index, &words)| Address((from + index as u64) << shift) + u64::from(words) * WORD);
+        let mut starts =
+            starts.map(|(index, &words)| Address((from + index as u64) << shift) + u64::from(words) * WORD);
         starts.rfind(|&start| start <= address)
     }
 

@@ -96,7 +96,7 @@ impl<'a> Catalogue<'a> {
         self.by_type.get(id.0 as usize)?.as_ref()
     }
 
-    pub fn serial(&self, id: TypeId) -> u32 {
+    pub fn serial(id: TypeId) -> u32 {
         id.0 + 1
     }
 
@@ -125,7 +125,7 @@ impl<'a> Catalogue<'a> {
         let entries = || self.by_type.iter().flatten();
         let object_class = entries().find(|entry| entry.class.superclass.is_null()).map(|entry| entry.mirror);
         for Entry { class, mirror, loader, own_fields, record_bytes, .. } in entries() {
-            let (serial, own_id) = (class.id.0 + 1, id(Some(*mirror)));
+            let (serial, own_id) = (Self::serial(class.id), id(Some(*mirror)));
             let name = self.names.id(&classes.symbol(vm.pointer(class.klass, "Klass::_name")?)?);
             head.record(tag::LOAD_CLASS, |record| _ = record.u4(serial).id(own_id).u4(NO_TRACE).id(name));
 

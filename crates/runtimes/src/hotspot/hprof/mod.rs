@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use tospace_heap::walk::{Span, gaps, walk, walk_in_order};
-use tospace_heap::{CellKind, HeapError, HeapView, Located, Parse, holding, locate};
+use tospace_heap::{HeapView, Located, holding, locate};
 use tospace_protocol::{Address, Error, Root};
 use tospace_target::Job;
 
@@ -71,11 +71,7 @@ pub fn write(view: &View, file: &File, redact: bool, job: &Job) -> Result<bool, 
 }
 
 fn survey<'a>(view: &'a View, job: &Job) -> Result<(Vec<Span<'a>>, Forwarders, bool)> {
-    let extents = view.extents()?;
-    if let Some(Parse::Rewriting(why)) = extents.iter().map(|it| it.parse).find(|it| matches!(it, Parse::Rewriting(_)))
-    {
-        return Err(HeapError::InCollection(why.into()));
-    }
+    let extents = <dyn HeapView>::extents_with_pointers(view)?;
     let begin = || (Vec::<std::ops::Range<Address>>::new(), Vec::new());
     let walked = walk(view, extents, (job, "surveying the heap"), begin, |(stretches, forwarders), batch| {
         let ([first, .., last] | [first @ last]) = batch.entries else { return ControlFlow::Continue(()) };
@@ -85,9 +81,7 @@ fn survey<'a>(view: &'a View, job: &Job) -> Result<(Vec<Span<'a>>, Forwarders, b
             Some(stretch) => stretch.end = end,
             None => stretches.push(first.start..end),
         }
-        for entry in batch.entries.iter().filter(|entry| matches!(entry.kind, CellKind::Forwarder(_))) {
-            forwarders.extend(batch.forwardee(entry).map(|copy| (entry.start, copy)));
-        }
+        forwarders.extend(batch.forwarders());
         ControlFlow::Continue(())
     })?;
     let (mut spans, mut forwarders) = (Vec::new(), Forwarders::default());
@@ -114,7 +108,7 @@ fn write_traces(catalogue: &mut Catalogue, threads: &[ThreadRoots], head: &mut B
             let texts = [&method.name, &method.descriptor, method.source.as_deref().unwrap_or("Unknown Source")];
             let [name, descriptor, source] = texts.map(|text| catalogue.names.id(text));
             let line = if method.is_native { NATIVE_LINE } else { scope.line().unwrap_or(UNKNOWN_LINE) };
-            let class = catalogue.serial(method.holder.id);
+            let class = Catalogue::serial(method.holder.id);
             head.record(tag::FRAME, |frame| _ = frame.id(id).id(name).id(descriptor).id(source).u4(class).u4(line));
         }
         frames = *ids.end();

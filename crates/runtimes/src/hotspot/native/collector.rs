@@ -13,7 +13,7 @@ use tospace_target::{Mapping, PAGE, words_in};
 use super::{JAVA_HEAP, global, span};
 use crate::hotspot::Result;
 use crate::hotspot::cards::card_table;
-use crate::hotspot::collector::name;
+use crate::hotspot::collector::{name, reserved};
 use crate::hotspot::vm::Vm;
 
 /// The bytes that are searched of an object at each distance from the heap's own, which holds ZGC's in place.
@@ -24,11 +24,6 @@ const MARK_CHUNK: u64 = 1024;
 
 fn mappings(vm: &Vm) -> Vec<Mapping> {
     vm.modules.target().mappings().unwrap_or_default()
-}
-
-fn reserved(vm: &Vm) -> Result<Range<Address>> {
-    let region = vm.static_pointer("Universe::_collectedHeap")? + vm.offset("CollectedHeap::_reserved")?;
-    Ok(span(vm.pointer(region, "MemRegion::_start")?, vm.pointer(region, "MemRegion::_word_size")?.0.wrapping_mul(8)))
 }
 
 pub fn java_heap(vm: &Vm, facts: &mut Facts) -> Result<()> {

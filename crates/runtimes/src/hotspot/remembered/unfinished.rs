@@ -41,8 +41,13 @@ impl Unfinished {
     pub fn read(view: &View, table: Table) -> Result<Self> {
         let (heap, java) = (&view.heap, view.java_threads()?);
         let (vm, Table { base, shift }) = (&heap.vm, table);
-        let mut this =
-            Self { shift, in_hand: Vec::new(), in_refinement: Vec::new(), deferred: Vec::new(), is_changing_sets: false };
+        let mut this = Self {
+            shift,
+            in_hand: Vec::new(),
+            in_refinement: Vec::new(),
+            deferred: Vec::new(),
+            is_changing_sets: false,
+        };
         let running = java.iter().filter(|java| java.is_running()).filter_map(|java| java.thread.as_ref());
         // The JVM's own threads store too, as when they make two strings share their bytes.
         let library = vm.library.range();

@@ -7,6 +7,7 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.SplittableRandom;
+import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.atomic.AtomicLong;
 import java.util.concurrent.locks.LockSupport;
 
@@ -75,6 +76,8 @@ public final class Shapes {
             case "wide" -> wide(objects);
             case "tangle" -> tangle(objects);
             case "classes" -> classes(objects);
+            case "threads" -> threads(objects);
+            case "javac" -> Javac.analysis();
             default -> throw new IllegalArgumentException(shape);
         };
     }
@@ -85,7 +88,7 @@ public final class Shapes {
         SplittableRandom random = new SplittableRandom(1);
         for (int i = 0; i < objects / 8; i++) {
             if (i % 10_000 == 0) {
-                maps.add(new HashMap<>(16_384));
+                maps.add(new HashMap<>(Math.min(16_384, objects / 4)));
             }
             Account account = new Account();
             account.id = i;
@@ -155,6 +158,26 @@ public final class Shapes {
             }
         }
         return kinds;
+    }
+
+    /** 1,000 parked threads, each 30 calls deep, whose stacks alone hold the objects. */
+    private static Object threads(int objects) throws InterruptedException {
+        CountDownLatch parked = new CountDownLatch(1000);
+        for (int i = 0; i < 1000; i++) {
+            Shop.start(() -> descend(30, mixed(objects / 1000), parked));
+        }
+        parked.await();
+        return parked;
+    }
+
+    private static int descend(int depth, Object held, CountDownLatch parked) {
+        if (depth > 0) {
+            return descend(depth - 1, List.of(held), parked) + held.hashCode();
+        }
+        parked.countDown();
+        while (true) {
+            LockSupport.park();
+        }
     }
 
     private static void beat() {

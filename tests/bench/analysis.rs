@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Command, Stdio};
 
-use tospace_testkit::bench::{alone, at_most, beside, median, peak_memory, seconds, wall};
+use tospace_testkit::bench::{at_most, beside, median, peak_memory, seconds, wall};
 use tospace_testkit::*;
 
 pub const JDK: u32 = 25;
@@ -11,10 +11,22 @@ pub const MB: f64 = (1 << 20) as f64;
 const RUNS: usize = 5;
 
 pub fn shapes(collector: &str, shape: &str, objects: usize, flags: &[&str]) -> Subject {
-    let size = 64 + objects * if objects > 20_000_000 { 40 } else { 72 } / (1 << 20);
+    Subject::ready(&mut shapes_command(collector, shape, objects, flags))
+}
+
+pub fn shapes_command(collector: &str, shape: &str, objects: usize, flags: &[&str]) -> Command {
+    let each = if objects > 20_000_000 { 56 } else { 72 };
+    let size = if shape == "javac" { 512 } else { 64 + objects * each / (1 << 20) };
     let own = [format!("-XX:+Use{collector}GC"), format!("-Xms{size}m"), format!("-Xmx{size}m")];
     let flags: Vec<_> = own.iter().map(String::as_str).chain(flags.iter().copied()).collect();
-    Subject::ready(java(JDK, &flags, "Shapes").args([shape, &objects.to_string()]))
+    let mut command = java(JDK, &flags, "Shapes");
+    command.args([shape, &objects.to_string()]);
+    command
+}
+
+/// The compiler's heap has the size that it has.
+pub fn label(shape: &str, objects: usize) -> String {
+    if shape == "javac" { shape.into() } else { format!("{} {shape}", count(objects)) }
 }
 
 pub fn count(objects: usize) -> String {
@@ -42,7 +54,7 @@ fn histogram_rows(collector: &str, shape: &str, objects: usize) -> Subject {
     let ours = wall_and_pause(&mut subject, &mut tospace(["histogram", &pid]));
     let theirs = wall_and_pause(&mut subject, jdk_tool(JDK, "jcmd").args([&pid, "GC.class_histogram", "-all"]));
     let (work, goal) =
-        (format!("Histogram, {collector}, {} {shape}", count(objects)), if collector == "G1" { 2.0 } else { 1.0 });
+        (format!("Histogram, {collector}, {}", label(shape, objects)), if collector == "G1" { 2.0 } else { 1.0 });
     beside(&format!("{work}: wall"), ours.0, "jcmd", theirs.0, goal);
     beside(&format!("{work}: pause"), ours.1, "jcmd", theirs.1, goal);
     subject
@@ -65,6 +77,9 @@ pub fn histogram() {
     for shape in ["list", "wide", "tangle"] {
         histogram_rows("G1", shape, 20_000_000);
     }
+    for shape in ["mixed", "threads", "javac"] {
+        histogram_rows("G1", shape, 2_000_000);
+    }
     histogram_memory(&histogram_rows("G1", "classes", 2_000_000), "50,000 classes");
 }
 
@@ -79,22 +94,31 @@ pub fn core_histogram() {
 }
 
 pub fn verify() {
-    for (collector, shape) in [("G1", "mixed"), ("Serial", "mixed"), ("G1", "tangle")] {
-        let folder = tempdir().unwrap();
-        let log = folder.path().join("verify.log");
-        let logging = format!("-Xlog:gc+verify:file={}", log.display());
-        let flags = ["-XX:+UnlockDiagnosticVMOptions", "-XX:+VerifyBeforeGC", "-XX:VerifyGCType=full", &logging];
-        let mut subject = shapes(collector, shape, 20_000_000, &flags);
-        // Both verify the heap as a full collection leaves it. The JVM logs how long it took.
+    for (collector, shape) in [("G1", "mixed"), ("Serial", "mixed"), ("G1", "tangle"), ("G1", "list"), ("G1", "wide")] {
+        verify_rows(collector, shape, 20_000_000);
+    }
+    for shape in ["classes", "threads", "javac"] {
+        verify_rows("G1", shape, 2_000_000);
+    }
+}
+
+fn verify_rows(collector: &str, shape: &str, objects: usize) {
+    let folder = tempdir().unwrap();
+    let log = folder.path().join("verify.log");
+    let logging = format!("-Xlog:gc+verify:file={}", log.display());
+    let flags = ["-XX:+UnlockDiagnosticVMOptions", "-XX:+VerifyBeforeGC", "-XX:VerifyGCType=full", &logging];
+    let mut subject = shapes(collector, shape, objects, &flags);
+    // Both verify the heap as a full collection leaves it. The JVM logs how long it took.
+    subject.ask("full");
+    let theirs = median(if objects > 20_000_000 { 1 } else { 3 }, || {
         subject.ask("full");
-        let theirs = median(3, || {
-            subject.ask("full");
-            let log = std::fs::read_to_string(&log).unwrap();
-            let last = log.lines().rfind(|line| line.contains("Verifying Before GC") && line.ends_with("ms")).unwrap();
-            last.rsplit(' ').next().unwrap().trim_end_matches("ms").parse::<f64>().unwrap() / 1e3
-        });
-        let (work, mut ours) = (format!("Verify, {collector}, 20M {shape}"), tospace(["verify", &subject.arg()]));
-        beside(&work, wall(RUNS, &mut ours), "-XX:+VerifyBeforeGC", theirs, 2.0);
+        let log = std::fs::read_to_string(&log).unwrap();
+        let last = log.lines().rfind(|line| line.contains("Verifying Before GC") && line.ends_with("ms")).unwrap();
+        last.rsplit(' ').next().unwrap().trim_end_matches("ms").parse::<f64>().unwrap() / 1e3
+    });
+    let work = format!("Verify, {collector}, {}", label(shape, objects));
+    beside(&work, wall(RUNS, &mut tospace(["verify", &subject.arg()])), "-XX:+VerifyBeforeGC", theirs, 2.0);
+    if shape == "mixed" || shape == "tangle" {
         verify_memory(&subject, &work);
     }
 }
@@ -167,47 +191,53 @@ impl Drop for Bare {
 }
 
 pub fn status() {
-    for collector in ["G1", "Serial"] {
-        let subject = shapes(collector, "mixed", 2_000_000, &[]);
-        let (pid, addresses) = (subject.arg(), spread(&subject, 100_000));
-        let clhsdb = || Subject::spawn(jdk_tool(JDK, "jhsdb").args(["clhsdb", "--pid", &pid]));
-        let whatis = |clhsdb: &mut Subject, address: &str| {
-            clhsdb.send(&format!("whatis {address}"));
-            clhsdb.skip_to("hsdb> Address");
-        };
-        let once = || {
-            let mut clhsdb = clhsdb();
-            whatis(&mut clhsdb, &addresses[0]);
-            clhsdb.send("quit");
-            clhsdb.finish()
-        };
-        let ours = wall(RUNS, &mut tospace(["status", &pid, &addresses[0]]));
-        beside(
-            &format!("`tospace status`, {collector}, 2M"),
-            ours,
-            "jhsdb clhsdb",
-            median(RUNS, || seconds(once)),
-            10.0,
-        );
-
-        let (mut running, mut asked) = (clhsdb(), addresses.iter());
-        let theirs = median(301, || seconds(|| whatis(&mut running, asked.next().unwrap())));
-        running.send("quit");
-        running.finish();
-        let ours = Bare::paused(&subject).each_status(&addresses[..301]);
-        beside(&format!("One `heap.statusAt` while paused, {collector}"), ours, "whatis", theirs, 10.0);
-        let all = median(RUNS, || Bare::paused(&subject).time("heap.statusAt", json!({ "addresses": addresses })));
-        beside(&format!("Each of 100,000 addresses, {collector}"), all / 1e5, "whatis", theirs, 500.0);
+    for (collector, shape) in [("G1", "mixed"), ("Serial", "mixed"), ("G1", "threads"), ("G1", "javac")] {
+        status_rows(&shapes(collector, shape, 2_000_000, &[]), &format!("{collector}, {}", label(shape, 2_000_000)));
     }
 }
 
-/// It needs 9 GB of free memory.
+fn status_rows(subject: &Subject, heap: &str) {
+    let (pid, addresses) = (subject.arg(), spread(subject, 100_000));
+    let clhsdb = || Subject::spawn(jdk_tool(JDK, "jhsdb").args(["clhsdb", "--pid", &pid]));
+    let whatis = |clhsdb: &mut Subject, address: &str| {
+        clhsdb.send(&format!("whatis {address}"));
+        clhsdb.skip_to("hsdb> Address");
+    };
+    let once = || {
+        let mut clhsdb = clhsdb();
+        whatis(&mut clhsdb, &addresses[0]);
+        clhsdb.send("quit");
+        clhsdb.finish()
+    };
+    let ours = wall(RUNS, &mut tospace(["status", &pid, &addresses[0]]));
+    beside(&format!("`tospace status`, {heap}"), ours, "jhsdb clhsdb", median(RUNS, || seconds(once)), 10.0);
+
+    let (mut running, mut asked) = (clhsdb(), addresses.iter());
+    let theirs = median(301, || seconds(|| whatis(&mut running, asked.next().unwrap())));
+    running.send("quit");
+    running.finish();
+    let ours = median(3, || Bare::paused(subject).each_status(&addresses[..301]));
+    beside(&format!("One `heap.statusAt` while paused, {heap}"), ours, "whatis", theirs, 10.0);
+    let all = median(RUNS, || Bare::paused(subject).time("heap.statusAt", json!({ "addresses": addresses })));
+    beside(&format!("Each of 100,000 addresses, {heap}"), all / 1e5, "whatis", theirs, 500.0);
+}
+
+pub fn backtraces() {
+    for (shape, threads) in [("mixed", "a JVM's own threads"), ("threads", "1,000 threads")] {
+        let subject = shapes("G1", shape, 20_000, &[]);
+        let ours = wall(RUNS, &mut tospace(["backtrace", &subject.arg()]));
+        let theirs = wall(1, jdk_tool(JDK, "jhsdb").args(["jstack", "--mixed", "--pid", &subject.arg()]));
+        beside(&format!("Java and native frames of {threads}"), ours, "jhsdb jstack --mixed", theirs, 2.0);
+    }
+}
+
+/// It needs 12 GB of free memory.
 pub fn huge() {
-    let subject = histogram_rows("G1", "mixed", 200_000_000);
-    histogram_memory(&subject, "200M");
-    alone("Verify, G1, 200M mixed", wall(1, &mut tospace(["verify", &subject.arg()])));
-    verify_memory(&subject, "Verify, G1, 200M mixed");
-    let addresses = spread(&subject, 301);
-    alone("`tospace status`, G1, 200M", wall(RUNS, &mut tospace(["status", &subject.arg(), &addresses[0]])));
-    alone("One `heap.statusAt` while paused, G1, 200M", Bare::paused(&subject).each_status(&addresses));
+    for collector in ["G1", "Serial"] {
+        let subject = histogram_rows(collector, "mixed", 200_000_000);
+        histogram_memory(&subject, &format!("{collector}, 200M mixed"));
+        status_rows(&subject, &format!("{collector}, 200M mixed"));
+        drop(subject);
+        verify_rows(collector, "mixed", 200_000_000);
+    }
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 use tospace_testkit::bench::{alone, at_most, beside, median, peak_memory, seconds, wall};
 use tospace_testkit::*;
 
-use crate::analysis::{JDK, ask_seconds, count, shapes, wall_and_pause};
+use crate::analysis::{JDK, ask_seconds, label, shapes, wall_and_pause};
 
 fn dump(target: &str, path: &Path, format: &str) -> Command {
     let mut command = tospace(["dump", target, "--format", format]);
@@ -16,9 +16,9 @@ fn dump(target: &str, path: &Path, format: &str) -> Command {
 
 pub fn retained() {
     let heaps = ["mixed", "list", "tangle"].map(|shape| [(shape, 2_000_000), (shape, 20_000_000)]);
-    for (shape, objects) in heaps.into_iter().flatten() {
+    for (shape, objects) in heaps.into_iter().flatten().chain([("threads", 2_000_000), ("javac", 2_000_000)]) {
         let (mut subject, folder) = (shapes("G1", shape, objects, &[]), tempdir().unwrap());
-        let (pid, work) = (subject.arg(), format!("Retained sizes, {} {shape}", count(objects)));
+        let (pid, work) = (subject.arg(), format!("Retained sizes, {}", label(shape, objects)));
         let [hprof, report, core] = ["heap.hprof", "report.md", "core"].map(|name| folder.path().join(name));
         subject.ask("full");
         let ours = wall_and_pause(&mut subject, &mut tospace(["retained", &pid]));

@@ -16,26 +16,38 @@ fn descriptors(pid: u32) -> usize {
 }
 
 pub fn million() {
+    million_made("in order", |_| {});
+    million_made("at random", |addresses| fastrand::Rng::with_seed(1).shuffle(addresses));
+}
+
+fn million_made(order: &str, arrange: impl Fn(&mut [u64])) {
     const HANDLES: usize = 1_000_000;
     let mut vm = vms::semispace().start(&["--heap", "64M", &format!("v = nodes({HANDLES}); gc(2)")]);
-    let alone = median(5, || seconds(|| vm.run("gc()")));
-    let addresses: Vec<_> = vm.addresses_in("v").into_iter().map(hex).collect();
+    let alone = median(9, || seconds(|| vm.run("gc()")));
+    let mut addresses = vm.addresses_in("v");
+    arrange(&mut addresses);
     let mut server = Server::attached(vm.pid());
     server.call("heap.state", json!({}));
     let before = resident_bytes(server.pid());
     for some in addresses.chunks(10_000) {
-        server.call("ref.make", json!({ "addresses": some }));
+        server.call("ref.make", json!({ "addresses": some.iter().copied().map(hex).collect::<Vec<_>>() }));
     }
     let held = resident_bytes(server.pid()) - before;
-    let followed = median(5, || {
+    let mut collect = || {
         let time = seconds(|| vm.run("gc()"));
         assert_eq!(items(&server.notification("heap.collected")["moved"]).len(), HANDLES);
         time
-    });
-    at_most("1M handles, all moving: the target in a collection", followed / alone, 10.0, "times its own");
-    at_most("1M handles: memory", held / HANDLES as f64, 150.0, "bytes each");
+    };
+    let (first, later) = (collect(), median(5, collect));
     let after = resident_bytes(server.pid()) - before;
-    at_most("1M handles, after five collections: memory", after / HANDLES as f64, 150.0, "bytes each");
+    server.ignore("heap.collected");
+    let in_a_row = seconds(|| vm.run("gc(20)")) / 20.0;
+    let work = format!("1M handles made {order}");
+    for (which, time) in [("the first collection", first), ("a later one", later), ("each of 20 in a row", in_a_row)] {
+        at_most(&format!("{work}: {which}, of {:.1} ms alone", alone * 1e3), time / alone, 10.0, "times that");
+    }
+    at_most(&format!("{work}: memory"), held / HANDLES as f64, 150.0, "bytes each");
+    at_most(&format!("{work}: memory after six collections"), after / HANDLES as f64, 150.0, "bytes each");
 }
 
 /// Four clients hold 10,000 objects, all of which move in each of 100,000 collections.

@@ -7,6 +7,7 @@ mod frontends;
 mod graph;
 mod handles;
 mod hotspot;
+mod methods;
 mod native;
 mod stops;
 
@@ -17,6 +18,7 @@ const GROUPS: &[(&str, fn())] = &[
     ("dump", cores::dump),
     ("verify", analysis::verify),
     ("status", analysis::status),
+    ("backtraces", analysis::backtraces),
     ("huge", analysis::huge),
     ("retained", graph::retained),
     ("hprof", graph::hprof),
@@ -26,7 +28,7 @@ const GROUPS: &[(&str, fn())] = &[
     ("stops", stops::stops),
     ("hotspot", hotspot::run),
     ("check", check::run),
-    ("methods", frontends::methods),
+    ("methods", methods::run_all),
     ("frontends", frontends::own_work),
 ];
 
@@ -34,7 +36,9 @@ fn main() {
     let asked: Vec<String> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
     for (name, group) in GROUPS.iter().filter(|(name, _)| asked.is_empty() || asked.iter().any(|it| it == name)) {
         println!("\n### {name}\n");
-        tospace_testkit::bench::heading();
+        if *name != "methods" {
+            tospace_testkit::bench::heading();
+        }
         group();
     }
 }

@@ -4,6 +4,7 @@
 //! Their doc comments become the descriptions in the OpenRPC document.
 
 mod address;
+mod at;
 mod check;
 mod client;
 mod error;

@@ -184,7 +184,7 @@ impl Frame {
 }
 
 /// A result that was taken from a still target.
-#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(rename = "{T}At")]
 pub struct At<T> {

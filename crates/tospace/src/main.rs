@@ -8,6 +8,7 @@ mod dap;
 mod demo;
 mod files;
 mod names;
+mod news;
 mod output;
 mod place;
 mod prompt;

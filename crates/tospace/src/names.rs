@@ -1,14 +1,16 @@
 //! `$1`, `$2` and so on: short names for the handles that a frontend holds.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::{self, Display};
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use tospace_protocol::{Error, ErrorKind, Handle};
 
 #[derive(Default)]
 pub struct Names {
     handles: BTreeMap<usize, Handle>,
-    known: HashMap<Handle, (usize, Arc<str>)>,
+    known: FxHashMap<Handle, (usize, Arc<str>)>,
     last: usize,
     /// The types that have been seen, for completion.
     pub types: BTreeSet<Arc<str>>,
@@ -50,7 +52,18 @@ impl Names {
     }
 
     /// The name and the type.
-    pub fn label(&self, handle: &Handle) -> String {
-        self.known.get(handle).map_or_else(|| handle.to_string(), |(number, name)| format!("${number} {name}"))
+    pub fn label<'a>(&'a self, handle: &'a Handle) -> Label<'a> {
+        Label(handle, self.known.get(handle))
+    }
+}
+
+pub struct Label<'a>(&'a Handle, Option<&'a (usize, Arc<str>)>);
+
+impl Display for Label<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.1 {
+            Some((number, name)) => write!(f, "${number} {name}"),
+            None => self.0.fmt(f),
+        }
     }
 }

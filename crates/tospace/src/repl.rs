@@ -9,13 +9,13 @@ use rustyline::completion::{Completer, FilenameCompleter, Pair};
 use rustyline::error::ReadlineError;
 use rustyline::history::FileHistory;
 use rustyline::{Behavior, CompletionType, Config, Editor, ExternalPrinter};
-use tospace_protocol::{Collected, Error, ErrorKind};
+use tospace_protocol::{Error, ErrorKind};
 
 use crate::commands::Command;
-use crate::commands::follow::{deaths, notice_text};
 use crate::commands::heap::headline;
 use crate::context::{Context, Frontend, Result, Wake};
 use crate::files::{self, cannot};
+use crate::news::{News, deaths};
 use crate::output::remark;
 use crate::prompt::{Vocabulary, execute};
 use crate::signals;
@@ -133,9 +133,9 @@ impl LineReader {
             match cx.wait_for(&self.lines)? {
                 Wake::Input(line) => return Ok(line),
                 // Moves may come a hundred times a second, so only `follow` and `wait` print them.
-                Wake::Notice(notice) => match notice.get::<Collected>() {
-                    Some(collected) => deaths(&mut news, &cx.names, &collected),
-                    None => notice_text(&mut news, &cx.names, &notice),
+                Wake::Notice(notice) => match News::of(&notice) {
+                    Some(News::Collected(collected)) => deaths(&mut news, &cx.names, &collected),
+                    other => other.iter().for_each(|it| it.lay_out(&mut news, &cx.names)),
                 },
                 Wake::Signal if cx.quitting => cx.close().map(|()| signals::die())?,
                 Wake::Signal => {}

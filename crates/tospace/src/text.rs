@@ -3,8 +3,8 @@
 use std::fmt::{self, Display, Write};
 
 use bytesize::ByteSize;
-use console::{Alignment, Style, measure_text_width, pad_str};
-use tospace_protocol::{Address, Frame};
+use console::{Style, measure_text_width};
+use tospace_protocol::{Address, Frame, Phase};
 
 pub const PLAIN: Style = Style::new();
 pub const BOLD: Style = Style::new().bold();
@@ -16,6 +16,11 @@ pub const WARNING: Style = Style::new().yellow();
 /// Characters that a terminal obeys rather than shows, and those that reorder what it shows.
 fn is_hazard(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Whether each byte is one column, and harmless. It has no early exit, so that it is done many bytes at a time.
+fn is_plain(text: &str) -> bool {
+    text.bytes().fold(true, |plain, byte| plain & (b' '..=b'~').contains(&byte))
 }
 
 /// Displays its content with every control character spelt out.
@@ -31,7 +36,7 @@ struct Escaping<W>(W);
 
 impl<W: Write> Write for Escaping<W> {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        if text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+        if is_plain(text) {
             return self.0.write_str(text);
         }
         text.chars().try_for_each(|character| match is_hazard(character) {
@@ -69,11 +74,15 @@ impl Text {
     }
 
     pub fn line(&mut self, line: impl Display) {
-        self.styled(PLAIN, line);
+        let _ = write!(Escaping(&mut self.buffer), "{line}");
+        self.blank();
     }
 
     pub fn styled(&mut self, style: Style, line: impl Display) {
-        let _ = writeln!(self.buffer, "{}", style.force_styling(self.colour).apply_to(Safe(line)));
+        if !self.colour {
+            return self.line(line);
+        }
+        let _ = writeln!(self.buffer, "{}", style.force_styling(true).apply_to(Safe(line)));
     }
 
     pub fn blank(&mut self) {
@@ -97,14 +106,39 @@ impl Text {
     ) {
         let names = headings.map(|heading| heading.trim_start_matches('>').to_owned());
         let heading = names.iter().any(|name| !name.is_empty()).then_some((BOLD, names));
-        let escaped = |(style, cells): (Style, [String; N])| (style, cells.map(|cell| Safe(cell).to_string()));
-        let rows: Vec<_> = heading.into_iter().chain(rows).map(escaped).collect();
-        let width = |column: usize| rows.iter().map(|(_, cells)| measure_text_width(&cells[column])).max().unwrap_or(0);
-        let widths: [usize; N] = std::array::from_fn(width);
-        let alignments = headings.map(|it| if it.starts_with('>') { Alignment::Right } else { Alignment::Left });
-        for (style, cells) in rows {
-            let cells: [_; N] = std::array::from_fn(|at| pad_str(&cells[at], widths[at], alignments[at], None));
-            self.styled(style, cells.join("  ").trim_end());
+        // All cells lie in one text, each with its end there and its width.
+        let (mut all, mut table, mut widths) = (String::new(), Vec::new(), [0; N]);
+        for (style, cells) in heading.into_iter().chain(rows) {
+            let lay_out = |column: usize| {
+                let start = all.len();
+                let _ = Escaping(&mut all).write_str(&cells[column]);
+                let cell = &all[start..];
+                let width = if cell.is_ascii() { cell.len() } else { measure_text_width(cell) };
+                widths[column] = width.max(widths[column]);
+                (all.len(), width)
+            };
+            table.push((style, std::array::from_fn::<_, N, _>(lay_out)));
+        }
+        let (mut start, mut line) = (0, String::new());
+        for (style, cells) in table {
+            line.clear();
+            for (column, (end, width)) in cells.into_iter().enumerate() {
+                let room = widths[column] - width;
+                let before = if headings[column].starts_with('>') { room } else { 0 };
+                line.extend(std::iter::repeat_n(' ', before));
+                line += &all[std::mem::replace(&mut start, end)..end];
+                line.extend(std::iter::repeat_n(' ', room - before + 2));
+            }
+            self.styled(style, line.trim_end());
+        }
+    }
+
+    /// One address a line, each as [`at`] has it.
+    pub fn addresses(&mut self, addresses: &[Address], gc: u64) {
+        let end = format!("@{gc}\n");
+        for address in addresses {
+            let _ = write!(self.buffer, "{:#x}", address.0);
+            self.buffer += &end;
         }
     }
 
@@ -140,6 +174,11 @@ pub fn signed(figure: fn(i64) -> String, difference: i64) -> String {
 /// `1 object`, `2,000 objects`.
 pub fn counted(number: u64, noun: &str) -> String {
     format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+}
+
+/// `mutating; 3 collections completed`.
+pub fn cycle(phase: Phase, completed: u64) -> String {
+    format!("{phase}; {} completed", counted(completed, "collection"))
 }
 
 /// `12.5%`.

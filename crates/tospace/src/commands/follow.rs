@@ -1,19 +1,16 @@
-//! Things as they happen: `follow`, `watch`, and the text of notifications.
+//! Things as they happen: `follow` and `watch`.
 
-use std::collections::HashSet;
-
-use nix::sys::signal::Signal;
-use tospace_protocol::methods::Notification;
-use tospace_protocol::{self as protocol, *};
+use rustc_hash::FxHashSet;
+use tospace_protocol::*;
 
 use super::Command;
 use super::heap::statistics;
 use super::held::references;
 use super::pick::{Pick, PickOne, hold};
 use crate::context::{Answer, Context, Frontend, Result};
-use crate::names::Names;
+use crate::news::{News, show_notice, watched};
 use crate::place::Place;
-use crate::text::{BAD, BOLD, DIM, Text, WARNING, at, counted, or_blank};
+use crate::text::{DIM, Text, counted};
 
 /// Print moves and deaths as they happen, then the session statistics
 #[derive(clap::Args)]
@@ -57,16 +54,14 @@ impl Command for Follow {
             text.styled(DIM, format_args!("following {}; Ctrl-C ends", counted(held.refs.len() as u64, "object")))
         })?;
         cx.resume()?;
-        let mut alive: HashSet<_> = held.answer.refs.into_iter().map(|it| it.handle).collect();
+        let mut alive: FxHashSet<_> = held.answer.refs.into_iter().map(|it| it.handle).collect();
         let mut left = self.collections.unwrap_or(u64::MAX);
         while !alive.is_empty() && left > 0 {
             let Some(notice) = cx.wait()? else { break };
-            show_notice(cx, &notice)?;
-            let Some(collected) = notice.get::<Collected>() else {
-                if notice.method == WatchEnded::NAME {
-                    continue;
-                }
-                break;
+            let collected = match show_notice(cx, &notice)? {
+                Some(News::Collected(collected)) => collected,
+                Some(News::WatchEnded(_)) => continue,
+                _ => break,
             };
             let moved = collected.moved.iter().any(|it| alive.contains(&it.handle));
             let ended = collected.died.iter().chain(&collected.lost).filter(|handle| alive.remove(handle)).count();
@@ -115,10 +110,9 @@ impl Command for Watch {
         while left > 0 {
             let Some(notice) = cx.wait()? else { break };
             cx.resume()?;
-            show_notice(cx, &notice)?;
-            match &*notice.method {
-                Stopped::NAME => left -= 1,
-                Collected::NAME => {}
+            match show_notice(cx, &notice)? {
+                Some(News::Stopped(_)) => left -= 1,
+                Some(News::Collected(_)) => {}
                 _ => break,
             }
         }
@@ -142,72 +136,4 @@ impl Command for Unwatch {
         let answer = cx.ask::<methods::WatchRemove>(watch_params(handle, self.field))?;
         cx.show(&answer, |_, _| {})
     }
-}
-
-fn watched(names: &Names, watch: &protocol::Watch) -> String {
-    format!(
-        "{} of {}",
-        watch.field.clone().unwrap_or_else(|| format!("{:+}", watch.offset)),
-        names.label(&watch.handle)
-    )
-}
-
-/// What a process did, to follow its name.
-pub fn ending(exited: &Exited) -> String {
-    match (exited.status, exited.signal) {
-        _ if exited.exec == Some(true) => "replaced its program".into(),
-        (_, Some(number)) => {
-            format!(
-                "was killed by {}",
-                Signal::try_from(number).map_or_else(|_| format!("signal {number}"), |it| it.to_string())
-            )
-        }
-        (status, _) => format!("exited{}", or_blank(status.map(|status| format!(" with status {status}")))),
-    }
-}
-
-/// Why the target stopped.
-pub fn stop_cause(names: &Names, stopped: &Stopped) -> String {
-    match &stopped.watch {
-        Some(watch) => format!("thread {} wrote {}", stopped.thread, watched(names, watch)),
-        None => format!(
-            "the collector is {}{}",
-            or_blank(stopped.phase),
-            or_blank(stopped.gc.map(|gc| format!(" (gc {gc})")))
-        ),
-    }
-}
-
-pub fn deaths(text: &mut Text, names: &Names, Collected { gc, died, lost, skipped, .. }: &Collected) {
-    skipped
-        .iter()
-        .for_each(|&number| text.note(format_args!("{} went by too fast to print", counted(number, "collection"))));
-    died.iter().for_each(|handle| text.styled(BAD, format_args!("gc {gc}: {} died", names.label(handle))));
-    lost.iter().for_each(|handle| text.styled(WARNING, format_args!("gc {gc}: {} was lost", names.label(handle))));
-}
-
-pub fn notice_text(text: &mut Text, names: &Names, notice: &Notice) {
-    if let Some(collected @ Collected { gc, .. }) = notice.get() {
-        for Move { handle, from, to } in &collected.moved {
-            text.line(format_args!("gc {gc}: {} moved {from} -> {}", names.label(handle), at(*to, gc)));
-        }
-        deaths(text, names, &collected);
-    } else if let Some(stopped) = notice.get::<Stopped>() {
-        text.styled(BOLD, stop_cause(names, &stopped));
-        text.frames(&stopped.frames.unwrap_or_default());
-    } else if let Some(WatchEnded { watch, status }) = notice.get() {
-        text.styled(WARNING, format_args!("no longer watching {}: it is {status}", watched(names, &watch)));
-    } else if let Some(exited) = notice.get() {
-        text.styled(BOLD, format_args!("the process {}", ending(&exited)));
-    }
-}
-
-/// Prints a notification.
-pub fn show_notice(cx: &mut Context, notice: &Notice) -> Result {
-    if cx.json {
-        return cx.print_json(&notice.params);
-    }
-    let mut text = Text::new(cx.screen.has_colour());
-    notice_text(&mut text, &cx.names, notice);
-    cx.screen.print(text.finish())
 }

@@ -11,7 +11,7 @@ use super::{Command, Rows, first};
 use crate::context::{Answer, Context, Frontend, Result};
 use crate::files::absolute;
 use crate::target::CoreFiles;
-use crate::text::{BOLD, DIM, Text, WARNING, count, counted, or_blank, share, signed, size};
+use crate::text::{BOLD, DIM, Text, WARNING, count, counted, cycle, or_blank, share, signed, size};
 
 /// Parses one of the protocol's words.
 pub fn word<T>(words: &'static [&'static str]) -> impl TypedValueParser<Value = T>
@@ -74,10 +74,7 @@ impl Command for Info {
             let Capabilities { heap, follow, watchpoints, missing } = target.capabilities;
             let phase = state.as_ref().map(|state| {
                 let under_way = if state.gc_started > state.gc_completed { ", one under way" } else { "" };
-                [
-                    "phase".into(),
-                    format!("{}; {} completed{under_way}", state.phase, counted(state.gc_completed, "collection")),
-                ]
+                ["phase".into(), cycle(state.phase, state.gc_completed) + under_way]
             });
             let present = [
                 ("heap", heap, "yes".into()),
@@ -160,10 +157,7 @@ impl Command for Stats {
 }
 
 pub fn statistics(text: &mut Text, stats: protocol::Stats) {
-    text.styled(
-        BOLD,
-        format_args!("{}: {}; {} completed", stats.scheme, stats.phase, counted(stats.gc_completed, "collection")),
-    );
+    text.styled(BOLD, format_args!("{}: {}", stats.scheme, cycle(stats.phase, stats.gc_completed)));
     let totals = [
         ("mapped", stats.mapped, "references now"),
         ("forwarded", stats.forwarded, "moves of held objects"),

@@ -103,7 +103,7 @@ pub struct History {
 impl Command for History {
     fn run(self, cx: &mut Context) -> Result {
         let params = self.chosen.handles(cx)?;
-        let labels: Vec<_> = params.handles.iter().map(|handle| cx.names.label(handle)).collect();
+        let labels: Vec<_> = params.handles.iter().map(|handle| cx.names.label(handle).to_string()).collect();
         let answer = cx.ask::<methods::RefHistory>(params)?;
         cx.show(&answer, |text, found| {
             for (label, history) in labels.iter().zip(&found.histories) {

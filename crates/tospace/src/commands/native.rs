@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{at, never};
 use tospace_protocol::*;
 
-use super::follow::{ending, require_live};
+use super::follow::require_live;
 use super::native_text::{Layout, lay_out};
 use super::{Command, Rows};
 use crate::context::{Answer, Context, Result, Wake};
 use crate::files::{self, absolute};
+use crate::news::ending;
 use crate::output::remark;
 use crate::target::{TargetArgs, duration, live_only};
 use crate::text::{json_line, or_blank, size};

@@ -88,7 +88,7 @@ impl Command for Find {
         let answer = cx.ask::<methods::HeapFind>(params)?;
         let mut is_partial = false;
         cx.show(&answer, |text, found| {
-            found.addresses.iter().for_each(|&address| text.line(at(address, found.gc)));
+            text.addresses(&found.addresses, found.gc);
             // A pipe gets addresses and nothing else, so that they can be passed on.
             if !watched {
                 is_partial = !found.complete;

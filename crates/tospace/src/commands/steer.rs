@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use tospace_protocol::*;
 
 use super::Command;
-use super::follow::show_notice;
 use super::heap::{headline, target_info, word};
 use crate::context::{Answer, Context, Frontend, Result};
 use crate::files::absolute;
+use crate::news::show_notice;
 use crate::target::{TargetArgs, invalid};
 
 fn done(cx: &mut Context) -> Result {
@@ -86,7 +86,7 @@ impl Command for Wait {
             let Some(notice) = notice else { break };
             match cx.json {
                 true => heard.push(serde_json::json!({ "method": notice.method, "params": notice.params })),
-                false => show_notice(cx, &notice)?,
+                false => drop(show_notice(cx, &notice)?),
             }
         }
         cx.show(&Answer::of(&heard)?, |_, _| {})

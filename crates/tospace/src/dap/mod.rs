@@ -15,9 +15,9 @@ use self::breakpoints::Breakpoints;
 use self::variables::Nodes;
 use self::wire::{Request, Wire};
 use crate::commands::Command;
-use crate::commands::follow::{notice_text, stop_cause};
 use crate::commands::process::call_by_name;
 use crate::context::{Context, Frontend, Result, Wake};
+use crate::news::{News, stop_cause};
 use crate::place::Place;
 use crate::target::invalid;
 use crate::text::{Safe, Text};
@@ -131,26 +131,28 @@ impl Adapter<'_> {
     }
 
     fn announce(&mut self, notice: &Notice) {
-        let mut text = Text::new(false);
-        notice_text(&mut text, &self.cx.names, notice);
+        let (Some(news), mut text) = (News::of(notice), Text::new(false)) else { return };
+        news.lay_out(&mut text, &self.cx.names);
         self.wire.output("console", &text.finish());
-        if let Some(collected) = notice.get::<Collected>() {
-            self.invalidate(&collected);
-        } else if let Some(stopped) = notice.get::<Stopped>() {
-            let (reason, description) = match stopped.reason {
-                StopReason::Phase => ("exception", "Paused in a collection"),
-                StopReason::Watch => ("data breakpoint", "Paused on a write"),
-            };
-            let hit = stopped.watch.as_ref().map(|watch| self.breakpoints.ids_of(watch));
-            let details = json!({ "description": description, "text": stop_cause(&self.cx.names, &stopped), "hitBreakpointIds": hit });
-            self.stopped(reason, Some(stopped.thread.into()), details);
-        } else if let Some(ended) = notice.get::<WatchEnded>() {
-            self.watch_ended(&ended);
-        } else if let Some(Exited { status, signal, .. }) = notice.get() {
-            if let Some(code) = status.or(signal.map(|number| 128 + number)) {
-                self.wire.event("exited", json!({ "exitCode": code }));
+        match news {
+            News::Collected(collected) => self.invalidate(&collected),
+            News::Stopped(stopped) => {
+                let (reason, description) = match stopped.reason {
+                    StopReason::Phase => ("exception", "Paused in a collection"),
+                    StopReason::Watch => ("data breakpoint", "Paused on a write"),
+                };
+                let hit = stopped.watch.as_ref().map(|watch| self.breakpoints.ids_of(watch));
+                let text = stop_cause(&self.cx.names, &stopped);
+                let details = json!({ "description": description, "text": text, "hitBreakpointIds": hit });
+                self.stopped(reason, Some(stopped.thread.into()), details);
             }
-            self.wire.event("terminated", json!({}));
+            News::WatchEnded(ended) => self.watch_ended(&ended),
+            News::Exited(Exited { status, signal, .. }) => {
+                if let Some(code) = status.or(signal.map(|number| 128 + number)) {
+                    self.wire.event("exited", json!({ "exitCode": code }));
+                }
+                self.wire.event("terminated", json!({}));
+            }
         }
     }
 

@@ -15,7 +15,7 @@ use crate::commands::pick::Pick;
 use crate::context::Result;
 use crate::place::Place;
 use crate::target::invalid;
-use crate::text::{Safe, at, brief, counted, or_blank, share, size};
+use crate::text::{Safe, at, brief, counted, cycle, or_blank, share, size};
 
 /// With more children than this, a node is offered in pages.
 const PAGE: u64 = 100;
@@ -184,10 +184,7 @@ impl Adapter<'_> {
 
     fn spaces(&mut self) -> Result<Vec<Value>> {
         let state = self.cx.call::<methods::HeapGetState>(Empty {})?;
-        let mut variables = vec![leaf(
-            "phase",
-            format_args!("{}; {} completed", state.phase, counted(state.gc_completed, "collection")),
-        )];
+        let mut variables = vec![leaf("phase", cycle(state.phase, state.gc_completed))];
         for Group { name, parts, bytes, used } in groups(&state.spaces) {
             let value = format!("{} of {} {}", size(used), size(bytes), share(used as f64, bytes as f64));
             let fact = |it: &&SpaceInfo| {

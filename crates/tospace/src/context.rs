@@ -241,6 +241,12 @@ impl Context {
         self.backlog.pop_front()
     }
 
+    /// About how many bytes of notifications wait their turn.
+    pub fn unread_bytes(&mut self) -> usize {
+        self.catch_up();
+        self.backlog.front().map_or(0, |next| next.params.get().len() * self.backlog.len())
+    }
+
     /// Takes note of the stops that have come, and keeps their notifications for later.
     pub fn catch_up(&mut self) {
         while let Ok(notice) = self.client.notices().try_recv() {

@@ -7,6 +7,8 @@ use crate::context::{Context, Result};
 use crate::names::Names;
 use crate::text::{BAD, BOLD, Text, WARNING, counted, or_blank};
 
+const MOST_UNREAD: usize = 64 << 20;
+
 /// A notification, parsed once: one collection may move a million held objects.
 pub enum News {
     Collected(Collected),
@@ -48,8 +50,15 @@ pub fn show_notice(cx: &mut Context, notice: &Notice) -> Result<Option<News>> {
     if cx.json {
         cx.print_json(&notice.params)?;
     } else {
-        let mut text = Text::new(cx.screen.has_colour());
-        news.iter().for_each(|news| news.lay_out(&mut text, &cx.names));
+        // Moves take longer to print than to make, and what waits would fill the memory. Deaths are always printed.
+        let (mut text, is_behind) = (Text::new(cx.screen.has_colour()), cx.unread_bytes() > MOST_UNREAD);
+        match &news {
+            Some(News::Collected(collected)) if is_behind => {
+                text.note(format_args!("the moves of gc {} went by too fast to print", collected.gc));
+                deaths(&mut text, &cx.names, collected);
+            }
+            _ => news.iter().for_each(|news| news.lay_out(&mut text, &cx.names)),
+        }
         cx.screen.print(text.finish())?;
     }
     Ok(news)

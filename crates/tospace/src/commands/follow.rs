@@ -65,7 +65,7 @@ impl Command for Follow {
             };
             let moved = collected.moved.iter().any(|it| alive.contains(&it.handle));
             let ended = collected.died.iter().chain(&collected.lost).filter(|handle| alive.remove(handle)).count();
-            left -= u64::from(moved || ended > 0);
+            left = left.saturating_sub(u64::from(moved || ended > 0) + collected.skipped.unwrap_or(0));
         }
         cx.say(Text::blank)?;
         let answer = cx.ask::<methods::SessionStats>(StatsParams::default())?;

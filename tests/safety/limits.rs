@@ -120,7 +120,7 @@ fn handles() {
     assert_eq!(server.call("session.stats", json!({}))["mapped"], 0);
     drop(server);
 
-    // A debug build takes most of a minute to make them all.
+    // A debug build takes a quarter of a minute to make them all.
     let (mut server, most) = (serve(2048 * MIB, 120, &vm), rounds(40_000, 4_000_000));
     assert_eq!(items(&server.call("heap.find", hold(most))["handles"]).len(), most);
 }
@@ -194,7 +194,7 @@ fn segments_in_a_core() {
     assert_refusal(&mut server, "limit-exceeded", "limit of 8000000 segments");
 
     let mut server = Server::spawn(&mut capped(SMALL + 448 * MIB, 30, &["serve"]));
-    server.call("target.openCore", listing(rounds(400_000, 8_000_000) as u32));
+    server.call("target.openCore", listing(8_000_000));
     assert_eq!(items(&server.call("heap.find", json!({ "type": "Node" }))["addresses"]).len(), 100);
 }
 
@@ -217,9 +217,8 @@ fn stored_file(vm: &Subject, method: &str, path: PathBuf, limit: usize) -> Value
     assert_refusal(&mut server, "limit-exceeded", &format!("limit of {} MiB", limit / MIB));
     drop(server);
 
-    // A debug build would take a minute over the blanks.
     fs::write(&path, whole).unwrap();
-    pad(&path, rounds(4 * MIB, limit));
+    pad(&path, limit);
     serve(SMALL + limit, 60, vm).call(method, params)
 }
 

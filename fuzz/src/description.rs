@@ -9,6 +9,7 @@ use tospace_symbols::Modules;
 use tospace_target::Core;
 use tospace_testkit::vms;
 
+use crate::overlay::TURNS;
 use crate::{Harness, Outcome, Scratch, heap, mutate, specimen};
 
 pub struct Descriptions {
@@ -52,7 +53,7 @@ impl Harness for Descriptions {
         let path = self.file.holding(text);
         match detect(modules, Some(&path)) {
             Ok(runtime) => {
-                let is_sound = heap::interrogate(&*runtime.unwrap(), modules, samples, &self.file);
+                let is_sound = heap::interrogate(&*runtime.unwrap(), modules, samples, &self.file, input.len() % TURNS);
                 if is_sound == Ok(true) { Outcome::Sound } else { Outcome::Flawed }
             }
             Err(_) if str::from_utf8(text).is_err() => Outcome::Refused,

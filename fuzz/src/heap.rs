@@ -34,17 +34,18 @@ pub fn samples(modules: &Arc<Modules>) -> Vec<Address> {
 /// The runtime is recognised anew each time, as it keeps what it has read of its tables.
 pub fn questions(modules: Arc<Modules>) -> Questions {
     let (samples, export) = (samples(&modules), Scratch::new());
-    Box::new(move || {
+    Box::new(move |turn| {
         let ask = || {
             let runtime = detect(&modules, None)?.ok_or(Error::new(ErrorKind::NoRuntime, "none"))?;
             let frames = runtime.frames();
-            for thread in threads(&modules).iter().take(3) {
+            for thread in threads(&modules).iter().take(3).filter(|_| turn == 0) {
                 unwind(&modules, thread, frames.as_deref()).describe(&modules, frames.as_deref())();
             }
             let _ = runtime
                 .native()
+                .filter(|_| turn == 0)
                 .map(|facts| Accounts::new(modules.clone()).snapshot(Some(facts), None, &Job::default()));
-            Ok::<_, Error>(interrogate(&*runtime, &modules, &samples, &export)?)
+            Ok::<_, Error>(interrogate(&*runtime, &modules, &samples, &export, turn)?)
         };
         Outcome::of(ask())
     })
@@ -56,13 +57,12 @@ pub fn interrogate(
     modules: &Modules,
     at: &[Address],
     export: &Scratch,
+    turn: usize,
 ) -> Result<bool, HeapError> {
     let ((mut tracker, view), marks, job) = (still(runtime, modules)?, &Marks::default(), &Job::default());
     let view = &*view;
     let inside: Vec<_> = at.iter().map(|&object| object + 8).collect();
-    let _ = (histogram(view, job), roots(view, marks, job), view.descriptors());
-    let _ = status_at(view, marks, &**modules.target(), &inside, job);
-    let _ = holders(view, marks, Needle::new(at[0], view.shape().pointers), &[], job);
+    let _ = (view.descriptors(), status_at(view, marks, &**modules.target(), &inside, job));
     for located in marks.locate(view, at, job).unwrap_or_default() {
         if let Located::Object { object, role } = located {
             let _ = read_object(view, marks, object.address, 0, 20, job);
@@ -70,11 +70,23 @@ pub fn interrogate(
         }
     }
     let _ = tracker.traps(true);
-    if let Ok(graph) = Capture::of(view, job).and_then(Capture::finish) {
-        let _ = (graph.largest(5, job), graph.path_to_root(at[0], job), graph.referrers(at[0]));
+    match turn {
+        0 => {
+            let _ =
+                (roots(view, marks, job), holders(view, marks, Needle::new(at[0], view.shape().pointers), &[], job));
+            Ok(histogram(view, job)?.complete)
+        }
+        1 => {
+            let graph = Capture::of(view, job)?.finish()?;
+            let _ = (graph.largest(5, job), graph.path_to_root(at[0], job), graph.referrers(at[0]));
+            Ok(graph.is_complete())
+        }
+        _ => {
+            export.holding(&[]);
+            match (turn == 2).then(|| view.export(DumpFormat::Hprof, &export.0, false, job)).flatten() {
+                Some(exported) => Ok(exported == Ok(true)),
+                None => verify(view, job).map(|verified| verified.findings.is_empty() && verified.complete),
+            }
+        }
     }
-    export.holding(&[]);
-    view.export(DumpFormat::Hprof, &export.0, false, job);
-    let verified = verify(view, job)?;
-    Ok(verified.findings.is_empty() && verified.complete)
 }

@@ -13,7 +13,7 @@ pub fn questions(modules: Arc<Modules>) -> Questions {
     let accounts = Accounts::new(modules.clone());
     let map = accounts.snapshot(None, Some(true), &Job::default()).unwrap().map.unwrap();
     let samples: Vec<_> = map.iter().map(|region| region.start + 3000).collect();
-    Box::new(move || {
+    Box::new(move |_| {
         let blocks = malloc_blocks_around(&modules, &samples, &Job::default()).unwrap();
         assert!(blocks.iter().zip(&samples).all(|(block, at)| block.as_ref().is_none_or(|block| block.contains(at))));
         let snapshot = accounts.snapshot(None, Some(true), &Job::default()).unwrap();

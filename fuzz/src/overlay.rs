@@ -1,6 +1,6 @@
 //! A real core, with some of the words that tospace reads overwritten.
 //!
-//! An input is a byte that picks the core, and then overwrites. Each picks a kind of read that was made of the sound core,
+//! An input is a byte that picks the core and the questions, and then overwrites. Each picks a kind of read that was made of the sound core,
 //! one such read, and a word in it. So a small table of the runtime's is hit as often as a large stretch of heap.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,8 +20,11 @@ use crate::{Harness, Outcome};
 /// Two bytes each pick the kind, the read and the word, one the operation and one its place. Eight are its operand.
 const OVERWRITE: usize = 16;
 
-/// What is asked of each damaged copy of one core. It is made from the sound core.
-pub type Questions = Box<dyn Fn() -> Outcome + Send + Sync>;
+/// What is asked of each damaged copy of one core. It is made from the sound core. The slow questions take turns, by
+/// a number below [`TURNS`].
+pub type Questions = Box<dyn Fn(usize) -> Outcome + Send + Sync>;
+
+pub const TURNS: usize = 4;
 
 pub struct Overwrites(Vec<Patient>);
 
@@ -39,7 +42,7 @@ impl Overwrites {
             let overlay = Arc::new(Overlay { core, words: RwLock::default(), reads: Mutex::default() });
             let questions = questions(Modules::new(overlay.clone()));
             *overlay.reads.lock() = Some(BTreeSet::new());
-            assert_ne!(questions(), Outcome::Refused, "{}", path.display());
+            assert!((0..TURNS).all(|turn| questions(turn) != Outcome::Refused), "{}", path.display());
             let (mappings, mut kinds) = (overlay.mappings().unwrap(), BTreeMap::<_, Vec<_>>::new());
             for (start, length) in overlay.reads.lock().take().unwrap() {
                 let mapping = Mapping::holding(&mappings, start).map(|mapping| mapping.range.start);
@@ -100,7 +103,7 @@ impl Patient {
 
 impl Harness for Overwrites {
     fn seeds(&self) -> Vec<Vec<u8>> {
-        (0..self.0.len()).map(|index| vec![index as u8]).collect()
+        (0..self.0.len() * TURNS).map(|index| vec![index as u8]).collect()
     }
 
     fn damage(&self, input: &[u8], random: &mut Rng) -> Vec<u8> {
@@ -116,7 +119,7 @@ impl Harness for Overwrites {
         for &[choice, operand] in Vec::from_iter(words_in(overwrites)).as_chunks().0 {
             patient.overwrite(choice, operand);
         }
-        (patient.questions)()
+        (patient.questions)(usize::from(core) / self.0.len() % TURNS)
     }
 }
 

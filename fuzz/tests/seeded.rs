@@ -43,5 +43,5 @@ exercises! {
     malloc: 300, 10_000;
     described: 200, 10_000;
     ocaml: 60, 3000;
-    hotspot: 15, 500;
+    hotspot: 36, 500;
 }

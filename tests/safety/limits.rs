@@ -219,7 +219,7 @@ fn stored_file(vm: &Subject, method: &str, path: PathBuf, limit: usize) -> Value
 
     fs::write(&path, whole).unwrap();
     pad(&path, limit);
-    serve(SMALL + limit, 60, vm).call(method, params)
+    serve(SMALL + 2 * limit, 60, vm).call(method, params)
 }
 
 #[test]
@@ -228,6 +228,14 @@ fn baseline_size() {
     let path = folder.path().join("baseline");
     run(["native", "baseline", &vm.arg(), path.to_str().unwrap()]).ok();
     assert_eq!(stored_file(&vm, "native.diff", path, 1024 * MIB)["threads"], 0);
+}
+
+#[test]
+fn histogram_size() {
+    let (vm, folder) = (vm_with_nodes(), tempdir().unwrap());
+    let path = folder.path().join("histogram");
+    fs::write(&path, run(["histogram", &vm.arg(), "--json"]).ok()).unwrap();
+    assert_eq!(stored_file(&vm, "heap.compare", path, 256 * MIB)["types"], json!([]));
 }
 
 #[test]

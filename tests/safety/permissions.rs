@@ -2,10 +2,11 @@
 
 use std::process::Command;
 
+use nix::sys::signal::Signal;
 use nix::unistd::getuid;
-use tospace_testkit::{RpcError, Server, Subject, json, vms};
+use tospace_testkit::{RpcError, Server, Subject, eventually, hex, is_suspended, json, vms};
 
-use crate::world::{Public, Stops, as_user, awkward, deny, follows_nodes, ordinary, under, unshared};
+use crate::world::{Public, Stops, as_user, awkward, deny, follows_nodes, ordinary, under, unshared, vm_with_nodes};
 
 fn refusal(server: &mut Command, subject: &Subject) -> RpcError {
     Server::spawn(server).refused("target.attach", json!({ "pid": subject.pid() }))
@@ -76,6 +77,26 @@ fn another_tracer_is_named() {
     second.call("target.pause", json!({}));
     second.call("target.resume", json!({}));
     assert_eq!(subject.ask("work 1"), "ok");
+}
+
+#[test]
+fn a_handle_whose_stops_were_refused_is_lost_with_the_reason() {
+    let mut vm = vm_with_nodes();
+    let (node, mut server) = (hex(vm.address_of("v[0]")), Stops::Stubs.attach(&vm));
+    vm.signal(Signal::SIGSTOP);
+    eventually("the stop", || is_suspended(vm.pid()).then_some(()));
+    let refusal = server.refused("ref.make", json!({ "addresses": [node] }));
+    assert!(refusal.message.contains("process is stopped"), "{refusal:?}");
+
+    // A handle is of use within the client's own pause, so here the refusal comes with the resume.
+    server.call("target.pause", json!({}));
+    let handles = server.call("ref.make", json!({ "addresses": [node] }))["handles"].take();
+    server.call("target.resume", json!({}));
+    server.call("target.threads", json!({}));
+    vm.signal(Signal::SIGCONT);
+    vm.run("gc()");
+    let held = server.call("ref.get", json!({ "handles": handles }))["refs"][0].take();
+    assert!(held["status"] == "lost" && held["reason"].to_string().contains("process is stopped"), "{held}");
 }
 
 #[test]

@@ -59,20 +59,23 @@ const TYPE_TAGS: [gimli::DwTag; 6] = [
 impl Declarations {
     /// `None` if the module has no DWARF. A unit that is damaged declares what comes before the damage.
     pub fn of(module: &Module) -> Option<Self> {
-        let dwarf = module.dwarf()?.clone();
+        Some(Self::new(module.dwarf()?.clone(), module.bias()))
+    }
+
+    pub(crate) fn new(dwarf: Arc<gimli::Dwarf<Reader>>, bias: u64) -> Self {
         let mut units = Vec::new();
         for (file, supplementary) in [(Some(&*dwarf), false), (dwarf.sup(), true)] {
             let Some(file) = file else { continue };
             let headers = file.units().map_while(Result::ok).filter(|header| declares_data(file, header));
             units.extend(headers.filter_map(|header| Some(Unit { unit: file.unit(header).ok()?, supplementary })));
         }
-        let mut this = Self { dwarf, bias: module.bias(), units, scopes: Vec::new(), names: FxHashMap::default() };
+        let mut this = Self { dwarf, bias, units, scopes: Vec::new(), names: FxHashMap::default() };
         let (mut scopes, mut names) = (vec![String::new()], FxHashMap::default());
         for unit in 0..this.units.len() {
             this.index(unit, &mut scopes, &mut names).ok();
         }
         (this.scopes, this.names) = (scopes, names);
-        Some(this)
+        this
     }
 
     fn index(

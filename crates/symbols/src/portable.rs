@@ -133,3 +133,22 @@ impl Image {
         (self.sections.len() - 1) as u16
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_whose_sections_overlap_is_not_copied() {
+        let own = Elf(tospace_target::MappedFile::open("/proc/self/exe".as_ref()).unwrap());
+        let file_with = |repeats: usize| {
+            let mut image = Image::new();
+            image.add(b"", *own.sections().iter().next().unwrap(), Some(&[]));
+            image.add(b".rodata", *own.section(".rodata").unwrap(), Some(&[1; 4096]));
+            image.sections.extend([image.sections[1]].repeat(repeats));
+            Elf(image.finish(*Header::parse(&*own.0).unwrap()).unwrap().into())
+        };
+        let copied = [0, 1000].map(|repeats| copy(&file_with(repeats), None, &Needs::default()).is_some());
+        assert_eq!(copied, [true, false]);
+    }
+}

@@ -179,3 +179,32 @@ fn position(member: &Entry, encoding: gimli::Encoding) -> Option<(u64, Option<(u
 fn number(entry: &Entry, name: gimli::DwAt) -> Option<u64> {
     entry.attr_value(name)?.udata_value()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Reader;
+
+    #[test]
+    fn a_record_that_is_its_own_base_many_times_has_no_layout() {
+        // A unit; a structure with a name and a size; a base with a type.
+        let abbreviations =
+            [1, 0x11, 1, 0, 0, 2, 0x13, 1, 0x03, 0x08, 0x0b, 0x0b, 0, 0, 3, 0x1c, 0, 0x49, 0x11, 0, 0, 0];
+        let layout = |bases: usize| {
+            let unit = [&[4, 0, 0, 0, 0, 0, 8, 1, 2, b's', 0, 8][..], &[3, 12].repeat(bases), &[0, 0]].concat();
+            let info = [&(unit.len() as u32).to_le_bytes(), &unit[..]].concat();
+            let Ok(dwarf) = gimli::Dwarf::load(|section| {
+                let bytes = match section {
+                    gimli::SectionId::DebugAbbrev => abbreviations.to_vec(),
+                    gimli::SectionId::DebugInfo => info.clone(),
+                    _ => Vec::new(),
+                };
+                Ok::<_, std::convert::Infallible>(Reader::new(bytes.into(), gimli::LittleEndian))
+            });
+            let declarations = Declarations::new(dwarf.into(), 0);
+            let [(_, Declaration::Type(record))] = declarations.find("s")[..] else { panic!("no record") };
+            declarations.layout(record).map(|layout| layout.size)
+        };
+        assert_eq!([0, 4].map(layout), [Some(8), None]);
+    }
+}

@@ -90,3 +90,30 @@ fn by_convention(frame: &StackFrame, mappings: &[Mapping], memory: &dyn Memory) 
     let base = frame.frame_pointer().filter(|base| base.0 % 8 == 0 && stack.contains(base))?;
     Some(Step::to(memory.pointer(base + 8).ok().filter(is_code)?, base + 16, memory.pointer(base).ok()))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use tospace_target::FakeTarget;
+
+    use super::*;
+
+    struct Bottomless;
+
+    impl ManagedFrames for Bottomless {
+        fn step(&self, frame: &StackFrame) -> Option<Step> {
+            Some(Step::to(Address(0x1000), frame.sp + 16, None))
+        }
+
+        fn describe(&self, _: &StackFrame) -> Option<Vec<tospace_protocol::Frame>> {
+            None
+        }
+    }
+
+    #[test]
+    fn a_stack_past_the_limit_is_cut_short_and_says_so() {
+        let stack = unwind(&Modules::new(Arc::new(FakeTarget::default())), &Thread::default(), Some(&Bottomless));
+        assert_eq!((stack.frames.len(), stack.complete), (100_000, false));
+    }
+}

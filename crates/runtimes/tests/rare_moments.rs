@@ -2,11 +2,11 @@
 
 use std::process::Command;
 
-use tospace_heap::{Tracker, verify};
+use tospace_heap::{Tracker, histogram, verify};
 use tospace_protocol::{Address, Phase};
 use tospace_runtimes::detect;
 use tospace_symbols::Modules;
-use tospace_target::{Event, Job, Process, Thread, Tracer, Trap, TrapKind};
+use tospace_target::{Event, Job, Memory, Process, Thread, Tracer, Trap, TrapKind};
 use tospace_testkit::vms::generational;
 use tospace_testkit::{PATIENCE, Subject, ocaml, unhex};
 
@@ -33,15 +33,45 @@ fn a_block_that_a_domain_is_forwarding_is_no_damage() {
     let (mut tracer, mut tracker) = attach(&shop);
     tracer.set_traps(&[Trap { address: header, thread: None, kind: TrapKind::Write { length: 8 } }]).unwrap();
     shop.send("minor");
-    let writer = next_hit(&mut tracer);
-    let mut threads = tracer.pause().unwrap();
+    next_hit(&mut tracer);
+    let threads = tracer.pause().unwrap();
     assert_eq!(tracker.still(&threads).unwrap().phase, Phase::Analyzing);
-    // Other domains may be anywhere. The writer alone must give no cause for a finding, so it is shown as the only thread.
-    for shown in [threads.clone(), threads.extract_if(.., |thread| thread.id == writer.id).collect()] {
-        let view = tracker.view(&shown).unwrap();
+    // The header itself must say so too, for a build in which the writer's function has no name.
+    for shown in [&threads[..], &[]] {
+        let view = tracker.view(shown).unwrap();
         assert_eq!(view.memory().u64(header), Ok(0x100));
         let verified = verify(&*view, &Job::default()).unwrap();
         assert_eq!((verified.findings, verified.complete), (Vec::new(), false));
+    }
+}
+
+/// A domain that collects alone clears a block's header, and only then writes the address of the copy.
+#[test]
+fn no_instruction_of_forwarding_a_block_raises_an_alarm() {
+    for version in ocaml::VERSIONS {
+        let mut shop = Subject::ready(&mut Command::new(ocaml::shop(version)));
+        assert_eq!([shop.ask("minor"), shop.ask("make")], ["done"; 2]);
+        let item = Address(unhex(shop.ask("addresses").split(' ').nth(500).unwrap()));
+        let (mut tracer, mut tracker) = attach(&shop);
+        // The item, and its label, which is copied in another way.
+        let label = tracer.process().pointer(item + 16).unwrap();
+        let header = |block| Trap { address: block - 8, thread: None, kind: TrapKind::Write { length: 8 } };
+        tracer.set_traps(&[header(item), header(label)]).unwrap();
+        shop.send("minor");
+        for _ in [item, label] {
+            let mut writer = next_hit(&mut tracer);
+            let mut threads = tracer.pause().unwrap();
+            let mut is_known = false;
+            for step in 0..8 {
+                threads.iter_mut().filter(|thread| thread.id == writer.id).for_each(|thread| *thread = writer);
+                tracker.still(&threads).unwrap();
+                let view = tracker.view(&threads).unwrap();
+                assert_eq!(verify(&*view, &Job::default()).unwrap().findings, [], "{version}, step {step}");
+                is_known |= histogram(&*view, &Job::default()).unwrap().complete;
+                writer = tracer.step(writer.id).unwrap().0;
+            }
+            assert!(is_known, "{version}: the minor heap parses again once the address is written");
+        }
     }
 }
 

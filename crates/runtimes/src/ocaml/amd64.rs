@@ -20,8 +20,6 @@ pub const ALLOCATION_REACH: u64 = 8 << 10;
 pub const SYSCALL: [u8; 2] = [0x0f, 0x05];
 /// `mov 8(%r14), %r15`: until it has run, the register is stale.
 pub const RELOAD_YOUNG_PTR: [u8; 4] = [0x4d, 0x8b, 0x7e, 0x08];
-/// The end of `movq $0, -8(%reg)`, which makes a block a forwarder.
-pub const CLEAR_HEADER: [u8; 5] = [0xf8, 0, 0, 0, 0];
 const CALL: u8 = 0xe8;
 const RETURN: u8 = 0xc3;
 const CALL_BYTES: usize = 5;
@@ -89,6 +87,13 @@ impl Code<'_> {
     pub fn is_calling(&self, pc: Address, function: Address) -> bool {
         let index = (pc - self.start) as usize;
         [index, index.wrapping_sub(CALL_BYTES)].iter().any(|&index| self.callee(index) == Some(function))
+    }
+
+    /// Whether `pc` is just past a store of zero, in the function at `start`. A block whose header has been cleared so
+    /// gets the address of its copy in the next instruction or the one after.
+    pub fn is_past_clearing(&self, start: Address, pc: Address) -> bool {
+        let before: Vec<_> = self.instructions((start - self.start) as usize).take_while(|it| it.ip() < pc.0).collect();
+        before.iter().rev().take(2).any(|it| store_offset(it).is_some() && it.try_immediate(1).is_ok_and(|it| it == 0))
     }
 
     /// The bytes at the allocation pointer that have been taken and are not blocks yet, when `pc` is next to run.

@@ -11,8 +11,6 @@ use super::program::Program;
 use super::release::v4;
 
 const MOST_NATIVE_FRAMES: usize = 10_000;
-/// Further from a store than this, the other half of making a forwarder does not lie.
-const FORWARDING_REACH: u64 = 24;
 
 /// A set of things that a thread is in the middle of.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -177,10 +175,13 @@ fn innermost(program: &Program, pc: Address, name: &str) -> Doing {
     let forwarding = || {
         // Domains that share a collection mark a block as being copied, and its size is then nowhere to be read.
         let shared = super::position::shares_collection(program).unwrap_or(true);
-        shared || program.with_code(pc, FORWARDING_REACH, |code| code.holds(&amd64::CLEAR_HEADER)) != Some(false)
+        let start = program.module.symbol_at(pc).map_or(pc, |symbol| symbol.address);
+        shared || program.with_code(pc, pc - start, |code| code.is_past_clearing(start, pc)) != Some(false)
     };
     match name.trim_start_matches("caml_") {
-        name if name.starts_with("oldify_one") && forwarding() => Doing::SHAPING_MINOR,
+        name if ["oldify_one", "try_update_object_header"].iter().any(|it| name.starts_with(it)) && forwarding() => {
+            Doing::SHAPING_MINOR
+        }
         // OCaml 4 empties the minor heap some instructions before it counts the collection.
         "empty_minor_heap" | "final_empty_young" if !program.series.is_multicore() => Doing::SWITCHING,
         name if name.starts_with("thread_") => Doing::SWITCHING,

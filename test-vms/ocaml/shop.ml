@@ -103,6 +103,7 @@ let rec obey = function
       Gc.full_major ();
       let { Gc.live_blocks; live_words; _ } = Gc.stat () in
       Printf.printf "%d %d\n%!" live_blocks (8 * live_words)
+  | "elsewhere" :: order -> Parallel.spawn (fun () -> obey order) ()
   | [ "nest" ] -> with_c_local (fun () -> Parallel.suspend (Local (0, "suspended " ^ "fiber", 0, 0, Random.int 1)); serve ())
   | order ->
       (match order with

@@ -56,7 +56,7 @@ fn a_script_reads_alike_however_it_was_saved_and_goes_on_past_a_bad_line() {
         "quit",
         "never run",
     ];
-    for script in [lines.join("\n"), format!("\u{feff}{}\r\n", lines.join("\r\n"))] {
+    for script in [lines.join("\n"), lines.join("\r"), format!("\u{feff}{}\r\n", lines.join("\r\n"))] {
         let path = folder.path().join("script");
         fs::write(&path, script).unwrap();
         let run = Run::of(tospace(["repl"]).stdin(fs::File::open(path).unwrap()));

@@ -1,7 +1,7 @@
 //! Each of the VMs' switchable bugs is named with its holder, and is not reported while it is switched off.
 
 use tospace_testkit::vms::{Vm, generational, semispace};
-use tospace_testkit::{Server, Subject, Value, hex, items, json};
+use tospace_testkit::{Server, Subject, Value, hex, items, json, tempdir};
 
 /// Runs `before`, and then `after` with the bug on. Gives the only finding.
 fn finding(vm: &Vm, before: &str, bug: &str, after: &str) -> (Subject, Value) {
@@ -56,5 +56,33 @@ fn an_overrun() {
         let (mut vm, found) = finding(&vm, "v = vector(2); p = pair(1, 2); q = pair(3, 4)", "overrun", "v[2] = 0");
         let expected = json!(["bad-header", hex(vm.address_of("p")), hex(vm.address_of("v"))]);
         assert_eq!(json!([found["kind"], found["holder"], found["neighbour"]]), expected);
+    }
+}
+
+#[test]
+fn every_kind_of_damage_is_reported_in_one_pass_and_in_a_core() {
+    let mut vm = semispace().start(&["v = nodes(100); gc()"]);
+    let vacated = vm.addresses_in("v")[3];
+    vm.run("gc()");
+    let nodes = vm.addresses_in("v");
+    let free = nodes[99] + (64 << 10);
+    // A node has its header, its id, and then `next`.
+    let pokes =
+        [(10, 16, vacated), (20, 16, free), (30, 16, nodes[0] + 8), (40, 16, 4096), (60, 0, nodes[61] | 1), (80, 0, 0)];
+    for (node, offset, word) in pokes {
+        vm.run(&format!("poke(v[{node}], {offset}, {word})"));
+    }
+    let kinds =
+        ["stale-pointer", "free-pointer", "interior-pointer", "wild-pointer", "leftover-forwarder", "bad-header"];
+    let expected =
+        kinds.iter().zip(pokes).map(|(kind, (node, ..))| json!([kind, hex(nodes[node]), hex(nodes[node - 1])]));
+    let (mut core, folder) = (Server::start(), tempdir().unwrap());
+    core.call("target.openCore", json!({ "path": vm.gcore(folder.path()) }));
+    for mut server in [Server::attached(vm.pid()), core] {
+        let found = server.call("heap.verify", json!({}))["findings"].take();
+        let mut found: Vec<_> =
+            items(&found).iter().map(|it| json!([it["kind"], it["holder"], it["neighbour"]])).collect();
+        found.sort_by_key(|it| it[1].to_string());
+        assert_eq!(found, Vec::from_iter(expected.clone()));
     }
 }

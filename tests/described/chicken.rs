@@ -96,6 +96,21 @@ fn young_objects_on_the_c_stack_are_read_and_followed() {
 }
 
 #[test]
+fn a_core_has_the_same_roots_and_young_objects() {
+    let ((mut shop, mut live, _), folder) = (start(), tempdir().unwrap());
+    let young = addresses(&shop.ask("y"))[295];
+    let dump = folder.path().join("dump");
+    live.call("heap.dump", json!({ "path": dump }));
+    for path in [dump, shop.gcore(folder.path())] {
+        let mut core = Server::start();
+        core.call("target.openCore", json!({ "path": path, "description": chicken().description }));
+        assert_eq!(why(&mut core, young), ["global", "orders", "[295]"]);
+        assert_eq!(core.call("heap.roots", json!({}))["complete"], true);
+        assert_eq!(core.call("heap.verify", json!({}))["findings"], json!([]));
+    }
+}
+
+#[test]
 fn a_forgotten_root_and_a_missing_barrier_are_named() {
     let (mut shop, mut server, _) = start();
     let orders = addresses(&shop.ask("b"));

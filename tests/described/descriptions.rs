@@ -64,6 +64,9 @@ fn a_mistake_gets_its_line_and_the_near_names_in_c() {
             ("width = 4", "width = 3", "must be 4 or 8"),
             ("born_whole = true", "born_whole = \"yes\"", "expected true or false"),
             ("kind = \"f64\"", "kind = \"double\"", "there is no kind `double`"),
+            ("condemned = true", "exact = true", "for a space that is `sparse`"),
+            ("slots = \"heap.depth\"", "slots = \"sp\"", "`sp` has no meaning here"),
+            ("\"header.marked\"", "\"entering(collect)\"", "may be used only in"),
             ("[[remembered]]", "[[remembred]]", "did you mean remembered"),
         ],
     );

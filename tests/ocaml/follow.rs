@@ -13,6 +13,7 @@ on_each_version!(
     a_minor_collection_stops_at_each_phase,
     a_compaction_stops_at_each_phase,
     a_watchpoint_moves_with_its_block,
+    a_stale_address_leads_to_its_block,
 );
 
 /// The shop's 1,000 items, each with its handle.
@@ -169,6 +170,30 @@ fn a_watchpoint_moves_with_its_block(version: &str) {
         held.shop.ask("target.resume");
         assert_eq!(held.shop.subject.line(), "done");
     }
+    held.shop.subject.send("elsewhere restock 501 4");
+    let stopped = held.shop.server.notification("target.stopped");
+    assert!(
+        stopped["frames"][0]["function"] == "Shop.restock" && stopped["thread"] != held.shop.subject.pid(),
+        "{stopped}"
+    );
+    held.shop.ask("target.resume");
+    assert_eq!(held.shop.subject.line(), "done");
     held.after(&["drop 3", "major"]);
     assert_eq!(held.shop.server.notification("watch.ended")["status"], "dead");
+}
+
+fn a_stale_address_leads_to_its_block(version: &str) {
+    let mut held = Held::of(Shop::start(version), "make");
+    let young = held.addresses.clone();
+    held.after(&["minor"]);
+    let promoted = held.addresses.clone();
+    held.after(&["thin", "major", "compact", "work 100"]);
+    let item = (0..1000).find(|&item| held.addresses[item] != promoted[item]).unwrap();
+    let (handle, places) = (&held.handles[item], [&young[item], &promoted[item], &held.addresses[item]]);
+    let history =
+        held.shop.server.call("ref.history", json!({ "handles": [handle] }))["histories"][0]["entries"].take();
+    let history: Vec<_> = items(&history).iter().map(|entry| entry["address"].as_str().unwrap()).collect();
+    assert_eq!([history[0], history[1], history[history.len() - 1]], places);
+    let was = held.shop.statuses(&young[item..=item]).remove(0)["was"].take();
+    assert_eq!(json!([was["handle"], was["address"]]), json!([handle, places[2]]));
 }

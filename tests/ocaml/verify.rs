@@ -1,10 +1,26 @@
 //! The verifier: quiet on a healthy program wherever it is stopped, and exact on a damaged one.
 
-use tospace_testkit::{address, hex, items, json, rounds, unhex};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use tospace_testkit::{Value, address, hex, items, json, rounds, unhex};
 
 use crate::{ITEM, Shop, count, on_each_version};
 
-on_each_version!(random_stops_raise_no_false_alarm, planted_damage_is_found);
+on_each_version!(random_stops_raise_no_false_alarm, planted_damage_is_found, a_smashed_header_and_a_bad_root_are_found);
+
+/// Changes a word of the program without tospace's help, and gives what it was.
+fn change(shop: &Shop, word: u64, change: impl FnOnce(u64) -> u64) -> u64 {
+    let memory = File::options().read(true).write(true).open(format!("/proc/{}/mem", shop.subject.pid())).unwrap();
+    let mut old = [0; 8];
+    memory.read_exact_at(&mut old, word).unwrap();
+    memory.write_all_at(&change(u64::from_le_bytes(old)).to_le_bytes(), word).unwrap();
+    u64::from_le_bytes(old)
+}
+
+fn findings(shop: &mut Shop) -> Vec<Value> {
+    items(&shop.ask("heap.verify")["findings"]).iter().map(|it| json!([it["kind"], it["holder"]])).collect()
+}
 
 fn random_stops_raise_no_false_alarm(version: &str) {
     let mut shop = Shop::start(version);
@@ -16,6 +32,12 @@ fn random_stops_raise_no_false_alarm(version: &str) {
         assert_eq!(verified["findings"], json!([]), "while {phase}");
         let histogram = shop.ask("heap.histogram");
         assert!(histogram["complete"] == false || count(&histogram, ITEM) == 1000, "while {phase}");
+        if phase == "mutating" && verified["complete"] == true && calm % 8 == 0 {
+            let item = shop.server.call("heap.find", json!({ "type": ITEM, "limit": 1 }))["addresses"][0].take();
+            let label = change(&shop, address(&item) + 16, |label| label + 2);
+            assert_eq!(findings(&mut shop), [json!(["interior-pointer", item])]);
+            change(&shop, address(&item) + 16, |_| label);
+        }
         shop.ask("target.resume");
         calm += usize::from(phase == "mutating");
         complete += usize::from(phase == "mutating" && verified["complete"] == true);
@@ -31,7 +53,7 @@ fn planted_damage_is_found(version: &str) {
     let (old, inside) = (shop.printed("addresses"), |address: &str| hex(unhex(address) + 8));
     shop.order(&[&format!("poke 1 3 {}", young[999]), &format!("poke 2 2 {}", inside(&old[9])), "unbarred 3"]);
     let verified = shop.ask("heap.verify");
-    let described = |it: &tospace_testkit::Value| format!("{} {} {}", it["kind"], it["holder"], it["field"]);
+    let described = |it: &Value| format!("{} {} {}", it["kind"], it["holder"], it["field"]);
     let mut found: Vec<_> = items(&verified["findings"]).iter().map(described).collect();
     found.sort();
     let expected = [("free-pointer", 1, 3), ("interior-pointer", 2, 2), ("missing-barrier", 3, 3)];
@@ -41,4 +63,15 @@ fn planted_damage_is_found(version: &str) {
     assert!(
         items(&holders["holders"]).iter().any(|it| it["kind"] == "field" && address(&it["holder"]) == unhex(&old[1]))
     );
+}
+
+fn a_smashed_header_and_a_bad_root_are_found(version: &str) {
+    let mut shop = Shop::start(version);
+    shop.order(&["make", "keep", "major"]);
+    let item = shop.printed("addresses").swap_remove(500);
+    let roots = shop.ask("heap.roots")["roots"].take();
+    let slot = items(&roots).iter().find(|root| root["name"] == "shop_kept").unwrap()["slot"].clone();
+    change(&shop, address(&slot), |kept| kept + 8);
+    change(&shop, unhex(&item) - 8, |header| header | 1 << 60);
+    assert_eq!(findings(&mut shop), [json!(["bad-size", item]), json!(["bad-root", slot])]);
 }

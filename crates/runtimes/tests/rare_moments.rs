@@ -24,25 +24,33 @@ fn next_hit(tracer: &mut Tracer) -> Thread {
     thread
 }
 
-/// While it forwards a block, a domain of OCaml 5 leaves 0x100 for its header.
-#[test]
-fn a_block_that_a_domain_is_forwarding_is_no_damage() {
+/// Runs a minor collection of OCaml 5 up to the first write to an item's header.
+fn forward_an_item(make: &str) -> (Subject, Tracer, Tracker, Address) {
     let mut shop = Subject::ready(&mut Command::new(ocaml::shop("5.3")));
-    assert_eq!([shop.ask("minor"), shop.ask("make 2")], ["done"; 2]);
+    assert_eq!([shop.ask("minor"), shop.ask(make)], ["done"; 2]);
     let header = Address(unhex(shop.ask("addresses").split(' ').nth(500).unwrap()) - 8);
     let (mut tracer, mut tracker) = attach(&shop);
     tracer.set_traps(&[Trap { address: header, thread: None, kind: TrapKind::Write { length: 8 } }]).unwrap();
     shop.send("minor");
     next_hit(&mut tracer);
-    let threads = tracer.pause().unwrap();
-    assert_eq!(tracker.still(&threads).unwrap().phase, Phase::Analyzing);
-    // The header itself must say so too, for a build in which the writer's function has no name.
-    for shown in [&threads[..], &[]] {
-        let view = tracker.view(shown).unwrap();
-        assert_eq!(view.memory().u64(header), Ok(0x100));
-        let verified = verify(&*view, &Job::default()).unwrap();
-        assert_eq!((verified.findings, verified.complete), (Vec::new(), false));
-    }
+    assert_eq!(tracker.still(&tracer.pause().unwrap()).unwrap().phase, Phase::Analyzing);
+    (shop, tracer, tracker, header)
+}
+
+/// A domain that shares a collection leaves 0x100 for a block's header while it forwards it.
+#[test]
+fn a_block_that_a_domain_is_forwarding_is_no_damage() {
+    let (_shop, mut tracer, mut tracker, header) = forward_an_item("make 2");
+    let view = tracker.view(&tracer.pause().unwrap()).unwrap();
+    assert_eq!(view.memory().u64(header), Ok(0x100));
+    assert_eq!(verify(&*view, &Job::default()).unwrap().findings, []);
+
+    // There the threads' stacks may hide the whole minor heap. With one domain and no thread shown, the header must tell.
+    let (_shop, tracer, mut tracker, header) = forward_an_item("make");
+    tracer.write(header, &0x100_u64.to_le_bytes()).unwrap();
+    let verified = verify(&*tracker.view(&[]).unwrap(), &Job::default()).unwrap();
+    assert_eq!(verified.findings, []);
+    assert!(verified.gaps.iter().any(|gap| gap.start == header && gap.reason.contains("forwarding")), "{verified:?}");
 }
 
 /// A domain that collects alone clears a block's header, and only then writes the address of the copy.

@@ -42,7 +42,13 @@ impl Command for Repl {
 /// Runs every line, those after a failure too.
 fn run_script(cx: &mut Context, input: File) -> Result {
     let (sender, lines) = bounded(64);
-    std::thread::spawn(move || BufReader::new(input).lines().try_for_each(|line| sender.send(line)));
+    // A carriage return alone ends a line too, or a comment would swallow the rest of such a script.
+    std::thread::spawn(move || {
+        BufReader::new(input).lines().try_for_each(|line| match line {
+            Ok(line) => line.split('\r').try_for_each(|line| sender.send(Ok(line.to_owned()))),
+            error => sender.send(error),
+        })
+    });
     let (mut number, mut failures) = (0, 0);
     while !cx.quitting {
         let line = select_biased! {

@@ -6,6 +6,7 @@ use rayon::prelude::*;
 use tospace_protocol::{Address, Holder, HolderKind, Holders, limits};
 use tospace_target::{Job, Memory};
 
+use crate::extents::UNMAPPED;
 use crate::{Encoding, HeapError, HeapView, Located, Marks, Object, Slots};
 
 const PIECE: u64 = 256 << 10;
@@ -61,9 +62,11 @@ pub fn holders(
     native: &[Range<Address>],
     job: &Job,
 ) -> Result<Holders, HeapError> {
-    let extents = view.extents()?.iter().map(|extent| extent.range.clone());
+    let (unmapped, extents): (Vec<_>, Vec<_>) = view.extents()?.iter().partition(|extent| extent.parse == UNMAPPED);
+    let extents = extents.into_iter().map(|extent| extent.range.clone());
     let ranges = extents.chain(native.iter().flat_map(|range| outside(view, range.clone())));
     let (mut hits, complete) = search(view.memory(), needle, ranges, job)?;
+    let complete = complete && unmapped.is_empty();
     hits.sort_unstable();
     let slots: Vec<_> = hits.iter().map(|&(slot, _)| slot).collect();
     let types = view.types();

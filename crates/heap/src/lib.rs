@@ -6,6 +6,7 @@
 mod by_type;
 mod census;
 mod error;
+mod extents;
 mod graph;
 mod holders;
 mod locate;
@@ -24,6 +25,7 @@ pub mod walk;
 
 pub use census::{Census, HISTOGRAM_FORMAT, find, growth, histogram};
 pub use error::HeapError;
+pub use extents::vet_extents;
 pub use graph::{Capture, Graph, Table, TableError};
 pub use holders::{Needle, holders};
 pub use locate::{Located, Marks, locate};

@@ -3,7 +3,7 @@
 use std::ops::{ControlFlow, Range};
 
 use tospace_heap::walk::walk;
-use tospace_heap::{CellKind, Extent, Parse, Role};
+use tospace_heap::{CellKind, Extent, Parse, Role, vet_extents};
 use tospace_protocol::Address;
 use tospace_target::Job;
 
@@ -23,12 +23,12 @@ impl View {
     }
 
     pub fn find_extents(&self) -> Result<Vec<Extent>> {
-        let mut extents = Vec::new();
+        let (mut extents, target) = (Vec::new(), &**self.heap.vm.modules.target());
         if let Sight::Opaque(why) = self.sight {
             // Objects may be on their way to any part of an area, even of a free one.
             let whole =
                 |area: &Area| Extent { range: area.range.clone(), role: Role::Condemned, parse: Parse::Unknown(why) };
-            return Ok(self.areas.iter().map(whole).collect());
+            return vet_extents(target, self.areas.iter().map(whole).collect());
         }
         self.doubts()?;
         let mut buffers: Vec<_> = self.java_threads()?.iter().filter(|thread| !thread.buffer.start.is_null()).collect();
@@ -40,10 +40,9 @@ impl View {
             self.add_area(area, &buffers, &taken, &mut extents)?;
         }
         if let Sight::Copying(progress @ (Progress::Midway | Progress::Decided)) = self.sight {
-            extents = self.with_copies(extents, progress)?;
+            extents = self.with_copies(vet_extents(target, extents)?, progress)?;
         }
-        extents.retain(|extent| !extent.range.is_empty());
-        Ok(extents)
+        vet_extents(target, extents)
     }
 
     fn add_area(

@@ -1,15 +1,40 @@
 //! Small scattered reads of a target that stands still.
 
+use std::cell::RefCell;
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 
-use crate::{Address, Memory, PAGE, ReadError};
+use crate::{Address, Memory, PAGE, ReadError, Target};
 
-/// Reads whole pages, which cost little more than a word, and keeps them. When it is full it starts afresh.
+/// Whole pages, which cost little more to read than a word. When it is full it starts afresh.
+struct Pages {
+    /// By number: as much of each page as could be read.
+    known: FxHashMap<u64, Vec<u8>>,
+    most: usize,
+}
+
+impl Pages {
+    fn keeping(bytes: u64) -> Self {
+        Self { known: FxHashMap::default(), most: (bytes / PAGE) as usize }
+    }
+
+    /// The bytes from an address to the end of its page, as far as they are there.
+    #[inline]
+    fn rest(&mut self, memory: &dyn Memory, address: Address) -> &[u8] {
+        let (number, offset) = (address.0 / PAGE, (address.0 % PAGE) as usize);
+        if self.known.len() > self.most {
+            self.known.clear();
+        }
+        let read = || memory.bytes_up_to(Address(number * PAGE), PAGE as usize);
+        self.known.entry(number).or_insert_with(read).get(offset..).unwrap_or_default()
+    }
+}
+
+/// Reads numbers by whole pages, and keeps those.
 pub struct PageCache<'m> {
     memory: &'m dyn Memory,
-    /// By number: as much of each page as could be read.
-    pages: FxHashMap<u64, Vec<u8>>,
-    most_pages: usize,
+    pages: Pages,
 }
 
 impl<'m> PageCache<'m> {
@@ -20,19 +45,13 @@ impl<'m> PageCache<'m> {
 
     /// Keeps up to `bytes`.
     pub fn keeping(bytes: u64, memory: &'m dyn Memory) -> Self {
-        Self { memory, pages: FxHashMap::default(), most_pages: (bytes / PAGE) as usize }
+        Self { memory, pages: Pages::keeping(bytes) }
     }
 
     /// As [`Memory::uint`].
     #[inline]
     pub fn uint(&mut self, address: Address, width: usize) -> Result<u64, ReadError> {
-        let (number, offset) = (address.0 / PAGE, (address.0 % PAGE) as usize);
-        if self.pages.len() > self.most_pages {
-            self.pages.clear();
-        }
-        let read = || self.memory.bytes_up_to(Address(number * PAGE), PAGE as usize);
-        let rest = self.pages.entry(number).or_insert_with(read).get(offset..).unwrap_or_default();
-        match rest.first_chunk() {
+        match self.pages.rest(self.memory, address).first_chunk() {
             Some(&word) if width >= 8 => Ok(u64::from_le_bytes(word)),
             Some(&word) => Ok(u64::from_le_bytes(word) & !(u64::MAX << (8 * width))),
             None => self.memory.uint(address, width),
@@ -47,6 +66,46 @@ impl<'m> PageCache<'m> {
     #[inline]
     pub fn pointer(&mut self, address: Address) -> Result<Address, ReadError> {
         self.word(address).map(Address)
+    }
+}
+
+thread_local! {
+    /// Of each thread's own, since others may be reading a later moment.
+    static SCOPED: RefCell<Option<Pages>> = const { RefCell::new(None) };
+}
+
+/// A target's memory, for readers that are shared between pauses and so cannot own a [`PageCache`].
+pub struct ScopedCache(pub Arc<dyn Target>);
+
+impl ScopedCache {
+    /// Keeps the pages of this thread's small reads while `work` runs. It must read no other target, and wait for no
+    /// worker, whose jobs this thread would take on meanwhile.
+    pub fn while_still<T>(&self, work: impl FnOnce() -> T) -> T {
+        struct Scope;
+        impl Drop for Scope {
+            fn drop(&mut self) {
+                SCOPED.take();
+            }
+        }
+        let is_outermost = self.0.is_live() && SCOPED.with_borrow(Option::is_none);
+        let _scope = is_outermost.then(|| (SCOPED.set(Some(Pages::keeping(2 << 20))), Scope));
+        work()
+    }
+}
+
+impl Memory for ScopedCache {
+    fn read(&self, address: Address, into: &mut [u8]) -> Result<(), ReadError> {
+        let is_in_one_page = address.0 % PAGE + into.len() as u64 <= PAGE;
+        let copy = |pages: &mut Option<Pages>| {
+            let bytes = pages.as_mut().filter(|_| is_in_one_page)?.rest(&*self.0, address).get(..into.len())?;
+            into.copy_from_slice(bytes);
+            Some(())
+        };
+        SCOPED.with_borrow_mut(copy).map_or_else(|| self.0.read(address, into), Ok)
+    }
+
+    fn gather(&self, addresses: &[Address], width: usize, into: &mut [u8]) -> Result<(), ReadError> {
+        self.0.gather(addresses, width, into)
     }
 }
 
@@ -65,6 +124,6 @@ mod tests {
         for (address, width) in (PAGE..6 * PAGE).map(Address).zip([1, 2, 4, 8, 0].into_iter().cycle()) {
             assert_eq!(cache.uint(address, width), target.uint(address, width), "{address} {width}");
         }
-        assert!(cache.pages.len() <= 3);
+        assert!(cache.pages.known.len() <= 3);
     }
 }

@@ -89,7 +89,8 @@ impl Stops {
         let found = Found::among(&vm.library, names.chain(release.g1_choosers.iter().copied()));
         if heap.family == Family::G1 {
             // G1 may rightly skip these two stops, so nothing would show at run time that one had been inlined.
-            if !found.calls(G1_FULL, forwarded) {
+            // A dump carries no code, and needs the stops only to know that the collector's frames can be told.
+            if vm.modules.target().is_live() && !found.calls(G1_FULL, forwarded) {
                 return Err(missing_symbol(&vm.library, forwarded));
             }
             if release.g1_choosers.iter().all(|chooser| found.calls(chooser, release.g1_mixed)) {

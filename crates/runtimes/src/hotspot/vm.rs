@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use tospace_heap::HeapError;
 use tospace_protocol::Address;
 use tospace_symbols::{Module, Modules};
-use tospace_target::Memory;
+use tospace_target::{Memory, ScopedCache};
 
 use super::releases::{RENAMED, Release};
 use super::{Result, damaged};
@@ -128,6 +128,7 @@ pub struct Vm {
     pub major: u32,
     /// The known release that is nearest to this one.
     pub release: &'static Release,
+    memory: ScopedCache,
     offsets: Names,
     statics: Names,
     sizes: Names,
@@ -161,6 +162,7 @@ impl Vm {
             library: library.clone(),
             major,
             release: Release::nearest(major),
+            memory: ScopedCache(modules.target().clone()),
             offsets,
             statics,
             sizes: Names(sizes.collect()),
@@ -186,7 +188,12 @@ impl Vm {
     }
 
     pub fn memory(&self) -> &dyn Memory {
-        &**self.modules.target()
+        &self.memory
+    }
+
+    /// For work in a pause that reads classes by the thousand. See [`ScopedCache::while_still`].
+    pub fn while_still<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.memory.while_still(work)
     }
 
     /// Such as `21.0.10+7`.

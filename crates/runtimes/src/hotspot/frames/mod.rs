@@ -129,6 +129,10 @@ impl ManagedFrames for Frames {
     fn step(&self, frame: &StackFrame) -> Option<Step> {
         let code = self.code_at(frame.pc)?;
         let at = Place { pc: frame.pc, sp: frame.sp, fp: frame.frame_pointer().unwrap_or_default() };
+        if matches!(code, Code::Entry) && !frame.interrupted {
+            // The stub has an ordinary frame. Left to the unwinder, it would cost a look at the mappings.
+            return Some(Step::to(self.word(at.fp, 1).ok()?, at.fp + 2 * WORD, self.word(at.fp, 0).ok()));
+        }
         let caller =
             if frame.interrupted { self.caller_of_interrupted(&code, at) } else { self.caller(&code, at).ok()? };
         caller.map(|caller| Step::to(caller.pc, caller.sp, Some(caller.fp)))

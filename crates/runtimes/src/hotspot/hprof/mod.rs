@@ -46,10 +46,12 @@ impl Forwarders {
 pub fn write(view: &View, file: &File, redact: bool, job: &Job) -> Result<bool, Error> {
     let (spans, forwarders, is_whole) = survey(view, job)?;
     let output = Output::new(file)?;
-    let mut catalogue = Catalogue::read(view, &forwarders)?;
-    let threads = view.thread_roots()?;
     let (mut head, mut segment) = (Buffer::default(), Buffer::default());
-    catalogue.write_classes(view, redact, &mut head, &mut segment)?;
+    let (mut catalogue, threads) = view.heap.vm.while_still(|| -> Result<_> {
+        let mut catalogue = Catalogue::read(view, &forwarders)?;
+        catalogue.write_classes(view, redact, &mut head, &mut segment)?;
+        Ok((catalogue, view.thread_roots()?))
+    })?;
     write_traces(&mut catalogue, &threads, &mut head);
     let has_all_roots = write_roots(view, &catalogue, threads, &mut segment, job)?;
     output.append(&catalogue.names.records)?;

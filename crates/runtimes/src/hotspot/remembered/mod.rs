@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use tospace_heap::{HeapError, Object, Remembered, holding};
+use tospace_heap::{HeapError, HeapView, Object, Parse, Remembered, holding};
 use tospace_protocol::Address;
 
 use self::card_set::CardSet;
@@ -59,12 +59,18 @@ impl<'a> Record<'a> {
             let count = (area.top - area.range.start).div_ceil(1 << shift);
             Ok((area.used(), vm.memory().bytes(base + (area.range.start.0 >> shift), count as usize)?))
         };
+        // An area that is not parsed may have any size.
+        let extents = view.extents()?;
+        let is_parsed = |area: &&Area| {
+            holding(extents, area.range.start, |it| &it.range).is_some_and(|it| !matches!(it.parse, Parse::Unknown(_)))
+        };
+        let old = old.into_iter().filter(|area| area.usage != Usage::Immortal).filter(is_parsed);
         let hull = young.first().zip(young.last()).map(|(first, last)| first.range.start..last.range.end);
         Ok(Self {
             view,
             table: Table { base, shift },
             clean: vm.constant("CardTable::clean_card")? as u8,
-            old: old.into_iter().filter(|area| area.usage != Usage::Immortal).map(with_cards).collect::<Result<_>>()?,
+            old: old.map(with_cards).collect::<Result<_>>()?,
             young: young.iter().map(|area| (area.range.clone(), OnceLock::new())).collect(),
             young_hull: hull.unwrap_or_default(),
             card_sets: Mutex::default(),

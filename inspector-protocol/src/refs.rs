@@ -19,7 +19,7 @@ use crate::{Address, ObjectStatus, Phase, params, results, words};
     serde::Deserialize,
     schemars::JsonSchema,
 )]
-pub struct Handle(pub String);
+pub struct Handle(#[schemars(with = "String")] pub compact_str::CompactString);
 
 impl std::fmt::Display for Handle {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -114,7 +114,8 @@ results! {
         pub moved: Vec<Move>,
         pub died: Vec<Handle>,
         pub lost: Vec<Handle>,
-        /// How many earlier notifications were left out because the client read too slowly. `ref.get` is still right.
+        /// Present if moves were left out because the client read too slowly: how many collections since the last
+        /// notification got none. `ref.get` is still right.
         pub skipped: Option<u64>,
     }
 

@@ -109,3 +109,45 @@ fn the_generational_vm() {
     vm.send("gc(1000000)");
     stop_at_random(&vm, &NODES, [0, rounds(5, 100)]);
 }
+
+/// G1 forwards an object before it copies it. The test makes a finished copy look as it did at that moment.
+#[test]
+fn a_copy_that_a_worker_of_g1_has_yet_to_make_is_no_damage() {
+    let mut shop =
+        shop(21, "G1", &["-Xmn16m", "-XX:SurvivorRatio=2", "-XX:TargetSurvivorRatio=100", "-XX:+NeverTenure"]);
+    shop.run("parcels 100000");
+    shop.send("young 1000000");
+    let (mut server, memory) = (Server::attached(shop.pid()), Memory::of(&shop));
+    let last_copy = eventually("a copy at the end of a worker's buffer", || {
+        server.call("target.pause", json!({}));
+        let is_copying = server.call("heap.state", json!({}))["phase"] == "analyzing";
+        let found = is_copying.then(|| last_copy(&mut server)).flatten();
+        found.or_else(|| (server.call("target.resume", json!({})), None).1)
+    });
+    let class = memory.set(last_copy + 8, 0);
+    // A view keeps its extents for the whole pause, so the question goes to a core.
+    let folder = tempdir().unwrap();
+    let core = folder.path().join("core").display().to_string();
+    server.call("heap.dump", json!({ "path": core }));
+    memory.set(last_copy + 8, class);
+    let verified: Value = run(["verify", "--json", &core]).stdout.parse().unwrap();
+    assert_eq!(verified["findings"], json!([]));
+    assert!(items(&verified["gaps"]).iter().any(|gap| gap["start"] == hex(last_copy)), "{verified}");
+}
+
+/// A parcel that has been copied, and has no object after it.
+fn last_copy(server: &mut Server) -> Option<u64> {
+    const PARCEL: u64 = 24;
+    let parcels = server.call("heap.find", json!({ "type": "Shop$Parcel" }))["addresses"].take();
+    let parcels: std::collections::BTreeSet<_> = items(&parcels).iter().map(address).collect();
+    let ends =
+        parcels.iter().map(|parcel| parcel + PARCEL).filter(|end| !parcels.contains(end) && end % (1 << 20) > 64);
+    let statuses =
+        server.call("heap.statusAt", json!({ "addresses": ends.map(hex).collect::<Vec<_>>() }))["statuses"].take();
+    let free = items(&statuses).iter().filter(|it| it["memory"] == "free");
+    let lasts = Vec::from_iter(free.map(|it| hex(address(&it["address"]) - PARCEL)));
+    let mut handles = server.call("ref.make", json!({ "addresses": lasts }));
+    let refs = server.call("ref.get", json!({ "handles": handles["handles"] }))["refs"].take();
+    server.call("ref.release", json!({ "handles": handles["handles"].take() }));
+    items(&refs).iter().find(|it| it["state"] == "to").map(|it| address(&it["address"]))
+}

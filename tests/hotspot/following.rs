@@ -1,5 +1,9 @@
 //! Handles against the addresses that the JVM reports.
 
+use std::os::unix::process::CommandExt;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use tospace_testkit::*;
 
 use crate::jvm::{Gc, Jvm, matrix};
@@ -227,4 +231,26 @@ fn the_follow_command_prints_true_moves_and_deaths(jdk: u32, gc: Gc) {
     jvm.tell("drop 1, full");
     let (status, lines) = follower.finish();
     assert!(status.success() && lines[0].ends_with("Shop$Order died"), "{lines:?}");
+}
+
+matrix!(a_missed_collection_loses_only_what_it_could_touch: serial_17 17 Serial, parallel_25 25 Parallel, g1_21 21 G1);
+fn a_missed_collection_loses_only_what_it_could_touch(jdk: u32, gc: Gc) {
+    let mut jvm = Jvm::start(jdk, gc, &["-Xmn6m"]);
+    jvm.tell("full, young 1, crates 1, drop 2, restock");
+    // Ctrl-Z does nothing to a process in a group that has no shell.
+    jvm.server = Server::spawn(tospace(["serve", &jvm.subject.arg()]).process_group(0));
+    let (held, server) = (jvm.hold("orders", 1), Pid::from_raw(jvm.server.pid() as i32));
+    // Only under G1 may a young collection take in old objects.
+    for (order, old_survive) in [("young 1", gc != Gc::G1), ("full", false)] {
+        kill(server, Signal::SIGTSTP).unwrap();
+        eventually("the suspension", || is_suspended(jvm.server.pid()).then_some(()));
+        jvm.tell(order);
+        kill(server, Signal::SIGCONT).unwrap();
+        let refs = jvm.server.call("ref.get", json!({ "handles": held.handles }))["refs"].take();
+        for (index, (found, truth)) in items(&refs).iter().zip(jvm.addresses("orders")).enumerate() {
+            let expected =
+                if old_survive && index % 2 == 1 { json!(["live", hex(truth)]) } else { json!(["lost", null]) };
+            assert_eq!(json!([found["status"], found["address"]]), expected, "{order}: {found}");
+        }
+    }
 }

@@ -92,7 +92,7 @@ fn a_handle_whose_stops_were_refused_is_lost_with_the_reason() {
     server.call("target.pause", json!({}));
     let handles = server.call("ref.make", json!({ "addresses": [node] }))["handles"].take();
     server.call("target.resume", json!({}));
-    server.call("target.threads", json!({}));
+    server.call("initialize", json!({}));
     vm.signal(Signal::SIGCONT);
     vm.run("gc()");
     let held = server.call("ref.get", json!({ "handles": handles }))["refs"][0].take();

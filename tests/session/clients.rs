@@ -1,5 +1,9 @@
 //! Several clients of one target.
 
+use std::io::Write;
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+
 use super::*;
 
 struct Shared {
@@ -81,4 +85,30 @@ fn a_cancelled_request_fails_and_the_next_is_answered() {
     let error = server.response().unwrap_err();
     assert_eq!((error.kind.as_str(), error.code), ("cancelled", -32800));
     assert_eq!(server.call("heap.state", json!({}))["phase"], "mutating");
+}
+
+#[test]
+fn a_client_that_falls_behind_misses_moves_but_no_death() {
+    const NODES: usize = 20_000;
+    let (mut vm, shared) = (vms::semispace().start(&[&format!("v = nodes({NODES})")]), Shared::new());
+    let mut other = shared.client(vm.pid());
+    let mut slow = UnixStream::connect(shared.folder.path().join("socket")).unwrap();
+    let mut send = |method: &str, params: Value| {
+        let body = json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params }).to_string();
+        write!(slow, "Content-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+    };
+    send("heap.find", json!({ "type": "Node", "hold": true }));
+    eventually("the handles", || (other.call("session.stats", json!({}))["mapped"] == NODES).then_some(()));
+    vm.run("gc(30); v = 0; gc()");
+    send("session.stats", json!({}));
+    slow.shutdown(Shutdown::Write).unwrap();
+
+    let frames = std::io::read_to_string(slow).unwrap();
+    let bodies = frames.split("Content-Length").filter_map(|frame| frame.split_once("\r\n\r\n"));
+    let bodies = bodies.map(|(_, body)| body.parse::<Value>().unwrap());
+    let notices =
+        Vec::from_iter(bodies.filter(|it| it["method"] == "heap.collected").map(|mut it| it["params"].take()));
+    let last = notices.last().unwrap();
+    assert_eq!(items(&last["died"]).len(), NODES);
+    assert_eq!(notices.len() as u64 + last["skipped"].as_u64().unwrap(), 31);
 }

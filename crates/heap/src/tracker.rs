@@ -41,13 +41,13 @@ pub struct Tracker {
     scheme: Box<dyn HeapScheme>,
     pub references: References,
     cycle: Cycle,
-    /// Why the traps that were last asked for are not armed.
-    refusal: Option<String>,
+    /// What the armed traps serve, or why those that were last asked for are not armed.
+    armed: Result<Interest, String>,
 }
 
 impl Tracker {
     pub fn new(scheme: Box<dyn HeapScheme>) -> Self {
-        Self { scheme, references: References::default(), cycle: Cycle::default(), refusal: None }
+        Self { scheme, references: References::default(), cycle: Cycle::default(), armed: Ok(Interest::default()) }
     }
 
     pub fn scheme(&self) -> &dyn HeapScheme {
@@ -98,7 +98,7 @@ impl Tracker {
     fn observe(&mut self, moment: &Moment<'_>) -> Result<Cycle, HeapError> {
         let Observation { phase, started, completed, mut steps } = self.scheme.observe(moment)?;
         for step in &mut steps {
-            if let (Step::Missed(_, why), Some(refusal)) = (step, &self.refusal) {
+            if let (Step::Missed(_, why), Err(refusal)) = (step, &self.armed) {
                 *why += &format!(", as no stop was set: {refusal}");
             }
         }
@@ -115,7 +115,18 @@ impl Tracker {
     /// What to arm now: nothing, unless an object is held or `phases` asks for every change of phase.
     pub fn traps(&mut self, phases: bool) -> Result<Vec<Trap>, HeapError> {
         let interest = Interest { held: self.references.held(), phases };
-        self.refusal = None;
+        self.armed = Ok(interest);
+        self.traps_for(interest)
+    }
+
+    /// What [`traps`](Self::traps) would give, for a caller that arms nothing.
+    pub fn would_trap(&mut self, phases: bool) -> Result<Vec<Trap>, HeapError> {
+        let traps = self.traps_for(Interest { held: self.references.held(), phases });
+        // A scheme takes the stops that it named last to be armed.
+        self.traps_for(self.armed.clone().unwrap_or_default()).and(traps)
+    }
+
+    fn traps_for(&mut self, interest: Interest) -> Result<Vec<Trap>, HeapError> {
         if interest == Interest::default() {
             self.scheme.disarmed();
             return Ok(Vec::new());
@@ -127,7 +138,7 @@ impl Tracker {
 
     /// The traps could not be armed.
     pub fn disarmed(&mut self, why: &str) {
-        self.refusal = Some(why.into());
+        self.armed = Err(why.into());
         self.scheme.disarmed();
     }
 

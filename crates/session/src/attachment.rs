@@ -9,7 +9,7 @@ use tospace_heap::{Cycle, Graph, HeapView, Marks, Spelling};
 use tospace_native::Accounts;
 use tospace_protocol::{Backtrace, Error, ErrorKind};
 use tospace_runtimes::Runtime;
-use tospace_symbols::{Modules, unwind};
+use tospace_symbols::{ManagedFrames, Modules, unwind};
 use tospace_target::{Target, Thread};
 
 /// The target, for as long as it is attached.
@@ -28,13 +28,6 @@ impl Attachment {
         let native = Accounts::new(modules.clone());
         Self { target: modules.target().clone(), modules, description, runtime: OnceLock::new(), spelling, native }
     }
-
-    /// The stack of a thread that stands still. It may go on before the result is called.
-    pub fn backtrace(&self, thread: &Thread) -> impl FnOnce() -> Backtrace + use<'_> {
-        self.modules.refresh();
-        let managed = self.runtime.get().and_then(|runtime| runtime.frames());
-        unwind(&self.modules, thread, managed.as_deref()).describe(&self.modules, managed.as_deref())
-    }
 }
 
 /// One pause of the target, or the one moment of a core. What is worked out about it is kept here.
@@ -45,6 +38,7 @@ pub struct Standstill {
     pub cycle: Result<Cycle, Error>,
     /// Made when it is first asked for.
     pub view: OnceLock<Result<Arc<dyn HeapView>, Error>>,
+    frames: OnceLock<Option<Arc<dyn ManagedFrames>>>,
     pub marks: Marks,
     pub graph: Mutex<Option<Arc<Graph>>>,
     /// The target has gone on. Whatever was read while this was false is of the one moment.
@@ -53,8 +47,23 @@ pub struct Standstill {
 
 impl Standstill {
     pub fn new(attachment: Arc<Attachment>, threads: Vec<Thread>, cycle: Result<Cycle, Error>) -> Self {
-        let (view, marks, graph, over) = Default::default();
-        Self { attachment, threads, cycle, view, marks, graph, over }
+        let (view, frames, marks, graph, over) = Default::default();
+        Self { attachment, threads, cycle, view, frames, marks, graph, over }
+    }
+
+    /// The runtime's own frames. The first call also brings the modules up to date.
+    pub fn frames(&self) -> Option<&dyn ManagedFrames> {
+        let read = || {
+            self.attachment.modules.refresh();
+            self.attachment.runtime.get()?.frames()
+        };
+        self.frames.get_or_init(read).as_deref()
+    }
+
+    /// The stack of one of the threads. The target may go on before the result is called.
+    pub fn backtrace(&self, thread: &Thread) -> impl FnOnce() -> Backtrace + use<'_> {
+        let (modules, managed) = (&self.attachment.modules, self.frames());
+        unwind(modules, thread, managed).describe(modules, managed)
     }
 
     /// Fails if the target has gone on.

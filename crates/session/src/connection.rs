@@ -132,8 +132,8 @@ fn reporting_job(id: Value, outbox: Weak<Outbox>) -> Job {
         let Some(mut last) = last.try_lock().filter(|last| last.elapsed() >= PROGRESS_INTERVAL) else { return };
         *last = Instant::now();
         let progress = Progress { id: id.clone(), stage: stage.into(), done, total };
-        if let Some(outbox) = outbox.upgrade() {
-            outbox.offer(0, move || progress);
+        if let Some(outbox) = outbox.upgrade().filter(|outbox| !outbox.is_behind()) {
+            outbox.notify(progress);
         }
     })
 }

@@ -10,7 +10,7 @@ use tospace_protocol::frame::write_frame;
 use tospace_protocol::message;
 use tospace_protocol::methods::Notification;
 
-/// The backlog past which droppable notifications are dropped, counted in handles.
+/// The backlog past which a client is behind, counted in handles.
 const BACKLOG: usize = 1 << 18;
 
 /// Builds a frame's body, off the engine thread.
@@ -57,22 +57,18 @@ impl Outbox {
         Self { queue: Mutex::default(), queued: Condvar::new(), output, writing_since: since }
     }
 
-    /// Queues a notification that must arrive.
+    /// Whether the client is so far behind that what it can do without should be dropped.
+    pub fn is_behind(&self) -> bool {
+        self.queue.lock().weight >= BACKLOG
+    }
+
     pub fn notify<N: Notification>(&self, notification: N) {
-        self.push(&mut self.queue.lock(), 1, move || notification);
+        self.notify_later(0, move || notification);
     }
 
-    /// Queues a notification about `weight` handles, unless the client is too far behind. Says whether it did.
-    pub fn offer<N: Notification>(&self, weight: usize, build: impl FnOnce() -> N + Send + 'static) -> bool {
-        let mut queue = self.queue.lock();
-        let has_room = queue.weight < BACKLOG;
-        if has_room {
-            self.push(&mut queue, weight + 8, build);
-        }
-        has_room
-    }
-
-    fn push<N: Notification>(&self, queue: &mut Queue, weight: usize, build: impl FnOnce() -> N + Send + 'static) {
+    /// Queues a notification about so many handles, which is built off this thread.
+    pub fn notify_later<N: Notification>(&self, handles: usize, build: impl FnOnce() -> N + Send + 'static) {
+        let (mut queue, weight) = (self.queue.lock(), handles + 8);
         if !queue.closed {
             queue.weight += weight;
             queue.frames.push_back((weight, Box::new(move || message::request(None, N::NAME, &build()).ok())));

@@ -4,6 +4,7 @@ use std::fmt::Write;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use compact_str::{CompactString, ToCompactString};
 use slotmap::{Key, KeyData, SlotMap};
 use tospace_protocol::Handle;
 
@@ -37,7 +38,8 @@ impl Spelling {
     pub fn spell(self, key: HandleKey) -> Handle {
         let bits = key.data().as_ffi();
         let (index, reuses) = (bits as u32, bits >> 33);
-        let mut text = format!("h{index}");
+        let mut text = CompactString::const_new("h");
+        text.push_str(&index.to_compact_string());
         let _ = match (reuses, self.table) {
             (0, 0) => Ok(()),
             (_, 0) => write!(text, ".{reuses}"),

@@ -163,8 +163,10 @@ impl Attached {
 
     /// Whether collections can be followed; if not, why.
     pub fn check_follow(&mut self) -> Result<(), Error> {
+        self.tracker()?;
+        self.tracer()?;
         self.tracker()?.scheme().can_follow()?;
-        Ok(self.tracer.as_ref().ok_or_else(not_live)?.can_trap()?)
+        Ok(self.tracer()?.can_trap()?)
     }
 
     pub fn info(&mut self) -> TargetInfo {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tospace_heap::{Change, Cycle, HandleKey, Spelling};
+use tospace_heap::{Change, Cycle, HandleKey, HeapError, Spelling, Tracker};
 use tospace_protocol::{Collected, Error, ErrorKind, Exited, Move, Phase, StopReason, Stopped};
 use tospace_target::{Event, ProcessError, Thread, Tracer, Trap, TrapKind};
 
@@ -101,10 +101,19 @@ impl Attached {
         }
     }
 
-    pub(super) fn wanted_traps(&mut self, clients: &Clients) -> Result<Vec<Trap>, Error> {
+    /// Whether other traps are needed than are armed.
+    pub(super) fn must_rearm(&mut self, clients: &Clients) -> bool {
+        self.wanted_traps(clients, Tracker::would_trap).is_ok_and(|wanted| wanted != self.armed)
+    }
+
+    fn wanted_traps(
+        &mut self,
+        clients: &Clients,
+        stops: fn(&mut Tracker, bool) -> Result<Vec<Trap>, HeapError>,
+    ) -> Result<Vec<Trap>, Error> {
         let phases = !self.watchpoints.is_empty() || clients.values().any(|client| !client.stop_at.is_empty());
         let Ok(tracker) = &mut self.tracker else { return Ok(Vec::new()) };
-        let mut traps = tracker.traps(phases)?;
+        let mut traps = stops(tracker, phases)?;
         // Watchpoints are out during a collection: they stay silent for its writes, and leave it their registers.
         if tracker.cycle().phase == Phase::Mutating {
             traps.extend(self.watchpoints.iter().filter_map(|watchpoint| watchpoint.trap(&tracker.references)));
@@ -117,7 +126,7 @@ impl Attached {
         if self.tracer.is_none() {
             return Ok(());
         }
-        let traps = self.wanted_traps(clients)?;
+        let traps = self.wanted_traps(clients, Tracker::traps)?;
         if let Some(tracer) = self.tracer.as_mut().filter(|_| traps != self.armed) {
             tracer.set_traps(&traps)?;
             self.armed = traps;
@@ -138,11 +147,20 @@ impl Attached {
         let (gc, spelling) = (tracker.cycle().started, self.attachment.spelling);
         let by_owner = tracker.references.take_changes();
         let any_changed = !by_owner.is_empty();
-        for (owner, changes) in by_owner {
+        for (owner, mut changes) in by_owner {
             let Some(client) = clients.get_mut(&owner) else { continue };
-            let skipped = Some(client.skipped).filter(|&skipped| skipped > 0);
-            let sent = client.outbox.offer(changes.len(), move || collected(gc, skipped, spelling, changes));
-            client.skipped = if sent { 0 } else { client.skipped + 1 };
+            // A handle ends only once, so ends take bounded room. No later notification would make up for them.
+            let is_behind = client.outbox.is_behind();
+            if is_behind {
+                changes.retain(|(_, change)| !matches!(change, Change::Moved { .. }));
+                changes.shrink_to_fit();
+            }
+            if changes.is_empty() {
+                client.skipped += 1;
+                continue;
+            }
+            let skipped = Some(std::mem::take(&mut client.skipped)).filter(|&skipped| skipped > 0 || is_behind);
+            client.outbox.notify_later(changes.len(), move || collected(gc, skipped, spelling, changes));
         }
         if any_changed {
             self.end_orphaned_watchpoints(clients);

@@ -105,7 +105,7 @@ impl Engine {
     fn settle(&mut self) {
         let Some(attached) = &mut self.attached else { return };
         let may_disarm = std::mem::take(&mut attached.may_disarm) && attached.is_running();
-        if may_disarm && attached.wanted_traps(&self.clients).is_ok_and(|wanted| wanted != attached.armed) {
+        if may_disarm && attached.must_rearm(&self.clients) {
             // On failure the traps stay, and the first hit disarms them.
             let _ = attached.stand_still(&mut self.clients, None);
         }

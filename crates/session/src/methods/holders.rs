@@ -5,10 +5,10 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 use tospace_heap::{Needle, mapping_name};
 use tospace_protocol::*;
-use tospace_symbols::{Stack, demangle, unwind};
+use tospace_symbols::{ManagedFrames, Stack, demangle, unwind};
 use tospace_target::{Job, Mapping, Registers, Thread};
 
-use crate::attachment::Attachment;
+use crate::attachment::{Attachment, Standstill};
 use crate::request::Request;
 
 pub fn holders(request: &Request, AddressParams { address, gc }: AddressParams) -> Result<At<Holders>, Error> {
@@ -19,7 +19,7 @@ pub fn holders(request: &Request, AddressParams { address, gc }: AddressParams) 
         let (attachment, threads) = (&*still.paused.attachment, &still.paused.threads);
         let unlisted = |error| Error::new(ErrorKind::Io, format!("cannot list the target's mappings: {error}"));
         let mappings = attachment.target.mappings().map_err(unlisted)?;
-        let native = Native::new(attachment, &mappings, threads);
+        let native = Native::new(&still.paused, &mappings);
         let needle = Needle::new(address, still.view.shape().pointers);
         let mut found =
             tospace_heap::holders(&*still.view, &still.paused.marks, needle, &native.ranges(), &request.job)?;
@@ -43,13 +43,14 @@ fn registers(thread: &Thread, needle: Needle) -> impl Iterator<Item = Holder> {
 /// The memory outside the heap.
 struct Native<'a> {
     attachment: &'a Attachment,
+    managed: Option<&'a dyn ManagedFrames>,
     mappings: &'a [Mapping],
     /// By the start of a mapping that is a stack, the thread whose it is.
     stacks: FxHashMap<Address, &'a Thread>,
 }
 
 impl<'a> Native<'a> {
-    fn new(attachment: &'a Attachment, mappings: &'a [Mapping], threads: &'a [Thread]) -> Self {
+    fn new(standstill: &'a Standstill, mappings: &'a [Mapping]) -> Self {
         // A thread may also run on a block from malloc, whose neighbours are no part of any stack.
         let own_stack = |thread: &'a Thread| {
             let (below, rest) = mappings.split_at(mappings.partition_point(|it| it.range.end <= thread.registers.sp()));
@@ -57,7 +58,8 @@ impl<'a> Native<'a> {
             let guarded = below.last().is_some_and(|guard| !guard.readable && guard.range.end == stack.range.start);
             (guarded || stack.label.as_deref() == Some("[stack]")).then_some((stack.range.start, thread))
         };
-        Self { attachment, mappings, stacks: threads.iter().filter_map(own_stack).collect() }
+        let stacks = standstill.threads.iter().filter_map(own_stack).collect();
+        Self { attachment: &standstill.attachment, managed: standstill.frames(), mappings, stacks }
     }
 
     /// Where a program can keep an address. What lies below a stack pointer is left over from calls that have ended.
@@ -74,14 +76,13 @@ impl<'a> Native<'a> {
     /// Says what each word that has no name yet belongs to.
     fn name(&self, holders: &mut [Holder], job: &Job) -> Result<(), Error> {
         let modules = &self.attachment.modules;
-        modules.refresh();
         let (mut unwound, mut rest) = (FxHashMap::default(), Vec::new());
         for holder in holders.iter_mut().filter(|holder| holder.name.is_empty()) {
             let slot = holder.slot.unwrap_or_default();
             let Some(mapping) = Mapping::holding(self.mappings, slot) else { continue };
             holder.name = mapping_name(mapping).to_string();
             if let Some(thread) = self.stacks.get(&mapping.range.start) {
-                let stack = unwound.entry(thread.id).or_insert_with(|| self.unwind(thread));
+                let stack = unwound.entry(thread.id).or_insert_with(|| unwind(modules, thread, self.managed));
                 (holder.kind, holder.thread) = (HolderKind::Stack, Some(thread.id.0));
                 holder.name = self.function_at(stack, slot).unwrap_or_else(|| "(no known frame)".into());
             } else if let Some(module) = modules.at(slot) {
@@ -104,17 +105,11 @@ impl<'a> Native<'a> {
         Ok(())
     }
 
-    fn unwind(&self, thread: &Thread) -> Stack {
-        let managed = self.attachment.runtime.get().and_then(|runtime| runtime.frames());
-        unwind(&self.attachment.modules, thread, managed.as_deref())
-    }
-
     fn function_at(&self, stack: &Stack, slot: Address) -> Option<String> {
         let frame = stack.frames.iter().find(|frame| frame.cfa.is_some_and(|cfa| slot < cfa))?;
-        let managed = self.attachment.runtime.get().and_then(|runtime| runtime.frames());
         let alone = Stack { frames: vec![frame.clone()], complete: true };
         // The frame belongs to the outermost of the functions that were inlined into each other.
-        let named = alone.describe(&self.attachment.modules, managed.as_deref())().frames.pop()?;
+        let named = alone.describe(&self.attachment.modules, self.managed)().frames.pop()?;
         Some(named.function.or(named.module).unwrap_or_else(|| frame.pc.to_string()))
     }
 }

@@ -107,8 +107,8 @@ pub fn backtrace(request: &Request, ThreadParams { thread: id }: ThreadParams) -
     let paused = request.paused()?;
     let missing = || Error::new(ErrorKind::NoSuchThread, format!("there is no thread {id}: see target.threads"));
     let thread = paused.threads.iter().find(|thread| thread.id.0 == id).ok_or_else(missing)?;
-    let attachment = paused.attachment.clone();
-    let backtrace = attachment.backtrace(thread);
+    let standstill = paused.standstill();
+    let backtrace = standstill.backtrace(thread);
     paused.finish()?;
     Ok(backtrace())
 }

@@ -16,6 +16,8 @@ const FASTBINS: u64 = 10;
 const NONCONTIGUOUS: u32 = 2;
 /// A secondary heap is aligned to its greatest size: the usual one, or four huge pages.
 const HEAP_SIZES: [u64; 3] = [64 << 20, 8 << 20, 4 << 30];
+/// No process has a wider address, so no sum of the sizes of heaps overflows.
+const ADDRESS_BITS: u32 = 57;
 const MOST_ARENAS: usize = 1 << 14;
 const MOST_HEAPS: usize = 1 << 16;
 
@@ -76,7 +78,8 @@ impl Arenas {
                 return None;
             }
             let end = top.checked_add(memory.u64(top + 8).ok()? & !FLAGS)?;
-            Some((Address(end.0.checked_sub(*state.last()?)?)..end, top))
+            let span = Address(end.0.checked_sub(*state.last()?)?)..end;
+            (span.contains(&top) && end.0 >> ADDRESS_BITS == 0).then_some((span, top))
         };
         // The top of a running process moves between the two reads, so wait for two answers that agree.
         let answers: Vec<_> = (0..8).filter_map(|_| extent().filter(|(span, _)| span.end.0 % PAGE == 0)).collect();
@@ -134,4 +137,27 @@ fn ring(memory: &dyn Memory, main_bins: Address) -> Option<(Layout, Vec<Address>
         }
         Some((Layout { bins, system_mem: bins + system_mem }, arenas))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use tospace_target::FakeTarget;
+
+    use super::*;
+
+    #[test]
+    fn a_main_heap_must_hold_its_top_and_lie_where_a_process_has_memory() {
+        let (arena, top, layout) = (Address(0x1000), Address(0x11000), Layout { bins: 112, system_mem: 2184 });
+        let start = |top_size: u64, system_mem: u64| {
+            let target = FakeTarget::default();
+            [arena, top].into_iter().for_each(|start| target.map(start, PAGE as usize));
+            target.write_words((arena + layout.bins).offset(TOP), &[top.0]);
+            target.write_words(arena + layout.system_mem, &[system_mem]);
+            target.write_words(top + 8, &[top_size | 1]);
+            Arenas::default().add_main(&target, layout, arena)
+        };
+        assert_eq!(start(PAGE, 2 * PAGE), Some(Address(0x10000)));
+        assert_eq!(start(1 << 40, 2 * PAGE), None);
+        assert_eq!(start(1 << 63, (1 << 63) + PAGE), None);
+    }
 }

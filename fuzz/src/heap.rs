@@ -33,10 +33,20 @@ pub fn samples(modules: &Arc<Modules>) -> Vec<Address> {
 
 /// The runtime is recognised anew each time, as it keeps what it has read of its tables.
 pub fn questions(modules: Arc<Modules>) -> Questions {
+    questions_of(modules, None)
+}
+
+/// A description is compiled once: that is slow, and does not depend on the heap.
+pub fn described_questions(modules: Arc<Modules>) -> Questions {
+    questions_of(modules.clone(), detect(&modules, None).unwrap())
+}
+
+fn questions_of(modules: Arc<Modules>, known: Option<Arc<dyn Runtime>>) -> Questions {
     let (samples, export) = (samples(&modules), Scratch::new());
     Box::new(move |turn| {
         let ask = || {
-            let runtime = detect(&modules, None)?.ok_or(Error::new(ErrorKind::NoRuntime, "none"))?;
+            let runtime = if known.is_some() { known.clone() } else { detect(&modules, None)? };
+            let runtime = runtime.ok_or(Error::new(ErrorKind::NoRuntime, "none"))?;
             let frames = runtime.frames();
             for thread in threads(&modules).iter().take(3).filter(|_| turn == 0) {
                 unwind(&modules, thread, frames.as_deref()).describe(&modules, frames.as_deref())();

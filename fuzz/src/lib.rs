@@ -51,7 +51,7 @@ pub fn harness(name: &str) -> Box<dyn Harness> {
         "baseline" => Box::new(saved::Saved::baseline()),
         "histogram" => Box::new(saved::Saved::histogram()),
         "malloc" => Box::new(overlay::Overwrites::new(specimen::books(), malloc::questions)),
-        "described" => Box::new(overlay::Overwrites::new(specimen::described(), heap::questions)),
+        "described" => Box::new(overlay::Overwrites::new(specimen::described(), heap::described_questions)),
         "ocaml" => Box::new(overlay::Overwrites::new(specimen::ocaml(), heap::questions)),
         "hotspot" => Box::new(overlay::Overwrites::new(specimen::hotspot(), heap::questions)),
         _ => panic!("there is no fuzz target {name:?}"),

@@ -37,11 +37,11 @@ exercises! {
     requests: 1000, 20_000;
     core: 1000, 20_000;
     program: 100, 10_000;
-    description: 100, 4000;
+    description: 60, 4000;
     baseline: 500, 10_000;
     histogram: 500, 10_000;
     malloc: 300, 10_000;
-    described: 64, 4000;
+    described: 128, 10_000;
     ocaml: 60, 4000;
     hotspot: 24, 1000;
 }

@@ -146,8 +146,9 @@ fn last_copy(server: &mut Server) -> Option<u64> {
         server.call("heap.statusAt", json!({ "addresses": ends.map(hex).collect::<Vec<_>>() }))["statuses"].take();
     let free = items(&statuses).iter().filter(|it| it["memory"] == "free");
     let lasts = Vec::from_iter(free.map(|it| hex(address(&it["address"]) - PARCEL)));
-    let mut handles = server.call("ref.make", json!({ "addresses": lasts }));
-    let refs = server.call("ref.get", json!({ "handles": handles["handles"] }))["refs"].take();
-    server.call("ref.release", json!({ "handles": handles["handles"].take() }));
+    let made = server.call("ref.make", json!({ "addresses": lasts }));
+    let handles = json!({ "handles": Vec::from_iter(items(&made["handles"]).iter().filter(|it| it.is_string())) });
+    let refs = server.call("ref.get", handles.clone())["refs"].take();
+    server.call("ref.release", handles);
     items(&refs).iter().find(|it| it["state"] == "to").map(|it| address(&it["address"]))
 }

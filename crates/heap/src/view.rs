@@ -242,6 +242,11 @@ pub trait Decoder {
         CONVINCING_RUN
     }
 
+    /// So many at the start of such a run may be false ones that lead into the true cells. They are left unparsed.
+    fn doubtful_cells(&self) -> usize {
+        0
+    }
+
     /// The address of the copy that a forwarder's cell leads to.
     fn forwardee(&mut self, start: Address, head: &[u8]) -> Option<Address>;
 

@@ -30,7 +30,7 @@ pub use mapped_file::MappedFile;
 pub use memory::{Memory, ReadError, words_in};
 pub use output::{write_failed, write_private};
 pub use own_heap::return_large_buffers;
-pub use page_cache::{PageCache, ScopedCache};
+pub use page_cache::{CacheScope, PageCache, ScopedCache};
 pub use process::{Footprint, Pagemap, Process, footprints};
 pub use shared::SharedMemory;
 pub use stored::read_stored;

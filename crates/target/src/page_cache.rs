@@ -1,6 +1,7 @@
 //! Small scattered reads of a target that stands still.
 
 use std::cell::RefCell;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -78,18 +79,28 @@ thread_local! {
 pub struct ScopedCache(pub Arc<dyn Target>);
 
 impl ScopedCache {
-    /// Keeps the pages of this thread's small reads while `work` runs. It must read no other target, and wait for no
-    /// worker, whose jobs this thread would take on meanwhile.
-    pub fn while_still<T>(&self, work: impl FnOnce() -> T) -> T {
-        struct Scope;
-        impl Drop for Scope {
-            fn drop(&mut self) {
-                SCOPED.take();
-            }
-        }
+    /// Keeps the pages of this thread's small reads until the result is dropped. Meanwhile the thread must read no
+    /// other target, and wait for no worker, whose jobs it would take on.
+    pub fn enter(&self) -> CacheScope {
         let is_outermost = self.0.is_live() && SCOPED.with_borrow(Option::is_none);
-        let _scope = is_outermost.then(|| (SCOPED.set(Some(Pages::keeping(2 << 20))), Scope));
-        work()
+        if is_outermost {
+            SCOPED.set(Some(Pages::keeping(512 << 10)));
+        }
+        CacheScope { is_outermost, thread: PhantomData }
+    }
+}
+
+#[must_use]
+pub struct CacheScope {
+    is_outermost: bool,
+    thread: PhantomData<*const ()>,
+}
+
+impl Drop for CacheScope {
+    fn drop(&mut self) {
+        if self.is_outermost {
+            SCOPED.take();
+        }
     }
 }
 

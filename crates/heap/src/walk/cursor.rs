@@ -96,7 +96,10 @@ impl<'a> Cursor<'a> {
             };
             return Ok(Unparsed { range: start..end, cause });
         }
-        let resumed = self.search(extent, from..end, self.decoder.convincing_run(), true)?;
+        let mut resumed = self.search(extent, from..end, self.decoder.convincing_run(), true)?;
+        for _ in 0..self.decoder.doubtful_cells() {
+            resumed = resumed.filter(|&cell| cell < end).and_then(|cell| self.after(extent, cell, false).ok()?.ok());
+        }
         Ok(Unparsed { range: start..resumed.unwrap_or(end), cause })
     }
 

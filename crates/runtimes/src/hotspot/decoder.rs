@@ -6,6 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use tospace_heap::{BadCell, Cell, CellKind, Decoder, KNOWN_HEAD, Object, Slots, TypeId};
 use tospace_protocol::Address;
+use tospace_target::CacheScope;
 
 use super::Result;
 use super::bitmap::{Bitmap, Bits};
@@ -83,6 +84,8 @@ pub struct CellDecoder<'a> {
     trusted: (Address, u64),
     /// Outside that range, the marks that were read last.
     marks: Bits,
+    /// Classes that were loaded together lie together, and their instances often do.
+    _pages: CacheScope,
 }
 
 impl Drop for CellDecoder<'_> {
@@ -95,7 +98,8 @@ impl<'a> CellDecoder<'a> {
     pub fn new(view: &'a View) -> Self {
         let (layout, cache) = (view.heap.classes.layout, view.caches.lock().pop());
         let line_shift = CLASS_SPACING.saturating_sub(layout.klass_shift);
-        Self { view, layout, line_shift, cache, trusted: (Address::NULL, 0), marks: Bits::default() }
+        let (trusted, _pages) = ((Address::NULL, 0), view.heap.vm.cache_pages());
+        Self { view, layout, line_shift, cache, trusted, marks: Bits::default(), _pages }
     }
 
     #[inline]
@@ -301,7 +305,7 @@ impl Decoder for CellDecoder<'_> {
     fn known_object(&self, start: Address, head: &[u8; KNOWN_HEAD]) -> Option<(TypeId, u64)> {
         let (mark, (key, length)) = (uint_in(head, 0, 8), self.layout.key_and_length(head));
         let line = &self.cache.as_ref()?.lines[self.line_index(key)];
-        if line.key != key || (mark + 1) & MARKED == 0 || mark & self.layout.impossible_marks != 0 {
+        if line.key != key || mark.wrapping_add(1) & MARKED == 0 || mark & self.layout.impossible_marks != 0 {
             return None;
         }
         if start - self.trusted.0 >= self.trusted.1 && !self.marks.has(start) {

@@ -118,7 +118,7 @@ impl View {
     }
 
     pub fn loaders(&self) -> Result<&Loaders> {
-        self.loaders.get_or_init(|| self.heap.vm.while_still(|| Loaders::read(self))).as_ref().map_err(Clone::clone)
+        self.loaders.get_or_init(|| Loaders::read(self)).as_ref().map_err(Clone::clone)
     }
 
     /// Whether an object without a mark in its header has been found dead.
@@ -214,7 +214,7 @@ impl HeapView for View {
     }
 
     fn roots(&self) -> Result<RootSet> {
-        self.heap.vm.while_still(|| self.read_roots())
+        self.read_roots()
     }
 
     fn remembered(&self) -> Result<Option<Box<dyn Remembered + '_>>> {

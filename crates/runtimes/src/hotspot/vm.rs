@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use tospace_heap::HeapError;
 use tospace_protocol::Address;
 use tospace_symbols::{Module, Modules};
-use tospace_target::{Memory, ScopedCache};
+use tospace_target::{CacheScope, Memory, ScopedCache};
 
 use super::releases::{RENAMED, Release};
 use super::{Result, damaged};
@@ -191,9 +191,9 @@ impl Vm {
         &self.memory
     }
 
-    /// For work in a pause that reads classes by the thousand. See [`ScopedCache::while_still`].
-    pub fn while_still<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.memory.while_still(work)
+    /// For work in a pause that reads classes by the thousand. See [`ScopedCache::enter`].
+    pub fn cache_pages(&self) -> CacheScope {
+        self.memory.enter()
     }
 
     /// Such as `21.0.10+7`.

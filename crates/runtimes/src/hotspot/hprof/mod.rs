@@ -47,11 +47,10 @@ pub fn write(view: &View, file: &File, redact: bool, job: &Job) -> Result<bool, 
     let (spans, forwarders, is_whole) = survey(view, job)?;
     let output = Output::new(file)?;
     let (mut head, mut segment) = (Buffer::default(), Buffer::default());
-    let (mut catalogue, threads) = view.heap.vm.while_still(|| -> Result<_> {
-        let mut catalogue = Catalogue::read(view, &forwarders)?;
-        catalogue.write_classes(view, redact, &mut head, &mut segment)?;
-        Ok((catalogue, view.thread_roots()?))
-    })?;
+    let pages = view.heap.vm.cache_pages();
+    let (mut catalogue, threads) = (Catalogue::read(view, &forwarders)?, view.thread_roots()?);
+    catalogue.write_classes(view, redact, &mut head, &mut segment)?;
+    drop(pages);
     write_traces(&mut catalogue, &threads, &mut head);
     let has_all_roots = write_roots(view, &catalogue, threads, &mut segment, job)?;
     output.append(&catalogue.names.records)?;

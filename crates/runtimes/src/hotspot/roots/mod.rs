@@ -41,7 +41,7 @@ impl View {
         if let Sight::Opaque(why) = self.sight {
             return Err(HeapError::InCollection(why.into()));
         }
-        let mut roots = Vec::new();
+        let (mut roots, _pages) = (Vec::new(), self.heap.vm.cache_pages());
         for loader in &self.loaders()?.all {
             // The statics of a class that can be unloaded live only as long as it does.
             loader

@@ -4,11 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use tospace_heap::{
-    Decoder, Encoding, Extent, HeapError, HeapView, Object, Parse, Remembered, RootSet, Shape, Space, Types,
-};
+use tospace_heap::{Decoder, Encoding, Extent, HeapError, HeapView, Object, Remembered, RootSet, Shape, Space, Types};
 use tospace_protocol::Field;
-use tospace_target::{Address, Memory, PageCache, Target};
+use tospace_target::{Address, Memory, PageCache};
 
 use super::areas::Areas;
 use super::decoder::Cells;
@@ -19,8 +17,6 @@ use super::stacks::Threads;
 
 /// Decoders are given this much of each cell. They read the target for what lies further in.
 const HEAD_BYTES: usize = 64;
-/// An extent up to this size is not worth reading the mappings for.
-const TRUSTED_BYTES: u64 = 256 << 20;
 
 pub(super) struct View {
     pub description: Arc<Description>,
@@ -47,8 +43,8 @@ impl View {
         let target = threads.modules.target().clone();
         let mut pages = PageCache::new(&*target);
         let context = &mut Context::new(&mut pages);
-        let (spaces, mut extents) = areas.survey(&description, context, busy)?;
-        disown_unmapped(&*target, &mut extents);
+        let (spaces, extents) = areas.survey(&description, context, busy)?;
+        let extents = tospace_heap::vet_extents(&*target, extents)?;
         let base = if spaces.is_empty() { 0 } else { description.pointers.base.number(context)? };
         let pointers = Encoding { base, ..description.pointers.encoding };
         Ok(Self {
@@ -96,19 +92,6 @@ impl View {
         let to = objects.forwarding(context).filter(|_| head.is_empty() || context.reach <= head.len())?;
         let cell = to - objects.header_before;
         (self.areas.at(cell).is_some() && cell.0.is_multiple_of(objects.alignment)).then_some(to)
-    }
-}
-
-/// A wrong bound can make a space of terabytes, and a walk would try every page of it.
-fn disown_unmapped(target: &dyn Target, extents: &mut [Extent]) {
-    let mut large = extents.iter_mut().filter(|it| it.range.end - it.range.start > TRUSTED_BYTES).peekable();
-    let Some(Ok(mappings)) = large.peek().map(|_| target.mappings()) else { return };
-    for extent in large {
-        let readable = mappings.iter().filter(|mapping| mapping.readable).map(|mapping| &mapping.range);
-        let reach = readable.fold(extent.range.start, |reach, it| if it.contains(&reach) { it.end } else { reach });
-        if reach < extent.range.end {
-            extent.parse = Parse::Unknown("the description puts objects here, and not all of it is mapped");
-        }
     }
 }
 

@@ -104,8 +104,10 @@ impl View {
             }
             map.parts.sort_unstable_by_key(|part| part.range.start);
             map.spaces.sort_unstable_by_key(|space| space.range.start);
-            map.extents.retain(|extent| !extent.range.is_empty());
-            map.extents.sort_unstable_by_key(|extent| extent.range.start);
+            match tospace_heap::vet_extents(&**self.program.modules.target(), std::mem::take(&mut map.extents)) {
+                Ok(extents) => map.extents = extents,
+                Err(error) => map.error = map.error.or(Some(error)),
+            }
             map
         })
     }

@@ -1,5 +1,6 @@
 //! What the names in a description stand for: the VM's DWARF first, and then its symbols.
 
+use std::cell::OnceCell;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -15,11 +16,13 @@ pub(in crate::described) struct Program<'a> {
     modules: &'a Modules,
     module: Option<Arc<Module>>,
     declarations: Option<Declarations>,
+    /// The module's own, read once: a description may name hundreds.
+    symbols: OnceCell<Vec<(String, Range<Address>)>>,
 }
 
 impl<'a> Program<'a> {
     pub fn new(modules: &'a Modules, module: Option<Arc<Module>>) -> Self {
-        Self { modules, declarations: module.as_deref().and_then(Declarations::of), module }
+        Self { modules, declarations: module.as_deref().and_then(Declarations::of), module, symbols: OnceCell::new() }
     }
 
     /// A variable, a constant, or a function's address.
@@ -106,15 +109,18 @@ impl<'a> Program<'a> {
     fn symbol(&self, name: &str) -> Result<Option<Range<Address>>, String> {
         let range = |symbol: Symbol<'_>| symbol.address..symbol.address + symbol.size;
         let last = name.rsplit("::").next().unwrap_or(name);
-        let own = self.module.iter().flat_map(|module| module.symbols()).filter(|symbol| symbol.name.contains(last));
-        let mut found: Vec<_> = own.map(|symbol| (symbol, source_name(symbol.name))).collect();
-        let exact = found.iter().any(|(symbol, _)| symbol.name == name);
-        found.retain(|(symbol, path)| if exact { symbol.name == name } else { ends_in(path, name) });
-        if found.iter().any(|(symbol, _)| symbol.address != found[0].0.address) {
-            return Err(ambiguous(name, found.into_iter().map(|(symbol, _)| format!("`{}`", symbol.name))));
+        let read =
+            || self.module.iter().flat_map(|it| it.symbols()).map(|it| (it.name.to_owned(), range(it))).collect();
+        let own = self.symbols.get_or_init(read).iter();
+        let mut found: Vec<_> = own.clone().filter(|(symbol, _)| symbol == name).collect();
+        if found.is_empty() {
+            found.extend(own.filter(|(symbol, _)| symbol.contains(last) && ends_in(&source_name(symbol), name)));
+        }
+        if found.iter().any(|(_, place)| place.start != found[0].1.start) {
+            return Err(ambiguous(name, found.into_iter().map(|(symbol, _)| format!("`{symbol}`"))));
         }
         let exported = || self.modules.all().iter().find_map(|module| module.exported(name).map(range));
-        Ok(found.first().map(|&(symbol, _)| range(symbol)).or_else(exported))
+        Ok(found.first().map(|(_, place)| place.clone()).or_else(exported))
     }
 
     /// Says that there is no such name, and which are near it. `also` has the description's own names.

@@ -86,22 +86,32 @@ fn every_form_of_card_set_tells_its_cards_from_their_neighbours() {
     }
 }
 
+fn keeps_storing(mut shop: Subject) {
+    shop.run("call Ledger.open");
+    shop.run("call Ledger.trade");
+    let (mut server, stops, mut gaps) = (Server::attached(shop.pid()), rounds(5, 200), Vec::new());
+    for round in 0..stops {
+        // This only spreads the stops.
+        std::thread::sleep(Duration::from_micros(round as u64 * 7919 % 20_000));
+        let verified = server.call("heap.verify", json!({}));
+        assert_eq!(verified["findings"], json!([]), "round {round}");
+        gaps.extend((verified["complete"] == false).then(|| verified["gaps"].clone()));
+    }
+    eprintln!("{} of {stops} answers had gaps, such as {:?}", gaps.len(), gaps.first());
+    assert!(gaps.len() <= stops.div_ceil(20), "of {stops}: {gaps:#?}");
+}
+
 #[test]
-fn a_jvm_that_keeps_storing_and_refining_raises_no_alarm() {
-    for (jdk, collector) in [(17, "G1"), (21, "G1"), (25, "G1"), (21, "Serial"), (25, "Parallel")] {
-        let mut shop = if collector == "G1" { ledger(jdk, &[]) } else { shop(jdk, collector, &[]) };
-        shop.run("call Ledger.open");
-        shop.run("call Ledger.trade");
-        let (mut server, stops) = (Server::attached(shop.pid()), rounds(6, 400));
-        let mut gaps = Vec::new();
-        for round in 0..stops {
-            // This only spreads the stops.
-            std::thread::sleep(Duration::from_micros(round as u64 * 7919 % 20_000));
-            let verified = server.call("heap.verify", json!({}));
-            assert_eq!(verified["findings"], json!([]), "JDK {jdk} {collector}, round {round}");
-            gaps.extend((verified["complete"] == false).then(|| verified["gaps"].clone()));
+fn stores_that_are_under_way_raise_no_alarm() {
+    keeps_storing(shop(21, "Serial", &[]));
+    keeps_storing(shop(25, "Parallel", &[]));
+}
+
+#[test]
+fn cards_that_are_being_refined_raise_no_alarm() {
+    for jdk in [17, 21, 25] {
+        for refiners in ["-XX:G1ConcRefinementThreads=0", "-XX:G1ConcRefinementThreads=2"] {
+            keeps_storing(ledger(jdk, &[refiners, "-Xms64m", "-Xmx64m", "-Xmn32m"]));
         }
-        eprintln!("JDK {jdk} {collector}: {} of {stops} answers had gaps, such as {:?}", gaps.len(), gaps.first());
-        assert!(gaps.len() <= stops.div_ceil(20), "JDK {jdk} {collector}, of {stops}: {gaps:#?}");
     }
 }

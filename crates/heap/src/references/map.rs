@@ -103,20 +103,62 @@ impl Map {
         }
     }
 
-    /// A new entry takes the place of an expired one at its address.
-    fn merge(&mut self, mut entries: Entries) {
-        let start = self.run.partition_point(|(address, _)| entries.first().is_none_or(|first| *address < first.0));
-        if start < self.run.len() {
-            entries.extend(self.run.drain(start..).filter(|(_, reference)| reference.strong_count() > 0));
-            // The stable sort merges two runs in linear time.
-            entries.sort_by_key(|(address, _)| *address);
-        }
-        if self.run.is_empty() {
+    /// A new entry takes the place of an expired one at its address. It works in place, and follows no pointer.
+    fn merge(&mut self, entries: Entries) {
+        let mut unmoved = self.run.len();
+        if unmoved == 0 {
             self.run = entries;
-        } else {
-            // Growing by doubling would waste up to half.
-            self.run.reserve_exact(entries.len());
-            self.run.append(&mut entries);
+            return;
+        }
+        // Growing by doubling would waste up to half.
+        self.run.reserve_exact(entries.len());
+        self.run.resize_with(unmoved + entries.len(), Entry::default);
+        for (before, entry) in entries.into_iter().enumerate().rev() {
+            while unmoved > 0 && self.run[unmoved - 1].0 > entry.0 {
+                self.run.swap(unmoved - 1, unmoved + before);
+                unmoved -= 1;
+            }
+            self.run[unmoved + before] = entry;
+        }
+        self.run.dedup_by(|new, old| {
+            let is_same = new.0 == old.0;
+            if is_same {
+                std::mem::swap(new, old);
+            }
+            is_same
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    #[test]
+    fn agrees_with_a_strong_map_whose_entries_are_dropped() {
+        let (mut map, mut model, mut random) = (Map::default(), BTreeMap::new(), fastrand::Rng::with_seed(1));
+        let name = |reference: Option<Rc<Reference>>| reference.as_ref().map(Rc::as_ptr);
+        for _ in 0..5000 {
+            let (address, new) = (Address(random.u64(1..200)), Rc::<Reference>::default());
+            match random.u8(..12) {
+                0..5 => assert_eq!(name(map.insert(address, &new)), name(model.insert(address, new))),
+                5 => assert_eq!(name(map.remove(address)), name(model.remove(&address))),
+                6..10 => drop(model.remove(&address)),
+                10 => {
+                    let free = (address.0..200).step_by(random.usize(1..50)).map(Address);
+                    let free = Vec::from_iter(free.filter(|address| !model.contains_key(address)));
+                    map.extend(free.into_iter().map(|at| (at, Rc::downgrade(model.entry(at).or_default()))).collect());
+                }
+                _ => {
+                    let entries = map.take();
+                    assert!(entries.is_sorted_by(|one, next| one.0 < next.0));
+                    map.extend(entries);
+                }
+            }
+            assert_eq!(name(map.get(address)), name(model.get(&address).cloned()));
+            assert_eq!(map.iter().count(), model.len());
         }
     }
 }

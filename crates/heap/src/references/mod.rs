@@ -72,6 +72,7 @@ pub struct References {
     has_foregone: bool,
     outcome: Option<Outcome>,
     changes: Changes,
+    behind: Vec<Owner>,
     releases_since_sweep: usize,
     /// The generations whose maps may have expired entries.
     unswept: Generations,

@@ -23,6 +23,12 @@ pub enum Change {
     Lost,
 }
 
+impl Change {
+    fn is_end(&self) -> bool {
+        !matches!(self, Self::Moved { .. })
+    }
+}
+
 pub type Changes = FxHashMap<Owner, Vec<(HandleKey, Change)>>;
 
 /// A collection that is over for the target, and not yet for the references.
@@ -60,9 +66,15 @@ impl References {
         }
     }
 
-    /// What the collections that have ended since the last call did to each owner's handles.
-    pub fn take_changes(&mut self) -> Changes {
+    /// What the collections that have ended since the last call did to each owner's handles. An owner that is
+    /// `behind` is spared moves, and so may get an empty list.
+    pub fn take_changes(&mut self, behind: &[Owner]) -> Changes {
+        self.behind.extend(behind);
         self.settle();
+        for owner in take(&mut self.behind) {
+            // Those that were settled before this call.
+            self.changes.entry(owner).and_modify(|changes| changes.retain(|(_, change)| change.is_end()));
+        }
         take(&mut self.changes)
     }
 
@@ -299,7 +311,10 @@ impl References {
             RefState::Lost => Change::Lost,
             _ => Change::Moved { from: reference.previous.get(), to: reference.address.get() },
         };
-        self.handles.of(reference).for_each(|(owner, key)| self.changes.entry(owner).or_default().push((key, change)));
+        for (owner, key) in self.handles.of(reference) {
+            let is_wanted = change.is_end() || !self.behind.contains(&owner);
+            self.changes.entry(owner).or_default().extend(is_wanted.then_some((key, change)));
+        }
     }
 }
 

@@ -190,7 +190,7 @@ impl Model {
 
     /// A client that applies every notification ends with the same picture as one that asks.
     fn check_changes(&mut self, before: &[(HandleKey, Option<Address>)]) {
-        let changes = self.machine.take_changes();
+        let changes = self.machine.take_changes(&[]);
         for &(owner, key, _) in &self.handles {
             let Some(&(_, was)) = before.iter().find(|it| it.0 == key) else { continue };
             let held = self.machine.get(owner, key).unwrap();

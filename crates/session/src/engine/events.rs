@@ -145,21 +145,18 @@ impl Attached {
     pub(super) fn publish(&mut self, clients: &mut Clients) {
         let Ok(tracker) = &mut self.tracker else { return };
         let (gc, spelling) = (tracker.cycle().started, self.attachment.spelling);
-        let by_owner = tracker.references.take_changes();
+        // A handle ends only once, so ends take bounded room, and no later notification would make up for them.
+        let behind = Vec::from_iter(clients.iter().filter(|(_, it)| it.outbox.is_behind()).map(|(&owner, _)| owner));
+        let by_owner = tracker.references.take_changes(&behind);
         let any_changed = !by_owner.is_empty();
-        for (owner, mut changes) in by_owner {
+        for (owner, changes) in by_owner {
             let Some(client) = clients.get_mut(&owner) else { continue };
-            // A handle ends only once, so ends take bounded room. No later notification would make up for them.
-            let is_behind = client.outbox.is_behind();
-            if is_behind {
-                changes.retain(|(_, change)| !matches!(change, Change::Moved { .. }));
-                changes.shrink_to_fit();
-            }
             if changes.is_empty() {
                 client.skipped += 1;
                 continue;
             }
-            let skipped = Some(std::mem::take(&mut client.skipped)).filter(|&skipped| skipped > 0 || is_behind);
+            let skipped =
+                Some(std::mem::take(&mut client.skipped)).filter(|&skipped| skipped > 0 || behind.contains(&owner));
             client.outbox.notify_later(changes.len(), move || collected(gc, skipped, spelling, changes));
         }
         if any_changed {

@@ -68,7 +68,7 @@ fn planted_damage_is_found(version: &str) {
 fn a_smashed_header_and_a_bad_root_are_found(version: &str) {
     let mut shop = Shop::start(version);
     shop.order(&["make", "keep", "major"]);
-    let item = shop.printed("addresses").swap_remove(0);
+    let item = shop.printed("addresses").swap_remove(500);
     let roots = shop.ask("heap.roots")["roots"].take();
     let slot = items(&roots).iter().find(|root| root["name"] == "shop_kept").unwrap()["slot"].clone();
     change(&shop, address(&slot), |kept| kept + 8);

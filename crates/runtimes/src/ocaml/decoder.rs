@@ -195,6 +195,11 @@ impl Decoder for Blocks<'_> {
         }
     }
 
+    /// An integer can pass for a header, whose block then leads on to a real one. In a pool only a cell's start can.
+    fn doubtful_cells(&self) -> usize {
+        if matches!(self.part.kind, Kind::Pool(_)) { 0 } else { 2 }
+    }
+
     fn forwardee(&mut self, _start: Address, head: &[u8]) -> Option<Address> {
         block::pointer(block::word(head, 1))
     }

@@ -1,13 +1,13 @@
 //! `heap.compare`: growth since a saved histogram or a core.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::Read;
 use std::path::Path;
 
 use tospace_heap::{HISTOGRAM_FORMAT, Tracker};
 use tospace_protocol::*;
 use tospace_symbols::Modules;
-use tospace_target::{Core, CoreError, Flaw, Job};
+use tospace_target::{Core, CoreError, Flaw, Job, read_stored};
 
 use crate::request::Request;
 
@@ -17,20 +17,20 @@ pub fn compare(request: &Request, params: CompareParams) -> Result<At<Histogram>
     let path = &params.path;
     // The earlier one comes first, so that a bad file costs the target no pause.
     let description = request.attachment()?.description.clone();
-    let unreadable = |cause| unreadable(path, &cause);
-    let mut file = BufReader::new(File::open(path).map_err(unreadable)?);
-    if file.fill_buf().map_err(unreadable)?.starts_with(BYTE_ORDER_MARK) {
-        file.consume(BYTE_ORDER_MARK.len());
-    }
-    let earlier = match file.fill_buf().map_err(unreadable)?.trim_ascii_start().first() {
-        Some(b'{') | None => saved(path, file)?,
-        Some(_) => of_core(&params, description.as_deref(), &request.job)?,
+    let earlier = if may_be_core(path) {
+        of_core(&params, description.as_deref(), &request.job)?
+    } else {
+        parse(&read_stored(path, "histogram", limits::HISTOGRAM_BYTES)?).map_err(|why| bad_file(path, &why))?
     };
     super::heap::histogram(request, Empty {})?.try_map(|now| Ok(tospace_heap::growth(earlier, now)))
 }
 
-fn unreadable(path: &Path, cause: &io::Error) -> Error {
-    Error::new(ErrorKind::Io, format!("cannot read {}: {cause}", path.display()))
+/// A pipe is never a core, and would lose the bytes that are looked at here.
+fn may_be_core(path: &Path) -> bool {
+    let mut start = Vec::new();
+    let is_read = path.is_file() && File::open(path).and_then(|file| file.take(4096).read_to_end(&mut start)).is_ok();
+    let text = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&start).trim_ascii_start();
+    is_read && text.first().is_some_and(|&first| first != b'{')
 }
 
 fn bad_file(path: &Path, why: &str) -> Error {
@@ -38,28 +38,17 @@ fn bad_file(path: &Path, why: &str) -> Error {
     Error::new(ErrorKind::BadFile, format!("cannot compare with {}, as {why}: {remedy}", path.display()))
 }
 
-fn saved(path: &Path, file: BufReader<File>) -> Result<Histogram, Error> {
-    let (limit, mut text) = (limits::HISTOGRAM_BYTES, Vec::new());
-    let is_long = file.get_ref().metadata().is_ok_and(|found| found.len() > limit);
-    if is_long || file.take(limit + 1).read_to_end(&mut text).map_err(|cause| unreadable(path, &cause))? as u64 > limit
-    {
-        let message = format!("the histogram {} is over the limit of {} MiB", path.display(), limit >> 20);
-        return Err(Error::new(ErrorKind::LimitExceeded, message));
-    }
-    parse(&text).map_err(|why| bad_file(path, &why))
-}
-
-fn parse(text: &[u8]) -> Result<Histogram, String> {
+fn parse(text: &str) -> Result<Histogram, String> {
     #[derive(serde::Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Stamp {
         format_version: Option<u64>,
     }
-    let stamp: Stamp = serde_json::from_slice(text).map_err(|cause| format!("it is not whole JSON ({cause})"))?;
+    let stamp: Stamp = serde_json::from_str(text).map_err(|cause| format!("it is not whole JSON ({cause})"))?;
     if let Some(version) = stamp.format_version.filter(|&version| version != u64::from(HISTOGRAM_FORMAT)) {
         return Err(format!("its format version is {version} and this tospace reads {HISTOGRAM_FORMAT}"));
     }
-    match serde_json::from_slice::<Histogram>(text) {
+    match serde_json::from_str::<Histogram>(text) {
         Ok(histogram) if histogram.growth == Some(true) => Err("it is itself a comparison".into()),
         Ok(histogram) => Ok(histogram),
         Err(cause) => Err(format!("it is no histogram ({cause})")),

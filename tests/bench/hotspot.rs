@@ -6,7 +6,7 @@ use tospace_testkit::*;
 const RATE: f64 = 200.0;
 const COLLECTIONS: u32 = 60;
 /// Runs with and without handles take turns, so that drift in the machine's speed touches both alike.
-const PAIRS: usize = 13;
+const PAIRS: usize = 25;
 
 fn shop(collector: &str, young_kilobytes: u64) -> Subject {
     let (collector, young) = (format!("-XX:+Use{collector}GC"), format!("-Xmn{young_kilobytes}k"));

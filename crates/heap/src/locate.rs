@@ -9,7 +9,7 @@ use tospace_target::Job;
 
 use crate::view::holding;
 use crate::walk::{Batch, Span, walk};
-use crate::{CellKind, Extent, HeapError, HeapView, Object, Role};
+use crate::{CellKind, Decoder, Extent, HeapError, HeapView, Object, Role};
 
 /// One cell start is remembered for so many bytes.
 const CARD: u64 = 2048;
@@ -18,8 +18,6 @@ const SHEET: u64 = 256;
 const UNMARKED: u16 = u16::MAX;
 /// Walking this far costs about as much as starting afresh.
 const NEAR: u64 = 4 << 10;
-/// Walking this far costs about as much as asking the runtime's tables.
-const FAR: u64 = 32 << 10;
 
 /// What is at an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,17 +65,18 @@ impl Marks {
         sorted.sort_unstable();
         let extents = view.extents()?;
         let mut answers = vec![Located::Outside; addresses.len()];
-        let mut spans: Vec<Span> = Vec::new();
+        let (mut spans, decoder) = (Vec::new(), view.decoder());
         sorted.retain(|&(address, index)| {
             let extent = holding(extents, address, |extent| &extent.range);
             match (extent, view.space_at(address)) {
-                (Some(extent), _) => self.plan(view, extent, address, &mut spans),
+                (Some(extent), _) => self.plan(&*decoder, extent, address, &mut spans),
                 (None, Some(space)) if space.role == Role::Vacated => answers[index] = Located::Vacated,
                 (None, Some(_)) => answers[index] = Located::Free,
                 (None, None) => {}
             }
             extent.is_some()
         });
+        drop(decoder);
         let walked = walk(view, spans, (job, "finding objects"), Seen::default, |seen, batch| {
             seen.note(batch, &sorted);
             ControlFlow::Continue(())
@@ -94,12 +93,12 @@ impl Marks {
     }
 
     /// Makes the spans reach an address, which is not below those that they reach already.
-    fn plan<'a>(&self, view: &dyn HeapView, extent: &'a Extent, address: Address, spans: &mut Vec<Span<'a>>) {
+    fn plan<'a>(&self, decoder: &dyn Decoder, extent: &'a Extent, address: Address, spans: &mut Vec<Span<'a>>) {
         let open = spans.last_mut().filter(|span| std::ptr::eq(span.extent, extent));
         let floor = open.as_ref().map_or(extent.range.start, |span| span.until - 1);
         let mut start = if address - floor > NEAR || open.is_none() { self.before(address, floor) } else { floor };
-        if address - start > FAR {
-            start = view.cell_before(address).filter(|cell| (start..=address).contains(cell)).unwrap_or(start);
+        if address - start > NEAR {
+            start = decoder.cell_before(address).filter(|cell| (start..=address).contains(cell)).unwrap_or(start);
         }
         match open {
             Some(span) if start - floor <= NEAR => span.until = address + 1,

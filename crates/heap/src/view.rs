@@ -31,11 +31,6 @@ pub trait HeapView: Send + Sync {
     /// One decoder for each worker, so that its caches need no lock. Even a question about one address makes one.
     fn decoder(&self) -> Box<dyn Decoder + '_>;
 
-    /// The start of a cell at or shortly before `address`, in its extent, if the runtime's own tables know of one.
-    fn cell_before(&self, _address: Address) -> Option<Address> {
-        None
-    }
-
     /// Where a header word leads, if it has the form of a forwarding word and the address is in the word itself.
     fn forwarding_word(&self, _word: u64) -> Option<Address> {
         None
@@ -233,6 +228,11 @@ pub trait Decoder {
     /// nearly every cell is answered here, with no branch on its type.
     #[inline]
     fn known_object(&self, _start: Address, _head: &[u8; KNOWN_HEAD]) -> Option<(TypeId, u64)> {
+        None
+    }
+
+    /// The start of a cell at or shortly before `address`, in its extent, if the runtime's own tables know of one.
+    fn cell_before(&self, _address: Address) -> Option<Address> {
         None
     }
 

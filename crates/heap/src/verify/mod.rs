@@ -122,13 +122,13 @@ impl Survey {
         }
         keep_trusted(batch);
         let (shape, own) = (batch.shape(), batch.extent.range.clone());
-        let (is_known, mut add, mut doubtful) = (self.starts.latest(), targets.adder(), false);
+        let (is_known, mut adder, mut doubtful) = (self.starts.latest(), targets.adder(), false);
         let outcome = batch.pointers(
             #[inline(always)]
             |_, holder, pointer| {
                 // Most pointers lead to a neighbour, which saves a write to shared memory.
                 let start = pointer.value - shape.header_before;
-                if !is_known(start) && !add(start) {
+                if !is_known(start) && !adder.add(start) {
                     doubtful |= !shape.foreign_pointers || view.space_at(pointer.value).is_some();
                 } else if is_unrecorded(remembered, &own, holder, pointer) {
                     doubtful = true;

@@ -41,22 +41,10 @@ impl Targets {
         Self { shift: alignment.trailing_zeros(), zones: zones.collect() }
     }
 
-    /// A way to add cell starts, which gives false for one that is misaligned or far from every extent.
+    /// What it adds is here once it has been dropped.
     #[inline]
-    pub fn adder(&self) -> impl FnMut(Address) -> bool {
-        let (shift, mut first, mut pages) = (self.shift, 0, &[][..]);
-        #[inline(always)]
-        move |start| {
-            let bit = start.0 >> shift;
-            if (bit / 64).wrapping_sub(first) / PAGE_WORDS >= pages.len() as u64 {
-                (first, pages) = self.zone_before(bit / 64);
-            }
-            let index = (bit / 64).wrapping_sub(first);
-            let Some(page) = pages.get((index / PAGE_WORDS) as usize) else { return false };
-            let page = page.get_or_init(|| Box::new([const { AtomicU64::new(0) }; PAGE_WORDS as usize]));
-            page[(index % PAGE_WORDS) as usize].fetch_or(1 << (bit % 64), Relaxed);
-            bit << shift == start.0
-        }
+    pub fn adder(&self) -> Adder<'_> {
+        Adder { targets: self, first: 0, pages: &[], index: u64::MAX, word: None, bits: 0 }
     }
 
     fn zone_before(&self, index: u64) -> (u64, &[OnceLock<Page>]) {
@@ -77,5 +65,52 @@ impl Targets {
         }
         let mut pages = self.zones.iter().flat_map(|zone| &zone.pages).filter_map(OnceLock::get);
         pages.all(|page| page.iter().fold(0, |all, word| all | word.load(Relaxed)) == 0)
+    }
+}
+
+/// Adds cell starts. Those of an array often lie in order, so it writes a word only when it goes on to another.
+pub(super) struct Adder<'a> {
+    targets: &'a Targets,
+    /// The zone of the last start.
+    first: u64,
+    pages: &'a [OnceLock<Page>],
+    /// The word of the last start, and the bits that it is owed.
+    index: u64,
+    word: Option<&'a AtomicU64>,
+    bits: u64,
+}
+
+impl Adder<'_> {
+    /// Gives false for a start that is misaligned or far from every extent.
+    #[inline(always)]
+    pub fn add(&mut self, start: Address) -> bool {
+        let bit = start.0 >> self.targets.shift;
+        if bit / 64 != self.index {
+            self.flush();
+            if (bit / 64).wrapping_sub(self.first) / PAGE_WORDS >= self.pages.len() as u64 {
+                (self.first, self.pages) = self.targets.zone_before(bit / 64);
+            }
+            let index = (bit / 64).wrapping_sub(self.first);
+            let blank = || Box::new([const { AtomicU64::new(0) }; PAGE_WORDS as usize]);
+            let page = self.pages.get((index / PAGE_WORDS) as usize).map(|page| page.get_or_init(blank));
+            (self.index, self.word) = (bit / 64, page.map(|page| &page[(index % PAGE_WORDS) as usize]));
+        }
+        self.bits |= 1 << (bit % 64);
+        self.word.is_some() && bit << self.targets.shift == start.0
+    }
+
+    #[inline(always)]
+    fn flush(&mut self) {
+        let bits = std::mem::take(&mut self.bits);
+        if let Some(word) = self.word {
+            word.fetch_or(bits, Relaxed);
+        }
+    }
+}
+
+impl Drop for Adder<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.flush();
     }
 }

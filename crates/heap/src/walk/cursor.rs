@@ -106,7 +106,7 @@ impl<'a> Cursor<'a> {
     /// A likely start for the first cell at or past `place`.
     pub(super) fn guess(&mut self, extent: &Extent, place: Address) -> Result<Option<Address>, Interrupted> {
         let from = place - RUN_UP.min(place - extent.range.start);
-        let known = self.view.cell_before(place).filter(|cell| (extent.range.start..=place).contains(cell));
+        let known = self.decoder.cell_before(place).filter(|cell| (extent.range.start..=place).contains(cell));
         let mut next = match known {
             Some(known) => Some(known),
             None => self.search(extent, from..extent.range.end.min(from + SEARCH), CONVINCING_RUN, true)?,

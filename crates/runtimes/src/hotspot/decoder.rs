@@ -314,6 +314,10 @@ impl Decoder for CellDecoder<'_> {
         Some((line.type_id, self.size(line, length)))
     }
 
+    fn cell_before(&self, address: Address) -> Option<Address> {
+        self.view.cell_before(address)
+    }
+
     fn convincing_run(&self) -> usize {
         // A compact header has fewer bits that must be right.
         if self.layout.compact { 3 } else { 1 }

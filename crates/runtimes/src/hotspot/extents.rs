@@ -18,10 +18,6 @@ const LONG_ARRAY: u64 = 128;
 const TAKEN: Parse = Parse::Unknown("a thread that cannot run on has taken memory here, and has written no header yet");
 
 impl View {
-    pub fn has_thread_in_vm(&self) -> Result<bool> {
-        Ok(self.java_threads()?.iter().any(|thread| matches!(thread.state, State::Vm | State::Served)))
-    }
-
     pub fn find_extents(&self) -> Result<Vec<Extent>> {
         let (mut extents, target) = (Vec::new(), &**self.heap.vm.modules.target());
         if let Sight::Opaque(why) = self.sight {

@@ -33,6 +33,7 @@ pub struct G1 {
     card_shift: u32,
     tags: Vec<(u32, &'static str, Usage)>,
     pauses: Option<Vec<Address>>,
+    offset_table: OnceLock<Option<Address>>,
     marker: OnceLock<Result<Address>>,
     /// The array of each region's part in a collection, and the size of an entry.
     attributes: OnceLock<Result<(Address, usize)>>,
@@ -71,6 +72,7 @@ impl G1 {
             tags,
             // A core may lack the counters, which are in a shared mapping.
             pauses: perf_data::counters(vm, PAUSES).ok().and_then(|found| found.into_iter().collect()),
+            offset_table: OnceLock::new(),
             marker: OnceLock::new(),
             attributes: OnceLock::new(),
         })
@@ -110,6 +112,26 @@ impl G1 {
             Ok(area)
         };
         indices.zip(entries).map(area).collect()
+    }
+
+    /// Where the region at an address keeps its pointer to the block offset table.
+    fn offset_link(&self, address: Address) -> Option<Address> {
+        Some(
+            self.region_at(address).ok()??
+                + self.vm.offset("G1HeapRegion::_top").ok()?
+                + self.vm.release.g1_offset_table.0,
+        )
+    }
+
+    /// The table's entry for the card at address zero, by way of the region at an address.
+    fn find_offset_table(&self, address: Address) -> Option<Address> {
+        let memory = self.vm.memory();
+        // The table starts with the range that it covers.
+        let [start, _, entries] = memory.words(memory.pointer(self.offset_link(address)?).ok()?, 3).ok()?[..] else {
+            return None;
+        };
+        let bias = if self.vm.release.g1_offset_table.1 == OffsetTable::Biased { 0 } else { start >> self.card_shift };
+        (start == self.reserved.start.0).then_some(Address(entries) - bias)
     }
 
     fn heap_words(&self) -> Result<Vec<u64>> {
@@ -207,19 +229,13 @@ impl Collector for G1 {
     }
 
     fn object_before(&self, area: &Area, address: Address) -> Option<Address> {
-        let (vm, memory, shift) = (&self.vm, self.vm.memory(), self.card_shift);
-        let (from_top, form) = vm.release.g1_offset_table;
-        let link = self.region_at(address).ok()?? + vm.offset("G1HeapRegion::_top").ok()? + from_top;
-        // The table starts with the range that it covers.
-        let [start, _, entries] = memory.words(memory.pointer(link).ok()?, 3).ok()?[..] else { return None };
-        let (bias, known) = match form {
-            OffsetTable::Lagging => (start >> shift, address.min(memory.pointer(link - 2 * WORD).ok()? - 1)),
-            OffsetTable::Whole => (start >> shift, address),
-            OffsetTable::Biased => (0, address),
-        };
-        let found = block_start(memory, Address(entries) - bias, shift, known);
+        let (memory, mut known) = (self.vm.memory(), address);
+        if self.vm.release.g1_offset_table.1 == OffsetTable::Lagging {
+            known = known.min(memory.pointer(self.offset_link(address)? - 2 * WORD).ok()? - 1);
+        }
+        let base = (*self.offset_table.get_or_init(|| self.find_offset_table(address)))?;
         // Below that mark, an entry may lead to garbage, and is rewritten while the program runs.
-        found.filter(|&found| start == self.reserved.start.0 && found >= area.parsable)
+        block_start(memory, base, self.card_shift, known).filter(|&found| found >= area.parsable)
     }
 
     fn descriptors(&self) -> BTreeMap<String, Address> {

@@ -1,7 +1,7 @@
 //! Serial and Parallel: eden, two survivor spaces and one old space.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tospace_protocol::Address;
 
@@ -43,6 +43,7 @@ pub struct Generational {
     old: Address,
     alignment: u64,
     card_shift: u32,
+    start_table: OnceLock<Option<(StartArray, Address)>>,
 }
 
 impl Generational {
@@ -53,7 +54,16 @@ impl Generational {
             let young = vm.static_pointer("ParallelScavengeHeap::_young_gen")?;
             (&PARALLEL, young, vm.static_pointer("ParallelScavengeHeap::_old_gen")?)
         };
-        Ok(Self { vm: vm.clone(), family, names, young, old, alignment, card_shift: cards::card_shift(vm) })
+        Ok(Self {
+            vm: vm.clone(),
+            family,
+            names,
+            young,
+            old,
+            alignment,
+            card_shift: cards::card_shift(vm),
+            start_table: OnceLock::new(),
+        })
     }
 
     /// The structures of eden, the two survivor spaces and the old space.
@@ -67,7 +77,7 @@ impl Generational {
     }
 
     /// The table's form, and the address of its entry for the card at address zero.
-    fn start_table(&self, old: &Area) -> Result<(StartArray, Address)> {
+    fn find_start_table(&self, old: &Area) -> Result<(StartArray, Address)> {
         let (vm, memory, first_card) = (&self.vm, self.vm.memory(), old.range.start.0 >> self.card_shift);
         if self.family == Family::Serial {
             let table = vm.pointer(self.old, "TenuredGeneration::_bts")?;
@@ -151,7 +161,7 @@ impl Collector for Generational {
     fn object_before(&self, area: &Area, address: Address) -> Option<Address> {
         /// How far back a run of cards with no object start in them is searched.
         const REACH: u64 = 4096;
-        let (form, base) = self.start_table(area).ok()?;
+        let (form, base) = (*self.start_table.get_or_init(|| self.find_start_table(area).ok()))?;
         let (memory, shift) = (self.vm.memory(), self.card_shift);
         if form == StartArray::BlockOffsets {
             return cards::block_start(memory, base, shift, address);

@@ -20,7 +20,7 @@ use super::decoder::{Cache, CellDecoder};
 use super::layout::forwarding_pointer;
 use super::loaders::Loaders;
 use super::remembered::Record;
-use super::threads::{JavaThread, java_threads};
+use super::threads::{JavaThread, State, java_threads};
 
 /// How far a collection has come in finding what lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +57,7 @@ pub struct View {
     spaces: Vec<Space>,
     classes: RwLock<FxHashMap<Address, Arc<Class>>>,
     java_threads: OnceLock<Result<Vec<JavaThread>>>,
+    has_thread_in_vm: OnceLock<bool>,
     doubts: OnceLock<Result<Doubts>>,
     loaders: OnceLock<Result<Loaders>>,
     extents: OnceLock<Vec<Extent>>,
@@ -75,6 +76,7 @@ impl View {
             spaces: Vec::new(),
             classes: RwLock::default(),
             java_threads: OnceLock::new(),
+            has_thread_in_vm: OnceLock::new(),
             doubts: OnceLock::new(),
             loaders: OnceLock::new(),
             extents: OnceLock::new(),
@@ -117,6 +119,12 @@ impl View {
         self.java_threads.get_or_init(|| java_threads(&self.heap, &self.threads)).as_deref().map_err(Clone::clone)
     }
 
+    pub fn has_thread_in_vm(&self) -> Result<bool> {
+        let (threads, is_in_vm) =
+            (self.java_threads()?, |it: &JavaThread| matches!(it.state, State::Vm | State::Served));
+        Ok(*self.has_thread_in_vm.get_or_init(|| threads.iter().any(is_in_vm)))
+    }
+
     pub fn loaders(&self) -> Result<&Loaders> {
         self.loaders.get_or_init(|| Loaders::read(self)).as_ref().map_err(Clone::clone)
     }
@@ -142,6 +150,15 @@ impl View {
         self.doubts.get_or_init(read).as_ref().map_err(Clone::clone)
     }
 
+    /// See [`Decoder::cell_before`].
+    pub fn cell_before(&self, address: Address) -> Option<Address> {
+        let area = holding(&self.areas, address, |area| &area.range)?;
+        if area.usage != Usage::Old || address >= area.top || !self.is_at_rest() || self.has_thread_in_vm().ok()? {
+            return None;
+        }
+        self.heap.collector.object_before(area, address).filter(|start| (area.range.start..=address).contains(start))
+    }
+
     /// Whether the collector's side tables agree with the heap.
     fn is_at_rest(&self) -> bool {
         matches!(self.sight, Sight::Quiet | Sight::Copying(Progress::Begun) | Sight::Marking(Progress::Begun))
@@ -164,7 +181,8 @@ fn join_runs(mut areas: Vec<Area>) -> Vec<Area> {
 
 impl HeapView for View {
     fn memory(&self) -> &dyn Memory {
-        self.heap.vm.memory()
+        // The heap's own pages are not worth a place in a decoder's cache.
+        &**self.heap.vm.modules.target()
     }
 
     fn shape(&self) -> Shape {
@@ -183,14 +201,6 @@ impl HeapView for View {
 
     fn decoder(&self) -> Box<dyn Decoder + '_> {
         Box::new(CellDecoder::new(self))
-    }
-
-    fn cell_before(&self, address: Address) -> Option<Address> {
-        let area = holding(&self.areas, address, |area| &area.range)?;
-        if area.usage != Usage::Old || address >= area.top || !self.is_at_rest() || self.has_thread_in_vm().ok()? {
-            return None;
-        }
-        self.heap.collector.object_before(area, address).filter(|start| (area.range.start..=address).contains(start))
     }
 
     fn forwarding_word(&self, word: u64) -> Option<Address> {

@@ -200,6 +200,11 @@ impl Decoder for Blocks<'_> {
         if matches!(self.part.kind, Kind::Pool(_)) { 0 } else { 2 }
     }
 
+    fn cell_before(&self, address: Address) -> Option<Address> {
+        let Part { kind: Kind::Pool(cell), cells, .. } = self.view.part_at(address)? else { return None };
+        Some(address - (address - cells.start) % cell)
+    }
+
     fn forwardee(&mut self, _start: Address, head: &[u8]) -> Option<Address> {
         block::pointer(block::word(head, 1))
     }

@@ -261,11 +261,6 @@ impl HeapView for View {
         Box::new(Blocks::new(self))
     }
 
-    fn cell_before(&self, address: Address) -> Option<Address> {
-        let Part { kind: Kind::Pool(cell), cells, .. } = self.part_at(address)? else { return None };
-        Some(address - (address - cells.start) % cell)
-    }
-
     fn stale_forwarding(&self, object: Address) -> Option<Address> {
         self.domains.iter().find(|domain| domain.minor_heap().contains(&object))?;
         let head = self.memory().words(object - WORD, 2).ok().filter(|head| head[0] == 0)?;

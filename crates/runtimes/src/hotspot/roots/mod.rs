@@ -4,7 +4,7 @@ mod stacks;
 
 use std::sync::Arc;
 
-use tospace_heap::{HeapError, HeapView, RootSet};
+use tospace_heap::{HeapError, RootSet};
 use tospace_protocol::{Address, Root};
 
 pub use self::stacks::ThreadRoots;
@@ -56,7 +56,7 @@ impl View {
 
     /// A class's static fields lie in its `java.lang.Class`.
     fn add_statics(&self, klass: Address, weak: bool, roots: &mut Vec<Root>) -> Result<()> {
-        let (classes, memory) = (&self.heap.classes, self.memory());
+        let (classes, memory) = (&self.heap.classes, self.heap.vm.memory());
         let Some(mirror) = classes.mirror(klass)? else { return Ok(()) };
         if memory.u32(mirror + classes.layout.mirror_references)? == 0 {
             return Ok(());
@@ -83,7 +83,7 @@ impl View {
             roots.extend(loader.handles.iter().map(|&(slot, object)| root(kind::CLASS, &name, object, Some(slot))));
         }
         let Ok(storages) = vm.symbol(STORAGES) else { return Ok(false) };
-        for storage in self.memory().words(storages, STRONG_STORAGES)?.into_iter().map(Address) {
+        for storage in self.heap.vm.memory().words(storages, STRONG_STORAGES)?.into_iter().map(Address) {
             if storage != jni && !storage.is_null() {
                 self.add_storage(kind::VM, storage, roots)?;
             }
@@ -93,7 +93,7 @@ impl View {
 
     /// An `OopStorage`, whose layout is not exported: its name, and then its array of blocks.
     fn add_storage(&self, kind: &str, storage: Address, roots: &mut Vec<Root>) -> Result<()> {
-        let memory = self.memory();
+        let memory = self.heap.vm.memory();
         let (name, array) = (memory.c_string(memory.pointer(storage)?, 64)?.into(), memory.pointer(storage + WORD)?);
         let count = memory.u64(array + WORD)?;
         let unknown = || damaged(storage, format!("the handles of {name} are not where tospace expects them"));

@@ -254,3 +254,20 @@ fn a_missed_collection_loses_only_what_it_could_touch(jdk: u32, gc: Gc) {
         }
     }
 }
+
+matrix!(far_apart_addresses_are_found_by_the_table_of_starts_whatever_wrote_it on G1);
+fn far_apart_addresses_are_found_by_the_table_of_starts_whatever_wrote_it(jdk: u32, gc: Gc) {
+    let mut jvm = Jvm::with_orders(jdk, gc, &[&CONCURRENT[..], &NOT_PREVENTIVE].concat(), 100_000);
+    // Promotion, the scrubbing after a concurrent cycle, mixed collections, and evacuations that fail.
+    let stages = ["young 3", "drop 3, full", "young 4", "restock, young 1, drop 7 1, overflow", "full, young 2"];
+    for (first, orders) in stages.into_iter().cycle().take(rounds(5, 100)).enumerate() {
+        jvm.tell(orders);
+        let mut truth = jvm.addresses("orders");
+        truth.sort_unstable();
+        let truth = Vec::from_iter(truth.into_iter().filter(|&address| address != 0).skip(first).step_by(211));
+        let statuses = jvm.statuses(&Vec::from_iter(truth.iter().map(|address| address + 40)));
+        for (status, truth) in statuses.iter().zip(truth) {
+            assert_eq!((&status["origin"], &status["type"]), (&json!(hex(truth)), &json!("Shop$Order")), "{orders}");
+        }
+    }
+}

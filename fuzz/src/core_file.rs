@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use fastrand::Rng;
+use tospace_job::Job;
 use tospace_native::Accounts;
 use tospace_symbols::{Modules, unwind};
-use tospace_target::{Core, Dump, Job, Memory, Target};
+use tospace_target::{Core, Dump, Memory, Target};
 use tospace_testkit::{Subject, built, cc, dumpable, output_of, run};
 
 use crate::{Harness, Outcome, Scratch, mutate};

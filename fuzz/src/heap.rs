@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use tospace_heap::*;
+use tospace_job::Job;
 use tospace_native::Accounts;
 use tospace_protocol::{DumpFormat, Error, ErrorKind};
-use tospace_runtimes::{Runtime, detect};
+use tospace_runtime::Runtime;
+use tospace_runtimes::detect;
 use tospace_symbols::{Modules, unwind};
-use tospace_target::{Address, Job, Thread};
+use tospace_target::{Address, Thread};
 
 use crate::overlay::Questions;
 use crate::{Outcome, Scratch};

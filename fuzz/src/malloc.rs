@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use tospace_job::Job;
 use tospace_native::{Accounts, malloc_blocks_around};
 use tospace_symbols::Modules;
-use tospace_target::Job;
 
 use crate::Outcome;
 use crate::overlay::Questions;

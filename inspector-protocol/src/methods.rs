@@ -123,13 +123,13 @@ protocol! {
         /// Gives the session statistics.
         SessionStats "session.stats" (StatsParams) -> Stats;
         /// Splits the resident set into categories.
-        NativeSnapshot "native.snapshot" (SnapshotParams) -> Snapshot;
+        NativeSnapshot "native.snapshot" (SnapshotParams) -> Census;
         /// Puts the recorder into the target, changes its mode, or switches it off.
         NativeTrack "native.track" (TrackParams) -> Tracking;
         /// Freezes a snapshot, under a name or in a file.
         NativeBaseline "native.baseline" (BaselineParams) -> BaselineInfo;
         /// Gives the snapshot's fields as signed differences from a baseline.
-        NativeDiff "native.diff" (DiffParams) -> Snapshot;
+        NativeDiff "native.diff" (DiffParams) -> Census;
         /// Lists the named baselines.
         NativeBaselines "native.baselines" (Empty) -> Baselines;
         /// Forgets a named baseline.

@@ -60,7 +60,7 @@ params! {
 }
 
 results! {
-    pub struct Snapshot {
+    pub struct Census {
         /// Null for a core.
         #[serialize_always]
         pub rss: Option<i64>,

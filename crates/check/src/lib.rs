@@ -7,9 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tospace_heap::{HeapView, Tracker, verify};
+use tospace_job::Job;
 use tospace_protocol::{Address, CheckParams, Checked, Culprit, Error, ErrorKind, Finding, FindingKind};
-use tospace_runtimes::{Launched, Probes, Subject, launch};
-use tospace_target::{Event, Job, Thread, Tracer, Trap, TrapKind};
+use tospace_runtime::{Probes, Subject};
+use tospace_runtimes::{Launched, launch};
+use tospace_target::{Event, Thread, Tracer, Trap, TrapKind};
 
 /// How soon a cancellation is noticed while the program runs undisturbed.
 const POLL: Duration = Duration::from_millis(100);

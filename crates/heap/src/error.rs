@@ -1,7 +1,8 @@
 //! Why a question about the heap has no answer.
 
+use tospace_job::Interrupted;
 use tospace_protocol::{Address, Error, ErrorKind};
-use tospace_target::{Interrupted, ReadError};
+use tospace_target::ReadError;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum HeapError {

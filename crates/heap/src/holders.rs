@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use rayon::prelude::*;
+use tospace_job::Job;
 use tospace_protocol::{Address, Holder, HolderKind, Holders, limits};
-use tospace_target::{Job, Memory};
+use tospace_target::Memory;
 
 use crate::extents::UNMAPPED;
 use crate::{Encoding, HeapError, HeapView, Located, Marks, Object, Slots};

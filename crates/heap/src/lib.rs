@@ -4,10 +4,10 @@
 //! Everything else here is written once, and names no runtime.
 
 mod by_type;
-mod census;
 mod error;
 mod extents;
 mod graph;
+mod histogram;
 mod holders;
 mod locate;
 mod names;
@@ -23,10 +23,10 @@ mod verify;
 mod view;
 pub mod walk;
 
-pub use census::{Census, HISTOGRAM_FORMAT, find, growth, histogram};
 pub use error::HeapError;
 pub use extents::vet_extents;
 pub use graph::{Capture, Graph, Table, TableError};
+pub use histogram::{HISTOGRAM_FORMAT, find, growth, histogram};
 pub use holders::{Needle, holders};
 pub use locate::{Located, Marks, locate};
 pub use names::suggest;

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
 use parking_lot::RwLock;
+use tospace_job::Job;
 use tospace_protocol::Address;
-use tospace_target::Job;
 
 use crate::view::holding;
 use crate::walk::{Batch, Span, walk};

@@ -1,7 +1,7 @@
 //! The roots as users see them.
 
+use tospace_job::Job;
 use tospace_protocol::{Found, Root, Roots};
-use tospace_target::Job;
 
 use crate::names::suggest;
 use crate::{HeapError, HeapView, Located, Marks};

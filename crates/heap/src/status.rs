@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use tospace_job::Job;
 use tospace_protocol::{self as wire, Address, AddressStatus, MemoryStatus, ObjectStatus};
-use tospace_target::{Job, Mapping, Target};
+use tospace_target::{Mapping, Target};
 
 use crate::{HeapError, HeapView, Located, Marks};
 

@@ -5,9 +5,10 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
+use tospace_job::Job;
 use tospace_protocol::{Address, DumpFormat, Error, Field, Root};
+use tospace_target::Memory;
 pub use tospace_target::holding;
-use tospace_target::{Job, Memory};
 
 use crate::HeapError;
 use crate::walk::{CONVINCING_RUN, Entry, Scanned, Window, scan_cells, scan_implied};

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
-use tospace_protocol::{BaselineInfo, Error, ErrorKind, ExportParams, Exported, Snapshot, TrackMode};
+use tospace_job::Job;
+use tospace_protocol::{BaselineInfo, Census, Error, ErrorKind, ExportParams, Exported, TrackMode};
 use tospace_symbols::Modules;
-use tospace_target::Job;
 
 use crate::baseline::{Baseline, Identity};
 use crate::census::census;
@@ -64,7 +64,7 @@ impl Accounts {
     }
 
     /// Detail is the default while tracking.
-    pub fn snapshot(&self, runtime: Runtime, detail: Option<bool>, job: &Job) -> Result<Snapshot, Error> {
+    pub fn snapshot(&self, runtime: Runtime, detail: Option<bool>, job: &Job) -> Result<Census, Error> {
         Ok(self.freeze(runtime, detail, job)?.snapshot)
     }
 
@@ -111,7 +111,7 @@ impl Accounts {
         Ok(info)
     }
 
-    pub fn diff(&self, runtime: Runtime, kept: Kept, job: &Job) -> Result<Snapshot, Error> {
+    pub fn diff(&self, runtime: Runtime, kept: Kept, job: &Job) -> Result<Census, Error> {
         let earlier = match kept {
             Kept::File(path) => Arc::new(Baseline::load(&path)?),
             Kept::Named(name) => {

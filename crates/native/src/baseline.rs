@@ -4,9 +4,10 @@ use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use tospace_protocol::{Address, Error, ErrorKind, Snapshot, limits};
+use tospace_files::{read_stored, write_failed, write_private};
+use tospace_protocol::{Address, Census, Error, ErrorKind, limits};
 use tospace_symbols::Modules;
-use tospace_target::{AT_RANDOM, read_stored, write_failed, write_private};
+use tospace_target::AT_RANDOM;
 
 use crate::diff::diff;
 
@@ -22,7 +23,7 @@ pub(crate) struct Baseline {
     process: Identity,
     /// Tells one run of the recorder from another, whose sites began from nothing again.
     tracking_run: Option<String>,
-    pub snapshot: Snapshot,
+    pub snapshot: Census,
 }
 
 /// Enough to tell a process from another that has the same id, in a core too.
@@ -58,7 +59,7 @@ impl Identity {
 }
 
 impl Baseline {
-    pub fn new(process: Identity, tracking_run: Option<String>, snapshot: Snapshot) -> Self {
+    pub fn new(process: Identity, tracking_run: Option<String>, snapshot: Census) -> Self {
         Self { format: FORMAT.into(), version: VERSION, process, tracking_run, snapshot }
     }
 
@@ -96,7 +97,7 @@ impl Baseline {
     }
 
     /// This snapshot's fields as signed differences from an earlier one.
-    pub fn since(self, earlier: &Self) -> Snapshot {
+    pub fn since(self, earlier: &Self) -> Census {
         let mut before = earlier.snapshot.clone();
         let mut notes = Vec::new();
         if !self.process.is(&earlier.process) {
@@ -123,11 +124,11 @@ mod tests {
 
     fn sample() -> Baseline {
         let malloc = Some(Tally { bytes: 4096, count: 2 });
-        let snapshot = Snapshot {
+        let snapshot = Census {
             rss: Some(123_456),
             categories: vec![Category { name: "code".into(), reserved: 8192, malloc, ..Category::default() }],
             sites: Some(vec![Site { bytes: 4096, count: 2, ..Site::default() }]),
-            ..Snapshot::default()
+            ..Census::default()
         };
         Baseline::new(Identity::default(), None, snapshot)
     }

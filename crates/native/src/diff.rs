@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use tospace_protocol::{Category, Frame, MallocTotals, Region, RegionSite, Site, SizeClass, Snapshot, Tally, Tracked};
+use tospace_protocol::{Category, Census, Frame, MallocTotals, Region, RegionSite, Site, SizeClass, Tally, Tracked};
 
 /// What makes two frames the same place. Code moves when it is compiled again, and between processes.
 pub(crate) fn place(frame: &Frame) -> Frame {
@@ -11,7 +11,7 @@ pub(crate) fn place(frame: &Frame) -> Frame {
 }
 
 /// `now` less `before`, largest growth first. What only one of them knows is left out.
-pub(crate) fn diff(now: Snapshot, before: &Snapshot) -> Snapshot {
+pub(crate) fn diff(now: Census, before: &Census) -> Census {
     let (ours, theirs) = (now.malloc, &before.malloc);
     let malloc = MallocTotals {
         allocator: ours.allocator,
@@ -30,7 +30,7 @@ pub(crate) fn diff(now: Snapshot, before: &Snapshot) -> Snapshot {
     let then = before.tracked.clone().unwrap_or_default();
     // Sites that began after the baseline grew from nothing. A summary baseline does not say what they held.
     let sites_compare = before.sites.is_some() || before.tracked.is_none();
-    Snapshot {
+    Census {
         rss: known(now.rss, before.rss),
         unaccounted: known(now.unaccounted, before.unaccounted),
         swapped: known(now.swapped, before.swapped),
@@ -196,14 +196,14 @@ impl Row for RegionSite {
 mod tests {
     use super::*;
 
-    fn snapshot(sites: &[(&str, i64)]) -> Snapshot {
+    fn snapshot(sites: &[(&str, i64)]) -> Census {
         let site = |&(function, bytes): &(&str, i64)| Site {
             bytes,
             count: 1,
             frames: vec![Frame { function: Some(function.into()), ..Frame::default() }],
             ..Site::default()
         };
-        Snapshot { sites: Some(sites.iter().map(site).collect()), ..Snapshot::default() }
+        Census { sites: Some(sites.iter().map(site).collect()), ..Census::default() }
     }
 
     #[test]

@@ -9,14 +9,14 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use prost::Message;
 use rustc_hash::FxHashMap;
-use tospace_protocol::{Error, Frame, ProfileFormat, Snapshot};
-use tospace_target::{write_failed, write_private};
+use tospace_files::{write_failed, write_private};
+use tospace_protocol::{Census, Error, Frame, ProfileFormat};
 
 /// One call site: its frames, and then the count and bytes of its blocks and the committed bytes of its regions.
 type Row<'a> = (&'a [Frame], [i64; 3]);
 
 /// Gives the number of sites.
-pub(crate) fn write(snapshot: &Snapshot, format: ProfileFormat, path: &Path) -> Result<u64, Error> {
+pub(crate) fn write(snapshot: &Census, format: ProfileFormat, path: &Path) -> Result<u64, Error> {
     let blocks = snapshot.sites.iter().flatten().map(|site| (&*site.frames, [site.count, site.bytes, 0]));
     let regions = snapshot.region_sites.iter().flatten().map(|site| (&*site.frames, [0, 0, site.committed]));
     let rows: Vec<Row> = blocks.chain(regions).collect();

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tospace_heap::{Cycle, Graph, HeapView, Marks, Spelling};
 use tospace_native::Accounts;
 use tospace_protocol::{Backtrace, Error, ErrorKind};
-use tospace_runtimes::Runtime;
+use tospace_runtime::Runtime;
 use tospace_symbols::{ManagedFrames, Modules, unwind};
 use tospace_target::{Target, Thread};
 

@@ -10,11 +10,11 @@ use crossbeam_channel::{Sender, bounded};
 use parking_lot::Mutex;
 use serde_json::Value;
 use serde_json::value::RawValue;
+use tospace_job::{Interrupted, Job};
 use tospace_protocol::frame::Frames;
 use tospace_protocol::message::{self, Message};
 use tospace_protocol::methods::Notification;
 use tospace_protocol::{CancelParams, Error, ErrorKind, Progress, decode, limits};
-use tospace_target::{Interrupted, Job};
 
 use crate::outbox::Outbox;
 use crate::request::{Peer, Request};

@@ -13,8 +13,8 @@ mod request;
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 
+pub use tospace_files::write_private;
 use tospace_protocol::Client;
-pub use tospace_target::write_private;
 
 use crate::engine::EngineHandle;
 

@@ -6,8 +6,8 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use tospace_heap::{Cycle, HeapView, Owner};
+use tospace_job::Job;
 use tospace_protocol::{At, Error, ErrorKind};
-use tospace_target::Job;
 
 use crate::Session;
 use crate::attachment::{Attachment, Standstill};

@@ -4,8 +4,8 @@ use std::mem::take;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use tospace_job::Job;
 use tospace_protocol::Address;
-use tospace_target::Job;
 
 use super::column::Column;
 use super::numbering::Numbering;

@@ -5,7 +5,7 @@
 //! Rank 0 is a root above all roots.
 
 use rayon::prelude::*;
-use tospace_target::Job;
+use tospace_job::Job;
 
 use super::column::Column;
 use super::{Graph, Node, WEAK};

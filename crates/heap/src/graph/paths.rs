@@ -1,7 +1,7 @@
 //! Shortest paths from the roots.
 
+use tospace_job::Job;
 use tospace_protocol::{Address, Link, RootPath};
-use tospace_target::Job;
 
 use super::column::Column;
 use super::{Graph, Node, WEAK};

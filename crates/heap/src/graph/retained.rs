@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
+use tospace_job::Job;
 use tospace_protocol::{Address, Retained, RetainedObject, RetainedType};
-use tospace_target::Job;
 
 use super::column::Column;
 use super::dominators::{Dominators, Rank, Scratch};

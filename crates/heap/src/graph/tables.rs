@@ -11,8 +11,8 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::{SerializedFileWriter, SerializedRowGroupWriter};
 use parquet::schema::parser::parse_message_type;
 use rustc_hash::FxHashMap;
+use tospace_job::{Interrupted, Job};
 use tospace_protocol::{Address, Error, ErrorKind};
-use tospace_target::{Interrupted, Job};
 
 use super::column::Column;
 use super::{Graph, NOWHERE, Node, WEAK};

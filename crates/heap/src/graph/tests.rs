@@ -6,7 +6,7 @@ use petgraph::algo::{dijkstra, dominators};
 use petgraph::graph::{DiGraph, NodeIndex};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tospace_target::Job;
+use tospace_job::Job;
 
 use super::*;
 use crate::toy::{BYTES, Toy};

@@ -11,8 +11,8 @@ mod tests;
 use std::ops::{ControlFlow, Range};
 
 use rustc_hash::FxHashSet;
+use tospace_job::Job;
 use tospace_protocol::{Address, Finding, FindingKind, Gap, Root, Verified, limits};
-use tospace_target::Job;
 
 use self::judge::Judge;
 use self::targets::Targets;

@@ -2,8 +2,9 @@
 
 use std::ops::{ControlFlow, Range};
 
+use tospace_job::Interrupted;
 use tospace_protocol::Address;
-use tospace_target::{Interrupted, PAGE, ReadError};
+use tospace_target::{PAGE, ReadError};
 
 use super::batch::Scratch;
 use super::scan::BATCH;

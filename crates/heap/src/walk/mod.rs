@@ -16,8 +16,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use rayon::prelude::*;
+use tospace_job::{Interrupted, Job};
 use tospace_protocol::{Address, Gap};
-use tospace_target::{Interrupted, Job};
 
 pub use self::batch::{Batch, Pointer};
 use self::cursor::Cursor;

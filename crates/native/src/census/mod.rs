@@ -5,9 +5,10 @@ mod stacks;
 
 use std::collections::BTreeMap;
 
-use tospace_protocol::{Category, Error, ErrorKind, MallocTotals, Snapshot};
+use tospace_job::Job;
+use tospace_protocol::{Category, Census, Error, ErrorKind, MallocTotals};
 use tospace_symbols::Modules;
-use tospace_target::{Address, Job, Mapping};
+use tospace_target::{Address, Mapping};
 
 use self::atlas::Atlas;
 pub(crate) use self::atlas::mapped_parts;
@@ -23,7 +24,7 @@ pub(crate) const RECORDER_FILE: &str = "tospace-recorder";
 const LARGEST_LOADER_AREA: u64 = 256 << 10;
 
 /// Takes a snapshot with its region map. The target runs on meanwhile.
-pub(crate) fn census(modules: &Modules, facts: Facts, job: &Job) -> Result<Snapshot, Error> {
+pub(crate) fn census(modules: &Modules, facts: Facts, job: &Job) -> Result<Census, Error> {
     let target = modules.target();
     let failed = |cause: std::io::Error| {
         let ended = target.is_live() && target.proc_dir().is_none();
@@ -74,7 +75,7 @@ pub(crate) fn census(modules: &Modules, facts: Facts, job: &Job) -> Result<Snaps
     target.mappings().map_err(failed)?;
     let rss = residency.map(|residency| residency.rss as i64);
     let named: i64 = categories.iter().filter_map(|category| category.resident).sum();
-    Ok(Snapshot {
+    Ok(Census {
         rss,
         unaccounted: rss.map(|rss| rss - named),
         swapped: residency.map(|residency| residency.swapped as i64),
@@ -84,7 +85,7 @@ pub(crate) fn census(modules: &Modules, facts: Facts, job: &Job) -> Result<Snaps
         categories,
         map: Some(map),
         notes,
-        ..Snapshot::default()
+        ..Census::default()
     })
 }
 

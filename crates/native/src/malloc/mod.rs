@@ -10,9 +10,10 @@ use std::sync::Arc;
 
 use rangemap::RangeSet;
 use rayon::prelude::*;
+use tospace_job::{Interrupted, Job};
 use tospace_protocol::{SizeClass, Tally};
 use tospace_symbols::{Module, Modules};
-use tospace_target::{Address, Interrupted, Job, Mapping, Memory, is_glibc};
+use tospace_target::{Address, Mapping, Memory, is_glibc};
 
 use self::arena::Arenas;
 use self::mapped::Ground;

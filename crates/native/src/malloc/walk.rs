@@ -1,6 +1,7 @@
 //! Walking the chunks of one heap, which may be changing or damaged.
 
-use tospace_target::{Address, Interrupted, Job, Memory};
+use tospace_job::{Interrupted, Job};
+use tospace_target::{Address, Memory};
 
 use crate::{PAGE, Span};
 

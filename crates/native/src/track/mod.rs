@@ -24,9 +24,10 @@ use std::time::{Duration, SystemTime};
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use parking_lot::Mutex;
-use tospace_protocol::{Error, ErrorKind, Snapshot, TrackMode};
+use tospace_job::Job;
+use tospace_protocol::{Census, Error, ErrorKind, TrackMode};
 use tospace_symbols::Modules;
-use tospace_target::{Job, Process, SharedMemory};
+use tospace_target::{Process, SharedMemory};
 
 use self::code::Code;
 use self::drain::Ledger;
@@ -151,7 +152,7 @@ impl Recording {
     }
 
     /// `runtime` replaces the one that the worker found.
-    pub(crate) fn snapshot(&self, runtime: Option<Arc<dyn NativeFacts>>, job: &Job) -> Result<Snapshot, Error> {
+    pub(crate) fn snapshot(&self, runtime: Option<Arc<dyn NativeFacts>>, job: &Job) -> Result<Census, Error> {
         let last = self.shared.last.lock().clone();
         last.map_or_else(|| self.shared.read(runtime, job), Ok)?.snapshot(job)
     }

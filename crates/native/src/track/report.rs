@@ -5,9 +5,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rangemap::RangeMap;
 use rustc_hash::FxHashMap;
-use tospace_protocol::{Address, Error, ErrorKind, Frame, RegionSite, Site, Snapshot, Tally, TrackMode, Tracked};
+use tospace_job::Job;
+use tospace_protocol::{Address, Census, Error, ErrorKind, Frame, RegionSite, Site, Tally, TrackMode, Tracked};
 use tospace_symbols::Modules;
-use tospace_target::{Job, Mapping};
+use tospace_target::Mapping;
 
 use super::code::Place;
 use super::drain::Ledger;
@@ -42,7 +43,7 @@ pub(super) struct Extract {
 /// All that has to be read from the process. Naming the frames is slow, and can be done when it has gone.
 pub(super) struct Reading {
     extract: Extract,
-    census: Snapshot,
+    census: Census,
     /// Their frames are yet to be filled in.
     regions: Vec<(SiteKey, RegionSite)>,
     /// The runtime's own counters already cover the blocks that it would put in its categories.
@@ -95,11 +96,7 @@ impl Extract {
         facts.fallbacks.extend(labels(false));
         let census = census(&self.modules, facts, job).or_else(|error| {
             let notes = vec!["the program ended with no last census, so only tracked figures are known".into()];
-            if error.kind == ErrorKind::TargetExited {
-                Ok(Snapshot { notes, ..Snapshot::default() })
-            } else {
-                Err(error)
-            }
+            if error.kind == ErrorKind::TargetExited { Ok(Census { notes, ..Census::default() }) } else { Err(error) }
         })?;
         let map = census.map.as_deref().unwrap_or_default();
         for (_, range, site) in &mut regions {
@@ -142,7 +139,7 @@ impl Extract {
 }
 
 impl Reading {
-    pub fn snapshot(&self, job: &Job) -> Result<Snapshot, Error> {
+    pub fn snapshot(&self, job: &Job) -> Result<Census, Error> {
         let Self { extract, census, regions, .. } = self;
         let mut names = FxHashMap::default();
         for (&number, place) in &extract.places {
@@ -155,7 +152,7 @@ impl Reading {
         let mut total = Tally::default();
         sites.iter().for_each(|site| total += Tally { bytes: site.bytes, count: site.count });
         let Tally { bytes, count } = total;
-        Ok(Snapshot {
+        Ok(Census {
             tracked: Some(Tracked { mode: extract.mode, bytes, count, peak_bytes: extract.peak_bytes.max(bytes) }),
             lost_records: extract.lost.min(i64::MAX as u64) as i64,
             categories: merged(census.categories.iter().cloned().chain(counted)),

@@ -12,8 +12,9 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, TryRecvError, bounde
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tospace_heap::Owner;
+use tospace_job::Job;
 use tospace_protocol::{Error, ErrorKind, Phase};
-use tospace_target::{Job, Waker};
+use tospace_target::Waker;
 
 pub use self::attached::{Attached, Origin, Source};
 pub use self::pauses::Loan;

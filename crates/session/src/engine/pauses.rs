@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tospace_heap::{Cycle, Owner, Tracker};
+use tospace_job::{Interrupted, Job};
 use tospace_protocol::{Error, ErrorKind};
-use tospace_target::{Interrupted, Job, Thread, Tracer};
+use tospace_target::{Thread, Tracer};
 
 use super::{Attached, Client, Clients, Engine, Scope};
 use crate::attachment::Standstill;

@@ -4,10 +4,12 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use tospace_files::read_stored;
 use tospace_heap::{HISTOGRAM_FORMAT, Tracker};
+use tospace_job::Job;
 use tospace_protocol::*;
 use tospace_symbols::Modules;
-use tospace_target::{Core, CoreError, Flaw, Job, read_stored};
+use tospace_target::{Core, CoreError, Flaw};
 
 use crate::request::Request;
 

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
+use tospace_files::{write_failed, write_private};
 use tospace_protocol::*;
-use tospace_target::{Dump, DumpError, write_failed, write_private};
+use tospace_target::{Dump, DumpError};
 
 use super::graph;
 use crate::request::{Request, Still};

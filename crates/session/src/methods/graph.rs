@@ -6,9 +6,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rayon::prelude::*;
+use tospace_files::{write_failed, write_private};
 use tospace_heap::{Capture, Graph, HeapError, Table};
 use tospace_protocol::*;
-use tospace_target::{write_failed, write_private};
 
 use super::{invalid_params, refs};
 use crate::request::{Request, Still};

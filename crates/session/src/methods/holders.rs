@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 use tospace_heap::{Needle, mapping_name};
+use tospace_job::Job;
 use tospace_protocol::*;
 use tospace_symbols::{ManagedFrames, Stack, demangle, unwind};
-use tospace_target::{Job, Mapping, Registers, Thread};
+use tospace_target::{Mapping, Registers, Thread};
 
 use crate::attachment::{Attachment, Standstill};
 use crate::request::Request;

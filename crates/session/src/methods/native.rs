@@ -56,7 +56,7 @@ pub fn detector(description: Option<PathBuf>) -> Detect {
     Arc::new(move |modules| tospace_runtimes::detect(modules, description.as_deref()).ok()??.native())
 }
 
-pub fn snapshot(request: &Request, SnapshotParams { detail }: SnapshotParams) -> Result<Snapshot, Error> {
+pub fn snapshot(request: &Request, SnapshotParams { detail }: SnapshotParams) -> Result<Census, Error> {
     let (attachment, facts) = subject(request)?;
     attachment.native.snapshot(facts, detail, &request.job)
 }
@@ -67,7 +67,7 @@ pub fn baseline(request: &Request, params: BaselineParams) -> Result<BaselineInf
     attachment.native.baseline(facts, kept, params.detail, &request.job)
 }
 
-pub fn diff(request: &Request, params: DiffParams) -> Result<Snapshot, Error> {
+pub fn diff(request: &Request, params: DiffParams) -> Result<Census, Error> {
     let kept = kept(params.name, params.path)?;
     let (attachment, facts) = subject(request)?;
     attachment.native.diff(facts, kept, &request.job)

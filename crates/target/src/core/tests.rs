@@ -7,7 +7,8 @@ use object::{bytes_of, bytes_of_slice};
 use super::headers::{core_header, zeroed};
 use super::notes::FileRange;
 use super::*;
-use crate::{Dump, Job, Registers};
+use crate::{Dump, Registers};
+use tospace_job::Job;
 
 const BASE: Address = Address(0x10000);
 

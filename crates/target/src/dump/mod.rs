@@ -18,8 +18,9 @@ use object::{LittleEndian as LE, bytes_of, bytes_of_slice};
 use crate::arch::{PAGE, is_zero};
 use crate::core::headers::{Header, Segment, core_header, zeroed};
 use crate::core::notes::{FileRange, Manifest, Notes, ThreadLabel};
-use crate::{Address, Interrupted, Job, MappedFile, Mapping, Target, Thread, ThreadId};
+use crate::{Address, MappedFile, Mapping, Target, Thread, ThreadId};
 use plan::Run;
+use tospace_job::{Interrupted, Job};
 
 /// Small enough to stay in the processor's cache between its read and its write.
 const CHUNK: usize = 512 << 10;

@@ -16,7 +16,7 @@ use crate::output::remark;
 use crate::target::{TargetArgs, duration, live_only};
 use crate::text::{json_line, or_blank, size};
 
-fn show(cx: &mut Context, answer: &Answer<Snapshot>, rows: Rows, is_diff: bool, with_map: bool) -> Result {
+fn show(cx: &mut Context, answer: &Answer<Census>, rows: Rows, is_diff: bool, with_map: bool) -> Result {
     let layout = Layout { is_diff, with_map, sites: rows.limit.or((!rows.all).then_some(10)) };
     cx.show(answer, |text, snapshot| lay_out(text, &snapshot, layout))
 }
@@ -180,7 +180,7 @@ impl Track {
         Ok(())
     }
 
-    fn report(&self, cx: &mut Context, answer: &Answer<Snapshot>, is_diff: bool) -> Result {
+    fn report(&self, cx: &mut Context, answer: &Answer<Census>, is_diff: bool) -> Result {
         self.output.iter().try_for_each(|path| files::write(path, json_line(answer.0.get()).as_bytes()))?;
         if let Some((path, target)) = self.html.as_ref().zip(cx.target.as_ref()) {
             crate::report::write_growth(path, target, &answer.get()?)?;

@@ -1,6 +1,6 @@
 //! A snapshot of native memory, or a diff, for people.
 
-use tospace_protocol::{Category, MallocTotals, SizeClass, Snapshot, Tally};
+use tospace_protocol::{Category, Census, MallocTotals, SizeClass, Tally};
 
 use super::first;
 use crate::text::{self, BOLD, DIM, PLAIN, Text, or_blank};
@@ -36,7 +36,7 @@ impl Layout {
     }
 }
 
-pub fn lay_out(text: &mut Text, snapshot: &Snapshot, layout: Layout) {
+pub fn lay_out(text: &mut Text, snapshot: &Census, layout: Layout) {
     let headline = [
         snapshot.rss.map(|rss| format!("{} resident", layout.size(rss))),
         snapshot.swapped.filter(|&bytes| bytes != 0).map(|bytes| format!("{} swapped", layout.size(bytes))),
@@ -69,7 +69,7 @@ pub fn lay_out(text: &mut Text, snapshot: &Snapshot, layout: Layout) {
     snapshot.notes.iter().for_each(|note| text.note(note));
 }
 
-fn categories(text: &mut Text, snapshot: &Snapshot, layout: Layout) {
+fn categories(text: &mut Text, snapshot: &Census, layout: Layout) {
     let unaccounted = Category { name: "unaccounted".into(), resident: snapshot.unaccounted, ..Category::default() };
     let share = |bytes: Option<i64>| {
         let of_rss = bytes.filter(|&bytes| bytes != 0 && !layout.is_diff).zip(snapshot.rss);
@@ -123,7 +123,7 @@ fn malloc(text: &mut Text, malloc: &MallocTotals, layout: Layout) {
     }
 }
 
-fn sites(text: &mut Text, snapshot: &Snapshot, layout: Layout) {
+fn sites(text: &mut Text, snapshot: &Census, layout: Layout) {
     let Some(tracked) = &snapshot.tracked else { return };
     let total = layout.tally(Some(Tally { bytes: tracked.bytes, count: tracked.count }));
     let total = if total.is_empty() { "no".into() } else { total };

@@ -69,7 +69,7 @@ fn part<M: Method>(cx: &mut Context, data: &mut Value, name: &str, params: M::Pa
 }
 
 /// Writes the page for a diff of native memory, with a flame graph of the call sites that grew.
-pub fn write_growth(path: &Path, target: &TargetInfo, growth: &Snapshot) -> Result {
+pub fn write_growth(path: &Path, target: &TargetInfo, growth: &Census) -> Result {
     let mut data = heading(target, "Native memory growth");
     data["growth"] = json!(growth);
     files::write(path, page(&data).as_bytes())

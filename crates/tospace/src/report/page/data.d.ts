@@ -19,7 +19,7 @@ interface Frame { pc?: string; function?: string; module?: string; file?: string
 interface Site { bytes: number; count?: number; frames: Frame[] }
 interface Category { name: string; reserved: number; committed: number; resident: number | null }
 
-interface Snapshot {
+interface Census {
   rss: number | null;
   unaccounted: number | null;
   threads: number;
@@ -46,8 +46,8 @@ interface Data {
   /** From a root to each top-level owner, by address. */
   paths?: Record<string, string>;
   verified?: Verified;
-  native?: Snapshot;
-  growth?: Snapshot;
+  native?: Census;
+  growth?: Census;
 }
 
 /** A node of a treemap or a flame graph. Its children's bytes add up to at most its own. */

@@ -280,13 +280,13 @@ function retainedPart(retained) {
   return [lead, root.bytes > 0 && treemap(root), rows, ...caveats(retained)];
 }
 
-/** @param {Snapshot} snapshot */
+/** @param {Census} snapshot */
 function nativeCaveats({ notes, lostRecords }) {
   const lost = lostRecords ? [`${counted(lostRecords, "record")} lost, so the tracked figures fall short.`] : [];
   return caveats({ complete: true, notes: [...lost, ...notes] });
 }
 
-/** @param {Snapshot} snapshot */
+/** @param {Census} snapshot */
 function nativePart(snapshot) {
   const hue = palette();
   const weight = (/** @type {Category} */ it) => (snapshot.rss === null ? it.committed : (it.resident ?? 0));
@@ -358,11 +358,11 @@ function sitesPart(all, what) {
   return sites[0].bytes > 0 ? [lead, flameGraph(callTree(sites)), rows] : [rows];
 }
 
-const regionsOf = (/** @type {Snapshot} */ { regionSites = [] }) => regionSites.map(({ committed, frames }) => ({ bytes: committed, frames }));
+const regionsOf = (/** @type {Census} */ { regionSites = [] }) => regionSites.map(({ committed, frames }) => ({ bytes: committed, frames }));
 
 const hasChanged = (/** @type {Category} */ it) => Boolean(it.reserved || it.committed || it.resident);
 
-/** @param {Snapshot} growth */
+/** @param {Census} growth */
 function categoriesPart({ categories }) {
   const changed = categories.filter(hasChanged);
   const change = (/** @type {number | null} */ bytes) => (bytes ? signed(bytes) : "");

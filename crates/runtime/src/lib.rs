@@ -1,0 +1,34 @@
+//! What a runtime supplies to the engine.
+
+mod probes;
+
+use std::sync::Arc;
+
+pub use probes::{Probes, Subject};
+use tospace_heap::{HeapError, HeapScheme, Identity};
+use tospace_native::NativeFacts;
+use tospace_symbols::ManagedFrames;
+
+/// A runtime that was recognised in a target.
+pub trait Runtime: Send + Sync {
+    fn identity(&self) -> Identity;
+
+    /// A new scheme for its heap, or why heap questions are refused.
+    fn scheme(&self) -> Result<Box<dyn HeapScheme>, HeapError>;
+
+    /// Names and steps over the frames of its generated code.
+    fn frames(&self) -> Option<Arc<dyn ManagedFrames>> {
+        None
+    }
+
+    /// Its own part in `check`, for a launched program whose heap has just come to exist. With `every_call`, native code
+    /// is provoked on all its calls, and not ever more rarely.
+    fn probes(&self, _every_call: bool) -> Result<Option<Box<dyn Probes>>, HeapError> {
+        Ok(None)
+    }
+
+    /// What it knows of its native memory. Without this, only its heap's spaces are named.
+    fn native(&self) -> Option<Arc<dyn NativeFacts>> {
+        None
+    }
+}

@@ -1,0 +1,225 @@
+//! The code cache: which compiled method or stub is at an address, and what its compiler recorded for that place.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use tospace_protocol::Address;
+use tospace_target::PAGE;
+
+use super::{Frames, Scope};
+use crate::layout::WORD;
+use crate::stream::Stream;
+use crate::vm::{Vm, uint_in};
+use crate::{Result, damaged};
+
+/// Bounds each table of one compiled method.
+const MOST_TABLE_BYTES: u64 = 16 << 20;
+const MOST_INLINED: usize = 256;
+const FREE_SEGMENT: u8 = 0xff;
+
+#[derive(Clone)]
+pub enum Code {
+    Interpreter,
+    /// Where Java returns to the stub by which the JVM calls it.
+    Entry,
+    Compiled(Arc<Compiled>),
+}
+
+/// One place in a compiled method or a stub.
+pub struct Compiled {
+    pub name: String,
+    pub frame_bytes: u64,
+    /// False before the code has built its frame.
+    pub is_framed: bool,
+    /// Inlined methods first. A stub has none.
+    pub scopes: Vec<Scope>,
+    /// Where the frame's references are, if a collection can happen here.
+    pub references: Option<Vec<Location>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Location {
+    Stack {
+        offset: u64,
+        is_narrow: bool,
+    },
+    /// By the JVM's numbering, which counts halves of registers.
+    Register {
+        number: u32,
+        is_narrow: bool,
+    },
+}
+
+struct CodeHeap {
+    range: Range<Address>,
+    /// A byte for each segment: how many segments back to look for the start of its block.
+    map: Address,
+    segment_shift: u32,
+}
+
+pub struct CodeCache {
+    heaps: Vec<CodeHeap>,
+    interpreter: Range<Address>,
+    entry_return: Address,
+}
+
+impl CodeCache {
+    pub fn read(vm: &Vm) -> Result<Self> {
+        let list = vm.static_pointer("CodeCache::_heaps")?;
+        let count = vm.int(list, "GrowableArrayBase::_len")?.min(8) as usize;
+        let heap = |heap: u64| {
+            let (heap, low) = (Address(heap), "VirtualSpace::_low_boundary");
+            let memory = heap + vm.offset("CodeHeap::_memory")?;
+            Ok(CodeHeap {
+                range: vm.pointer(memory, low)?..vm.pointer(memory, "VirtualSpace::_high_boundary")?,
+                map: vm.pointer(heap + vm.offset("CodeHeap::_segmap")?, low)?,
+                segment_shift: vm.int(heap, "CodeHeap::_log2_segment_size")? % 32,
+            })
+        };
+        let heaps = vm.memory().words(vm.pointer(list, "GrowableArray<int>::_data")?, count)?;
+        let queue = vm.static_pointer("AbstractInterpreter::_code")?;
+        let start = vm.pointer(queue, "StubQueue::_stub_buffer")?;
+        Ok(Self {
+            heaps: heaps.into_iter().map(heap).collect::<Result<_>>()?,
+            interpreter: start..start + vm.int(queue, "StubQueue::_buffer_limit")?.into(),
+            entry_return: vm.static_pointer("StubRoutines::_call_stub_return_address")?,
+        })
+    }
+
+    /// What each code heap has reserved, and its map of segments.
+    pub fn reservations(&self) -> impl Iterator<Item = [Range<Address>; 2]> {
+        self.heaps.iter().map(|heap| {
+            let segments = (heap.range.end - heap.range.start) >> heap.segment_shift;
+            [heap.range.clone(), heap.map..heap.map + segments.checked_next_multiple_of(PAGE).unwrap_or(0)]
+        })
+    }
+
+    /// The `CodeBlob` around an address.
+    fn blob_at(&self, vm: &Vm, pc: Address) -> Result<Option<Address>> {
+        let Some(heap) = self.heaps.iter().find(|heap| heap.range.contains(&pc)) else { return Ok(None) };
+        let mut segment = (pc - heap.range.start) >> heap.segment_shift;
+        loop {
+            match vm.memory().u8(heap.map + segment)? {
+                0 => break,
+                back if back == FREE_SEGMENT || u64::from(back) > segment => return Ok(None),
+                back => segment -= u64::from(back),
+            }
+        }
+        let block = heap.range.start + (segment << heap.segment_shift);
+        let is_used = vm.memory().u8(block + vm.offset("HeapBlock::Header::_used")?)? != 0;
+        Ok(is_used.then_some(block + vm.size_of("HeapBlock")?))
+    }
+}
+
+/// Where a compiled method keeps what it knows of its scopes.
+struct DebugTables {
+    places: Range<Address>,
+    scopes: Address,
+    metadata: Address,
+}
+
+impl DebugTables {
+    fn of(vm: &Vm, blob: Address) -> Result<Self> {
+        let from = |base: Address, field| vm.int(blob, field).map(|offset| base + offset.into());
+        if !vm.has("nmethod::_immutable_data") {
+            return Ok(Self {
+                places: from(blob, "nmethod::_scopes_pcs_offset")?..from(blob, "nmethod::_dependencies_offset")?,
+                scopes: vm.pointer(blob, "CompiledMethod::_scopes_data_begin")?,
+                metadata: from(blob, "nmethod::_metadata_offset")?,
+            });
+        }
+        let data = vm.pointer(blob, "nmethod::_immutable_data")?;
+        let scopes = from(data, "nmethod::_scopes_data_offset")?;
+        let metadata = from(vm.pointer(blob, "CodeBlob::_mutable_data")?, "CodeBlob::_relocation_size")?;
+        Ok(Self { places: from(data, "nmethod::_scopes_pcs_offset")?..scopes, scopes, metadata })
+    }
+}
+
+fn table(vm: &Vm, start: Address, bytes: u64) -> Result<Vec<u8>> {
+    if bytes > MOST_TABLE_BYTES {
+        return Err(damaged(start, format!("a table of compiled code claims {bytes} bytes")));
+    }
+    Ok(vm.memory().bytes(start, bytes as usize)?)
+}
+
+impl Frames {
+    pub(super) fn read_code(&self, pc: Address) -> Result<Option<Code>> {
+        let vm = &self.classes.vm;
+        if self.cache.interpreter.contains(&pc) {
+            return Ok(Some(Code::Interpreter));
+        } else if pc == self.cache.entry_return {
+            return Ok(Some(Code::Entry));
+        }
+        let Some(blob) = self.cache.blob_at(vm, pc)? else { return Ok(None) };
+        let start = match vm.has("CodeBlob::_code_begin") {
+            true => vm.pointer(blob, "CodeBlob::_code_begin")?,
+            false => blob + vm.int(blob, "CodeBlob::_code_offset")?.into(),
+        };
+        let (offset, name) = (pc - start, vm.memory().c_string(vm.pointer(blob, "CodeBlob::_name")?, 80)?);
+        let framed_from = vm.int(blob, "CodeBlob::_frame_complete_offset")? as i16;
+        Ok(Some(Code::Compiled(Arc::new(Compiled {
+            frame_bytes: u64::from(vm.int(blob, "CodeBlob::_frame_size")?) * WORD,
+            is_framed: offset as i64 >= framed_from.into(),
+            scopes: if name.ends_with("nmethod") { self.scopes(blob, offset)? } else { Vec::new() },
+            references: self.references(vm.pointer(blob, "CodeBlob::_oop_maps")?, offset)?,
+            name,
+        }))))
+    }
+
+    /// The scopes at an offset. Between the places that have a record, only the outermost method is certain.
+    fn scopes(&self, blob: Address, offset: u64) -> Result<Vec<Scope>> {
+        let vm = &self.classes.vm;
+        let tables = DebugTables::of(vm, blob)?;
+        let (at, record) = (vm.offset("PcDesc::_pc_offset")?, vm.offset("PcDesc::_scope_decode_offset")?);
+        let places = table(vm, tables.places.start, tables.places.end - tables.places.start)?;
+        let place = places.chunks_exact(vm.size_of("PcDesc")?.max(1) as usize).find(|it| uint_in(it, at, 4) == offset);
+        let (mut next, mut scopes) = (place.map_or(0, |place| uint_in(place, record, 4)), Vec::new());
+        while next != 0 && scopes.len() < MOST_INLINED {
+            let bytes = vm.memory().bytes_up_to(tables.scopes + next, 15);
+            let mut stream = Stream::new(&bytes, vm.release.stream_bias);
+            let [Some(caller), Some(method), Some(index)] = [(); 3].map(|()| stream.unsigned()) else {
+                return Err(damaged(tables.scopes + next, "a scope is cut short"));
+            };
+            // Both count from 1. The index 0 is the method's entry.
+            let method = self.method(self.word(tables.metadata, i64::from(method) - 1)?)?;
+            scopes.push(Scope { method, index: Some(index.saturating_sub(1)) });
+            next = caller.into();
+        }
+        if scopes.is_empty() {
+            scopes.push(Scope { method: self.method(vm.pointer(blob, "nmethod::_method")?)?, index: None });
+        }
+        Ok(scopes)
+    }
+
+    /// The references that a set of maps lists for an offset, if it has a map for it.
+    fn references(&self, set: Address, offset: u64) -> Result<Option<Vec<Location>>> {
+        let vm = &self.classes.vm;
+        if set.is_null() {
+            return Ok(None);
+        }
+        let (count, header) = (vm.int(set, "ImmutableOopMapSet::_count")?, vm.size_of("ImmutableOopMapSet")?);
+        let pairs = table(vm, set + header, WORD * u64::from(count))?;
+        let Some(pair) = pairs.chunks_exact(8).find(|pair| uint_in(pair, 0, 4) == offset) else { return Ok(None) };
+        let map = set + header + pairs.len() as u64 + uint_in(pair, 4, 4);
+        let count = vm.int(map, "ImmutableOopMap::_count")?.min(1 << 14) as usize;
+        let bytes = vm.memory().bytes_up_to(map + vm.size_of("ImmutableOopMap")?, 6 * count);
+        // Stack slots are numbered after the registers, from a multiple of eight.
+        let first_slot = vm.constant("ConcreteRegisterImpl::number_of_registers")?.next_multiple_of(8);
+        Ok(parse_map(Stream::new(&bytes, vm.release.stream_bias), count, first_slot))
+    }
+}
+
+/// Each entry is a location over two bits of kind. Saved registers and derived pointers have a second location.
+fn parse_map(mut stream: Stream, count: usize, first_slot: u32) -> Option<Vec<Location>> {
+    let mut locations = Vec::new();
+    for _ in 0..count {
+        let entry = stream.unsigned()? & 0xffff;
+        let (number, is_narrow) = (entry >> 2, entry & 1 == 1);
+        match number.checked_sub(first_slot) {
+            _ if entry & 2 != 0 => drop(stream.unsigned()?),
+            Some(slot) => locations.push(Location::Stack { offset: 4 * u64::from(slot), is_narrow }),
+            None => locations.push(Location::Register { number, is_narrow }),
+        }
+    }
+    Some(locations)
+}

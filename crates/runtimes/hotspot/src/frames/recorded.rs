@@ -1,0 +1,41 @@
+//! Java frames as the native-memory recorder needs them: by return address, with no stack to look at.
+
+use std::sync::Arc;
+
+use tospace_native::{Generated, GeneratedCode};
+use tospace_protocol::{Address, Frame};
+use tospace_symbols::FrameLayout;
+
+use super::{Code, Frames, Method, Scope};
+use crate::arch::frame;
+use crate::classes::Classes;
+use crate::layout::WORD;
+
+/// It keeps nothing between questions, as code and methods are unloaded while the recorder runs.
+pub struct Recorded(pub Arc<Classes>);
+
+impl GeneratedCode for Recorded {
+    fn returning_to(&self, pc: Address) -> Option<Generated> {
+        let frames = Frames::new(&self.0).ok()?;
+        let layout = match frames.code_at(pc)? {
+            Code::Interpreter => return Some(Generated::Interpreted),
+            Code::Entry => FrameLayout::LINKED,
+            Code::Compiled(compiled) => {
+                FrameLayout { size: compiled.frame_bytes, from_frame_pointer: false, ..FrameLayout::LINKED }
+            }
+        };
+        Some(Generated::Compiled(frames.describe_with(pc, || None)?, layout))
+    }
+
+    fn interpreter_slots(&self) -> [i64; 3] {
+        [frame::CALLER_SP, frame::METHOD, frame::BYTECODE].map(|index| index * WORD as i64)
+    }
+
+    fn interpreted(&self, [method, bytecode]: [u64; 2]) -> Frame {
+        let Ok(method) = Method::read(&self.0, Address(method)) else {
+            return Frame { function: Some("<interpreter>".into()), ..Frame::default() };
+        };
+        let scope = Scope { index: method.index_of(Address(bytecode)), method: Arc::new(method) };
+        Frame { pc: None, ..scope.describe(Address::NULL) }
+    }
+}

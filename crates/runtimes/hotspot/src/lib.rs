@@ -1,0 +1,99 @@
+//! Stock HotSpot, read through the tables that it exports for its own debugger.
+
+mod arch;
+mod bitmap;
+mod cards;
+mod classes;
+mod collector;
+mod decoder;
+mod extents;
+mod fates;
+mod fields;
+mod frames;
+mod g1;
+mod generational;
+mod hprof;
+mod layout;
+mod loaders;
+mod native;
+mod perf_data;
+mod releases;
+mod remembered;
+mod roots;
+mod scheme;
+mod stops;
+mod stream;
+mod threads;
+mod values;
+mod view;
+mod vm;
+
+use std::sync::{Arc, OnceLock};
+
+use tospace_heap::{HeapError, HeapScheme, Identity};
+use tospace_native::NativeFacts;
+use tospace_protocol::Address;
+use tospace_symbols::{ManagedFrames, Module, Modules};
+
+use self::classes::Classes;
+use self::frames::Frames;
+use self::scheme::Scheme;
+use self::vm::Vm;
+use tospace_runtime::Runtime;
+
+type Result<T, E = HeapError> = std::result::Result<T, E>;
+
+fn damaged(address: Address, what: impl Into<String>) -> HeapError {
+    HeapError::Damaged { address, what: what.into() }
+}
+
+pub fn detect(modules: &Arc<Modules>) -> Result<Option<Arc<dyn Runtime>>> {
+    let hotspot = |library| HotSpot { modules: modules.clone(), library, vm: Arc::default() };
+    let library =
+        modules.named("libjvm.so").filter(|it| it.file_error().is_some() || it.exported(vm::TABLES).is_some());
+    Ok(library.map(|library| Arc::new(hotspot(library)) as _))
+}
+
+/// A process that has loaded `libjvm.so`.
+#[derive(Clone)]
+struct HotSpot {
+    modules: Arc<Modules>,
+    library: Arc<Module>,
+    vm: Arc<OnceLock<Arc<Vm>>>,
+}
+
+impl HotSpot {
+    /// The JVM's tables, or `None` while it is too young to have a heap.
+    fn vm(&self) -> Result<Option<&Arc<Vm>>> {
+        if self.vm.get().is_none()
+            && let Some(vm) = Vm::read(&self.modules, &self.library)?
+        {
+            self.vm.get_or_init(|| Arc::new(vm));
+        }
+        Ok(self.vm.get())
+    }
+}
+
+impl Runtime for HotSpot {
+    fn identity(&self) -> Identity {
+        let vm = self.vm().ok().flatten();
+        Identity {
+            runtime: "hotspot".into(),
+            version: vm.and_then(|vm| vm.version().ok()).unwrap_or_else(|| "unknown".into()),
+            collector: vm.map_or("unknown", |vm| collector::name(vm)).into(),
+        }
+    }
+
+    fn scheme(&self) -> Result<Box<dyn HeapScheme>> {
+        Ok(Box::new(Scheme::new(self.clone())?))
+    }
+
+    fn frames(&self) -> Option<Arc<dyn ManagedFrames>> {
+        let classes = Classes::new(self.vm().ok()??).ok()?;
+        Some(Arc::new(Frames::new(&Arc::new(classes)).ok()?))
+    }
+
+    fn native(&self) -> Option<Arc<dyn NativeFacts>> {
+        Some(Arc::new(native::Native::new(self.clone())))
+    }
+}

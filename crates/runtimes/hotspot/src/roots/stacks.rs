@@ -1,0 +1,244 @@
+//! What each Java thread holds: its frames' references and its JNI handles.
+//!
+//! A thread that waits or runs native code is where a collection could happen, so its frames are read exactly. Any other
+//! thread's stack is scanned, and so is what no map covers: the interpreter's operands, and the frames of stubs.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use tospace_heap::{Encoding, HeapView};
+use tospace_protocol::{Address, Root};
+use tospace_target::Registers;
+
+use super::{kind, root};
+use crate::Result;
+use crate::arch::frame;
+use crate::frames::{Code, Compiled, Frames, Location, Place, Scope};
+use crate::layout::WORD;
+use crate::threads::{self, JavaThread};
+use crate::view::View;
+use crate::vm::uint_in;
+
+const MOST_STACK_BYTES: u64 = 1 << 30;
+/// Fields of a thread that hold a reference for a moment. Not every JDK exports each.
+const THREAD_FIELDS: [&str; 3] =
+    ["ThreadShadow::_pending_exception", "JavaThread::_vm_result", "JavaThread::_exception_oop"];
+
+#[derive(Default)]
+pub struct ThreadRoots {
+    /// Its `java.lang.Thread`.
+    pub object: Option<Address>,
+    /// Innermost first, as far as they could be read.
+    pub scopes: Vec<Scope>,
+    /// Each with the index of its scope, if it lies in a frame.
+    pub roots: Vec<(Option<usize>, Root)>,
+}
+
+impl View {
+    pub fn thread_roots(&self) -> Result<Vec<ThreadRoots>> {
+        let frames = Frames::new(&self.heap.classes)?;
+        let threads = threads::addresses(&self.heap.vm)?.into_iter().zip(self.java_threads()?);
+        threads.map(|(owner, java)| Reader::new(self, &frames, owner, java)?.read(owner, java)).collect()
+    }
+}
+
+/// Reads one thread.
+struct Reader<'a> {
+    view: &'a View,
+    frames: &'a Frames,
+    id: Option<u32>,
+    thread_name: Arc<str>,
+    /// The part of the stack that is in use, and its bytes.
+    stack: Range<Address>,
+    bytes: Vec<u8>,
+    /// The name and the scope of the roots being found.
+    name: Arc<str>,
+    scope: Option<usize>,
+    found: ThreadRoots,
+}
+
+impl<'a> Reader<'a> {
+    fn new(view: &'a View, frames: &'a Frames, owner: Address, java: &JavaThread) -> Result<Self> {
+        let (vm, id) = (&view.heap.vm, java.thread.map(|thread| thread.id.0));
+        let handle = vm.pointer(owner, "JavaThread::_threadObj")?;
+        let object = (!handle.is_null()).then(|| vm.memory().pointer(handle)).transpose()?.filter(|it| !it.is_null());
+        let name = object.and_then(|object| view.text(&view.member_object(object, "name")?, 100).ok()?);
+        let name: Arc<str> = format!("thread {}", name.unwrap_or_else(|| owner.to_string())).into();
+        let base = vm.pointer(owner, "JavaThread::_stack_base")?;
+        let last_frame = vm.pointer(owner + vm.offset("JavaThread::_anchor")?, "JavaFrameAnchor::_last_Java_sp")?;
+        let top = match java.thread {
+            Some(thread) if java.is_running() => (thread.registers.sp() - Registers::RED_ZONE).0 & !(WORD - 1),
+            // The return address into the last frame lies just below it.
+            _ => last_frame.0.checked_sub(WORD).unwrap_or(base.0),
+        };
+        let bytes = vm.memory().bytes_up_to(Address(top), base.0.saturating_sub(top).min(MOST_STACK_BYTES) as usize);
+        let (stack, found) =
+            (Address(top)..Address(top) + bytes.len() as u64, ThreadRoots { object, ..Default::default() });
+        Ok(Self { view, frames, id, thread_name: name.clone(), stack, bytes, name, scope: None, found })
+    }
+
+    fn read(mut self, owner: Address, java: &JavaThread) -> Result<ThreadRoots> {
+        let vm = &self.view.heap.vm;
+        if let Some(object) = self.found.object {
+            self.add(kind::THREAD, object, None, false);
+        }
+        self.add_jni_handles(vm.pointer(owner, "JavaThread::_active_handles")?, java.is_running())?;
+        for slot in THREAD_FIELDS.iter().filter_map(|field| Some(owner + vm.offset(field).ok()?)) {
+            self.add(kind::VM, vm.memory().pointer(slot)?, Some(slot), true);
+        }
+        if let Some(thread) = java.thread.filter(|_| java.is_running()) {
+            for value in thread.registers.general {
+                self.add(kind::STACK, Address(value), None, true);
+                self.add(kind::STACK, self.decode(value & 0xffff_ffff, true), None, true);
+            }
+            self.scan(self.stack.clone(), true);
+        } else {
+            let unread = self.walk(owner + vm.offset("JavaThread::_anchor")?)?;
+            (self.name, self.scope) = (self.thread_name.clone(), None);
+            self.scan(unread..self.stack.end, true);
+        }
+        Ok(self.found)
+    }
+
+    fn add(&mut self, kind: &str, address: Address, slot: Option<Address>, conservative: bool) {
+        // Compiled code keeps the heap's base where a null compressed reference was decoded.
+        let is_null = address.is_null() || address.0 == self.view.shape().pointers.base;
+        if !is_null && (!conservative || self.view.heap.reserved.contains(&address)) {
+            let root = Root { thread: self.id, conservative, ..root(kind, &self.name, address, slot) };
+            self.found.roots.push((self.scope, root));
+        }
+    }
+
+    fn decode(&self, bits: u64, is_narrow: bool) -> Address {
+        if is_narrow { self.view.shape().pointers } else { Encoding::PLAIN }.decode(bits).unwrap_or_default()
+    }
+
+    /// Zero outside the stack.
+    fn load(&self, slot: Address, width: usize) -> u64 {
+        uint_in(&self.bytes, slot - self.stack.start, width)
+    }
+
+    fn add_slot(&mut self, slot: Address, is_narrow: bool, conservative: bool) {
+        let address = self.decode(self.load(slot, if is_narrow { 4 } else { 8 }), is_narrow);
+        self.add(kind::STACK, address, Some(slot), conservative);
+    }
+
+    /// Takes every word of a range for a reference, and with `narrow` every half word too.
+    fn scan(&mut self, range: Range<Address>, narrow: bool) {
+        let narrow = narrow && self.view.shape().pointers.width == 4;
+        for slot in (range.start.max(self.stack.start).0..range.end.min(self.stack.end).0).step_by(8).map(Address) {
+            self.add_slot(slot, false, true);
+            // With no shift and no base, a whole reference is also a narrow one.
+            let is_same = self.decode(self.load(slot, 4), true).0 == self.load(slot, 8);
+            for half in [slot, slot + 4].into_iter().skip(is_same.into()).filter(|_| narrow) {
+                self.add_slot(half, true, true);
+            }
+        }
+    }
+
+    fn add_jni_handles(&mut self, mut block: Address, conservative: bool) -> Result<()> {
+        let (view, mut blocks) = (self.view, 0..1 << 20);
+        let (vm, capacity) = (&view.heap.vm, view.heap.vm.constant("JNIHandleBlock::block_size_in_oops")?);
+        while !block.is_null() && blocks.next().is_some() {
+            let used = vm.int(block, "JNIHandleBlock::_top")?.min(capacity);
+            for (slot, value) in (block.0..).step_by(8).zip(vm.memory().words(block, used as usize)?) {
+                // A deleted handle is null, or a link in the list of free ones.
+                if view.heap.reserved.contains(&Address(value)) {
+                    self.add(kind::JNI_LOCAL, Address(value), Some(Address(slot)), conservative);
+                }
+            }
+            block = if used < capacity { Address::NULL } else { vm.pointer(block, "JNIHandleBlock::_next")? };
+        }
+        Ok(())
+    }
+
+    /// The innermost Java frame that a `JavaFrameAnchor` records.
+    fn anchored(&self, anchor: Address) -> Result<Option<Place>> {
+        let field = |name| self.view.heap.vm.pointer(anchor, &format!("JavaFrameAnchor::_last_Java_{name}"));
+        let (sp, pc) = (field("sp")?, field("pc")?);
+        let pc = if pc.is_null() { Address(self.load(sp - WORD, 8)) } else { pc };
+        Ok((!sp.is_null()).then_some(Place { pc, sp, fp: field("fp")? }))
+    }
+
+    /// Reads frames from the innermost outwards, and gives the start of the stack that it could not read.
+    fn walk(&mut self, anchor: Address) -> Result<Address> {
+        let (mut next, mut read_to) = (self.anchored(anchor)?, self.stack.start);
+        while let Some(at) = next {
+            let code = self.frames.code_at(at.pc).filter(|_| self.stack.contains(&at.sp));
+            let Some(code) = code else { return Ok(read_to) };
+            next = match self.read_frame(&code, at, &mut read_to) {
+                Ok(caller) if caller.is_some_and(|caller| caller.sp > at.sp) => caller,
+                Ok(None) if matches!(code, Code::Entry) => None,
+                _ => return Ok(at.sp),
+            };
+        }
+        Ok(self.stack.end)
+    }
+
+    /// Gives the next Java frame. `read_to` is the end of what inner frames have covered: they share their arguments.
+    fn read_frame(&mut self, code: &Code, at: Place, read_to: &mut Address) -> Result<Option<Place>> {
+        match code {
+            Code::Interpreter => *read_to = self.read_interpreted(at.sp.max(*read_to), at.fp)?,
+            Code::Compiled(compiled) => {
+                self.read_compiled(compiled, at);
+                *read_to = at.sp + compiled.frame_bytes;
+            }
+            Code::Entry => {
+                // The call's wrapper keeps the frames and the JNI handles that the thread had before it.
+                let wrapper = Address(self.load(at.fp.offset(frame::CALL_WRAPPER * 8), 8));
+                (self.name, self.scope) = (self.thread_name.clone(), None);
+                self.add_jni_handles(Address(self.load(wrapper + WORD, 8)), false)?;
+                return self.anchored(wrapper + self.view.heap.vm.offset("JavaCallWrapper::_anchor")?);
+            }
+        }
+        self.frames.caller(code, at)
+    }
+
+    fn enter(&mut self, scopes: &[Scope]) {
+        let Some(scope) = scopes.last() else { return };
+        let (method, line) = (&scope.method, scope.line().map(|line| format!(":{line}")).unwrap_or_default());
+        let source = method.source.as_ref().map(|source| format!("({source}{line})")).unwrap_or_default();
+        self.name = format!("{}, {}.{}{source}", self.thread_name, method.holder.name, method.name).into();
+        self.found.scopes.extend_from_slice(scopes);
+        self.scope = Some(self.found.scopes.len() - 1);
+    }
+
+    /// Gives the end of the frame's locals.
+    fn read_interpreted(&mut self, operands: Address, fp: Address) -> Result<Address> {
+        let scope = self.frames.interpreted(fp)?;
+        self.enter(std::slice::from_ref(&scope));
+        self.scan(operands..fp.offset(frame::MONITORS * 8), false);
+        self.add_slot(fp.offset(frame::MIRROR * 8), false, false);
+        // Newer JDKs keep a number of words from the frame pointer, which no address is as small as.
+        let first = match self.load(fp.offset(frame::LOCALS * 8), 8) {
+            words @ ..0x20000 => fp + words * WORD,
+            address => Address(address),
+        };
+        let count = scope.method.local_count() as u64;
+        match scope.method.references_at(scope.index) {
+            Some(locals) => locals.iter().for_each(|&local| self.add_slot(first - local as u64 * WORD, false, false)),
+            None => self.scan(first + WORD - count * WORD..first + WORD, false),
+        }
+        Ok(first + WORD)
+    }
+
+    fn read_compiled(&mut self, compiled: &Compiled, at: Place) {
+        self.enter(&compiled.scopes);
+        // A stub's frame holds its caller's registers. One that is being deoptimised has lost its place in the code.
+        let Some(references) = compiled.references.as_ref().filter(|_| !compiled.scopes.is_empty()) else {
+            self.add(kind::STACK, at.fp, None, true);
+            return self.scan(at.sp..at.sp + compiled.frame_bytes, true);
+        };
+        for &location in references {
+            match location {
+                Location::Stack { offset, is_narrow } => self.add_slot(at.sp + offset, is_narrow, false),
+                Location::Register { number: frame::FRAME_POINTER_NUMBER, is_narrow } => {
+                    let bits = if is_narrow { at.fp.0 & 0xffff_ffff } else { at.fp.0 };
+                    self.add(kind::STACK, self.decode(bits, is_narrow), None, false);
+                }
+                // No other register survives a call, unless a stub saved it.
+                Location::Register { .. } => {}
+            }
+        }
+    }
+}

@@ -5,3 +5,4 @@ mod following;
 mod jvm;
 mod phases;
 mod reading;
+mod services;

@@ -17,6 +17,15 @@ pub fn dumpable(command: &Command, folder: &Path) -> Command {
     shell
 }
 
+/// Waits for a subject that is [`dumpable`] in `folder` to crash, and gives the kernel's core.
+pub(crate) fn core_in(mut subject: Subject, folder: &Path) -> PathBuf {
+    let pid = subject.pid();
+    crate::eventually("the core", || (!subject.is_running()).then_some(()));
+    assert!(subject.finish().0.core_dumped(), "no core was written: see `ulimit -Hc`");
+    let core = [folder.join("core"), folder.join(format!("core.{pid}"))].into_iter().find(|path| path.exists());
+    core.expect("these tests need kernel.core_pattern to be `core`")
+}
+
 impl Subject {
     /// Has gdb write a core into `folder`. The subject runs on.
     pub fn gcore(&self, folder: &Path) -> PathBuf {
@@ -25,13 +34,9 @@ impl Subject {
     }
 
     /// Aborts a subject that is [`dumpable`] in `folder`, and gives the kernel's core.
-    pub fn kernel_core(mut self, folder: &Path) -> PathBuf {
-        let pid = self.pid();
+    pub fn kernel_core(self, folder: &Path) -> PathBuf {
         self.signal(Signal::SIGABRT);
-        crate::eventually("the core", || (!self.is_running()).then_some(()));
-        assert!(self.finish().0.core_dumped(), "no core was written: see `ulimit -Hc`");
-        let core = [folder.join("core"), folder.join(format!("core.{pid}"))].into_iter().find(|path| path.exists());
-        core.expect("these tests need kernel.core_pattern to be `core`")
+        core_in(self, folder)
     }
 
     /// The resident set, in bytes.

@@ -8,6 +8,7 @@ mod cli;
 mod cores;
 pub mod ocaml;
 mod server;
+pub mod services;
 mod subject;
 mod threads;
 pub mod vms;

@@ -1,0 +1,4 @@
+package shop;
+
+/** The attribute {@code cart} of a session that nobody comes back to. */
+final class Cart extends Item {}

@@ -66,6 +66,9 @@ results! {
         pub rss: Option<i64>,
         #[serialize_always]
         pub unaccounted: Option<i64>,
+        /// The address space that has no name, and the part of it that may be accessed. A core has these too.
+        pub unaccounted_reserved: Option<i64>,
+        pub unaccounted_committed: Option<i64>,
         /// Bytes in swap, which `rss` leaves out.
         pub swapped: Option<i64>,
         pub threads: i64,
@@ -85,6 +88,8 @@ results! {
 
     pub struct MallocTotals {
         pub allocator: String,
+        /// False if a part of the heap is left out. The notes say why.
+        pub complete: Option<bool>,
         /// Blocks with their headers. Null under an allocator that cannot be walked.
         #[serialize_always]
         pub in_use: Option<i64>,

@@ -97,17 +97,6 @@ fn a_core_has_the_same_blocks_and_no_resident_sizes() {
 }
 
 #[test]
-fn other_allocators_are_named() {
-    for (library, name) in [(JEMALLOC, "jemalloc"), (MIMALLOC, "mimalloc")] {
-        let mut subject = Subject::ready(books().env("LD_PRELOAD", library));
-        subject.ask("leak 20000 1000");
-        let snapshot = summary(&subject);
-        assert_eq!(snapshot["malloc"], json!({ "allocator": name, "inUse": null, "free": null }));
-        assert!(number(&snapshot["unaccounted"]) > 20_000_000 && notes(&snapshot).contains(name));
-    }
-}
-
-#[test]
 fn threads_that_allocate_are_neither_stopped_nor_miscounted() {
     let mut subject = Subject::ready(&mut books());
     for order in ["leak-in-threads 1 30000", "churn 2"] {

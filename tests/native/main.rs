@@ -1,5 +1,6 @@
 //! Native memory: the census, baselines, tracking, and the loading of the recorder.
 
+mod allocators;
 mod baselines;
 mod census;
 mod injection;

@@ -110,6 +110,9 @@ impl Baseline {
                 (category.malloc, category.arena) = (None, None);
             }
         }
+        if before.malloc.complete == Some(false) {
+            notes.extend(before.notes.iter().map(|note| format!("in the baseline, {note}")));
+        }
         let mut difference = diff(self.snapshot, &before);
         difference.notes.splice(0..0, notes);
         difference

@@ -15,6 +15,7 @@ pub(crate) fn diff(now: Census, before: &Census) -> Census {
     let (ours, theirs) = (now.malloc, &before.malloc);
     let malloc = MallocTotals {
         allocator: ours.allocator,
+        complete: ours.complete.map(|complete| complete && theirs.complete != Some(false)),
         in_use: known(ours.in_use, theirs.in_use),
         free: known(ours.free, theirs.free).filter(|_| now.rss.is_some() == before.rss.is_some()),
         free_committed: known(ours.free_committed, theirs.free_committed),
@@ -33,6 +34,8 @@ pub(crate) fn diff(now: Census, before: &Census) -> Census {
     Census {
         rss: known(now.rss, before.rss),
         unaccounted: known(now.unaccounted, before.unaccounted),
+        unaccounted_reserved: known(now.unaccounted_reserved, before.unaccounted_reserved),
+        unaccounted_committed: known(now.unaccounted_committed, before.unaccounted_committed),
         swapped: known(now.swapped, before.swapped),
         threads: now.threads.saturating_sub(before.threads),
         classes: known(now.classes, before.classes),

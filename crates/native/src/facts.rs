@@ -18,6 +18,7 @@ pub mod category {
     pub const LOADER: &str = "loader";
     pub const MALLOC_IN_USE: &str = "malloc in use";
     pub const MALLOC_FREE: &str = "malloc free";
+    pub const MALLOC_METADATA: &str = "malloc metadata";
     pub const POOLED_CHUNKS: &str = "pooled free chunks";
     pub const TRACKING: &str = "tracking";
 }

@@ -7,15 +7,16 @@ mod diff;
 mod export;
 mod facts;
 mod malloc;
+mod module_data;
 mod residency;
 mod track;
 
 pub use accounts::{Accounts, Kept};
 pub use facts::{Counter, Facts, Generated, GeneratedCode, Label, NativeFacts, category};
-pub use malloc::malloc_blocks_around;
+pub use malloc::{Block, Blocks, malloc_blocks, malloc_blocks_around, malloc_blocks_at};
 pub use track::{Detect, Injector, Recording};
 
-use tospace_target::PAGE;
+use tospace_target::{Mapping, PAGE};
 
 type Span = std::ops::Range<tospace_target::Address>;
 
@@ -26,4 +27,11 @@ fn length(span: &Span) -> u64 {
 /// What two spans share, which may be empty.
 fn overlap(one: &Span, other: &Span) -> Span {
     one.start.max(other.start)..one.end.min(other.end)
+}
+
+/// The mapped parts of a span, and whether each is accessible.
+fn mapped_parts<'a>(mappings: &'a [Mapping], span: &'a Span) -> impl Iterator<Item = (Span, bool)> + 'a {
+    let first = mappings.partition_point(|mapping| mapping.range.end <= span.start);
+    let touched = mappings[first..].iter().take_while(|mapping| mapping.range.start < span.end);
+    touched.map(|it| (overlap(&it.range, span), it.readable || it.writable || it.executable))
 }

@@ -60,24 +60,24 @@ impl Residency {
     }
 
     /// The zero page is present and not resident, and `pagemap` shows it like a page that is shared since a fork. So
-    /// such pages count only as far as the mapping's own figure leaves room for them.
+    /// such pages count only as far as the mapping's own figure leaves enough for them.
     fn pages(&self, area: &Area) -> Vec<u64> {
         let count = length(&area.span) / PAGE;
         let mut bits = vec![0u64; count.div_ceil(64) as usize];
-        let mut room = area.rss / PAGE;
+        let mut left = area.rss / PAGE;
         let mut mark = |page: u64| {
-            bits[(page / 64) as usize] |= u64::from(room > 0) << (page % 64);
-            room = room.saturating_sub(1);
-            room
+            bits[(page / 64) as usize] |= u64::from(left > 0) << (page % 64);
+            left = left.saturating_sub(1);
+            left
         };
-        let mut doubtful = Vec::new();
+        let mut shared_or_zero = Vec::new();
         // A process that has ended has no more pages.
         let _ = self.pagemap.present(&area.span, |address, is_resident| {
             let page = (address - area.span.start) / PAGE;
-            doubtful.extend((!is_resident).then_some(page));
+            shared_or_zero.extend((!is_resident).then_some(page));
             !is_resident || mark(page) > 0
         });
-        for page in doubtful {
+        for page in shared_or_zero {
             mark(page);
         }
         bits

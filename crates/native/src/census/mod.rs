@@ -1,6 +1,6 @@
 //! Splitting the resident set into categories, by reading alone.
 
-mod atlas;
+mod region_map;
 mod stacks;
 
 use std::collections::BTreeMap;
@@ -10,11 +10,11 @@ use tospace_protocol::{Category, Census, Error, ErrorKind, MallocTotals};
 use tospace_symbols::Modules;
 use tospace_target::{Address, Mapping};
 
-use self::atlas::Atlas;
-pub(crate) use self::atlas::mapped_parts;
+use self::region_map::{RegionMap, UNACCOUNTED};
 use crate::diff::merged;
 use crate::facts::{Facts, Label, category};
-use crate::malloc::{GLIBC, Malloc, Usage};
+use crate::malloc::{Context, Flaw, Inventory, Keep, MUSL, Malloc};
+pub(crate) use crate::mapped_parts;
 use crate::residency::Residency;
 use crate::{PAGE, length};
 
@@ -36,37 +36,39 @@ pub(crate) fn census(modules: &Modules, facts: Facts, job: &Job) -> Result<Censu
     mappings.retain(|mapping| !mapping.range.is_empty() && mapping.range.end.0 <= i64::MAX as u64);
     let mut notes = facts.notes;
 
-    let mut atlas = Atlas::new(&mappings);
+    let malloc = Malloc::find(modules, &mappings);
+    let mut regions = RegionMap::new(&mappings);
     let loader_words = stacks::loader_words(modules, &mappings);
-    let stacks = stacks::stacks(modules, &mappings, &loader_words);
+    let stacks = stacks::stacks(modules, &mappings, &loader_words, malloc.name == MUSL);
     for label in facts.labels.into_iter().chain(stacks).chain(images(modules, &mappings)) {
-        atlas.claim(label);
+        regions.claim(label);
     }
 
-    let malloc = Malloc::find(modules, &mappings);
-    for (span, secondary) in malloc.heaps() {
-        atlas.claim(Label::new(span, category::MALLOC_IN_USE, if secondary { "arena" } else { "main arena" }));
-    }
-    // Only now, since reading the C library's data may have brought a page of it in.
+    // Only now, since reading a library's data may have brought a page of it in.
     let residency = target.proc_dir().map(|dir| Residency::read(&dir)).transpose().map_err(failed)?;
     let residency = residency.as_ref();
-    let usage = malloc.usage(&atlas.unclaimed(), residency, job)?;
-    for chunk in &usage.mapped {
-        atlas.claim(Label::new(chunk.clone(), category::MALLOC_IN_USE, "mapped chunk"));
+    let context = Context::new(&**target, &mappings, regions.unclaimed(), residency, Keep::None, job);
+    let mut inventory = malloc.walk(&context)?;
+    for label in std::mem::take(&mut inventory.regions) {
+        regions.claim(label);
     }
-    usage.unparsed.iter().for_each(|span| atlas.disown(span, category::MALLOC_IN_USE));
+    for (span, flaw) in &inventory.flaws {
+        let name = if *flaw == Flaw::Foreign { "the program's own sbrk" } else { "not parsed" };
+        regions.unclaim(span, category::MALLOC_IN_USE, name);
+    }
 
     for label in mappings.iter().filter_map(by_kernel).chain(facts.fallbacks) {
-        atlas.claim(label);
+        regions.claim(label);
     }
-    for range in atlas.unclaimed() {
+    for range in regions.unclaimed() {
         if length(&range) <= LARGEST_LOADER_AREA && loader_words.iter().any(|word| range.contains(word)) {
-            atlas.claim(Label { range, category: category::LOADER.into(), name: None });
+            regions.claim(Label { range, category: category::LOADER.into(), name: None });
         }
     }
 
-    let (map, mut categories) = atlas.survey(residency, &facts.aliases);
-    split_malloc(&mut categories, &usage);
+    let (map, mut categories) = regions.totals(residency, &facts.aliases);
+    let unnamed = categories.remove(UNACCOUNTED).unwrap_or_default();
+    split_malloc(&mut categories, &inventory);
     let mapped = categories.into_iter().map(|(name, figures)| Category { name, ..figures });
     let counted = facts.counters.into_iter().map(|counter| counter.category(residency.map(|_| 0)));
     let categories = merged(mapped.chain(counted));
@@ -78,10 +80,12 @@ pub(crate) fn census(modules: &Modules, facts: Facts, job: &Job) -> Result<Censu
     Ok(Census {
         rss,
         unaccounted: rss.map(|rss| rss - named),
+        unaccounted_reserved: Some(unnamed.reserved),
+        unaccounted_committed: Some(unnamed.committed),
         swapped: residency.map(|residency| residency.swapped as i64),
         threads: target.thread_ids().map_err(failed)?.len() as i64,
         classes: facts.classes.map(|count| count as i64),
-        malloc: malloc_totals(&malloc, &usage, &mappings, &mut notes),
+        malloc: malloc_totals(&malloc, &inventory, &mut notes),
         categories,
         map: Some(map),
         notes,
@@ -127,11 +131,11 @@ fn by_kernel(mapping: &Mapping) -> Option<Label> {
     Some(Label::new(range, category, path))
 }
 
-/// The map shows whole heaps. Their free chunks are a category of their own.
-fn split_malloc(categories: &mut BTreeMap<String, Category>, usage: &Usage) {
+/// The map shows whole heaps. What is free in them is a category of their own.
+fn split_malloc(categories: &mut BTreeMap<String, Category>, inventory: &Inventory) {
     let Some(used) = categories.get_mut(category::MALLOC_IN_USE) else { return };
-    let committed = (usage.free as i64).min(used.committed);
-    let resident = used.resident.map(|all| all.min(usage.free_resident as i64));
+    let committed = ((inventory.free + inventory.released) as i64).min(used.committed);
+    let resident = used.resident.map(|all| all.min(inventory.free_resident as i64));
     let reserved = used.reserved - used.committed + committed;
     used.reserved -= reserved;
     used.committed -= committed;
@@ -139,42 +143,26 @@ fn split_malloc(categories: &mut BTreeMap<String, Category>, usage: &Usage) {
     categories.insert(category::MALLOC_FREE.into(), Category { reserved, committed, resident, ..Category::default() });
 }
 
-fn malloc_totals(malloc: &Malloc, usage: &Usage, mappings: &[Mapping], notes: &mut Vec<String>) -> MallocTotals {
-    let allocator = malloc.allocator.clone();
-    let has_break = mappings.iter().any(|mapping| mapping.label.as_deref() == Some("[heap]"));
-    if allocator != GLIBC || (has_break && !malloc.has_arenas()) {
-        let subject = match &*allocator {
-            GLIBC => "glibc's arenas were not found".into(),
-            "unknown" => "no known allocator was found".into(),
-            name => format!("{name}'s heaps cannot be walked"),
-        };
+fn malloc_totals(malloc: &Malloc, inventory: &Inventory, notes: &mut Vec<String>) -> MallocTotals {
+    let allocator = malloc.name.clone();
+    if let Some(refusal) = &malloc.refusal {
         notes.push(format!(
-            "{subject}, so malloc's bytes in use, free bytes and block sizes are unknown, and its memory is \
+            "{refusal}, so malloc's bytes in use, free bytes and block sizes are unknown, and its memory is \
              unaccounted; tracking counts what is allocated from then on"
         ));
-        return MallocTotals { allocator, ..MallocTotals::default() };
+        return MallocTotals { allocator, complete: Some(false), ..MallocTotals::default() };
     }
-    let unparsed: u64 = usage.unparsed.iter().map(length).sum();
-    if unparsed > 0 {
-        notes.push(format!(
-            "{unparsed} bytes of malloc's heaps, the first at {}, changed while they were read or are damaged, \
-             and are unaccounted",
-            usage.unparsed[0].start
-        ));
-    }
-    if !usage.complete {
-        notes.push("some of malloc's heaps could not be found, and are unaccounted".into());
-    }
-    let sizes = usage.sizes.classes();
-    let elsewhere = usage.mapped_elsewhere.min(1 << 47) as i64;
+    let (reasons, total) = (inventory.reasons(), inventory.sizes.total());
+    notes.extend(reasons.iter().map(|reason| format!("malloc's figures are incomplete: {reason}")));
     MallocTotals {
         allocator,
-        in_use: Some(sizes.iter().map(|class| class.bytes).sum::<i64>() + elsewhere),
-        free: Some(usage.free_resident as i64),
-        free_committed: Some(usage.free as i64),
-        blocks: Some(sizes.iter().map(|class| class.count).sum()),
-        mapped: Some(usage.mapped.iter().map(length).sum::<u64>() as i64 + elsewhere),
-        arenas: Some(usage.arenas as i64),
-        sizes: Some(sizes),
+        complete: Some(reasons.is_empty()),
+        in_use: Some(total.bytes.saturating_add(inventory.mapped_elsewhere as i64)),
+        free: Some(inventory.free_resident as i64),
+        free_committed: Some(inventory.free as i64),
+        blocks: Some(total.count),
+        mapped: inventory.mapped.map(|bytes| bytes as i64),
+        arenas: inventory.arenas.map(|count| count as i64),
+        sizes: Some(inventory.sizes.classes()),
     }
 }

@@ -5,11 +5,20 @@ use tospace_symbols::Modules;
 use tospace_target::{AT_BASE, AT_RANDOM, Address, Mapping, Memory};
 
 use crate::facts::{Label, category};
-use crate::{PAGE, Span, length, overlap};
+use crate::module_data::ModuleData;
+use crate::{PAGE, Span};
 
-/// The offsets in glibc's `struct pthread` of its place in a list, and of the thread's id.
-const LIST: u64 = 0x2c0;
-const THREAD_ID: u64 = 0x2d0;
+/// Offsets in a C library's `struct pthread`.
+struct Layout {
+    /// The two links of its list.
+    links: u64,
+    /// What a link points to.
+    linked: u64,
+    thread_id: u64,
+}
+
+const GLIBC: Layout = Layout { links: 0x2c0, linked: 0x2c0, thread_id: 0x2d0 };
+const MUSL: Layout = Layout { links: 0x10, linked: 0, thread_id: 0x30 };
 /// The words of a control block that are searched for the bounds of its stack.
 const SEARCHED: usize = 256;
 const MOST_THREADS: usize = 1 << 17;
@@ -18,39 +27,46 @@ const MOST_THREADS: usize = 1 << 17;
 pub(super) fn loader_words(modules: &Modules, mappings: &[Mapping]) -> Vec<Address> {
     let target = modules.target();
     let loader = target.auxv(AT_BASE).and_then(|base| modules.at(Address(base)));
-    let mut words = Vec::new();
-    for module in loader.into_iter().chain(modules.named("libpthread")) {
-        for data in mappings.iter().filter(|it| it.writable).map(|it| overlap(&it.range, &module.range())) {
-            let found = target.words(data.start, (length(&data).min(1 << 20) / 8) as usize);
-            words.extend(found.unwrap_or_default().into_iter().map(Address).filter(|word| word.0 >> 32 != 0));
-        }
-    }
-    words
+    let holders = loader.into_iter().chain(modules.named("libpthread"));
+    let words = holders.flat_map(|module| ModuleData::read(modules, &module, mappings).words);
+    words.filter(|word| word >> 32 != 0).map(Address).collect()
 }
 
-/// Every stack with its guard, those that wait for reuse too.
-pub(super) fn stacks(modules: &Modules, mappings: &[Mapping], loader_words: &[Address]) -> Vec<Label> {
+/// The words of musl's data that point to themselves. One is the main thread's control block, in a ring with the others.
+fn musl_control_blocks(modules: &Modules, mappings: &[Mapping]) -> Vec<Address> {
+    let loader = modules.target().auxv(AT_BASE).and_then(|base| modules.at(Address(base)));
+    let data = loader.or_else(|| modules.executable()).map(|it| ModuleData::read(modules, &it, mappings));
+    let data = data.unwrap_or_default();
+    (0..).zip(&data.words).filter(|&(index, word)| data.address_of(index).0 == *word).map(|it| Address(*it.1)).collect()
+}
+
+/// Every stack with its guard, those that are kept for reuse too.
+pub(super) fn stacks(modules: &Modules, mappings: &[Mapping], loader_words: &[Address], is_musl: bool) -> Vec<Label> {
     let target = modules.target();
-    let holding = |address: Address| Mapping::holding(mappings, address).filter(|it| it.writable && it.path.is_none());
+    let holding = |address: Address| Mapping::holding(mappings, address).filter(|it| it.writable);
     let main = target.auxv(AT_RANDOM).and_then(|address| holding(Address(address)));
     let mut labels: Vec<_> =
         main.iter().map(|it| Label::new(it.range.clone(), category::THREAD_STACKS, "main")).collect();
 
-    let mut waiting: Vec<_> = loader_words.iter().map(|&link| link - LIST).collect();
+    let has_lists = !loader_words.is_empty() && !is_musl;
+    let (layout, mut pending) = match is_musl {
+        true => (MUSL, musl_control_blocks(modules, mappings)),
+        false => (GLIBC, loader_words.iter().map(|&link| link - GLIBC.linked).collect()),
+    };
     // Without such lists, a control block is still at the top of a mapping that has a guard below it.
     let guarded = mappings.windows(2).filter(|it| !it[0].readable && it[0].range.end == it[1].range.start);
-    for mapping in guarded.map(|it| &it[1]).filter(|it| it.writable && it.path.is_none() && loader_words.is_empty()) {
+    for mapping in guarded.map(|it| &it[1]).filter(|it| it.writable && it.path.is_none() && !has_lists) {
         let page = mapping.range.end - PAGE;
         let words = target.words(page, (PAGE / 8) as usize).unwrap_or_default();
-        waiting.extend((page.0..).step_by(8).zip(words).filter(|(at, word)| at == word).map(|(at, _)| Address(at)));
+        pending.extend((page.0..).step_by(8).zip(words).filter(|(at, word)| at == word).map(|(at, _)| Address(at)));
     }
     let mut seen = FxHashSet::default();
-    while let Some(block) = waiting.pop().filter(|_| labels.len() < MOST_THREADS) {
+    while let Some(block) = pending.pop().filter(|_| labels.len() < MOST_THREADS) {
         let Some(mapping) = holding(block).filter(|_| seen.insert(block)) else { continue };
         let Some(words) = control_block(&**target, block, mapping) else { continue };
-        let links = words.iter().skip((LIST / 8) as usize).take(2);
-        waiting.extend(links.map(|&link| Address(link) - LIST));
-        let name = match words.get((THREAD_ID / 8) as usize).map(|&word| word as i32) {
+        let links = words.iter().skip((layout.links / 8) as usize).take(2);
+        pending.extend(links.map(|&link| Address(link) - layout.linked));
+        let name = match words.get((layout.thread_id / 8) as usize).map(|&word| word as i32) {
             Some(id) if id > 0 => format!("thread {id}"),
             _ => "kept for reuse".into(),
         };

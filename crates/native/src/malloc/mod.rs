@@ -1,142 +1,110 @@
-//! glibc's malloc, walked from outside with no symbols and no pause.
+//! The allocators of a process, walked from outside with no debug symbols and no pause.
 
-mod arena;
-mod cached;
-mod mapped;
-mod walk;
+mod allocator;
+mod blocks;
+mod free_list;
+mod glibc;
+mod inventory;
+mod jemalloc;
+mod mimalloc;
+mod musl;
+mod page_map;
+mod sizes;
+mod tcmalloc;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use rangemap::RangeSet;
-use rayon::prelude::*;
 use tospace_job::{Interrupted, Job};
-use tospace_protocol::{SizeClass, Tally};
 use tospace_symbols::{Module, Modules};
-use tospace_target::{Address, Mapping, Memory, is_glibc};
+use tospace_target::{Address, Mapping, is_glibc};
 
-use self::arena::Arenas;
-use self::mapped::Ground;
-use self::walk::{HEADER, Heap, Kind, Walker};
+use self::allocator::{Allocator, Found};
+pub use self::blocks::{Block, Blocks};
+pub(crate) use self::inventory::{Context, Flaw, Inventory, Keep};
 use crate::residency::Residency;
-use crate::{Span, length, overlap};
 
-pub(crate) const GLIBC: &str = "glibc";
-/// A symbol that gives each allocator away.
-const ALLOCATORS: [(&str, &str); 7] = [
-    ("mi_malloc", "mimalloc"),
-    ("mallctl", "jemalloc"),
-    ("je_mallctl", "jemalloc"),
-    ("_rjem_mallctl", "jemalloc"),
-    ("tc_malloc", "tcmalloc"),
-    ("__scudo_print_stats", "scudo"),
-    ("__asan_init", "AddressSanitizer"),
+pub(crate) const MUSL: &str = "musl";
+const GLIBC: &str = "glibc";
+
+type Find = fn(&Modules, &Module, &[Mapping]) -> Found;
+
+/// An exported symbol that identifies each allocator, its name, and how to find its heap.
+const ALLOCATORS: [(&str, &str, Option<Find>); 7] = [
+    ("mi_malloc", "mimalloc", Some(mimalloc::find)),
+    ("mallctl", "jemalloc", Some(jemalloc::find)),
+    ("je_mallctl", "jemalloc", Some(jemalloc::find)),
+    ("_rjem_mallctl", "jemalloc", Some(jemalloc::find)),
+    ("tc_malloc", "tcmalloc", Some(tcmalloc::find)),
+    ("__scudo_print_stats", "scudo", None),
+    ("__asan_init", "AddressSanitizer", None),
 ];
-/// The most initialised data that is searched for the main arena.
-const MOST_DATA: u64 = 64 << 20;
 
-/// The allocator of a process, and glibc's arenas if it has any.
-pub(crate) struct Malloc<'a> {
-    memory: &'a dyn Memory,
-    pub allocator: String,
-    arenas: Option<Arenas>,
-    anonymous: RangeSet<Address>,
+/// Every allocator in a process. A program may call one by its own names while the C library's serves `malloc`.
+pub(crate) struct Malloc {
+    /// The one that serves `malloc`.
+    pub name: String,
+    /// Why that one cannot be walked.
+    pub refusal: Option<String>,
+    /// Why others cannot.
+    other_refusals: Vec<String>,
+    /// glibc's comes last, since it searches the memory that the others leave.
+    allocators: Vec<Box<dyn Allocator>>,
 }
 
-/// What a walk found.
-#[derive(Debug, Default)]
-pub(crate) struct Usage {
-    pub arenas: usize,
-    pub sizes: Sizes,
-    pub free: u64,
-    pub free_resident: u64,
-    /// Where the heaps could not be parsed.
-    pub unparsed: Vec<Span>,
-    pub mapped: Vec<Span>,
-    /// Bytes in mapped chunks that malloc counts and that were not found.
-    pub mapped_elsewhere: u64,
-    pub complete: bool,
-}
-
-impl<'a> Malloc<'a> {
-    pub fn find(modules: &'a Modules, mappings: &[Mapping]) -> Self {
-        let memory: &dyn Memory = &**modules.target();
+impl Malloc {
+    /// Reads the allocators' static data, which can make a page of it resident.
+    pub fn find(modules: &Modules, mappings: &[Mapping]) -> Self {
         let all = modules.all();
-        let libc = all.iter().find(|module| is_libc(module)).cloned();
-        let arenas = libc.clone().or_else(|| modules.executable()).and_then(|home| {
-            let data = mappings.iter().filter(|mapping| mapping.writable && mapping.path.is_some());
-            let mut data = data.map(|mapping| overlap(&mapping.range, &home.range())).filter(|it| !it.is_empty());
-            data.find_map(|span| Arenas::find(memory, &(span.start..span.end.min(span.start + MOST_DATA))))
-        });
-        let allocator = match replacement(&all, arenas.is_some()) {
-            Some((name, _)) => name,
-            None if libc.is_some() || arenas.is_some() => GLIBC.into(),
-            None if modules.named("ld-musl").is_some() => "musl".into(),
-            None => "unknown".into(),
+        let libcs: Vec<_> = all.iter().filter(|module| is_libc(module)).cloned().collect();
+        let musl_loader = modules.named("ld-musl").or_else(|| modules.named("libc.so").filter(|it| is_musl(it)));
+        let is_static = libcs.is_empty() && musl_loader.is_none();
+        let program = modules.executable().filter(|_| is_static);
+        let glibc = glibc::find(modules, libcs.iter().chain(&program), mappings);
+        let musl_home = musl_loader.as_ref().or(program.as_ref().filter(|_| glibc.is_none()));
+        let musl = musl_home.and_then(|module| musl::find(modules, module, mappings));
+
+        let replaced = replacement(&all, glibc.is_some() || musl.is_some());
+        let (name, refusal) = match &replaced {
+            Some((name, _)) => (name.as_str(), Some(format!("tospace cannot walk the heap of {name}"))),
+            None if glibc.is_some() => (GLIBC, None),
+            None if musl.is_some() => (MUSL, None),
+            None if musl_loader.is_some() => {
+                (MUSL, Some("musl's heap was not found (tospace walks that of musl 1.2.1 and later)".into()))
+            }
+            None if is_static => ("unknown", Some("no known allocator was found".into())),
+            // There is no arena before the first call of malloc, which moves the break.
+            None => {
+                let may_be_used = mappings.iter().any(|it| it.label.as_deref() == Some("[heap]"));
+                let may_be_used = may_be_used || !modules.target().is_live();
+                (GLIBC, may_be_used.then(|| "glibc's main arena was not found in its data".into()))
+            }
         };
-        let anonymous = mappings.iter().filter(|it| it.writable && it.path.is_none() && !it.range.is_empty());
-        Self { memory, allocator, arenas, anonymous: anonymous.map(|it| it.range.clone()).collect() }
-    }
-
-    pub fn has_arenas(&self) -> bool {
-        self.arenas.is_some()
-    }
-
-    /// What each heap has reserved, and whether it belongs to a secondary arena.
-    pub fn heaps(&self) -> impl Iterator<Item = (Span, bool)> {
-        self.arenas.iter().flat_map(|arenas| &arenas.heaps).map(|heap| (heap.reserved.clone(), heap.secondary))
-    }
-
-    /// Walks every heap. Mapped chunks are looked for in `unclaimed`, which is in address order.
-    pub fn usage(&self, unclaimed: &[Span], residency: Option<&Residency>, job: &Job) -> Result<Usage, Interrupted> {
-        let Some(arenas) = &self.arenas else { return Ok(Usage { complete: true, ..Usage::default() }) };
-        let resident = |span: &Span| residency.map_or(length(span), |residency| residency.of(span));
-        let walk = |heap: &Heap| {
-            let (mut usage, mut caches) = (Usage::default(), Vec::new());
-            Walker::new(self.memory, heap).run(job, |span, kind| match kind {
-                Kind::Used => {
-                    usage.sizes.add(span.end - span.start, 1);
-                    if cached::cache_layout(span.end - span.start).is_some() {
-                        caches.push(span);
-                    }
+        let mut this = Self { name: name.into(), refusal, other_refusals: Vec::new(), allocators: Vec::new() };
+        for module in &all {
+            let Some(&(_, _, Some(find))) = identify(module) else { continue };
+            let serves_malloc = replaced.as_ref().is_some_and(|(_, provider)| Arc::ptr_eq(provider, module));
+            match find(modules, module, mappings) {
+                Ok(allocator) => {
+                    this.allocators.extend(allocator);
+                    this.refusal.take_if(|_| serves_malloc);
                 }
-                Kind::Free => {
-                    usage.free += length(&span);
-                    usage.free_resident += resident(&span);
-                }
-                Kind::Unparsed => usage.unparsed.push(span),
-            })?;
-            Ok((usage, caches))
-        };
-        let parts: Vec<_> = arenas.heaps.par_iter().map(walk).collect::<Result<_, Interrupted>>()?;
-
-        let mut usage = Usage { arenas: arenas.count, complete: arenas.complete, ..Usage::default() };
-        let mut caches = Vec::new();
-        for (part, candidates) in parts {
-            usage.sizes.0.iter_mut().zip(part.sizes.0).for_each(|(sum, part)| *sum += part);
-            usage.free += part.free;
-            usage.free_resident += part.free_resident;
-            usage.unparsed.extend(part.unparsed);
-            caches.extend(candidates);
-        }
-        for chunk in cached::chunks(self.memory, arenas, &caches) {
-            if usage.sizes.remove(length(&chunk)) {
-                usage.free += length(&chunk);
-                usage.free_resident += resident(&chunk);
+                Err(reason) if serves_malloc => this.refusal = Some(reason),
+                Err(reason) => this.other_refusals.push(format!("{reason}, so its blocks are left out")),
             }
         }
-        usage.mapped = self.mapped_chunks(arenas, unclaimed, residency);
-        usage.mapped.iter().for_each(|chunk| usage.sizes.add(length(chunk), 1));
-        let found = usage.mapped.iter().map(length).sum();
-        usage.mapped_elsewhere = arenas.mapped_bytes.unwrap_or(0).saturating_sub(found);
-        Ok(usage)
+        this.allocators.extend(musl.into_iter().chain(glibc));
+        this
     }
 
-    fn mapped_chunks(&self, arenas: &Arenas, unclaimed: &[Span], residency: Option<&Residency>) -> Vec<Span> {
-        let grounds = unclaimed.iter().flat_map(|span| {
-            self.anonymous.overlapping(span).map(|run| Ground { starts: overlap(run, span), limit: run.end })
-        });
-        mapped::chunks(self.memory, &grounds.collect::<Vec<_>>(), residency, arenas.mapped_bytes)
+    pub fn walk<'a>(&self, context: &'a Context<'a>) -> Result<Inventory<'a>, Interrupted> {
+        let mut inventory = Inventory::new(context);
+        inventory.omissions.clone_from(&self.other_refusals);
+        for allocator in &self.allocators {
+            inventory.framing = allocator.framing();
+            allocator.walk(context, &mut inventory)?;
+        }
+        Ok(inventory)
     }
 }
 
@@ -144,126 +112,57 @@ pub(crate) fn is_libc(module: &Module) -> bool {
     is_glibc(module.name())
 }
 
+/// musl's loader is a link to its `libc.so`, and exports the stages of its own start.
+fn is_musl(module: &Module) -> bool {
+    module.exported("__dls3").is_some()
+}
+
+fn identify(module: &Module) -> Option<&'static (&'static str, &'static str, Option<Find>)> {
+    ALLOCATORS.iter().find(|(symbol, ..)| module.exported(symbol).is_some())
+}
+
 /// The name and the module of an allocator that has taken the place of the C library's.
-pub(crate) fn replacement(modules: &[Arc<Module>], glibc_is_used: bool) -> Option<(String, Arc<Module>)> {
-    let mut providers = modules.iter().filter(|module| !is_libc(module) && module.exported("malloc").is_some());
-    providers.find_map(|module| {
-        let known = ALLOCATORS.iter().find(|(symbol, _)| module.exported(symbol).is_some());
+pub(crate) fn replacement(modules: &[Arc<Module>], libc_is_used: bool) -> Option<(String, Arc<Module>)> {
+    let provides = |module: &&Arc<Module>| !is_libc(module) && !is_musl(module) && module.exported("malloc").is_some();
+    modules.iter().filter(provides).find_map(|module| {
         // Old loaders have a malloc of their own, and wrappers pass their calls on.
-        let unknown = (!glibc_is_used && !module.name().starts_with("ld-")).then(|| module.name());
-        Some((known.map(|(_, name)| *name).or(unknown)?.to_owned(), module.clone()))
+        let unknown = (!libc_is_used && !module.name().starts_with("ld-")).then(|| module.name());
+        Some((identify(module).map(|(_, name, _)| *name).or(unknown)?.to_owned(), module.clone()))
     })
 }
 
-/// For each address, the malloc block in use around it: from the pointer that malloc returned to the end of what the
-/// program may use. It costs one walk of the heaps that hold any of them. Only glibc's blocks are found.
+/// Every block of every allocator. It costs one walk, and 32 bytes for each run of like blocks. Pause the target for
+/// an exact answer.
+pub fn malloc_blocks(modules: &Modules, job: &Job) -> Result<Blocks, Interrupted> {
+    read_blocks(modules, Keep::All, job)
+}
+
+/// As [`malloc_blocks`], but it keeps only the blocks near `addresses`.
+pub fn malloc_blocks_at(modules: &Modules, addresses: &[Address], job: &Job) -> Result<Blocks, Interrupted> {
+    if addresses.is_empty() {
+        return Ok(Blocks::default());
+    }
+    let mut sorted = addresses.to_vec();
+    sorted.sort_unstable();
+    read_blocks(modules, Keep::Near(sorted), job)
+}
+
+/// For each address, the [`Block::range`] of the block in use around it.
 pub fn malloc_blocks_around(
     modules: &Modules,
     addresses: &[Address],
     job: &Job,
 ) -> Result<Vec<Option<Range<Address>>>, Interrupted> {
-    let malloc = Malloc::find(modules, &modules.target().mappings().unwrap_or_default());
-    let Some(arenas) = &malloc.arenas else { return Ok(vec![None; addresses.len()]) };
-    let mut sorted = addresses.to_vec();
-    sorted.sort_unstable();
-    let holds_any =
-        |span: &Span| sorted.get(sorted.partition_point(|&it| it < span.start)).is_some_and(|&it| it < span.end);
-
-    // A block may use the first word of the next header.
-    let block = |chunk: &Span| chunk.start + HEADER..chunk.end + 8;
-    let (mut blocks, mut caches) = (rangemap::RangeMap::new(), Vec::new());
-    let mut elsewhere = malloc.anonymous.clone();
-    let in_heaps = arenas.heaps.iter().any(|heap| holds_any(&heap.reserved));
-    for heap in arenas.heaps.iter().filter(|heap| !heap.reserved.is_empty()) {
-        elsewhere.remove(heap.reserved.clone());
-        // A chunk may wait in the cache of a thread that belongs to another arena.
-        if in_heaps {
-            Walker::new(malloc.memory, heap).run(job, |chunk, kind| {
-                if kind == Kind::Used && holds_any(&block(&chunk)) {
-                    blocks.insert(block(&chunk), chunk.start);
-                }
-                if kind == Kind::Used && cached::cache_layout(length(&chunk)).is_some() {
-                    caches.push(chunk);
-                }
-            })?;
-        }
-    }
-    if !blocks.is_empty() {
-        cached::chunks(malloc.memory, arenas, &caches).iter().for_each(|chunk| blocks.remove(block(chunk)));
-    }
-    let runs: Vec<_> = elsewhere.into_iter().filter(holds_any).collect();
-    let residency = modules.target().proc_dir().filter(|_| !runs.is_empty()).and_then(|it| Residency::read(&it).ok());
-    for chunk in malloc.mapped_chunks(arenas, &runs, residency.as_ref()) {
-        blocks.insert(chunk.start + HEADER..chunk.end, chunk.start);
-    }
-    Ok(addresses.iter().map(|address| Some(blocks.get_key_value(address)?.0.clone())).collect())
+    let blocks = malloc_blocks_at(modules, addresses, job)?;
+    Ok(addresses.iter().map(|&address| Some(blocks.at(address).filter(|block| !block.is_free)?.range)).collect())
 }
 
-/// A histogram with a class for each chunk size below 1 KiB, and eight for each doubling above.
-#[derive(Debug)]
-pub(crate) struct Sizes(Vec<Tally>);
-
-impl Default for Sizes {
-    fn default() -> Self {
-        Self(vec![Tally::default(); Self::class(u64::MAX) + 1])
-    }
-}
-
-impl Sizes {
-    const EXACT: usize = 64;
-
-    #[inline]
-    fn class(size: u64) -> usize {
-        if size < 1024 {
-            return size as usize / 16;
-        }
-        let power = size.ilog2() as usize;
-        Self::EXACT + (power - 10) * 8 + (size >> (power - 3)) as usize % 8
-    }
-
-    fn least(class: usize) -> u64 {
-        match class.checked_sub(Self::EXACT) {
-            None => class as u64 * 16,
-            Some(step) => (8 + step as u64 % 8) << (step / 8 + 7),
-        }
-    }
-
-    #[inline]
-    fn add(&mut self, size: u64, count: i64) {
-        self.0[Self::class(size)] += Tally { bytes: size as i64 * count, count };
-    }
-
-    /// False if the walk saw no such chunk, as can happen in a running process.
-    fn remove(&mut self, size: u64) -> bool {
-        let present = self.0[Self::class(size)].bytes >= size as i64;
-        self.add(size, -i64::from(present));
-        present
-    }
-
-    pub fn classes(&self) -> Vec<SizeClass> {
-        let used = self.0.iter().enumerate().filter(|(_, tally)| tally.count > 0);
-        let class = |(index, &Tally { bytes, count })| SizeClass {
-            min: Self::least(index),
-            max: Self::least(index + 1).saturating_sub(16),
-            bytes,
-            count,
-        };
-        used.map(class).collect()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_size_lies_within_its_class() {
-        for size in (32..70_000).step_by(16).chain([1 << 30, (1 << 40) - 16]) {
-            let mut sizes = Sizes::default();
-            sizes.add(size, 1);
-            let class = sizes.classes()[0];
-            assert!((class.min..=class.max).contains(&size), "{size} in {class:?}");
-            assert!(class.max - class.min <= size / 8);
-        }
-    }
+fn read_blocks(modules: &Modules, keep: Keep, job: &Job) -> Result<Blocks, Interrupted> {
+    let target = modules.target();
+    let mappings = target.mappings().unwrap_or_default();
+    let malloc = Malloc::find(modules, &mappings);
+    let residency = target.proc_dir().and_then(|dir| Residency::read(&dir).ok());
+    let unclaimed = mappings.iter().map(|mapping| mapping.range.clone()).collect();
+    let context = Context::new(&**target, &mappings, unclaimed, residency.as_ref(), keep, job);
+    Ok(Blocks::new(&malloc.name, malloc.refusal.clone(), malloc.walk(&context)?))
 }

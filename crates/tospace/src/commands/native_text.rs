@@ -70,7 +70,13 @@ pub fn lay_out(text: &mut Text, snapshot: &Census, layout: Layout) {
 }
 
 fn categories(text: &mut Text, snapshot: &Census, layout: Layout) {
-    let unaccounted = Category { name: "unaccounted".into(), resident: snapshot.unaccounted, ..Category::default() };
+    let unaccounted = Category {
+        name: "unaccounted".into(),
+        resident: snapshot.unaccounted,
+        committed: snapshot.unaccounted_committed.unwrap_or(0),
+        reserved: snapshot.unaccounted_reserved.unwrap_or(0),
+        ..Category::default()
+    };
     let share = |bytes: Option<i64>| {
         let of_rss = bytes.filter(|&bytes| bytes != 0 && !layout.is_diff).zip(snapshot.rss);
         or_blank(of_rss.map(|(part, whole)| text::share(part as f64, whole as f64)))
@@ -107,8 +113,9 @@ fn malloc(text: &mut Text, malloc: &MallocTotals, layout: Layout) {
     let free = or_blank(malloc.free.map(|free| format!(", {} free and not given back", layout.size(free))));
     text.blank();
     text.line(format_args!(
-        "{} malloc: {} in {} blocks{free}",
+        "{} malloc{}: {} in {} blocks{free}",
         malloc.allocator,
+        if malloc.complete == Some(false) { ", incomplete" } else { "" },
         layout.size(bytes),
         layout.count(blocks)
     ));

@@ -3,6 +3,7 @@
 use tospace_job::{Interrupted, Job};
 use tospace_target::{Address, Memory};
 
+use crate::malloc::inventory::Flaw;
 use crate::{PAGE, Span};
 
 pub(super) const PREVIOUS_IN_USE: u64 = 1;
@@ -35,11 +36,18 @@ pub(super) enum Kind {
     /// In use, or in a thread's cache or a fastbin.
     Used,
     Free,
+    /// The two or three bare headers that close a segment of the main arena.
+    Fenceposts,
     /// Bytes that are no chunk.
-    Unparsed,
+    Flawed(Flaw),
 }
 
-/// Reads ahead, as far as the sizes just seen make that worth while.
+/// Whether a header could be the first in fresh memory of the main arena.
+pub(super) fn is_first_chunk((previous_size, head): (u64, u64)) -> bool {
+    previous_size == 0 && head & 15 == PREVIOUS_IN_USE && head >= SMALLEST && head >> 47 == 0
+}
+
+/// Reads ahead, further as more small chunks follow one another.
 pub(super) struct Walker<'a> {
     memory: &'a dyn Memory,
     heap: &'a Heap,
@@ -59,18 +67,42 @@ impl<'a> Walker<'a> {
     pub fn run(mut self, job: &Job, mut visit: impl FnMut(Span, Kind)) -> Result<(), Interrupted> {
         let (mut at, end) = (self.heap.chunks.start, self.heap.chunks.end);
         while at < end {
-            let (next, kind) = match self.chunk(at) {
-                Some(found) => found,
-                None => self.recover(at, job)?,
-            };
+            let (next, kind) = self.step(at, job)?;
             visit(at..next, kind);
-            self.dense = if next - at > SPARSE { 0 } else { self.dense + 1 };
-            if self.dense.is_multiple_of(4096) {
-                job.check()?;
+            at = next;
+            // The program moved the break itself, and the arena goes on beyond what it took.
+            if kind == Kind::Fenceposts && at < end {
+                at = self.next_run(next, job)?;
+                visit(next..at, Kind::Flawed(Flaw::Foreign));
+            }
+        }
+        Ok(())
+    }
+
+    /// The end of the first fenceposts.
+    pub fn fenceposts(&mut self, job: &Job) -> Result<Option<Address>, Interrupted> {
+        let mut at = self.heap.chunks.start;
+        while at < self.heap.chunks.end {
+            let (next, kind) = self.step(at, job)?;
+            if kind == Kind::Fenceposts {
+                return Ok(Some(next));
             }
             at = next;
         }
-        Ok(())
+        Ok(None)
+    }
+
+    #[inline(always)]
+    fn step(&mut self, at: Address, job: &Job) -> Result<(Address, Kind), Interrupted> {
+        let (next, kind) = match self.chunk(at) {
+            Some(found) => found,
+            None => self.recover(at, job)?,
+        };
+        self.dense = if next - at > SPARSE { 0 } else { self.dense + 1 };
+        if self.dense.is_multiple_of(4096) {
+            job.check()?;
+        }
+        Ok((next, kind))
     }
 
     /// The end and the kind of the chunk at `at`, if it and its successor agree.
@@ -84,7 +116,7 @@ impl<'a> Walker<'a> {
         let (_, head) = self.header(at)?;
         let size = head & !FLAGS;
         if size < SMALLEST || size > left || !size.is_multiple_of(16) || head & MAPPED != 0 {
-            return None;
+            return self.fenceposts_at(at).map(|end| (end, Kind::Fenceposts));
         }
         let next = at + size;
         if size == left {
@@ -100,6 +132,15 @@ impl<'a> Walker<'a> {
         }
     }
 
+    /// Fenceposts fill the end of a page.
+    #[cold]
+    fn fenceposts_at(&mut self, at: Address) -> Option<Address> {
+        let end = Address(at.0.checked_next_multiple_of(PAGE)?);
+        let fits = !self.heap.secondary && matches!(end - at, 32 | 48) && end <= self.heap.chunks.end;
+        let is_bare = |at: u64| self.header(Address(at)).is_some_and(|(_, head)| head & !PREVIOUS_IN_USE == HEADER);
+        (fits && (at.0..end.0).step_by(HEADER as usize).all(is_bare)).then_some(end)
+    }
+
     /// Reads again, in case malloc was at work here, and then looks for the next run of chunks.
     #[cold]
     fn recover(&mut self, from: Address, job: &Job) -> Result<(Address, Kind), Interrupted> {
@@ -110,27 +151,44 @@ impl<'a> Walker<'a> {
             }
         }
         let end = self.heap.chunks.end;
+        // The heap has shrunk, or a core lacks the rest of it.
+        let next = self.header(from).map(|(_, head)| from + (head & !FLAGS)).filter(|next| (from..end).contains(next));
+        let is_cut = self.header(from).is_none() || next.is_some_and(|next| self.header(next).is_none());
+        let flaw = if is_cut { Flaw::Unreadable } else { Flaw::Inconsistent };
+        Ok((self.next_run(from, job)?, Kind::Flawed(flaw)))
+    }
+
+    /// Where the first run of chunks after `from` begins, or else the end of the heap.
+    #[cold]
+    fn next_run(&mut self, from: Address, job: &Job) -> Result<Address, Interrupted> {
+        let end = self.heap.chunks.end;
         let mut probe = Walker::new(self.memory, self.heap);
         let mut at = from + 16;
         self.dense = u64::from(u32::MAX);
         while at < end {
-            // The heap has shrunk, or a core lacks the rest of it.
             let Some((_, head)) = self.header(at) else { break };
-            if (SMALLEST..=end - at + FLAGS).contains(&head) && probe.is_run(at) {
+            if (HEADER..=end - at + FLAGS).contains(&head) && probe.is_run(at) {
                 self.filled = 0;
-                return Ok((at, Kind::Unparsed));
+                return Ok(at);
             }
             if at.0.is_multiple_of(WINDOW) {
                 job.check()?;
             }
             at += 16;
         }
-        Ok((end, Kind::Unparsed))
+        Ok(end)
     }
 
-    fn is_run(&mut self, at: Address) -> bool {
-        let end = self.heap.chunks.end;
-        (0..CONVINCING).try_fold(at, |at, _| if at == end { Some(at) } else { Some(self.chunk(at)?.0) }).is_some()
+    /// Whether several chunks in a row, or all up to the end of a segment, agree.
+    pub fn is_run(&mut self, mut at: Address) -> bool {
+        for _ in 0..CONVINCING {
+            match self.chunk(at) {
+                None => return false,
+                Some((next, kind)) if kind == Kind::Fenceposts || next == self.heap.chunks.end => break,
+                Some((next, _)) => at = next,
+            }
+        }
+        true
     }
 
     #[inline(always)]
@@ -215,7 +273,7 @@ mod tests {
             let victim = random.usize(1..chunks.len() - 1);
             target.write_words(chunks[victim].0.start, &[u64::MAX; 2]);
             let lost = chunks[victim - 1].0.start..chunks[victim].0.end;
-            chunks.splice(victim - 1..=victim, [(lost, Kind::Unparsed)]);
+            chunks.splice(victim - 1..=victim, [(lost, Kind::Flawed(Flaw::Inconsistent))]);
             assert_eq!(walked(&target, &heap), chunks);
         }
     }

@@ -8,20 +8,20 @@ use tospace_target::{Address, Mapping};
 
 use crate::facts::{Label, category};
 use crate::residency::Residency;
-use crate::{Span, length, overlap};
+use crate::{Span, length, mapped_parts, overlap};
 
-/// The category of the regions in the map that have no name. It is in no list of categories.
-const UNACCOUNTED: &str = "unaccounted";
+/// The category of the regions in the map that have no name.
+pub(super) const UNACCOUNTED: &str = "unaccounted";
 
 /// The first claim to a byte stands.
-pub(super) struct Atlas<'a> {
+pub(super) struct RegionMap<'a> {
     mappings: &'a [Mapping],
     labels: Vec<Label>,
     /// Indices into `labels`.
     claims: RangeMap<Address, usize>,
 }
 
-impl<'a> Atlas<'a> {
+impl<'a> RegionMap<'a> {
     pub fn new(mappings: &'a [Mapping]) -> Self {
         Self { mappings, labels: Vec::new(), claims: RangeMap::new() }
     }
@@ -36,12 +36,15 @@ impl<'a> Atlas<'a> {
     }
 
     /// Marks the part of a span that `category` holds as having no name after all.
-    pub fn disown(&mut self, span: &Span, category: &str) {
+    pub fn unclaim(&mut self, span: &Span, category: &str, name: &str) {
+        if span.is_empty() {
+            return;
+        }
         let held = self.claims.overlapping(span).filter(|&(_, &index)| self.labels[index].category == category);
         for part in held.map(|(claim, _)| overlap(claim, span)).collect::<Vec<_>>() {
             self.claims.insert(part, self.labels.len());
         }
-        self.labels.push(Label::new(span.clone(), UNACCOUNTED, "not parsed"));
+        self.labels.push(Label::new(span.clone(), UNACCOUNTED, name));
     }
 
     /// The parts of each mapping that have no claim yet, in address order.
@@ -50,7 +53,7 @@ impl<'a> Atlas<'a> {
     }
 
     /// The map of regions, and their totals by category. What is claimed and not mapped counts for nothing.
-    pub fn survey(
+    pub fn totals(
         mut self,
         residency: Option<&Residency>,
         aliases: &[Span],
@@ -79,14 +82,6 @@ impl<'a> Atlas<'a> {
                 map.push(Region { start: span.start, end: span.end, category, committed, resident, name });
             }
         }
-        categories.remove(UNACCOUNTED);
         (map, categories)
     }
-}
-
-/// The mapped parts of a span, and whether each is accessible.
-pub(crate) fn mapped_parts<'a>(mappings: &'a [Mapping], span: &'a Span) -> impl Iterator<Item = (Span, bool)> + 'a {
-    let first = mappings.partition_point(|mapping| mapping.range.end <= span.start);
-    let touched = mappings[first..].iter().take_while(|mapping| mapping.range.start < span.end);
-    touched.map(|it| (overlap(&it.range, span), it.readable || it.writable || it.executable))
 }

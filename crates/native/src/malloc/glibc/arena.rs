@@ -2,8 +2,9 @@
 
 use tospace_target::{Address, Memory};
 
-use super::walk::{FLAGS, Heap};
-use crate::{PAGE, Span, length};
+use super::walk::{FLAGS, Heap, is_first_chunk};
+use crate::module_data::ModuleData;
+use crate::{PAGE, Span};
 
 /// `malloc_state` holds this many pairs of list heads. The last is never used.
 const BINS: usize = 127;
@@ -25,14 +26,25 @@ const MOST_HEAPS: usize = 1 << 16;
 #[derive(Debug, Default)]
 pub(super) struct Arenas {
     pub count: usize,
-    /// In address order.
     pub heaps: Vec<Heap>,
+    /// The main arena, if it is not one of `heaps`.
+    pub segmented: Option<Segmented>,
     /// The first chunk and the chunk size of each fastbin that has one.
     pub fastbins: Vec<(Address, u64)>,
     /// Malloc's own count of the bytes in mapped chunks.
     pub mapped_bytes: Option<u64>,
-    /// False if some heap could not be found.
-    pub complete: bool,
+    /// Which heaps could not be found, and why.
+    pub omissions: Vec<String>,
+}
+
+/// A main arena that is not contiguous, because the break could not be moved or malloc was told not to move it.
+#[derive(Debug)]
+pub(super) struct Segmented {
+    /// Where its first segment starts.
+    pub first: Option<Address>,
+    pub top: Span,
+    /// The size of all its segments.
+    pub bytes: u64,
 }
 
 /// What differs between versions of `malloc_state`.
@@ -44,50 +56,68 @@ struct Layout {
 
 impl Arenas {
     /// Searches the writable data of the C library. There is no arena before the first call of malloc.
-    pub fn find(memory: &dyn Memory, data: &Span) -> Option<Self> {
-        let words = memory.words(data.start, (length(data) / 8) as usize).ok()?;
-        let mut candidates = (0..words.len()).filter(|&index| is_bins(&words[index..], data.start + index as u64 * 8));
-        let (layout, ring) = candidates.find_map(|index| ring(memory, data.start + index as u64 * 8))?;
-        let mut this = Self { count: ring.len(), complete: true, ..Self::default() };
+    pub fn find(memory: &dyn Memory, data: &ModuleData) -> Option<Self> {
+        let words = &data.words;
+        let mut candidates = (0..words.len()).filter(|&index| is_bins(&words[index..], data.address_of(index)));
+        let (layout, ring) = candidates.find_map(|index| ring(memory, data.address_of(index)))?;
+        let mut this = Self { count: ring.len(), ..Self::default() };
         let (&main, others) = ring.split_last()?;
-        let sbrk_base = this.add_main(memory, layout, main);
-        this.complete &= sbrk_base.is_some();
+        let cause = "is damaged, cannot be read, or changed while it was read";
+        if this.add_main(memory, layout, main).is_none() {
+            this.omissions.push(format!("the top chunk of glibc's main arena {cause}, so that arena is left out"));
+        }
+        let heap_start = this.heaps.first().map(|heap| heap.reserved.start);
         for &arena in others {
-            this.complete &= this.add_secondary(memory, layout, arena).is_some();
+            if this.add_secondary(memory, layout, arena).is_none() {
+                this.omissions.push(format!("the list of heaps of glibc's arena at {arena} {cause}"));
+            }
         }
         for &arena in ring.iter().filter(|_| layout.bins > FASTBINS * 8) {
             let heads = memory.words((arena + layout.bins).offset(TOP) - FASTBINS * 8, FASTBINS as usize);
             let heads = heads.unwrap_or_default().into_iter().map(Address).zip((32..).step_by(16));
             this.fastbins.extend(heads.filter(|(head, _)| !head.is_null()));
         }
-        this.heaps.sort_by_key(|heap| heap.chunks.start);
-        // In `malloc_par`, `sbrk_base` follows the bytes in mapped chunks and their peak.
-        this.mapped_bytes = words.windows(3).find_map(|it| {
-            let fits = it[0] <= it[1] && (it[0] | it[1]) % PAGE == 0 && Some(Address(it[2])) == sbrk_base;
-            fits.then_some(it[0])
+        // In `malloc_par`, counts of mappings come first, then the bytes in mapped chunks, their peak, and `sbrk_base`.
+        let is_first = |base: Address| {
+            let header = base.0.checked_next_multiple_of(16).and_then(|it| memory.words(Address(it), 2).ok());
+            header.is_some_and(|header| is_first_chunk((header[0], header[1])))
+        };
+        let main_state = main..main + layout.system_mem + 16;
+        let parameters = words.windows(5).enumerate().find(|&(index, it)| {
+            let (counts, base) = (it[0] | it[1], Address(it[4]));
+            let fits = it[2] <= it[3] && (it[2] | it[3]) % PAGE == 0 && !base.is_null();
+            let is_apart = || counts != 0 && !main_state.contains(&data.address_of(index + 4));
+            fits && heap_start.map_or_else(|| is_apart() && is_first(base), |start| start == base)
         });
+        this.mapped_bytes = parameters.map(|(_, it)| it[2]);
+        if let Some(arena) = &mut this.segmented {
+            arena.first = parameters.map(|(_, it)| Address(it[4]));
+        }
         Some(this)
     }
 
-    /// Gives the heap's first byte.
-    fn add_main(&mut self, memory: &dyn Memory, layout: Layout, arena: Address) -> Option<Address> {
-        let extent = || {
+    fn add_main(&mut self, memory: &dyn Memory, layout: Layout, arena: Address) -> Option<()> {
+        let read = || {
             let state = memory.words(arena, (layout.system_mem / 8) as usize + 1).ok()?;
-            let top = Address(state[(layout.bins / 8) as usize - 2]);
-            if (state[0] >> 32) as u32 & NONCONTIGUOUS != 0 {
-                return None;
-            }
+            let (top, bytes) = (Address(state[(layout.bins / 8) as usize - 2]), *state.last()?);
             let end = top.checked_add(memory.u64(top + 8).ok()? & !FLAGS)?;
-            let span = Address(end.0.checked_sub(*state.last()?)?)..end;
-            (span.contains(&top) && end.0 >> ADDRESS_BITS == 0).then_some((span, top))
+            let is_contiguous = (state[0] >> 32) as u32 & NONCONTIGUOUS == 0;
+            let is_sound = end.0 % PAGE == 0 && end.0 >> ADDRESS_BITS == 0 && top < end && end - top <= bytes;
+            (bytes == 0 || (is_sound && bytes <= end.0)).then_some((top..end, bytes, is_contiguous))
         };
         // The top of a running process moves between the two reads, so wait for two answers that agree.
-        let answers: Vec<_> = (0..8).filter_map(|_| extent().filter(|(span, _)| span.end.0 % PAGE == 0)).collect();
-        let (span, top) =
-            answers.iter().find(|it| answers.iter().filter(|other| other.0.start == it.0.start).count() > 1)?;
-        let chunks = Address(span.start.0.checked_next_multiple_of(16)?)..span.end;
-        self.heaps.push(Heap { reserved: span.clone(), chunks, top: *top, secondary: false });
-        Some(span.start)
+        let answers: Vec<_> = (0..8).filter_map(|_| read()).collect();
+        let start = |(top, bytes, _): &(Span, u64, bool)| top.end - *bytes;
+        let agreed = answers.iter().find(|it| answers.iter().filter(|other| start(other) == start(it)).count() > 1)?;
+        match agreed.clone() {
+            (_, 0, _) => {}
+            (top, bytes, false) => self.segmented = Some(Segmented { first: None, top, bytes }),
+            (top, _, true) => {
+                let chunks = Address(start(agreed).0.next_multiple_of(16))..top.end;
+                self.heaps.push(Heap { reserved: start(agreed)..top.end, chunks, top: top.start, secondary: false });
+            }
+        }
+        Some(())
     }
 
     fn add_secondary(&mut self, memory: &dyn Memory, layout: Layout, arena: Address) -> Option<()> {
@@ -154,7 +184,8 @@ mod tests {
             target.write_words((arena + layout.bins).offset(TOP), &[top.0]);
             target.write_words(arena + layout.system_mem, &[system_mem]);
             target.write_words(top + 8, &[top_size | 1]);
-            Arenas::default().add_main(&target, layout, arena)
+            let mut arenas = Arenas::default();
+            arenas.add_main(&target, layout, arena).map(|()| arenas.heaps[0].reserved.start)
         };
         assert_eq!(start(PAGE, 2 * PAGE), Some(Address(0x10000)));
         assert_eq!(start(1 << 40, 2 * PAGE), None);

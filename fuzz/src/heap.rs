@@ -9,7 +9,7 @@ use tospace_protocol::{DumpFormat, Error, ErrorKind};
 use tospace_runtime::Runtime;
 use tospace_runtimes::detect;
 use tospace_symbols::{Modules, unwind};
-use tospace_target::{Address, Thread};
+use tospace_target::{Address, Snapshot, Thread};
 
 use crate::overlay::Questions;
 use crate::{Outcome, Scratch};
@@ -20,8 +20,8 @@ fn threads(modules: &Modules) -> &[Thread] {
 
 fn still(runtime: &dyn Runtime, modules: &Modules) -> Result<(Tracker, Arc<dyn HeapView>), HeapError> {
     let mut tracker = Tracker::new(runtime.scheme()?);
-    tracker.still(threads(modules))?;
-    let view = tracker.view(threads(modules))?;
+    tracker.observe_pause(threads(modules))?;
+    let view = tracker.view(&Snapshot::new(modules.target().clone(), threads(modules).to_vec()))?;
     Ok((tracker, view))
 }
 
@@ -49,7 +49,7 @@ fn questions_of(modules: Arc<Modules>, known: Option<Arc<dyn Runtime>>) -> Quest
         let ask = || {
             let runtime = if known.is_some() { known.clone() } else { detect(&modules, None)? };
             let runtime = runtime.ok_or(Error::new(ErrorKind::NoRuntime, "none"))?;
-            let frames = runtime.frames();
+            let frames = runtime.frames(&modules);
             for thread in threads(&modules).iter().take(3).filter(|_| turn == 0) {
                 unwind(&modules, thread, frames.as_deref()).describe(&modules, frames.as_deref())();
             }
@@ -71,7 +71,7 @@ pub fn interrogate(
     export: &Scratch,
     turn: usize,
 ) -> Result<bool, HeapError> {
-    let ((mut tracker, view), marks, job) = (still(runtime, modules)?, &Marks::default(), &Job::default());
+    let ((mut tracker, view), marks, job) = (still(runtime, modules)?, &StartTable::default(), &Job::default());
     let view = &*view;
     let inside: Vec<_> = at.iter().map(|&object| object + 8).collect();
     let _ = (view.descriptors(), status_at(view, marks, &**modules.target(), &inside, job));
@@ -86,18 +86,19 @@ pub fn interrogate(
         0 => {
             let _ =
                 (roots(view, marks, job), holders(view, marks, Needle::new(at[0], view.shape().pointers), &[], job));
-            Ok(histogram(view, job)?.complete)
+            Ok(histogram(view, job)?.completeness.is_complete())
         }
         1 => {
             let graph = Capture::of(view, job)?.finish()?;
             let _ = (graph.largest(5, job), graph.path_to_root(at[0], job), graph.referrers(at[0]));
-            Ok(graph.is_complete())
+            Ok(graph.completeness().is_complete())
         }
         _ => {
             export.holding(&[]);
             match (turn == 2).then(|| view.export(DumpFormat::Hprof, &export.0, false, job)).flatten() {
-                Some(exported) => Ok(exported == Ok(true)),
-                None => verify(view, job).map(|verified| verified.findings.is_empty() && verified.complete),
+                Some(exported) => Ok(exported.is_ok_and(|it| it.is_complete())),
+                None => verify(view, job)
+                    .map(|verified| verified.findings.is_empty() && verified.completeness.is_complete()),
             }
         }
     }

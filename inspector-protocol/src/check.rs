@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use crate::{Exited, Finding, params, results, words};
+use crate::{Exited, Finding, answers, params, words};
 
 params! {
     pub struct CheckParams {
@@ -29,14 +29,12 @@ words! {
     }
 }
 
-results! {
+answers! {
     pub struct Checked {
         pub runtime: String,
         pub findings: Vec<Finding>,
         /// Collections that were verified.
         pub collections: u64,
-        /// False if some verification could not take in the whole heap.
-        pub complete: bool,
         /// How the program ended, unless it was stopped at a finding.
         pub exit: Option<Exited>,
     }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::{Address, Error, ErrorKind, FindParams, Found, Handle, params, results, words};
+use crate::{Address, Error, ErrorKind, FindParams, Found, Handle, answers, params, results, words};
 
 params! {
     /// One object, by one of the first four members. With the last three, it is found in the pause that copies the graph.
@@ -48,7 +48,8 @@ impl From<GraphParams> for RetainedParams {
 impl Found {
     /// The addresses that `search` found, or an error if there is none.
     pub fn some(self, search: &FindParams) -> Result<Vec<Address>, Error> {
-        let searched = if self.complete { "the heap" } else { "the part of the heap that could be searched" };
+        let searched =
+            if self.completeness.is_complete() { "the heap" } else { "the part of the heap that could be searched" };
         let message = match &search.type_name {
             _ if !self.addresses.is_empty() => return Ok(self.addresses),
             Some(name) => format!("there is no instance of {name} in {searched}"),
@@ -72,12 +73,37 @@ words! {
     }
 }
 
-results! {
+answers! {
     pub struct Roots {
         pub roots: Vec<Root>,
-        pub complete: bool,
     }
 
+    pub struct Holders {
+        pub holders: Vec<Holder>,
+    }
+
+    pub struct Referrers {
+        pub referrers: Vec<Link>,
+    }
+
+    pub struct RootPath {
+        /// Null if nothing keeps the object alive.
+        #[serialize_always]
+        pub root: Option<Root>,
+        /// From the root's object to the one asked about.
+        pub path: Vec<Link>,
+    }
+
+    pub struct Retained {
+        pub objects: Vec<RetainedObject>,
+        /// With no addresses asked: retained bytes by type, largest first.
+        pub types: Vec<RetainedType>,
+        /// Bytes that the roots keep alive.
+        pub reachable: u64,
+    }
+}
+
+results! {
     pub struct Root {
         /// Such as `static`, `stack`, `jni` or `global`.
         pub kind: Arc<str>,
@@ -94,11 +120,6 @@ results! {
         pub weak: bool,
     }
 
-    pub struct Holders {
-        pub holders: Vec<Holder>,
-        pub complete: bool,
-    }
-
     pub struct Holder {
         pub kind: HolderKind,
         /// Where the word is, unless in a register.
@@ -112,11 +133,6 @@ results! {
         pub thread: Option<u32>,
     }
 
-    pub struct Referrers {
-        pub referrers: Vec<Link>,
-        pub complete: bool,
-    }
-
     /// An object, and the field by which it points onward.
     pub struct Link {
         pub address: Address,
@@ -127,24 +143,6 @@ results! {
         pub field: Option<String>,
         /// In a path: this many links follow and are left out, as they repeat the ones before or the path is very long.
         pub repeats: Option<u64>,
-    }
-
-    pub struct RootPath {
-        /// Null if nothing keeps the object alive.
-        #[serialize_always]
-        pub root: Option<Root>,
-        /// From the root's object to the one asked about.
-        pub path: Vec<Link>,
-        pub complete: bool,
-    }
-
-    pub struct Retained {
-        pub objects: Vec<RetainedObject>,
-        /// With no addresses asked: retained bytes by type, largest first.
-        pub types: Vec<RetainedType>,
-        /// Bytes that the roots keep alive.
-        pub reachable: u64,
-        pub complete: bool,
     }
 
     pub struct RetainedObject {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::{Address, Handle, params, results, words};
+use crate::{Address, Handle, answers, params, results, words};
 
 words! {
     /// Where the collector is in its cycle.
@@ -116,7 +116,7 @@ params! {
     }
 }
 
-results! {
+answers! {
     pub struct HeapState {
         pub phase: Phase,
         pub gc_started: u64,
@@ -126,6 +126,54 @@ results! {
         pub descriptors: BTreeMap<String, Address>,
     }
 
+    pub struct Statuses {
+        pub statuses: Vec<AddressStatus>,
+    }
+
+    /// Reaching `limit` does not make it incomplete.
+    pub struct Found {
+        pub addresses: Vec<Address>,
+        pub handles: Option<Vec<Handle>>,
+    }
+
+    pub struct Object {
+        pub address: Address,
+        #[serde(rename = "type")]
+        pub type_name: Arc<str>,
+        pub size: u64,
+        /// The value as the runtime's language would print it, for strings, boxed values and the like.
+        pub text: Option<String>,
+        /// How many fields or elements there are in all.
+        pub total: u64,
+        pub fields: Vec<Field>,
+    }
+
+    pub struct Histogram {
+        /// Of this result as a saved file.
+        pub format_version: Option<u32>,
+        /// True in the result of `heap.compare`.
+        pub growth: Option<bool>,
+        /// Most bytes first.
+        pub types: Vec<TypeCount>,
+        /// What a reader must know about this runtime's counts.
+        #[serde(default)]
+        pub notes: Vec<String>,
+    }
+
+    pub struct Verified {
+        pub findings: Vec<Finding>,
+        pub objects: u64,
+    }
+
+    pub struct Dumped {
+        pub path: PathBuf,
+        pub format: DumpFormat,
+        pub bytes: u64,
+        pub paused_ms: f64,
+    }
+}
+
+results! {
     pub struct SpaceInfo {
         pub name: Arc<str>,
         pub start: Address,
@@ -134,10 +182,6 @@ results! {
         pub end: Address,
         /// Bytes in use.
         pub used: u64,
-    }
-
-    pub struct Statuses {
-        pub statuses: Vec<AddressStatus>,
     }
 
     pub struct AddressStatus {
@@ -174,33 +218,6 @@ results! {
         pub address: Option<Address>,
     }
 
-    /// Bytes of the heap that an answer could not take in.
-    pub struct Gap {
-        pub start: Address,
-        pub bytes: u64,
-        pub reason: String,
-    }
-
-    pub struct Found {
-        pub addresses: Vec<Address>,
-        pub handles: Option<Vec<Handle>>,
-        /// False if part of the heap could not be searched. Reaching `limit` does not make it false.
-        pub complete: bool,
-        pub gaps: Vec<Gap>,
-    }
-
-    pub struct Object {
-        pub address: Address,
-        #[serde(rename = "type")]
-        pub type_name: Arc<str>,
-        pub size: u64,
-        /// The value as the runtime's language would print it, for strings, boxed values and the like.
-        pub text: Option<String>,
-        /// How many fields or elements there are in all.
-        pub total: u64,
-        pub fields: Vec<Field>,
-    }
-
     pub struct Field {
         /// `[3]` for an element.
         pub name: String,
@@ -217,35 +234,12 @@ results! {
         pub text: Option<String>,
     }
 
-    pub struct Histogram {
-        /// Of this result as a saved file.
-        pub format_version: Option<u32>,
-        /// True in the result of `heap.compare`.
-        pub growth: Option<bool>,
-        /// Most bytes first.
-        pub types: Vec<TypeCount>,
-        pub complete: bool,
-        #[serde(default)]
-        pub gaps: Vec<Gap>,
-        /// What a reader must know about this runtime's counts.
-        #[serde(default)]
-        pub notes: Vec<String>,
-    }
-
     /// In `heap.compare`, `count` and `bytes` are signed differences.
     pub struct TypeCount {
         #[serde(rename = "type")]
         pub type_name: Arc<str>,
         pub count: i64,
         pub bytes: i64,
-    }
-
-    pub struct Verified {
-        pub findings: Vec<Finding>,
-        /// False if part of the heap could not be checked, or findings were left out.
-        pub complete: bool,
-        pub gaps: Vec<Gap>,
-        pub objects: u64,
     }
 
     pub struct Finding {
@@ -268,32 +262,5 @@ results! {
         pub line: Option<u32>,
         /// How to mend it.
         pub remedy: Option<String>,
-    }
-
-    pub struct Dumped {
-        pub path: PathBuf,
-        pub format: DumpFormat,
-        pub bytes: u64,
-        pub complete: bool,
-        pub paused_ms: f64,
-    }
-}
-
-impl Field {
-    /// This field with an integer for its value: a string, if JavaScript could not hold it exactly.
-    pub fn holding_integer(self, number: impl Into<i128>) -> Self {
-        let number = number.into();
-        let exact = number.unsigned_abs() <= 1 << 53;
-        Self { value: if exact { (number as i64).into() } else { number.to_string().into() }, ..self }
-    }
-
-    /// This field with a float for its value: a string, if it is not finite.
-    pub fn holding_float(self, number: f64) -> Self {
-        Self { value: if number.is_finite() { number.into() } else { number.to_string().into() }, ..self }
-    }
-
-    /// This field with a pointer, or null, for its value.
-    pub fn holding_pointer(self, target: Option<Address>) -> Self {
-        Self { value: target.map(|address| address.to_string()).into(), pointer: true, ..self }
     }
 }

@@ -7,6 +7,7 @@ mod address;
 mod at;
 mod check;
 mod client;
+mod completeness;
 mod error;
 pub mod frame;
 mod graph;
@@ -22,6 +23,7 @@ mod target;
 pub use address::{Address, ParseAddressError};
 pub use check::*;
 pub use client::{Client, Notice, Pending, Reply, decode};
+pub use completeness::{Completeness, Gap};
 pub use error::{Error, ErrorKind};
 pub use graph::*;
 pub use heap::*;
@@ -51,6 +53,21 @@ macro_rules! results {
     )*};
 }
 
+/// Declares results that read a heap. Each gets a [`Completeness`], as the members `complete` and `gaps`.
+macro_rules! answers {
+    ($($(#[$meta:meta])* pub struct $name:ident { $($members:tt)* })*) => {$(
+        #[serde_with::skip_serializing_none]
+        #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+        #[serde(rename_all = "camelCase")]
+        $(#[$meta])*
+        pub struct $name {
+            $($members)*
+            #[serde(flatten)]
+            pub completeness: $crate::Completeness,
+        }
+    )*};
+}
+
 /// Declares closed sets of words: kebab-case on the wire, and printed the same way.
 macro_rules! words {
     ($($(#[$meta:meta])* pub enum $name:ident $body:tt)*) => {$(
@@ -68,4 +85,4 @@ macro_rules! words {
     )*};
 }
 
-pub(crate) use {params, results, words};
+pub(crate) use {answers, params, results, words};

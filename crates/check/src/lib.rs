@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use tospace_heap::{HeapView, Tracker, verify};
 use tospace_job::Job;
-use tospace_protocol::{Address, CheckParams, Checked, Culprit, Error, ErrorKind, Finding, FindingKind};
+use tospace_protocol::{Address, CheckParams, Checked, Completeness, Culprit, Error, ErrorKind, Finding, FindingKind};
 use tospace_runtime::{Probes, Subject};
 use tospace_runtimes::{Launched, launch};
-use tospace_target::{Event, Thread, Tracer, Trap, TrapKind};
+use tospace_target::{Event, Snapshot, Thread, Tracer, Trap, TrapKind};
 
 /// How soon a cancellation is noticed while the program runs undisturbed.
 const POLL: Duration = Duration::from_millis(100);
@@ -24,7 +24,8 @@ pub fn check(params: &CheckParams, job: &Job) -> Result<Checked, Error> {
     let outcome = runtime.zip(tracker).ok_or_else(|| no_runtime(params)).and_then(|(runtime, tracker)| {
         let (tracker, probes) = (tracker?, runtime.probes(params.every_call)?);
         tracer.catch_faults(probes.is_some());
-        let checked = Checked { runtime: runtime.identity().runtime, complete: true, ..Checked::default() };
+        let (runtime, completeness) = (runtime.identity().runtime, Completeness::COMPLETE);
+        let checked = Checked { runtime, findings: Vec::new(), collections: 0, exit: None, completeness };
         let child = Child { tracer: &mut tracer, tracker };
         Run { child, probes, job, checked, phase_traps: Vec::new(), was_sound: false }.finish()
     });
@@ -53,9 +54,9 @@ impl Subject for Child<'_> {
 
     fn view(&mut self) -> Result<Arc<dyn HeapView>, Error> {
         let mut threads = self.tracer.pause()?;
-        self.tracker.calm(self.tracer, &mut threads)?;
-        self.tracker.still(&threads)?;
-        Ok(self.tracker.view(&threads)?)
+        self.tracker.run_to_safe_point(self.tracer, &mut threads)?;
+        self.tracker.observe_pause(&threads)?;
+        Ok(self.tracker.view(&Snapshot::new(self.tracer.process().clone(), threads))?)
     }
 }
 
@@ -102,9 +103,15 @@ impl Run<'_> {
             Some(Event::Fault { thread, address, .. }) => {
                 self.checked.findings.extend(self.probes.as_mut().and_then(|probes| probes.fault(&thread, address)));
             }
-            Some(Event::Missed { .. } | Event::Suspend) => (self.checked.complete, self.was_sound) = (false, false),
+            Some(Event::Missed { .. } | Event::Suspend) => {
+                self.checked.completeness.lack(
+                    "a collection may have gone by unchecked, as a breakpoint was missed or tospace was suspended",
+                );
+                self.was_sound = false;
+            }
             Some(Event::Exec) => {
-                (self.probes, self.checked.complete) = (None, false);
+                self.probes = None;
+                self.checked.completeness.lack("the program called exec, and the new program was not checked");
                 return Ok(false);
             }
             Some(Event::Exited(exit)) => self.checked.exit = Some(exit),
@@ -142,8 +149,11 @@ impl Run<'_> {
         let verified = verify(&*self.child.view()?, self.job)?;
         // Damage that was out of sight before the collection may be anybody's.
         let culprit = if after { self.was_sound.then_some(Culprit::Collector) } else { Some(Culprit::Program) };
-        self.checked.complete &= verified.complete || !verified.findings.is_empty();
-        self.was_sound = !after && verified.complete;
+        self.was_sound = !after && verified.completeness.is_complete();
+        if verified.findings.is_empty() {
+            // An address means nothing once the program has ended, and would repeat each reason for each collection.
+            verified.completeness.gaps().iter().for_each(|gap| self.checked.completeness.lack(&gap.reason));
+        }
         if let Some(probes) = &mut self.probes {
             probes.verified(verified.objects);
         }

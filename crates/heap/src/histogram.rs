@@ -10,14 +10,14 @@ use tospace_protocol::{Address, Found, Histogram, TypeCount};
 use crate::by_type::ByType;
 use crate::names::suggest;
 use crate::view::holding;
-use crate::walk::{Batch, Entry, gaps, walk};
+use crate::walk::{Batch, Entry, walk};
 use crate::{CellKind, Extent, HeapError, HeapView, Object, Parse, Role};
 
 /// Rises when a saved histogram of an earlier version would be misread.
 pub const HISTOGRAM_FORMAT: u32 = 1;
 
 /// Picks one of the two cells of each moved object. [`Role::Copies`] gives the rule.
-pub struct Counted<'a> {
+struct Counted<'a> {
     extents: &'a [Extent],
     has_forwarders: bool,
 }
@@ -92,9 +92,9 @@ pub fn histogram(view: &dyn HeapView, job: &Job) -> Result<Histogram, HeapError>
         count: count as i64,
         bytes: bytes as i64,
     });
-    let gaps = gaps(&walked.unparsed);
+
     let (types, notes, format_version) = (sum_by_name(rows), view.notes(), Some(HISTOGRAM_FORMAT));
-    Ok(Histogram { format_version, growth: None, types, complete: gaps.is_empty(), gaps, notes })
+    Ok(Histogram { format_version, growth: None, types, notes, completeness: walked.completeness })
 }
 
 /// What `now` has more than `earlier`, most growth first. Types that did not change are left out.
@@ -103,9 +103,10 @@ pub fn growth(earlier: Histogram, mut now: Histogram) -> Histogram {
         |row: TypeCount| TypeCount { count: row.count.saturating_neg(), bytes: row.bytes.saturating_neg(), ..row };
     now.types = sum_by_name(now.types.into_iter().chain(earlier.types.into_iter().map(negated)));
     now.growth = Some(true);
-    if !earlier.complete {
-        now.complete = false;
-        now.notes.push("the earlier histogram lacks part of its heap, so growth may be overstated".into());
+    if let Some(gap) = earlier.completeness.gaps().first() {
+        let reason = &gap.reason;
+        now.completeness
+            .lack(format_args!("growth may be overstated, as the earlier histogram is incomplete: {reason}"));
     }
     now
 }
@@ -144,7 +145,7 @@ pub fn find(view: &dyn HeapView, type_name: &str, limit: Option<u64>, job: &Job)
         });
         if search.addresses.len() < limit.max(1) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     })?;
-    let gaps = gaps(&walked.unparsed);
+
     if walked.parts.iter().all(|search| search.addresses.is_empty()) {
         let listed = types.names();
         let sure = listed.is_some();
@@ -155,7 +156,7 @@ pub fn find(view: &dyn HeapView, type_name: &str, limit: Option<u64>, job: &Job)
         });
         if !names.iter().any(|name| **name == *type_name) {
             let near = suggest(type_name, names.iter().map(AsRef::as_ref));
-            if sure || (near.is_some() && gaps.is_empty()) {
+            if sure || (near.is_some() && walked.completeness.is_complete()) {
                 let remedy = near.as_deref().unwrap_or("a histogram lists the types that have instances");
                 let subject = if sure { "there is no type" } else { "no object has the type" };
                 return Err(HeapError::UnknownType(format!("{subject} {type_name:?}: {remedy}")));
@@ -163,5 +164,5 @@ pub fn find(view: &dyn HeapView, type_name: &str, limit: Option<u64>, job: &Job)
         }
     }
     let addresses = walked.parts.into_iter().flat_map(|search| search.addresses).take(limit).collect();
-    Ok(Found { addresses, handles: None, complete: gaps.is_empty(), gaps })
+    Ok(Found { addresses, handles: None, completeness: walked.completeness })
 }

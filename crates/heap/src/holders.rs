@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 use tospace_job::Job;
-use tospace_protocol::{Address, Holder, HolderKind, Holders, limits};
+use tospace_protocol::{Address, Completeness, Gap, Holder, HolderKind, Holders, limits};
 use tospace_target::Memory;
 
 use crate::extents::UNMAPPED;
-use crate::{Encoding, HeapError, HeapView, Located, Marks, Object, Slots};
+use crate::walk::{Cause, Unparsed};
+use crate::{Encoding, HeapError, HeapView, Located, Object, Slots, StartTable};
 
 const PIECE: u64 = 256 << 10;
 
@@ -58,7 +59,7 @@ impl Needle {
 /// name, for the caller to name. `native` may overlap the heap.
 pub fn holders(
     view: &dyn HeapView,
-    marks: &Marks,
+    starts: &StartTable,
     needle: Needle,
     native: &[Range<Address>],
     job: &Job,
@@ -66,8 +67,9 @@ pub fn holders(
     let (unmapped, extents): (Vec<_>, Vec<_>) = view.extents()?.iter().partition(|extent| extent.parse == UNMAPPED);
     let extents = extents.into_iter().map(|extent| extent.range.clone());
     let ranges = extents.chain(native.iter().flat_map(|range| outside(view, range.clone())));
-    let (mut hits, complete) = search(view.memory(), needle, ranges, job)?;
-    let complete = complete && unmapped.is_empty();
+    let (mut hits, searched) = search(view.memory(), needle, ranges, job)?;
+    let mut completeness = view.completeness().and(searched);
+    unmapped.iter().for_each(|extent| completeness.add(unreadable(extent.range.clone())));
     hits.sort_unstable();
     let slots: Vec<_> = hits.iter().map(|&(slot, _)| slot).collect();
     let types = view.types();
@@ -87,8 +89,8 @@ pub fn holders(
             _ => None,
         }
     };
-    let holders = hits.iter().zip(marks.locate(view, &slots, job)?).filter_map(holder).collect();
-    Ok(Holders { holders, complete })
+    let holders = hits.iter().zip(starts.locate(view, &slots, job)?).filter_map(holder).collect();
+    Ok(Holders { holders, completeness })
 }
 
 /// The parts of a range that lie in no space.
@@ -103,19 +105,22 @@ fn outside(view: &dyn HeapView, mut range: Range<Address>) -> Vec<Range<Address>
     parts
 }
 
-/// Also says whether every byte was read and every match is listed.
+fn unreadable(range: Range<Address>) -> Gap {
+    Unparsed { range, cause: Cause::Unreadable }.gap()
+}
+
 fn search(
     memory: &dyn Memory,
     needle: Needle,
     ranges: impl Iterator<Item = Range<Address>>,
     job: &Job,
-) -> Result<(Vec<(Address, bool)>, bool), HeapError> {
+) -> Result<(Vec<(Address, bool)>, Completeness), HeapError> {
     let pieces = ranges.flat_map(|Range { start, end }| {
         let cuts = (start.0 / PIECE..end.0.div_ceil(PIECE)).map(|index| Address(index * PIECE));
         cuts.map(move |cut| cut.max(start)..end.min(cut + PIECE))
     });
     let pieces: Vec<_> = pieces.collect();
-    let (mut hits, mut complete) = (Vec::new(), true);
+    let (mut hits, mut completeness) = (Vec::new(), Completeness::COMPLETE);
     // In rounds, so that a value which is everywhere takes bounded memory.
     let round = 16 * rayon::current_num_threads();
     for (index, some) in pieces.chunks(round).enumerate() {
@@ -123,26 +128,31 @@ fn search(
         let search_piece = |buffer: &mut Vec<u8>, piece: &Range<Address>| {
             let bytes = &mut buffer[..(piece.end - piece.start) as usize];
             let end = memory.read(piece.start, bytes).map_or_else(|error| error.address, |()| piece.end);
-            (needle.matches(piece.start, &bytes[..(end - piece.start) as usize]), end == piece.end)
+            (needle.matches(piece.start, &bytes[..(end - piece.start) as usize]), end..piece.end)
         };
         let buffer = || vec![0; PIECE as usize];
-        for (found, whole) in some.par_iter().with_min_len(8).map_init(buffer, search_piece).collect::<Vec<_>>() {
+        for (found, unread) in some.par_iter().with_min_len(8).map_init(buffer, search_piece).collect::<Vec<_>>() {
             hits.extend(found);
-            complete &= whole;
+            if !unread.is_empty() {
+                completeness.add(unreadable(unread));
+            }
         }
         if hits.len() > limits::HOLDERS {
             hits.truncate(limits::HOLDERS);
-            return Ok((hits, false));
+            completeness.lack(format_args!("only the first {} words are listed", limits::HOLDERS));
+            break;
         }
     }
-    Ok((hits, complete))
+    Ok((hits, completeness))
 }
 
 fn is_pointer_slot(view: &dyn HeapView, object: &Object, slot: Address) -> bool {
     let shape = view.shape();
     let mut slots = Vec::new();
-    if let Some(head) = view.head(object.address - shape.header_before) {
-        view.decoder().slots(object, &head, &mut slots);
+    let Some(head) = view.head(object.address - shape.header_before) else { return false };
+    // Where the slots are not known, the word may be one.
+    if view.decoder().slots(object, &head, &mut slots).is_err() {
+        return true;
     }
     let covers =
         |run: &Slots| (slot - object.address).wrapping_sub(run.offset) / u64::from(shape.pointers.width) < run.count;
@@ -170,10 +180,10 @@ mod tests {
 
         let native = [Address(0x1000)..Address(0x1040), toy.spaces[0].range.clone()];
         let needle = Needle::new(stale, toy.shape().pointers);
-        let found = holders(&toy, &Marks::default(), needle, &native, &Job::default()).unwrap();
+        let found = holders(&toy, &StartTable::default(), needle, &native, &Job::default()).unwrap();
         let rows: Vec<_> = found.holders.iter().map(|it| (it.slot.unwrap(), it.holder, it.name.as_str())).collect();
         assert_eq!(rows, [(Address(0x1008), None, ""), (node + 8, Some(node), "[1]"), (bytes, Some(bytes), "[0]")]);
-        assert!(found.complete);
+        assert!(found.completeness.is_complete());
     }
 
     #[test]

@@ -1,14 +1,16 @@
 //! References, status, walks, verification and graphs over any moving heap.
 //!
-//! A runtime supplies facts through [`HeapScheme`] (collections) and [`HeapView`] (one still moment).
+//! A runtime supplies facts through [`HeapScheme`] (collections) and [`HeapView`] (one snapshot).
 //! Everything else here is written once, and names no runtime.
 
 mod by_type;
+mod decoder;
 mod error;
 mod extents;
 mod graph;
 mod histogram;
 mod holders;
+mod list;
 mod locate;
 mod names;
 mod references;
@@ -19,16 +21,19 @@ mod status;
 #[cfg(test)]
 mod toy;
 mod tracker;
+mod value;
 mod verify;
 mod view;
 pub mod walk;
 
+pub use decoder::*;
 pub use error::HeapError;
 pub use extents::vet_extents;
 pub use graph::{Capture, Graph, Table, TableError};
 pub use histogram::{HISTOGRAM_FORMAT, find, growth, histogram};
 pub use holders::{Needle, holders};
-pub use locate::{Located, Marks, locate};
+pub use list::{MOST_LINKS, follow_list, follow_ring};
+pub use locate::{Located, StartTable, locate};
 pub use names::suggest;
 pub use references::{
     Change, Changes, Checkpoint, HandleKey, Held, Owner, References, Sighting, Spelling, Totals, Verdicts,
@@ -37,5 +42,7 @@ pub use roots::{find_root, roots};
 pub use scheme::*;
 pub use status::{mapping_name, read_object, status_at};
 pub use tracker::{Candidate, Cycle, Tracker};
+pub use value::{Field, Value};
 pub use verify::verify;
 pub use view::*;
+pub use walk::{KNOWN_HEAD, Scanner, WalkHints};

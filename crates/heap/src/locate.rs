@@ -9,13 +9,13 @@ use tospace_protocol::Address;
 
 use crate::view::holding;
 use crate::walk::{Batch, Span, walk};
-use crate::{CellKind, Decoder, Extent, HeapError, HeapView, Object, Role};
+use crate::{CellKind, Extent, HeapError, HeapView, Object, Role, Scanner};
 
 /// One cell start is remembered for so many bytes.
 const CARD: u64 = 2048;
 /// Cards in one entry of the map.
 const SHEET: u64 = 256;
-const UNMARKED: u16 = u16::MAX;
+const NO_START: u16 = u16::MAX;
 /// Walking this far costs about as much as starting afresh.
 const NEAR: u64 = 4 << 10;
 
@@ -38,14 +38,14 @@ pub enum Located {
     Unknown(&'static str),
 }
 
-/// What is at each address, in one pass. To ask again in the same pause, keep [`Marks`].
+/// What is at each address, in one pass. To ask again in the same pause, keep [`StartTable`].
 pub fn locate(view: &dyn HeapView, addresses: &[Address], job: &Job) -> Result<Vec<Located>, HeapError> {
-    Marks::default().locate(view, addresses, job)
+    StartTable::default().locate(view, addresses, job)
 }
 
 /// Sparse cell starts that earlier walks of one view came by. They take 0.1% of the bytes walked.
 #[derive(Debug, Default)]
-pub struct Marks {
+pub struct StartTable {
     /// For each card, the offset of a cell that starts in it.
     sheets: RwLock<BTreeMap<u64, Box<[u16; SHEET as usize]>>>,
 }
@@ -55,11 +55,11 @@ pub struct Marks {
 struct Seen {
     /// By index into the sorted addresses.
     answers: Vec<(usize, Located)>,
-    marks: Vec<Address>,
+    starts: Vec<Address>,
 }
 
-impl Marks {
-    /// What is at each address of the view that these marks belong to.
+impl StartTable {
+    /// What is at each address of the view that these starts belong to.
     pub fn locate(&self, view: &dyn HeapView, addresses: &[Address], job: &Job) -> Result<Vec<Located>, HeapError> {
         let mut sorted: Vec<(Address, usize)> = addresses.iter().copied().zip(0..).collect();
         sorted.sort_unstable();
@@ -87,13 +87,13 @@ impl Marks {
         }
         for seen in walked.parts {
             seen.answers.into_iter().for_each(|(place, located)| answers[sorted[place].1] = located);
-            self.keep(&seen.marks);
+            self.keep(&seen.starts);
         }
         Ok(answers)
     }
 
     /// Makes the spans reach an address, which is not below those that they reach already.
-    fn plan<'a>(&self, decoder: &dyn Decoder, extent: &'a Extent, address: Address, spans: &mut Vec<Span<'a>>) {
+    fn plan<'a>(&self, decoder: &dyn Scanner, extent: &'a Extent, address: Address, spans: &mut Vec<Span<'a>>) {
         let open = spans.last_mut().filter(|span| std::ptr::eq(span.extent, extent));
         let floor = open.as_ref().map_or(extent.range.start, |span| span.until - 1);
         let mut start = if address - floor > NEAR || open.is_none() { self.before(address, floor) } else { floor };
@@ -106,25 +106,25 @@ impl Marks {
         }
     }
 
-    /// The last mark in `floor..=address`, or else `floor`.
+    /// The last start in `floor..=address`, or else `floor`.
     fn before(&self, address: Address, floor: Address) -> Address {
         let (sheets, last) = (self.sheets.read(), address.0 / CARD);
         let cards = sheets.range(floor.0 / CARD / SHEET..=last / SHEET).rev().flat_map(|(&sheet, offsets)| {
             let count = SHEET.min(last - sheet * SHEET + 1) as usize;
             offsets[..count].iter().enumerate().rev().map(move |(card, &offset)| (sheet * SHEET + card as u64, offset))
         });
-        let marks = cards.filter(|&(_, offset)| offset != UNMARKED);
-        let mut marks = marks.map(|(card, offset)| Address(card * CARD + u64::from(offset)));
-        marks.find(|&mark| mark <= address).map_or(floor, |mark| mark.max(floor))
+        let starts = cards.filter(|&(_, offset)| offset != NO_START);
+        let mut starts = starts.map(|(card, offset)| Address(card * CARD + u64::from(offset)));
+        starts.find(|&start| start <= address).map_or(floor, |start| start.max(floor))
     }
 
-    fn keep(&self, marks: &[Address]) {
+    fn keep(&self, starts: &[Address]) {
         let mut sheets = self.sheets.write();
-        for run in marks.chunk_by(|one, next| one.0 / CARD / SHEET == next.0 / CARD / SHEET) {
-            let sheet = sheets.entry(run[0].0 / CARD / SHEET).or_insert_with(|| Box::new([UNMARKED; SHEET as usize]));
-            for mark in run {
-                let offset = &mut sheet[(mark.0 / CARD % SHEET) as usize];
-                *offset = (*offset).min((mark.0 % CARD) as u16);
+        for run in starts.chunk_by(|one, next| one.0 / CARD / SHEET == next.0 / CARD / SHEET) {
+            let sheet = sheets.entry(run[0].0 / CARD / SHEET).or_insert_with(|| Box::new([NO_START; SHEET as usize]));
+            for start in run {
+                let offset = &mut sheet[(start.0 / CARD % SHEET) as usize];
+                *offset = (*offset).min((start.0 % CARD) as u16);
             }
         }
     }
@@ -133,11 +133,11 @@ impl Marks {
 impl Seen {
     fn note(&mut self, batch: &mut Batch<'_>, sorted: &[(Address, usize)]) {
         let entries = batch.entries;
-        let mut card = self.marks.last().map_or(u64::MAX, |mark| mark.0 / CARD);
+        let mut card = self.starts.last().map_or(u64::MAX, |start| start.0 / CARD);
         for entry in entries {
             if entry.start.0 / CARD != card {
                 card = entry.start.0 / CARD;
-                self.marks.push(entry.start);
+                self.starts.push(entry.start);
             }
         }
         let first = sorted.partition_point(|&(address, _)| address < entries[0].start);

@@ -3,34 +3,35 @@
 use std::sync::Arc;
 
 use tospace_protocol::{Address, Phase};
-use tospace_target::{Thread, ThreadId};
+use tospace_target::{Snapshot, Thread, ThreadId};
 
 use crate::{HeapError, HeapView};
 
 /// The facts of one runtime's collector. It holds no bookkeeping of handles.
 ///
-/// The engine thread calls it. At every hit of a stop and at the start of every pause it calls [`observe`], takes the
-/// steps that are due (which calls [`fates`] and [`generations`]), and arms what [`stops`] now names. While nothing is
-/// armed, collections go by unseen, so `observe` must find its bearings in any phase.
+/// The engine thread calls it. At every hit of a breakpoint and at the start of every pause it calls [`observe`], takes the
+/// steps that are due (which calls [`fates`] and [`generations`]), and arms what [`breakpoints`] now names. While nothing is
+/// armed, collections go by unseen, so `observe` must work out the phase from the target alone.
 ///
 /// [`observe`]: HeapScheme::observe
 /// [`fates`]: HeapScheme::fates
 /// [`generations`]: HeapScheme::generations
-/// [`stops`]: HeapScheme::stops
+/// [`breakpoints`]: HeapScheme::breakpoints
 pub trait HeapScheme {
     fn identity(&self) -> Identity;
 
     /// Whether collections can be followed here; if not, why.
     fn can_follow(&self) -> Result<(), HeapError>;
 
-    /// Where to stop next, given what has been observed so far. A thread has room for four stops and watchpoints in
+    /// Where to stop next, given what has been observed so far. A thread has room for four breakpoints and watchpoints in
     /// all, so name as few as will do, and none for a collection that cannot touch `interest`.
     ///
     /// While the phase is `starting`, these are the places at which the heap has just come to exist.
-    fn stops(&mut self, interest: Interest) -> Result<Vec<Stop>, HeapError>;
+    fn breakpoints(&self, interest: Interest) -> Result<Vec<Breakpoint>, HeapError>;
 
-    /// Nothing that [`stops`](HeapScheme::stops) named is armed any longer.
-    fn disarmed(&mut self) {}
+    /// From now on these are armed, as [`breakpoints`](HeapScheme::breakpoints) named them for `interest`. With the
+    /// default interest, none is.
+    fn set_armed(&mut self, _interest: Interest, _breakpoints: &[Breakpoint]) {}
 
     /// Reads where the collector is, and names the steps that have fallen due since the last observation.
     fn observe(&mut self, moment: &Moment<'_>) -> Result<Observation, HeapError>;
@@ -42,9 +43,9 @@ pub trait HeapScheme {
     /// If in doubt, name the one that is condemned more often. `addresses` is sorted.
     fn generations(&mut self, addresses: &[Address]) -> Result<Vec<Generation>, HeapError>;
 
-    /// Threads that were stopped in the middle of changing the heap's shape, such as taking a new allocation buffer.
-    /// The engine lets them run on for a moment, a bounded number of times, before it asks for a view.
-    fn restless(&mut self, _threads: &[Thread]) -> Result<Vec<ThreadId>, HeapError> {
+    /// Threads that are not at a safe point: they were stopped in the middle of changing the heap's shape, such as
+    /// taking a new allocation buffer. The engine lets them run briefly, a bounded number of times, before it asks for a view.
+    fn not_at_safe_point(&mut self, _threads: &[Thread]) -> Result<Vec<ThreadId>, HeapError> {
         Ok(Vec::new())
     }
 
@@ -54,9 +55,9 @@ pub trait HeapScheme {
         Ok(Vec::new())
     }
 
-    /// The heap as of the last observation, for as long as `threads`, which are all of them, stand still.
-    /// It is made for every pause, so it should put off what is dear until it is asked.
-    fn view(&mut self, threads: &[Thread]) -> Result<Arc<dyn HeapView>, HeapError>;
+    /// The heap in a snapshot of the moment that was last observed. It is called before the target resumes, and what it
+    /// gives reads the snapshot alone. One is made for every pause, so it should leave costly work until it is asked.
+    fn view(&mut self, snapshot: &Arc<Snapshot>) -> Result<Arc<dyn HeapView>, HeapError>;
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -112,16 +113,16 @@ impl Generations {
 /// What the engine needs to see.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Interest {
-    /// Generations with references in them. Stops that only serve to decide fates are enough for these.
+    /// Generations with references in them. Breakpoints that only serve to decide fates are enough for these.
     pub held: Generations,
-    /// Every change of phase, in every collection: for `target.stopAt`, watchpoints and `check`. The stop that enters
+    /// Every change of phase, in every collection: for `target.stopAt`, watchpoints and `check`. The breakpoint that enters
     /// `analyzing` must come before the collector changes an object, and the one that enters `mutating` after the last.
     pub phases: bool,
 }
 
 /// An instruction at which to stop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Stop {
+pub struct Breakpoint {
     pub address: Address,
     /// The one thread that can get there; `None` for any, those that start later included.
     pub thread: Option<ThreadId>,
@@ -130,8 +131,8 @@ pub struct Stop {
 /// The occasion of an observation.
 #[derive(Clone, Copy, Debug)]
 pub struct Moment<'a> {
-    /// The thread that has just hit a stop; its pc is the stop's address. Each hit is shown once.
-    /// A thread that a pause finds at a stop's address has not hit it yet, and will when it goes on.
+    /// The thread that has just hit a breakpoint; its pc is that one's address. Each hit is shown once.
+    /// A thread that a pause finds at a breakpoint's address has not hit it yet, and will when it goes on.
     pub hit: Option<&'a Thread>,
     /// Every thread, in a pause or a core. Empty at a hit, where the other threads run on.
     pub threads: &'a [Thread],
@@ -155,7 +156,7 @@ pub enum Step {
     Decide,
     /// Decide once more, apply every "will move", and declare all that is still undecided dead.
     Reclaim,
-    /// A collection of these generations, or a stop that decides it, went by unobserved. It also ends the collection
+    /// A collection of these generations, or a breakpoint that decides it, went by unobserved. It also ends the collection
     /// that was under way. The engine ignores generations in which nothing was held.
     Missed(Generations, String),
 }
@@ -170,6 +171,6 @@ pub enum Fate {
     WillMove(Address),
     Stays,
     Dead,
-    /// The stop that would tell has gone by.
+    /// The breakpoint that would tell has gone by.
     Unknowable,
 }

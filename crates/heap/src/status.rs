@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use tospace_job::Job;
-use tospace_protocol::{self as wire, Address, AddressStatus, MemoryStatus, ObjectStatus};
+use tospace_protocol::{self as wire, Address, AddressStatus, MemoryStatus, ObjectStatus, Statuses};
 use tospace_target::{Mapping, Target};
 
-use crate::{HeapError, HeapView, Located, Marks};
+use crate::{HeapError, HeapView, Located, StartTable};
 
 /// Characters of an object's own text, and of the text of one that it points to.
 const TEXT: usize = 10_000;
@@ -16,14 +16,15 @@ const SHORT_TEXT: usize = 80;
 /// The status of each address. An interior address answers for the object around it.
 pub fn status_at(
     view: &dyn HeapView,
-    marks: &Marks,
+    starts: &StartTable,
     target: &dyn Target,
     addresses: &[Address],
     job: &Job,
-) -> Result<Vec<AddressStatus>, HeapError> {
-    let located = marks.locate(view, addresses, job)?;
+) -> Result<Statuses, HeapError> {
+    let located = starts.locate(view, addresses, job)?;
     let mappings = if located.contains(&Located::Outside) { target.mappings().unwrap_or_default() } else { Vec::new() };
     let (types, mut names) = (view.types(), FxHashMap::default());
+    let mut completeness = view.completeness();
     let status = |(&address, located): (&Address, Located)| {
         let (object, memory) = match located {
             Located::Object { .. } => (ObjectStatus::Live, MemoryStatus::Live),
@@ -48,7 +49,10 @@ pub fn status_at(
         }
         match located {
             Located::Forwarder { to, .. } => status.forwarded_to = to,
-            Located::Unknown(why) => status.reason = Some(why.into()),
+            Located::Unknown(why) => {
+                status.reason = Some(why.into());
+                completeness.lack(why);
+            }
             Located::Garbage | Located::Vacated | Located::Free => {
                 status.stale_forwarding_to = view.stale_forwarding(address).filter(|&to| view.space_at(to).is_some());
             }
@@ -56,7 +60,8 @@ pub fn status_at(
         }
         status
     };
-    Ok(addresses.iter().zip(located).map(status).collect())
+    let statuses = addresses.iter().zip(located).map(status).collect();
+    Ok(Statuses { statuses, completeness })
 }
 
 /// A mapping's file, or the kernel's name for it.
@@ -68,13 +73,13 @@ pub fn mapping_name(mapping: &Mapping) -> Arc<str> {
 /// `count` fields or elements, from index `start`, of the object around an address. A forwarder answers for its copy.
 pub fn read_object(
     view: &dyn HeapView,
-    marks: &Marks,
+    starts: &StartTable,
     address: Address,
     start: u64,
     count: u64,
     job: &Job,
 ) -> Result<wire::Object, HeapError> {
-    let object = match current(view, marks, &[address], job)?[0] {
+    let object = match current(view, starts, &[address], job)?[0] {
         Located::Object { object, .. } => object,
         Located::Unknown(why) => {
             return Err(HeapError::Unsupported(format!("what is at {address} cannot be known now: {why}")));
@@ -82,11 +87,10 @@ pub fn read_object(
         _ => return Err(HeapError::NoObject(address)),
     };
     let (mut fields, total) = view.fields(&object, start..start.saturating_add(count))?;
-    let pointers = fields.iter_mut().filter(|field| field.pointer);
-    let pointers = pointers.filter_map(|field| Some((field.value.as_str()?.parse::<Address>().ok()?, field)));
+    let pointers = fields.iter_mut().filter_map(|field| Some((field.value.target()?, field)));
     let (values, pointers): (Vec<_>, Vec<_>) = pointers.unzip();
     let types = view.types();
-    for (field, located) in pointers.into_iter().zip(current(view, marks, &values, job)?) {
+    for (field, located) in pointers.into_iter().zip(current(view, starts, &values, job)?) {
         job.check()?;
         if let Located::Object { object, .. } = located {
             field.type_name = Some(types.name(object.type_id));
@@ -95,12 +99,18 @@ pub fn read_object(
         }
     }
     let (type_name, text) = (types.name(object.type_id), view.text(&object, TEXT).ok().flatten());
-    Ok(wire::Object { address: object.address, type_name, size: object.size, text, total, fields })
+    let (fields, completeness) = (fields.into_iter().map(Into::into).collect(), view.completeness());
+    Ok(wire::Object { address: object.address, type_name, size: object.size, text, total, fields, completeness })
 }
 
 /// What is at each address, with each forwarder replaced by its copy.
-fn current(view: &dyn HeapView, marks: &Marks, addresses: &[Address], job: &Job) -> Result<Vec<Located>, HeapError> {
-    let mut located = marks.locate(view, addresses, job)?;
+fn current(
+    view: &dyn HeapView,
+    starts: &StartTable,
+    addresses: &[Address],
+    job: &Job,
+) -> Result<Vec<Located>, HeapError> {
+    let mut located = starts.locate(view, addresses, job)?;
     for located in &mut located {
         if let Located::Forwarder { object, to: Some(address) } = *located {
             *located = Located::Object { object: crate::Object { address, ..object }, role: crate::Role::Copies };

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use tospace_protocol::{Address, Field, Root};
+use tospace_protocol::{Address, Completeness, Root};
 use tospace_target::{FakeTarget, Memory};
 
 use crate::walk::Entry;
@@ -15,7 +15,12 @@ use crate::*;
 
 pub const NODE: TypeId = TypeId(0);
 pub const BYTES: TypeId = TypeId(1);
-const NAMES: [&str; 2] = ["shop.Node", "Bytes"];
+/// A key, and then a value.
+pub const EPHEMERON: TypeId = TypeId(2);
+pub const UNDECODABLE: TypeId = TypeId(3);
+const NAMES: [&str; 4] = ["shop.Node", "Bytes", "Ephemeron", "Undecodable"];
+/// StartTable a weak pointer, in a heap that `decodes_slots`.
+pub const WEAK_TAG: u64 = 2;
 const OBJECT: u64 = 0xa0;
 const FORWARDER: u64 = 0xa2;
 const FILLER: u64 = 0xa4;
@@ -39,6 +44,7 @@ pub struct Toy {
     pub roots: Vec<Root>,
     /// Slots on record, if those of the space `old` that lead into `young` must be.
     pub remembered: Option<BTreeSet<Address>>,
+    pub decodes_slots: bool,
     /// Every cell made, in order.
     pub cells: Vec<Entry>,
 }
@@ -107,8 +113,8 @@ impl Decoder for Parser {
         let header = word(head, 0);
         let tag = TypeId(header as u32 >> 8);
         let kind = match header & 0xff {
-            OBJECT if tag <= BYTES => CellKind::Object(tag),
-            FORWARDER if tag <= BYTES => CellKind::Forwarder(tag),
+            OBJECT if tag <= UNDECODABLE => CellKind::Object(tag),
+            FORWARDER if tag <= UNDECODABLE => CellKind::Forwarder(tag),
             FILLER => CellKind::Filler,
             GARBAGE => CellKind::Garbage,
             _ => return Err(BadCell::Header),
@@ -116,21 +122,36 @@ impl Decoder for Parser {
         Ok(Cell { size: header >> 32, kind })
     }
 
+    fn forwardee(&mut self, _: Address, head: &[u8]) -> Option<Address> {
+        Some(Address(word(head, 1)))
+    }
+
+    fn slots(&mut self, object: &Object, _: &[u8], into: &mut Vec<Slots>) -> Result<(), HeapError> {
+        match object.type_id {
+            NODE => into.push(Slots::strong(0, object.size / 8 - 1)),
+            EPHEMERON => into.extend([
+                Slots { offset: 0, count: 1, kind: EdgeKind::Weak },
+                Slots { offset: 8, count: 1, kind: EdgeKind::Ephemeron { first_key: -1, keys: 1 } },
+            ]),
+            UNDECODABLE => return Err(HeapError::Unsupported("its pointer map is gone".into())),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn edge(&mut self, word: u64, kind: EdgeKind) -> Option<(Address, EdgeKind)> {
+        (word & 1 == 0).then_some((Address(word & !WEAK_TAG), if word & WEAK_TAG == 0 { kind } else { EdgeKind::Weak }))
+    }
+}
+
+impl WalkHints for Parser {
     fn known_object(&self, start: Address, head: &[u8; KNOWN_HEAD]) -> Option<(TypeId, u64)> {
         let Ok(Cell { size, kind: CellKind::Object(type_id) }) = Parser.cell(start, head) else { return None };
         (size > 0 && size.is_multiple_of(8) && !start.0.is_multiple_of(37)).then_some((type_id, size))
     }
 
-    fn forwardee(&mut self, _: Address, head: &[u8]) -> Option<Address> {
-        Some(Address(word(head, 1)))
-    }
-
     fn has_fixed_slots(&mut self, type_id: TypeId) -> bool {
-        type_id == BYTES
-    }
-
-    fn slots(&mut self, object: &Object, _: &[u8], into: &mut Vec<Slots>) {
-        into.extend((object.type_id == NODE).then_some(Slots { offset: 0, count: object.size / 8 - 1, weak: false }));
+        type_id != NODE
     }
 }
 
@@ -158,7 +179,14 @@ impl HeapView for Toy {
 
     fn shape(&self) -> Shape {
         let pointers = Encoding { tag_mask: 1, ..Encoding::PLAIN };
-        Shape { alignment: 8, header_before: 8, head_bytes: 16, pointers, foreign_pointers: false }
+        Shape {
+            alignment: 8,
+            header_before: 8,
+            head_bytes: 16,
+            pointers,
+            decodes_slots: self.decodes_slots,
+            foreign_pointers: false,
+        }
     }
 
     fn spaces(&self) -> &[Space] {
@@ -169,7 +197,7 @@ impl HeapView for Toy {
         Ok(&self.extents)
     }
 
-    fn decoder(&self) -> Box<dyn Decoder + '_> {
+    fn decoder(&self) -> Box<dyn Scanner + '_> {
         Box::new(Parser)
     }
 
@@ -180,8 +208,16 @@ impl HeapView for Toy {
     fn fields(&self, object: &Object, indices: Range<u64>) -> Result<(Vec<Field>, u64), HeapError> {
         let total = object.size / 8 - 1;
         let field = |index| {
-            let value = self.memory.pointer(object.address + 8 * index)?.to_string().into();
-            Ok(Field { name: format!("[{index}]"), value, pointer: object.type_id == NODE, ..Field::default() })
+            let word = self.memory.pointer(object.address + 8 * index)?;
+            let value = if object.type_id == NODE { Value::Pointer(Some(word)) } else { Value::Integer(word.0.into()) };
+            Ok(Field {
+                name: format!("[{index}]"),
+                offset: 8 * index as i64,
+                size: 8,
+                value,
+                type_name: None,
+                text: None,
+            })
         };
         Ok(((indices.start..indices.end.min(total)).map(field).collect::<Result<_, HeapError>>()?, total))
     }
@@ -191,7 +227,7 @@ impl HeapView for Toy {
     }
 
     fn roots(&self) -> Result<RootSet, HeapError> {
-        Ok(RootSet { roots: self.roots.clone(), complete: true })
+        Ok(RootSet { roots: self.roots.clone(), completeness: Completeness::COMPLETE })
     }
 
     fn remembered(&self) -> Result<Option<Box<dyn Remembered + '_>>, HeapError> {

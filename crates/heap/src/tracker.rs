@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use tospace_protocol::{Address, Error, Phase};
-use tospace_target::{Thread, Tracer, Trap, TrapKind};
+use tospace_target::{Snapshot, Thread, Tracer, Trap, TrapKind};
 
 use crate::references::{HandleKey, Owner, References, Sighting, Verdicts};
-use crate::{Generations, HeapError, HeapScheme, HeapView, Interest, Moment, Object, Observation, Role, Step};
+use crate::{
+    Breakpoint, Generations, HeapError, HeapScheme, HeapView, Interest, Moment, Object, Observation, Role, Step,
+};
 
-/// How often restless threads are let run on before a view is taken regardless, and says what it cannot parse.
-const NUDGES: usize = 200;
+/// How often threads are run towards a safe point before a view is taken regardless, and says what it cannot parse.
+const SAFE_POINT_TRIES: usize = 200;
 /// How many of those may leave them where they were.
 const STALLS: usize = 4;
 
@@ -27,7 +29,7 @@ impl Cycle {
     }
 }
 
-/// An object or a forwarder that was found in a still heap.
+/// An object or a forwarder that was found in a view.
 #[derive(Clone, Copy, Debug)]
 pub struct Candidate {
     pub object: Object,
@@ -41,13 +43,13 @@ pub struct Tracker {
     scheme: Box<dyn HeapScheme>,
     pub references: References,
     cycle: Cycle,
-    /// What the armed traps serve, or why those that were last asked for are not armed.
-    armed: Result<Interest, String>,
+    /// Why the traps that were last asked for are not armed.
+    refusal: Option<String>,
 }
 
 impl Tracker {
     pub fn new(scheme: Box<dyn HeapScheme>) -> Self {
-        Self { scheme, references: References::default(), cycle: Cycle::default(), armed: Ok(Interest::default()) }
+        Self { scheme, references: References::default(), cycle: Cycle::default(), refusal: None }
     }
 
     pub fn scheme(&self) -> &dyn HeapScheme {
@@ -71,20 +73,20 @@ impl Tracker {
         cycle.inspect_err(|error| self.lose_all(&format!("a stop of the collector could not be read: {error}")))
     }
 
-    /// Every thread stands still: in a pause, after a single step, or in a core.
-    pub fn still(&mut self, threads: &[Thread]) -> Result<Cycle, HeapError> {
+    /// Every thread is stopped: in a pause, after a single step, or in a core.
+    pub fn observe_pause(&mut self, threads: &[Thread]) -> Result<Cycle, HeapError> {
         self.observe(&Moment { hit: None, threads }).inspect(|_| self.references.settle())
     }
 
-    /// Lets the threads of a pause finish changing the heap's shape. Call it before [`still`](Self::still).
-    pub fn calm(&mut self, tracer: &mut Tracer, threads: &mut Vec<Thread>) -> Result<(), Error> {
+    /// Lets the threads of a pause finish changing the heap's shape. Call it before [`observe_pause`](Self::observe_pause).
+    pub fn run_to_safe_point(&mut self, tracer: &mut Tracer, threads: &mut Vec<Thread>) -> Result<(), Error> {
         let mut stalls = 0;
-        for _ in 0..NUDGES {
-            let restless = self.scheme.restless(threads)?;
-            if restless.is_empty() || stalls == STALLS {
+        for _ in 0..SAFE_POINT_TRIES {
+            let unsafe_threads = self.scheme.not_at_safe_point(threads)?;
+            if unsafe_threads.is_empty() || stalls == STALLS {
                 break;
             }
-            let mut after = tracer.nudge(&restless)?;
+            let mut after = tracer.nudge(&unsafe_threads)?;
             if after == *threads {
                 // They had no processor, or wait for a thread that is stopped, or a signal has stopped the process.
                 stalls += 1;
@@ -98,7 +100,7 @@ impl Tracker {
     fn observe(&mut self, moment: &Moment<'_>) -> Result<Cycle, HeapError> {
         let Observation { phase, started, completed, mut steps } = self.scheme.observe(moment)?;
         for step in &mut steps {
-            if let (Step::Missed(_, why), Err(refusal)) = (step, &self.armed) {
+            if let (Step::Missed(_, why), Some(refusal)) = (step, &self.refusal) {
                 *why += &format!(", as no stop was set: {refusal}");
             }
         }
@@ -112,39 +114,41 @@ impl Tracker {
         self.references.take_steps(&[Step::Missed(Generations::ALL, why.into())], self.cycle.started, &mut self.scheme);
     }
 
-    /// What to arm now: nothing, unless an object is held or `phases` asks for every change of phase.
+    /// What is needed now: nothing, unless an object is held or `phases` asks for every change of phase.
+    pub fn needed_traps(&self, phases: bool) -> Result<Vec<Trap>, HeapError> {
+        self.breakpoints(self.interest(phases)).map(as_traps)
+    }
+
+    /// The same, for a caller that goes on to arm them, or else calls [`disarmed`](Self::disarmed).
     pub fn traps(&mut self, phases: bool) -> Result<Vec<Trap>, HeapError> {
-        let interest = Interest { held: self.references.held(), phases };
-        self.armed = Ok(interest);
-        self.traps_for(interest)
+        let interest = self.interest(phases);
+        let breakpoints = self.breakpoints(interest)?;
+        self.refusal = None;
+        self.scheme.set_armed(interest, &breakpoints);
+        Ok(as_traps(breakpoints))
     }
 
-    /// What [`traps`](Self::traps) would give, for a caller that arms nothing.
-    pub fn would_trap(&mut self, phases: bool) -> Result<Vec<Trap>, HeapError> {
-        let traps = self.traps_for(Interest { held: self.references.held(), phases });
-        // A scheme takes the stops that it named last to be armed.
-        self.traps_for(self.armed.clone().unwrap_or_default()).and(traps)
+    fn interest(&self, phases: bool) -> Interest {
+        Interest { held: self.references.held(), phases }
     }
 
-    fn traps_for(&mut self, interest: Interest) -> Result<Vec<Trap>, HeapError> {
+    fn breakpoints(&self, interest: Interest) -> Result<Vec<Breakpoint>, HeapError> {
         if interest == Interest::default() {
-            self.scheme.disarmed();
             return Ok(Vec::new());
         }
         self.scheme.can_follow()?;
-        let stops = self.scheme.stops(interest)?.into_iter();
-        Ok(stops.map(|stop| Trap { address: stop.address, thread: stop.thread, kind: TrapKind::Execute }).collect())
+        self.scheme.breakpoints(interest)
     }
 
     /// The traps could not be armed.
     pub fn disarmed(&mut self, why: &str) {
-        self.armed = Err(why.into());
-        self.scheme.disarmed();
+        self.refusal = Some(why.into());
+        self.scheme.set_armed(Interest::default(), &[]);
     }
 
-    /// The heap as of the last observation. `threads` are all of them.
-    pub fn view(&mut self, threads: &[Thread]) -> Result<Arc<dyn HeapView>, HeapError> {
-        self.scheme.view(threads)
+    /// The heap in a snapshot of the moment that was last observed.
+    pub fn view(&mut self, snapshot: &Arc<Snapshot>) -> Result<Arc<dyn HeapView>, HeapError> {
+        self.scheme.view(snapshot)
     }
 
     /// The owner's handle for each candidate, which must come from the present view.
@@ -161,4 +165,9 @@ impl Tracker {
         }
         Ok(keys)
     }
+}
+
+fn as_traps(breakpoints: Vec<Breakpoint>) -> Vec<Trap> {
+    let trap = |Breakpoint { address, thread }| Trap { address, thread, kind: TrapKind::Execute };
+    breakpoints.into_iter().map(trap).collect()
 }

@@ -1,4 +1,4 @@
-//! What a runtime says about one still moment of its heap.
+//! What a runtime says about its heap in one snapshot.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -6,14 +6,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tospace_job::Job;
-use tospace_protocol::{Address, DumpFormat, Error, Field, Root};
+use tospace_protocol::{Address, Completeness, DumpFormat, Error, Root};
 use tospace_target::Memory;
 pub use tospace_target::holding;
 
-use crate::HeapError;
-use crate::walk::{CONVINCING_RUN, Entry, Scanned, Window, scan_cells, scan_implied};
+use crate::{Field, HeapError, Object, Scanner, TypeId};
 
-/// A heap that is standing still. Workers share it.
+/// The heap in one [`Snapshot`](tospace_target::Snapshot), through which alone it reads. Workers share it.
 ///
 /// A *cell* is a run of bytes that parses as one thing: an object, a forwarder or filler. An object's *address* is
 /// what the program's pointers decode to, which is [`Shape::header_before`] bytes into its cell.
@@ -30,7 +29,12 @@ pub trait HeapView: Send + Sync {
     fn extents(&self) -> Result<&[Extent], HeapError>;
 
     /// One decoder for each worker, so that its caches need no lock. Even a question about one address makes one.
-    fn decoder(&self) -> Box<dyn Decoder + '_>;
+    fn decoder(&self) -> Box<dyn Scanner + '_>;
+
+    /// What every answer about this heap lacks, whichever part of it is read.
+    fn completeness(&self) -> Completeness {
+        Completeness::COMPLETE
+    }
 
     /// Where a header word leads, if it has the form of a forwarding word and the address is in the word itself.
     fn forwarding_word(&self, _word: u64) -> Option<Address> {
@@ -42,7 +46,7 @@ pub trait HeapView: Send + Sync {
         None
     }
 
-    /// Type names, and all that can be known without reading the target again. It outlives the pause.
+    /// Type names, and all that can be known without reading the target again. It outlives the snapshot.
     fn types(&self) -> Arc<dyn Types>;
 
     /// Fields or elements by index, and how many there are in all. The engine adds `type_name` and `text` to pointers.
@@ -61,9 +65,15 @@ pub trait HeapView: Send + Sync {
         Ok(None)
     }
 
-    /// Writes the heap in a format that is this runtime's own, and says whether that took in all of it.
+    /// Writes the heap in a format that is this runtime's own, and says what that left out.
     /// `None` if the format is not its own.
-    fn export(&self, _format: DumpFormat, _file: &File, _redact: bool, _job: &Job) -> Option<Result<bool, Error>> {
+    fn export(
+        &self,
+        _format: DumpFormat,
+        _file: &File,
+        _redact: bool,
+        _job: &Job,
+    ) -> Option<Result<Completeness, Error>> {
         None
     }
 
@@ -86,11 +96,13 @@ pub struct Shape {
     /// The most bytes from a cell's start that a decoder looks at in its `head`.
     pub head_bytes: usize,
     pub pointers: Encoding,
+    /// True if `pointers` does not tell all, and each slot that is not zero goes through [`Decoder::edge`](crate::Decoder::edge).
+    pub decodes_slots: bool,
     /// True if a pointer field may rightly point outside every space.
     pub foreign_pointers: bool,
 }
 
-/// How a slot holds a pointer.
+/// How a slot holds a pointer, in the usual case of one tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Encoding {
     /// Bytes in a slot: 4 or 8.
@@ -162,123 +174,6 @@ pub enum Parse {
     Unknown(&'static str),
 }
 
-/// A small number for a type, dense from 0, which a scheme never reuses for another type.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct TypeId(pub u32);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Object {
-    pub address: Address,
-    /// Of the whole cell.
-    pub size: u64,
-    pub type_id: TypeId,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Cell {
-    pub size: u64,
-    pub kind: CellKind,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CellKind {
-    Object(TypeId),
-    /// The old copy of a moved object; [`Decoder::forwardee`] says where it went. An object that forwards to itself,
-    /// or that is yet to be moved, is an `Object`.
-    Forwarder(TypeId),
-    /// Padding or a free block.
-    Filler,
-    /// An object that the collector has found dead and not yet swept. Its fields mean nothing.
-    Garbage,
-}
-
-/// Bytes that are no cell.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum BadCell {
-    Header,
-    Size,
-    /// No damage: a thread of the collector has taken the header for a moment.
-    Busy,
-}
-
-/// Pointer slots that follow each other in an object.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Slots {
-    /// From the object's address.
-    pub offset: u64,
-    pub count: u64,
-    /// True if they do not keep their targets alive.
-    pub weak: bool,
-}
-
-/// The bytes from a cell's start that [`Decoder::known_object`] is shown.
-pub const KNOWN_HEAD: usize = 40;
-
-/// Parses cells. `head` is the target's bytes from the cell's start: [`Shape::head_bytes`] of them at least, with zeros
-/// past the extent's end. They are untrusted, and may not be a cell at all. A decoder may read the target on a miss in
-/// its caches, but should remember a failure too.
-///
-/// The walker's loop is compiled into each implementation, so mark `cell` `#[inline]` and keep its usual path short.
-pub trait Decoder {
-    fn cell(&mut self, start: Address, head: &[u8]) -> Result<Cell, BadCell>;
-
-    /// The type and size of a usual object, where the caches alone can tell, and stray bytes seldom pass for one.
-    /// It must agree with [`Decoder::cell`], and the size must be aligned, above zero and below 2^56.
-    ///
-    /// With it the walker follows several runs of cells at once, and so hides the wait for each size. That pays if
-    /// nearly every cell is answered here, with no branch on its type.
-    #[inline]
-    fn known_object(&self, _start: Address, _head: &[u8; KNOWN_HEAD]) -> Option<(TypeId, u64)> {
-        None
-    }
-
-    /// The start of a cell at or shortly before `address`, in its extent, if the runtime's own tables know of one.
-    fn cell_before(&self, _address: Address) -> Option<Address> {
-        None
-    }
-
-    /// So many cells in a row are surely real ones. Past damage the walker resumes at such a run, so two faults that
-    /// lie closer than this are taken for one.
-    fn convincing_run(&self) -> usize {
-        CONVINCING_RUN
-    }
-
-    /// So many at the start of such a run may be false ones that lead into the true cells. They are left unparsed.
-    fn doubtful_cells(&self) -> usize {
-        0
-    }
-
-    /// The address of the copy that a forwarder's cell leads to.
-    fn forwardee(&mut self, start: Address, head: &[u8]) -> Option<Address>;
-
-    /// Appends an object's pointer slots.
-    fn slots(&mut self, object: &Object, head: &[u8], into: &mut Vec<Slots>);
-
-    /// Whether all objects of a type have the same slots. The walker then asks for them once.
-    fn has_fixed_slots(&mut self, _type_id: TypeId) -> bool {
-        false
-    }
-
-    /// Appends the objects that this one keeps alive through no slot, as an instance does its class.
-    fn implied(&mut self, _object: &Object, _head: &[u8], _into: &mut Vec<Address>) {}
-
-    /// Whether a pointer may rightly lead to `pointer`, inside `object`.
-    fn allows_interior(&mut self, _object: &Object, _pointer: Address) -> bool {
-        false
-    }
-
-    /// The walker's inner loop, which is here so that it is compiled together with [`Decoder::cell`].
-    fn scan_cells(&mut self, window: &Window, from: Address, until: Address, into: &mut [Entry]) -> Scanned {
-        scan_cells(self, window, from, until, into)
-    }
-
-    /// [`implied`](Self::implied) for each entry, with its index. Leave it as it is.
-    #[doc(hidden)]
-    fn scan_implied(&mut self, window: &Window, entries: &[Entry], into: &mut Vec<(usize, Address)>) {
-        scan_implied(self, window, entries, into);
-    }
-}
-
 /// Names for the types that decoders have handed out.
 pub trait Types: Send + Sync {
     fn name(&self, type_id: TypeId) -> Arc<str>;
@@ -286,9 +181,9 @@ pub trait Types: Send + Sync {
     /// The field or element, as `[3]`, that covers an offset from an object's address.
     fn field_at(&self, object: &Object, offset: u64) -> Option<String>;
 
-    /// What to call the links that [`Decoder::implied`] gives for an object.
-    fn implied_name(&self, _object: &Object) -> &'static str {
-        "<class>"
+    /// What to call the references that [`implicit_references`](crate::Decoder::implicit_references) gives for an object.
+    fn implicit_name(&self, _object: &Object) -> &'static str {
+        "<implicit>"
     }
 
     /// Every type that the runtime has, instances or none, if it can list them. Asked only when a search finds nothing.
@@ -297,11 +192,11 @@ pub trait Types: Send + Sync {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct RootSet {
     pub roots: Vec<Root>,
-    /// False if some kind of root could not be listed.
-    pub complete: bool,
+    /// A gap for each kind of root that could not be listed.
+    pub completeness: Completeness,
 }
 
 /// A card table or a remembered set.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 pub use probes::{Probes, Subject};
 use tospace_heap::{HeapError, HeapScheme, Identity};
 use tospace_native::NativeFacts;
-use tospace_symbols::ManagedFrames;
+use tospace_symbols::{ManagedFrames, Modules};
 
 /// A runtime that was recognised in a target.
 pub trait Runtime: Send + Sync {
@@ -16,8 +16,8 @@ pub trait Runtime: Send + Sync {
     /// A new scheme for its heap, or why heap questions are refused.
     fn scheme(&self) -> Result<Box<dyn HeapScheme>, HeapError>;
 
-    /// Names and steps over the frames of its generated code.
-    fn frames(&self) -> Option<Arc<dyn ManagedFrames>> {
+    /// Names and steps over the frames of its generated code, reading the memory that `modules` read.
+    fn frames(&self, _modules: &Arc<Modules>) -> Option<Arc<dyn ManagedFrames>> {
         None
     }
 

@@ -1,16 +1,15 @@
 //! What workers may know of the target without asking the engine.
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use tospace_heap::{Cycle, Graph, HeapView, Marks, Spelling};
+use tospace_heap::{Cycle, Graph, HeapView, Spelling, StartTable};
 use tospace_native::Accounts;
 use tospace_protocol::{Backtrace, Error, ErrorKind};
 use tospace_runtime::Runtime;
 use tospace_symbols::{ManagedFrames, Modules, unwind};
-use tospace_target::{Target, Thread};
+use tospace_target::{Snapshot, Target, Thread};
 
 /// The target, for as long as it is attached.
 pub struct Attachment {
@@ -33,42 +32,43 @@ impl Attachment {
 /// One pause of the target, or the one moment of a core. What is worked out about it is kept here.
 pub struct Standstill {
     pub attachment: Arc<Attachment>,
-    pub threads: Vec<Thread>,
+    pub snapshot: Arc<Snapshot>,
+    /// They read the snapshot.
+    pub modules: Arc<Modules>,
     /// Or why heap questions have no answer.
     pub cycle: Result<Cycle, Error>,
     /// Made when it is first asked for.
     pub view: OnceLock<Result<Arc<dyn HeapView>, Error>>,
     frames: OnceLock<Option<Arc<dyn ManagedFrames>>>,
-    pub marks: Marks,
+    pub starts: StartTable,
     pub graph: Mutex<Option<Arc<Graph>>>,
-    /// The target has gone on. Whatever was read while this was false is of the one moment.
-    pub over: AtomicBool,
 }
 
 impl Standstill {
     pub fn new(attachment: Arc<Attachment>, threads: Vec<Thread>, cycle: Result<Cycle, Error>) -> Self {
-        let (view, frames, marks, graph, over) = Default::default();
-        Self { attachment, threads, cycle, view, frames, marks, graph, over }
+        let snapshot = Snapshot::new(attachment.target.clone(), threads);
+        let (modules, (view, frames, starts, graph)) = (attachment.modules.over(&snapshot), Default::default());
+        Self { attachment, snapshot, modules, cycle, view, frames, starts, graph }
     }
 
     /// The runtime's own frames. The first call also brings the modules up to date.
     pub fn frames(&self) -> Option<&dyn ManagedFrames> {
         let read = || {
-            self.attachment.modules.refresh();
-            self.attachment.runtime.get()?.frames()
+            self.modules.refresh();
+            self.attachment.runtime.get()?.frames(&self.modules)
         };
         self.frames.get_or_init(read).as_deref()
     }
 
     /// The stack of one of the threads. The target may go on before the result is called.
     pub fn backtrace(&self, thread: &Thread) -> impl FnOnce() -> Backtrace + use<'_> {
-        let (modules, managed) = (&self.attachment.modules, self.frames());
+        let (modules, managed) = (&self.modules, self.frames());
         unwind(modules, thread, managed).describe(modules, managed)
     }
 
     /// Fails if the target has gone on.
     pub fn check(&self) -> Result<(), Error> {
         let message = "the target went on during the request: it was let go, or the pause budget ran out";
-        if self.over.load(Ordering::SeqCst) { Err(Error::new(ErrorKind::PauseBudget, message)) } else { Ok(()) }
+        if self.snapshot.is_expired() { Err(Error::new(ErrorKind::PauseBudget, message)) } else { Ok(()) }
     }
 }

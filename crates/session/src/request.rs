@@ -135,7 +135,7 @@ impl<'a> Request<'a> {
             std::thread::sleep((start.elapsed() / 4).clamp(Duration::from_micros(500), Duration::from_millis(20)));
             paused = self.borrow(true)?;
             paused.earlier = earlier;
-            let is_still = paused.threads == before.threads;
+            let is_still = paused.snapshot.threads() == before.snapshot.threads();
             moved = if is_still { moved } else { Instant::now() };
             if is_stuck && moved.elapsed() > STILL_PATIENCE {
                 break;

@@ -11,7 +11,7 @@ use object::read::elf::{SectionHeader, Sym};
 use object::{LittleEndian as LE, elf};
 use parking_lot::Mutex;
 use tospace_protocol::Frame;
-use tospace_target::{Address, CarriedModule, Mapping, Target};
+use tospace_target::{Address, CarriedModule, Mapping, Memory, Target};
 
 use crate::FrameLayout;
 use crate::cfi::{FrameTable, Unwound};
@@ -203,8 +203,8 @@ impl Module {
     }
 
     /// `None` if no call frame information covers the frame's code.
-    pub(crate) fn unwind(&self, frame: &StackFrame) -> Option<Unwound> {
-        let (site, memory) = (frame.site().0.wrapping_sub(self.bias), &*self.target);
+    pub(crate) fn unwind(&self, memory: &dyn Memory, frame: &StackFrame) -> Option<Unwound> {
+        let site = frame.site().0.wrapping_sub(self.bias);
         let by_eh_frame = self.eh_frame().and_then(|table| table.unwind(site, &frame.registers, memory));
         by_eh_frame.or_else(|| self.debug_frame()?.unwind(site, &frame.registers, memory))
     }

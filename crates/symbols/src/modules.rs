@@ -6,7 +6,7 @@ use object::LittleEndian as LE;
 use object::elf::{PF_W, PT_LOAD, ProgramHeader64};
 use object::read::elf::{FileHeader, ProgramHeader};
 use parking_lot::RwLock;
-use tospace_target::{AT_ENTRY, Address, Mapping, PAGE, Target};
+use tospace_target::{AT_ENTRY, Address, Mapping, PAGE, Snapshot, Target};
 
 use crate::Module;
 use crate::elf::Header;
@@ -17,14 +17,23 @@ const NESTED: usize = 16;
 /// A target's modules, as of the first question or the last [`refresh`](Self::refresh).
 pub struct Modules {
     target: Arc<dyn Target>,
-    /// In address order.
-    loaded: RwLock<Option<Arc<[Arc<Module>]>>>,
+    /// The process or core itself, from which a module gets its files long after any snapshot.
+    origin: Arc<dyn Target>,
+    loaded: Arc<RwLock<Option<Loaded>>>,
 }
+
+/// In address order.
+type Loaded = Arc<[Arc<Module>]>;
 
 impl Modules {
     /// Reads nothing yet.
     pub fn new(target: Arc<dyn Target>) -> Arc<Self> {
-        Arc::new(Self { target, loaded: RwLock::new(None) })
+        Arc::new(Self { origin: target.clone(), target, loaded: Arc::default() })
+    }
+
+    /// The same modules with all that they have parsed, reading memory and mappings from a snapshot.
+    pub fn over(&self, snapshot: &Arc<Snapshot>) -> Arc<Self> {
+        Arc::new(Self { target: snapshot.clone(), origin: self.origin.clone(), loaded: self.loaded.clone() })
     }
 
     pub fn target(&self) -> &Arc<dyn Target> {
@@ -70,10 +79,10 @@ impl Modules {
         let writable = loads().filter(|load| load.p_flags(LE).contains(PF_W)).map(span).collect();
         range
             .contains(&code.range.start)
-            .then(|| Module::new(self.target.clone(), first.clone(), range, writable, bias))
+            .then(|| Module::new(self.origin.clone(), first.clone(), range, writable, bias))
     }
 
-    fn list(&self) -> Arc<[Arc<Module>]> {
+    fn list(&self) -> Loaded {
         if self.loaded.read().is_none() {
             self.refresh();
         }

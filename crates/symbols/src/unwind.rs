@@ -35,7 +35,7 @@ impl<'a> Unwinder<'a> {
 
     fn step(&mut self, frame: &StackFrame) -> Unwound {
         let (modules, plain) = (self.modules, |step| Unwound { step, signal: false });
-        let by_table = || modules.at(frame.site())?.unwind(frame);
+        let by_table = || modules.at(frame.site())?.unwind(&**modules.target(), frame);
         self.managed.and_then(|managed| managed.step(frame)).map(plain).or_else(by_table).unwrap_or_else(|| {
             // The code may be in a library that was loaded after the modules were listed.
             let mappings = self.mappings.get_or_insert_with(|| {

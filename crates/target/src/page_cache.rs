@@ -1,12 +1,9 @@
-//! Small scattered reads of a target that stands still.
+//! Small scattered reads of a target that is stopped.
 
-use std::cell::RefCell;
-use std::marker::PhantomData;
-use std::sync::Arc;
-
+use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::{Address, Memory, PAGE, ReadError, Target};
+use crate::{Address, Memory, PAGE, ReadError};
 
 /// Whole pages, which cost little more to read than a word. When it is full it starts afresh.
 struct Pages {
@@ -70,53 +67,28 @@ impl<'m> PageCache<'m> {
     }
 }
 
-thread_local! {
-    /// Of each thread's own, since others may be reading a later moment.
-    static SCOPED: RefCell<Option<Pages>> = const { RefCell::new(None) };
+/// Pages that several threads share: up to 4 MiB of them, under as many locks as keep the threads apart.
+pub(crate) struct SharedPages([Mutex<Pages>; SHARDS]);
+
+const SHARDS: usize = 16;
+
+impl Default for SharedPages {
+    fn default() -> Self {
+        Self(std::array::from_fn(|_| Mutex::new(Pages::keeping((4 << 20) / SHARDS as u64))))
+    }
 }
 
-/// A target's memory, for readers that are shared between pauses and so cannot own a [`PageCache`].
-pub struct ScopedCache(pub Arc<dyn Target>);
-
-impl ScopedCache {
-    /// Keeps the pages of this thread's small reads until the result is dropped. Meanwhile the thread must read no
-    /// other target, and wait for no worker, whose jobs it would take on.
-    pub fn enter(&self) -> CacheScope {
-        let is_outermost = self.0.is_live() && SCOPED.with_borrow(Option::is_none);
-        if is_outermost {
-            SCOPED.set(Some(Pages::keeping(512 << 10)));
+impl SharedPages {
+    /// A read that is large, or crosses a page's end, goes past the cache.
+    pub fn read(&self, memory: &dyn Memory, address: Address, into: &mut [u8]) -> Result<(), ReadError> {
+        if into.len() as u64 <= (PAGE - address.0 % PAGE).min(PAGE / 2) {
+            let mut pages = self.0[(address.0 / PAGE) as usize % SHARDS].lock();
+            if let Some(bytes) = pages.rest(memory, address).get(..into.len()) {
+                into.copy_from_slice(bytes);
+                return Ok(());
+            }
         }
-        CacheScope { is_outermost, thread: PhantomData }
-    }
-}
-
-#[must_use]
-pub struct CacheScope {
-    is_outermost: bool,
-    thread: PhantomData<*const ()>,
-}
-
-impl Drop for CacheScope {
-    fn drop(&mut self) {
-        if self.is_outermost {
-            SCOPED.take();
-        }
-    }
-}
-
-impl Memory for ScopedCache {
-    fn read(&self, address: Address, into: &mut [u8]) -> Result<(), ReadError> {
-        let is_in_one_page = address.0 % PAGE + into.len() as u64 <= PAGE;
-        let copy = |pages: &mut Option<Pages>| {
-            let bytes = pages.as_mut().filter(|_| is_in_one_page)?.rest(&*self.0, address).get(..into.len())?;
-            into.copy_from_slice(bytes);
-            Some(())
-        };
-        SCOPED.with_borrow_mut(copy).map_or_else(|| self.0.read(address, into), Ok)
-    }
-
-    fn gather(&self, addresses: &[Address], width: usize, into: &mut [u8]) -> Result<(), ReadError> {
-        self.0.gather(addresses, width, into)
+        memory.read(address, into)
     }
 }
 

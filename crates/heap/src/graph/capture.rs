@@ -1,38 +1,39 @@
-//! Copies the graph out of a still heap in one walk. Addresses become numbers only after the target has gone on.
+//! Copies the graph out of a snapshot in one walk. Addresses become numbers only after the target has resumed.
 
 use std::mem::take;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use tospace_job::Job;
-use tospace_protocol::Address;
+use tospace_protocol::{Address, Completeness, Root};
 
 use super::column::Column;
+use super::ephemerons::Ephemerons;
 use super::numbering::Numbering;
 use super::{Graph, Label, NOWHERE, Node, Stride, WEAK};
 use crate::starts::Starts;
-use crate::walk::{Batch, Entry, gaps, walk};
-use crate::{CellKind, HeapError, HeapView, RootSet, Shape, TypeId, Types};
+use crate::walk::{Batch, Entry, walk};
+use crate::{CellKind, EdgeKind, HeapError, HeapView, Shape, TypeId, Types};
 
-/// Marks a weak pointer's value. No address of user space has this bit.
+/// StartTable a weak pointer's value. No address of user space has this bit.
 const WEAK_VALUE: u64 = 1 << 63;
 
-/// What must be read while the target stands still. [`finish`](Self::finish) it after the target has gone on.
+/// What must be read from the snapshot. [`finish`](Self::finish) it after the target has resumed.
 pub struct Capture {
     parts: Vec<Part>,
-    roots: RootSet,
+    roots: Vec<Root>,
     shape: Shape,
     types: Arc<dyn Types>,
-    complete: bool,
+    completeness: Completeness,
 }
 
 /// The nodes and edges of a stretch of the heap. Indices count from the part's own first.
 struct Part {
     starts: Starts,
     forwarders: Vec<(Address, Address)>,
-    unreadable: bool,
-    /// For the batch at hand: implied edges, each with the index of its entry.
-    implied: Vec<(usize, Address)>,
+
+    /// For the batch at hand: implicit edges, each with the index of its entry.
+    implicit: Vec<(usize, Address)>,
     tables: Tables,
 }
 
@@ -44,6 +45,7 @@ struct Tables {
     values: Vec<u64>,
     strides: Vec<u8>,
     far: Vec<(u32, u64)>,
+    ephemerons: Ephemerons,
 }
 
 impl Capture {
@@ -56,23 +58,25 @@ impl Capture {
         let read = || walk(view, extents, (job, "reading pointers"), || Part::new(shape), visit);
         let (walked, roots) = rayon::join(read, || view.roots());
         let (walked, roots) = (walked?, roots?);
-        let is_whole = gaps(&walked.unparsed).is_empty() && !walked.parts.iter().any(|part| part.unreadable);
-        Ok(Self { complete: is_whole && roots.complete, parts: walked.parts, roots, shape, types: view.types() })
+        let (roots, completeness) = (roots.roots, walked.completeness.and(roots.completeness));
+        Ok(Self { completeness, parts: walked.parts, roots, shape, types: view.types() })
     }
 
     pub fn finish(self) -> Result<Graph, HeapError> {
-        let Self { parts, roots, shape, types, complete } = self;
+        let Self { parts, roots, shape, types, completeness } = self;
         let total = |length: fn(&Tables) -> usize| parts.iter().map(|part| length(&part.tables)).sum::<usize>();
         within(total(|tables| tables.labels.len()), WEAK - 2, "objects")?;
         within(total(|tables| tables.values.len()), u32::MAX, "pointers")?;
 
         let (mut starts, mut forwarders, mut large, mut far) = (Starts::new(shape.alignment), vec![], vec![], vec![]);
         let (mut nodes, mut edges, mut edges_before, mut all_tables) = (0, 0, Vec::new(), Vec::new());
+        let mut ephemerons = Ephemerons::default();
         for Part { starts: later, forwarders: forwarded, mut tables, .. } in parts {
             starts.append(later);
             forwarders.extend(forwarded);
             large.extend(tables.large.drain(..).map(|(node, type_id, size)| (nodes + node, type_id, size)));
             far.extend(tables.far.drain(..).map(|(edge, offset)| (edges + edge, offset)));
+            ephemerons.append(take(&mut tables.ephemerons), edges);
             edges_before.push(edges);
             (nodes, edges) = (nodes + tables.labels.len() as Node, edges + tables.values.len() as u32);
             all_tables.push(tables);
@@ -92,7 +96,7 @@ impl Capture {
             slot_width: shape.pointers.width.into(),
             header_before: shape.header_before,
             types,
-            complete,
+            completeness,
             search: None.into(),
             ownership: None.into(),
         };
@@ -101,12 +105,13 @@ impl Capture {
             graph.around(Address(value & !WEAK_VALUE)).map_or(NOWHERE, |node| node | weak)
         })?;
         // A word that was found by scanning is believed only if it is exactly an object's address.
-        let strong = roots.roots.into_iter().filter(|root| !root.weak).filter_map(|root| {
+        let strong = roots.into_iter().filter(|root| !root.weak).filter_map(|root| {
             let node = if root.conservative { graph.numbering.at(root.address) } else { graph.around(root.address) };
             Some((node?, root))
         });
         graph.roots = strong.collect();
         graph.roots.sort_by_key(|(_, root)| root.conservative);
+        ephemerons.resolve(&mut graph)?;
         Ok(graph)
     }
 }
@@ -116,29 +121,32 @@ fn pieces<T>(parts: &mut [Tables], piece: fn(&mut Tables) -> &mut Vec<T>) -> Vec
 }
 
 fn within(count: usize, limit: u32, what: &str) -> Result<(), HeapError> {
-    let message = || format!("the graph is limited to {limit} {what}: dump this heap as HPROF instead");
+    let message = || format!("the graph is limited to {limit} {what}");
     if count > limit as usize { Err(HeapError::Unsupported(message())) } else { Ok(()) }
 }
 
 impl Part {
     fn new(shape: Shape) -> Self {
-        let (forwarders, unreadable, implied, tables) = Default::default();
-        Self { starts: Starts::new(shape.alignment), forwarders, unreadable, implied, tables }
+        let (forwarders, implicit, tables) = Default::default();
+        Self { starts: Starts::new(shape.alignment), forwarders, implicit, tables }
     }
 
     fn add(&mut self, batch: &mut Batch) {
         let (entries, shape) = (batch.entries, batch.shape());
         self.starts.add(entries, |kind| matches!(kind, CellKind::Object(_)));
         self.forwarders.extend(batch.forwarders());
-        batch.implied(&mut self.implied);
-        let mut adder = Adder { tables: &mut self.tables, shape, entries, implied: &self.implied, next: 0, offset: 0 };
-        let read = batch.pointers(|index, object, pointer| {
+        batch.implicit_references(&mut self.implicit);
+        let mut adder =
+            Adder { tables: &mut self.tables, shape, entries, implicit: &self.implicit, next: 0, offset: 0 };
+        batch.pointers(|index, object, pointer| {
             adder.begin_through(index + 1);
             adder.slot(pointer.slot - object.address);
-            adder.edge(pointer.value, pointer.weak);
+            if pointer.kind != EdgeKind::Strong {
+                adder.tables.ephemerons.note(adder.tables.values.len() as u32, pointer, shape.pointers.width);
+            }
+            adder.edge(pointer.value, pointer.kind == EdgeKind::Weak);
         });
         adder.begin_through(entries.len());
-        self.unreadable |= read.is_err();
     }
 }
 
@@ -148,7 +156,7 @@ struct Adder<'a> {
     shape: Shape,
     entries: &'a [Entry],
     /// Those of entries not yet begun.
-    implied: &'a [(usize, Address)],
+    implicit: &'a [(usize, Address)],
     /// The first entry not yet begun.
     next: usize,
     /// The offset of the last slot of the object at hand.
@@ -156,7 +164,7 @@ struct Adder<'a> {
 }
 
 impl Adder<'_> {
-    /// Makes the nodes of the entries before `end`, each with its implied edges.
+    /// Makes the nodes of the entries before `end`, each with its implicit edges.
     #[inline(always)]
     fn begin_through(&mut self, end: usize) {
         while self.next < end {
@@ -170,9 +178,9 @@ impl Adder<'_> {
                 self.tables.first.push(self.tables.values.len() as u32);
                 self.offset = 0;
             }
-            while let Some((&(_, value), rest)) = self.implied.split_first().filter(|(it, _)| it.0 == self.next) {
-                self.implied = rest;
-                self.tables.strides.push(Stride::IMPLIED);
+            while let Some((&(_, value), rest)) = self.implicit.split_first().filter(|(it, _)| it.0 == self.next) {
+                self.implicit = rest;
+                self.tables.strides.push(Stride::IMPLICIT);
                 self.edge(value, false);
             }
             self.next += 1;

@@ -1,11 +1,12 @@
 //! The object graph: referrers, paths from the roots, and retained sizes.
 //!
-//! [`Capture::of`] is all that needs the target still. The rest works on the copy, which takes about 9 bytes an object
+//! [`Capture::of`] is all that needs the snapshot. The rest works on the copy, which takes about 9 bytes an object
 //! and 5 a pointer. Dominators take 17 more an object, and paths up to 8. Nothing recurses.
 
 mod capture;
 mod column;
 mod dominators;
+mod ephemerons;
 mod numbering;
 mod paths;
 mod retained;
@@ -18,7 +19,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rayon::prelude::*;
-use tospace_protocol::{Address, Link, Referrers, Root};
+use tospace_protocol::{Address, Completeness, Link, Referrers, Root};
 
 pub use self::capture::Capture;
 use self::column::Column;
@@ -62,7 +63,7 @@ impl Stride {
     /// The offset is kept aside.
     const FAR: u8 = 254;
     /// The edge has no slot.
-    const IMPLIED: u8 = 255;
+    const IMPLICIT: u8 = 255;
 }
 
 /// Every object and pointer of one moment.
@@ -85,15 +86,14 @@ pub struct Graph {
     slot_width: u64,
     header_before: u64,
     types: Arc<dyn Types>,
-    complete: bool,
+    completeness: Completeness,
     search: Mutex<Option<Search>>,
     ownership: Mutex<Option<Arc<Ownership>>>,
 }
 
 impl Graph {
-    /// False if some objects or roots could not be read.
-    pub fn is_complete(&self) -> bool {
-        self.complete
+    pub fn completeness(&self) -> Completeness {
+        self.completeness.clone()
     }
 
     fn len(&self) -> usize {
@@ -104,6 +104,11 @@ impl Graph {
     fn edges(&self, node: Node) -> Range<usize> {
         let end = self.first.get(node as usize + 1).map_or(self.targets.len(), |&end| end as usize);
         self.first[node as usize] as usize..end
+    }
+
+    /// The node whose edge this is.
+    fn source(&self, edge: usize) -> Node {
+        self.first.partition_point(|&first| first as usize <= edge) as Node - 1
     }
 
     #[inline]
@@ -150,7 +155,7 @@ impl Graph {
     fn slots(&self, node: Node) -> impl Iterator<Item = (Node, Option<u64>)> {
         self.edges(node).scan(0, move |offset, edge| {
             match self.strides[edge] {
-                Stride::IMPLIED => return Some((self.targets[edge], None)),
+                Stride::IMPLICIT => return Some((self.targets[edge], None)),
                 Stride::FAR => *offset = self.far[self.far.partition_point(|far| (far.0 as usize) < edge)].1,
                 stride => *offset += u64::from(stride) * self.slot_width,
             }
@@ -159,7 +164,7 @@ impl Graph {
     }
 
     fn field_name(&self, object: &Object, offset: Option<u64>) -> String {
-        let Some(offset) = offset else { return self.types.implied_name(object).into() };
+        let Some(offset) = offset else { return self.types.implicit_name(object).into() };
         self.types.field_at(object, offset).unwrap_or_else(|| format!("+{offset}"))
     }
 
@@ -169,8 +174,7 @@ impl Graph {
         let node = self.node(address)?;
         let holders_in = |(chunk, targets): (usize, &[Node])| -> Vec<Node> {
             let edges = targets.iter().enumerate().filter(|&(_, &target)| target & !WEAK == node);
-            let holder = |edge| self.first.partition_point(|&first| first as usize <= edge) as Node - 1;
-            edges.map(|(index, _)| holder(chunk * CHUNK + index)).collect()
+            edges.map(|(index, _)| self.source(chunk * CHUNK + index)).collect()
         };
         let mut holders: Vec<_> = self.targets.par_chunks(CHUNK).enumerate().flat_map_iter(holders_in).collect();
         holders.dedup();
@@ -185,6 +189,6 @@ impl Graph {
                 repeats: None,
             }));
         }
-        Ok(Referrers { referrers, complete: self.complete })
+        Ok(Referrers { referrers, completeness: self.completeness() })
     }
 }

@@ -83,7 +83,7 @@ impl Graph {
         nodes.reverse();
         let root = search.via[nodes[0] as usize].checked_sub(WEAK).map(|index| self.roots[index as usize].1.clone());
         let path = if root.is_some() { self.links(&nodes) } else { Vec::new() };
-        Ok(RootPath { root, path, complete: self.complete })
+        Ok(RootPath { root, path, completeness: self.completeness() })
     }
 
     fn links(&self, nodes: &[Node]) -> Vec<Link> {

@@ -200,7 +200,7 @@ impl Graph {
             objects: nodes.iter().zip(ranks).zip(ownership.owners(ranks)).map(describe).collect(),
             types: Vec::new(),
             reachable: ownership.retained()[0],
-            complete: self.complete,
+            completeness: self.completeness(),
         }
     }
 }

@@ -9,7 +9,7 @@ use proptest::test_runner::RngSeed;
 use tospace_job::Job;
 
 use super::*;
-use crate::toy::{BYTES, Toy};
+use crate::toy::{BYTES, EPHEMERON, Toy, UNDECODABLE, WEAK_TAG};
 use crate::{CellKind, Role};
 
 fn graph_of(toy: &Toy) -> Graph {
@@ -156,4 +156,54 @@ fn in_mid_collection_a_forwarder_stands_for_its_copy() {
     let answer = graph_of(&toy).retained(&[old, holder], &Job::default()).unwrap();
     let found: Vec<_> = answer.objects.iter().map(|object| (object.address, object.retained, object.owner)).collect();
     assert_eq!(found, [(copy, 16, Some(holder)), (holder, 32, None)]);
+}
+
+fn is_reachable(graph: &Graph, address: Address) -> bool {
+    graph.path_to_root(address, &Job::default()).unwrap().root.is_some()
+}
+
+#[test]
+fn an_ephemerons_value_lives_only_while_its_holder_and_its_key_do() {
+    let mut toy = Toy::default();
+    toy.space("space", 4096, Role::Settled);
+    let [key, second_key, chained, kept_by_foreign_key, orphan, dead_key] =
+        [(); 6].map(|()| toy.node(&[Address::NULL]));
+    let cyclic = toy.node(&[dead_key]);
+    let mut ephemeron = |key: Address, value: Address| toy.cell(CellKind::Object(EPHEMERON), &[key.0, value.0]);
+    // The first is resolved only after the second.
+    let pairs = [(second_key, chained), (key, second_key), (dead_key, cyclic), (Address(0x1000), kept_by_foreign_key)];
+    let held = pairs.map(|(key, value)| ephemeron(key, value));
+    ephemeron(key, orphan);
+    let table = toy.node(&held);
+    toy.root("table", table);
+    toy.root("key", key);
+    let graph = graph_of(&toy);
+    let reachable =
+        [second_key, chained, kept_by_foreign_key, orphan, dead_key, cyclic].map(|it| is_reachable(&graph, it));
+    assert_eq!(reachable, [true, true, true, false, false, false]);
+}
+
+#[test]
+fn a_decoder_may_tell_weak_edges_by_their_tag() {
+    let mut toy = Toy { decodes_slots: true, ..Toy::default() };
+    toy.space("space", 4096, Role::Settled);
+    let [strong, weak] = [(); 2].map(|()| toy.node(&[Address::NULL]));
+    let holder = toy.node(&[strong, weak + WEAK_TAG, Address(7)]);
+    toy.root("holder", holder);
+    let graph = graph_of(&toy);
+    assert_eq!([strong, weak].map(|it| is_reachable(&graph, it)), [true, false]);
+    assert_eq!(graph.referrers(weak).unwrap().referrers[0].address, holder);
+}
+
+#[test]
+fn references_that_cannot_be_decoded_make_the_graph_and_the_verifier_incomplete() {
+    let mut toy = Toy::default();
+    toy.space("space", 4096, Role::Settled);
+    let held = toy.node(&[Address::NULL]);
+    let holder = toy.cell(CellKind::Object(UNDECODABLE), &[held.0]);
+    toy.root("holder", holder);
+    let why = graph_of(&toy).path_to_root(held, &Job::default()).unwrap();
+    for completeness in [why.completeness, crate::verify(&toy, &Job::default()).unwrap().completeness] {
+        assert!(matches!(completeness.gaps(), [gap] if gap.reason.ends_with("its pointer map is gone")));
+    }
 }

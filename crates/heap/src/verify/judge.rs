@@ -7,7 +7,7 @@ use tospace_protocol::{Address, Finding, FindingKind, Root, limits};
 use crate::starts::Starts;
 use crate::view::holding;
 use crate::walk::{Cause, Entry, Pointer, Unparsed};
-use crate::{BadCell, Extent, HeapView, Object, Role, Shape, Types};
+use crate::{BadCell, EdgeKind, Extent, HeapView, Object, Role, Shape, Types};
 
 pub(super) struct Judge<'a> {
     view: &'a dyn HeapView,
@@ -73,8 +73,9 @@ impl<'a> Judge<'a> {
 
     #[cold]
     pub fn field(&self, holder: &Object, pointer: Pointer, findings: &mut Vec<Finding>) {
+        let is_weak = matches!(pointer.kind, EdgeKind::Weak | EdgeKind::Ephemeron { .. });
         if findings.len() <= limits::FINDINGS
-            && let Some((kind, place)) = self.fault(pointer.value, pointer.weak)
+            && let Some((kind, place)) = self.fault(pointer.value, is_weak)
         {
             findings.push(self.about_field(holder, pointer, kind, &place));
         }

@@ -8,17 +8,18 @@ mod targets;
 #[cfg(test)]
 mod tests;
 
+use std::fmt::Display;
 use std::ops::{ControlFlow, Range};
 
 use rustc_hash::FxHashSet;
 use tospace_job::Job;
-use tospace_protocol::{Address, Finding, FindingKind, Gap, Root, Verified, limits};
+use tospace_protocol::{Address, Completeness, Finding, FindingKind, Gap, Verified, limits};
 
 use self::judge::Judge;
 use self::targets::Targets;
 use crate::starts::Starts;
-use crate::walk::{Batch, Cause, Entry, Pointer, Unparsed, gaps, walk};
-use crate::{CellKind, Extent, HeapError, HeapView, Object, Parse, Remembered, Role};
+use crate::walk::{Batch, Cause, Entry, Pointer, Unparsed, walk};
+use crate::{CellKind, Extent, HeapError, HeapView, Object, Parse, Remembered, Role, RootSet};
 
 /// What the first walk finds in one stretch.
 struct Survey {
@@ -27,13 +28,6 @@ struct Survey {
     doubtful: bool,
     objects: u64,
     leftovers: Vec<(Entry, Option<Address>)>,
-}
-
-/// What the second walk finds in one stretch.
-#[derive(Default)]
-struct Pointers {
-    findings: Vec<Finding>,
-    unread: Vec<Unparsed>,
 }
 
 /// Checks every header, pointer field and exact root. Findings about cells come first, then roots, then fields.
@@ -60,42 +54,33 @@ pub fn verify(view: &dyn HeapView, job: &Job) -> Result<Verified, HeapError> {
     let bad_cells = walked.unparsed.iter().filter_map(|unparsed| judge.bad_cell(unparsed));
     let leftovers = leftovers.into_iter().map(|(entry, to)| judge.leftover(&entry, to));
     let mut findings: Vec<_> = bad_cells.chain(leftovers).take(limits::FINDINGS + 1).collect();
-    findings.extend(roots.iter().flatten().filter_map(|root| judge.root(root)).take(limits::FINDINGS + 1));
+    findings.extend(roots.roots.iter().filter_map(|root| judge.root(root)).take(limits::FINDINGS + 1));
 
-    let checked = walk(
-        view,
-        if doubtful { extents } else { &[] },
-        (job, "finding holders"),
-        Pointers::default,
-        |part, batch| check_pointers(&judge, remembered.as_deref(), part, batch),
-    )?;
+    let checked =
+        walk(view, if doubtful { extents } else { &[] }, (job, "finding holders"), Vec::new, |part, batch| {
+            check_pointers(&judge, remembered.as_deref(), part, batch)
+        })?;
 
-    let mut unchecked = walked.unparsed.clone();
-    unchecked.extend(extents.iter().filter_map(|extent| match extent.parse {
-        Parse::Rewriting(why) => Some(Unparsed { range: extent.range.clone(), cause: Cause::Unknown(why) }),
-        _ => None,
-    }));
+    let mut completeness = walked.completeness.and(checked.completeness).and(roots.completeness);
+    for extent in extents {
+        if let Parse::Rewriting(why) = extent.parse {
+            completeness.add(Unparsed { range: extent.range.clone(), cause: Cause::Unknown(why) }.gap());
+        }
+    }
     // A root may be a field of an object too.
     let bad_roots = findings.iter().filter(|finding| finding.kind == FindingKind::BadRoot);
     let root_slots: FxHashSet<_> = bad_roots.filter_map(|finding| finding.holder).collect();
     let is_root = |it: &Finding| it.holder.zip(it.offset).is_some_and(|(at, by)| root_slots.contains(&at.offset(by)));
-    for part in checked.parts {
-        findings.extend(part.findings.into_iter().filter(|finding| !is_root(finding)));
-        unchecked.extend(part.unread);
-    }
-    unchecked.sort_by_key(|unparsed| unparsed.range.start);
-    let mut gaps = gaps(&unchecked);
-    let doubts =
-        [("the roots", roots.as_ref().err()), ("some barriers", remembered.as_ref().and_then(|it| it.doubt()))];
-    for (what, why) in doubts {
-        gaps.extend(why.map(|why| Gap { reason: format!("{what} were not checked: {why}"), ..Gap::default() }));
+    findings.extend(checked.parts.into_iter().flatten().filter(|finding| !is_root(finding)));
+    if let Some(why) = remembered.as_ref().and_then(|it| it.doubt()) {
+        completeness.lack(format_args!("some barriers were not checked: {why}"));
     }
     if let Some(first_left_out) = findings.get(limits::FINDINGS) {
         let reason = format!("only the first {} findings are listed", limits::FINDINGS);
-        gaps.push(Gap { start: first_left_out.holder.unwrap_or_default(), bytes: 0, reason });
+        completeness.add(Gap { start: first_left_out.holder.unwrap_or_default(), bytes: 0, reason });
         findings.truncate(limits::FINDINGS);
     }
-    Ok(Verified { findings, complete: gaps.is_empty(), gaps, objects })
+    Ok(Verified { findings, objects, completeness })
 }
 
 impl Survey {
@@ -123,7 +108,7 @@ impl Survey {
         keep_trusted(batch);
         let (shape, own) = (batch.shape(), batch.extent.range.clone());
         let (is_known, mut adder, mut doubtful) = (self.starts.latest(), targets.adder(), false);
-        let outcome = batch.pointers(
+        batch.pointers(
             #[inline(always)]
             |_, holder, pointer| {
                 // Most pointers lead to a neighbour, which saves a write to shared memory.
@@ -135,7 +120,7 @@ impl Survey {
                 }
             },
         );
-        self.doubtful = doubtful || outcome.is_err();
+        self.doubtful = doubtful;
     }
 
     fn join(mut self, mut later: Self) -> Self {
@@ -166,7 +151,11 @@ fn is_unrecorded(
 }
 
 /// The roots that should be right at this moment.
-fn exact_roots(view: &dyn HeapView, extents: &[Extent]) -> Result<Vec<Root>, HeapError> {
+fn exact_roots(view: &dyn HeapView, extents: &[Extent]) -> RootSet {
+    let unchecked = |why: &dyn Display| RootSet {
+        roots: Vec::new(),
+        completeness: Completeness::lacking(format_args!("the roots were not checked: {why}")),
+    };
     // While objects slide, roots may already hold the addresses that they will have.
     let sliding = |extent: &Extent| match extent.parse {
         Parse::Rewriting(_) => true,
@@ -174,32 +163,31 @@ fn exact_roots(view: &dyn HeapView, extents: &[Extent]) -> Result<Vec<Root>, Hea
         Parse::Whole | Parse::OpenEnded => false,
     };
     if extents.iter().any(sliding) {
-        return Ok(Vec::new());
+        return unchecked(&"the collector is moving objects");
     }
     match view.roots() {
-        Err(HeapError::Unsupported(_)) => Ok(Vec::new()),
-        set => Ok(set?.roots.into_iter().filter(|root| !root.conservative).collect()),
+        Err(error) => unchecked(&error),
+        Ok(mut set) => {
+            set.roots.retain(|root| !root.conservative);
+            set
+        }
     }
 }
 
 fn check_pointers(
     judge: &Judge<'_>,
     remembered: Option<&(dyn Remembered + '_)>,
-    part: &mut Pointers,
+    findings: &mut Vec<Finding>,
     batch: &mut Batch<'_>,
 ) -> ControlFlow<()> {
-    let (own, findings) = (batch.extent.range.clone(), &mut part.findings);
-    let end = batch.entries.last().map_or(own.end, Entry::end);
+    let own = batch.extent.range.clone();
     keep_trusted(batch);
-    let outcome = batch.pointers(|_, holder, pointer| {
+    batch.pointers(|_, holder, pointer| {
         if !judge.is_object(pointer.value) {
             judge.field(holder, pointer, findings);
         } else if is_unrecorded(remembered, &own, holder, pointer) {
             judge.missing_barrier(holder, pointer, findings);
         }
     });
-    if let Err(error) = outcome {
-        part.unread.push(Unparsed { range: error.address..end, cause: Cause::Unreadable });
-    }
     if findings.len() > limits::FINDINGS { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
 }

@@ -1,3 +1,4 @@
+use tospace_protocol::Completeness;
 use tospace_protocol::FindingKind::{self, *};
 
 use super::*;
@@ -20,7 +21,7 @@ fn nodes(toy: &mut Toy, name: &str, role: Role, count: usize) -> Vec<Address> {
 fn a_sound_heap_with_fillers_and_garbage_raises_no_alarm() {
     random_heaps(|toy, _| {
         let objects = toy.cells.iter().filter(|cell| matches!(cell.kind, CellKind::Object(_))).count() as u64;
-        assert_eq!(verified(&toy), Verified { complete: true, objects, ..Verified::default() });
+        assert_eq!(verified(&toy), Verified { findings: Vec::new(), objects, completeness: Completeness::COMPLETE });
     });
 }
 
@@ -50,8 +51,8 @@ fn junk_anywhere_ends_in_an_answer() {
             let place = toy.spaces[0].range.start + random.u64(..0xfff8);
             toy.memory.write_words(place, &[junk[random.usize(..3)]]);
         }
-        let Verified { findings, complete, gaps, .. } = verified(&toy);
-        assert!(findings.len() <= limits::FINDINGS && complete == gaps.is_empty());
+        let Verified { findings, .. } = verified(&toy);
+        assert!(findings.len() <= limits::FINDINGS);
     });
 }
 
@@ -97,12 +98,12 @@ fn mid_collection_states_raise_no_alarm() {
     toy.memory.write_words(copies[0], &[from[0].0, from[1].0]);
     toy.memory.write_words(copies[1], &[0x40]);
     toy.extents[1].parse = Parse::OpenEnded;
-    assert!(found(&toy).is_empty() && verified(&toy).complete);
+    assert!(found(&toy).is_empty() && verified(&toy).completeness.is_complete());
 
     toy.memory.write_words(from[2], &[0x40]);
     toy.root("adjusted", copies[1] + 800);
     toy.extents[0].parse = Parse::Rewriting("pointers are being adjusted");
-    assert!(found(&toy).is_empty() && !verified(&toy).complete);
+    assert!(found(&toy).is_empty() && !verified(&toy).completeness.is_complete());
 }
 
 #[test]
@@ -110,7 +111,7 @@ fn findings_are_capped_and_the_answer_says_so() {
     let mut toy = Toy::default();
     let nodes = nodes(&mut toy, "space", Role::Settled, 2000);
     nodes.iter().for_each(|&node| toy.memory.write_words(node, &[0x40]));
-    let Verified { findings, complete, gaps, objects } = verified(&toy);
-    assert_eq!((findings.len(), complete, objects), (limits::FINDINGS, false, 2000));
-    assert_eq!(gaps[0].start, nodes[limits::FINDINGS]);
+    let Verified { findings, completeness, objects } = verified(&toy);
+    assert_eq!((findings.len(), completeness.is_complete(), objects), (limits::FINDINGS, false, 2000));
+    assert_eq!(completeness.gaps()[0].start, nodes[limits::FINDINGS]);
 }

@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-use tospace_protocol::Address;
+use tospace_protocol::{Address, Completeness};
 use tospace_target::{Memory, ReadError};
 
-use super::{Entry, WINDOW, Window};
-use crate::{CellKind, Decoder, Extent, Object, Shape, Slots};
+use super::{Cause, Entry, Unparsed, WINDOW, Window};
+use crate::{CellKind, EdgeKind, Extent, HeapError, Object, Scanner, Shape, Slots};
 
 /// In place of the mask of a type that has not been met.
 const UNASKED: u64 = 1 << 63;
-/// In place of the mask of a type whose slots vary, are weak, or lie too far in.
+/// In place of the mask of a type whose slots vary, are not strong, or lie too far in.
 const NO_MASK: u64 = u64::MAX;
 
 /// Cells that follow each other in one extent. There is at least one.
@@ -18,9 +18,11 @@ pub struct Batch<'a> {
     pub extent: &'a Extent,
     pub entries: &'a [Entry],
     pub(super) memory: &'a dyn Memory,
-    pub(super) decoder: &'a mut dyn Decoder,
+    pub(super) decoder: &'a mut dyn Scanner,
     pub(super) window: &'a Window,
     pub(super) scratch: &'a mut Scratch,
+    /// Gets what could not be read or decoded, so that no visitor can leave it out of its answer.
+    pub(super) completeness: &'a mut Completeness,
 }
 
 /// A slot that holds neither null nor an immediate.
@@ -28,7 +30,7 @@ pub struct Batch<'a> {
 pub struct Pointer {
     pub slot: Address,
     pub value: Address,
-    pub weak: bool,
+    pub kind: EdgeKind,
 }
 
 /// Buffers that a worker's batches share.
@@ -63,9 +65,11 @@ impl Batch<'_> {
     }
 
     /// Replaces `into` with what this batch's objects keep alive through no slot, each with its entry's index.
-    pub fn implied(&mut self, into: &mut Vec<(usize, Address)>) {
+    pub fn implicit_references(&mut self, into: &mut Vec<(usize, Address)>) {
         into.clear();
-        self.decoder.scan_implied(self.window, self.entries, into);
+        if let Err(error) = self.decoder.scan_implicit(self.window, self.entries, into) {
+            undecoded(self.completeness, &error);
+        }
     }
 
     /// Shows `each` a range of one of this batch's cells, piece by piece.
@@ -80,25 +84,35 @@ impl Batch<'_> {
     }
 
     /// Shows `each` every pointer of every object, in the order of the entries, with its entry's index.
-    /// Only the last entry can fail to be read.
+    /// Those that cannot be read or decoded become a gap of the walk.
     #[inline]
-    pub fn pointers(&mut self, mut each: impl FnMut(usize, &Object, Pointer)) -> Result<(), ReadError> {
-        match self.window.shape.pointers.width {
-            4 => self.pointers_of::<4>(&mut each),
-            _ => self.pointers_of::<8>(&mut each),
+    pub fn pointers(&mut self, mut each: impl FnMut(usize, &Object, Pointer)) {
+        let outcome = match (self.window.shape.pointers.width, self.window.shape.decodes_slots) {
+            (4, false) => self.pointers_of::<4, false>(&mut each),
+            (_, false) => self.pointers_of::<8, false>(&mut each),
+            (4, true) => self.pointers_of::<4, true>(&mut each),
+            (_, true) => self.pointers_of::<8, true>(&mut each),
+        };
+        // Only the last entry can reach past the window.
+        if let (Err(error), Some(last)) = (outcome, self.entries.last()) {
+            self.completeness.add(Unparsed { range: error.address..last.end(), cause: Cause::Unreadable }.gap());
         }
     }
 
     #[inline]
-    fn pointers_of<const WIDTH: usize>(
+    fn pointers_of<const WIDTH: usize, const BY_DECODER: bool>(
         &mut self,
         each: &mut impl FnMut(usize, &Object, Pointer),
     ) -> Result<(), ReadError> {
         let (window, shape) = (self.window, self.window.shape);
-        let value = |slot: &[u8; WIDTH]| {
+        let edge = |decoder: &mut dyn Scanner, slot: &[u8; WIDTH], kind| {
             let mut word = [0; 8];
             word[..WIDTH].copy_from_slice(slot);
-            shape.pointers.decode(u64::from_le_bytes(word))
+            match u64::from_le_bytes(word) {
+                word if !BY_DECODER => Some((shape.pointers.decode(word)?, kind)),
+                0 => None,
+                word => decoder.edge(word, kind),
+            }
         };
         let Scratch { spill: spilled, slots, masks } = self.scratch;
         for (index, entry) in self.entries.iter().enumerate() {
@@ -111,20 +125,17 @@ impl Batch<'_> {
                 while mask != 0 {
                     let place = mask.trailing_zeros() as usize;
                     mask &= mask - 1;
-                    if let Some(value) = value(&words[place]) {
-                        each(
-                            index,
-                            &object,
-                            Pointer { slot: object.address + (place * WIDTH) as u64, value, weak: false },
-                        );
+                    if let Some((value, kind)) = edge(self.decoder, &words[place], EdgeKind::Strong) {
+                        each(index, &object, Pointer { slot: object.address + (place * WIDTH) as u64, value, kind });
                     }
                 }
                 continue;
             }
             slots.clear();
-            self.decoder.slots(&object, window.from(entry.start), slots);
-            if mask == UNASKED {
-                learn(masks, self.decoder, &object, slots, &shape);
+            match self.decoder.slots(&object, window.from(entry.start), slots) {
+                Err(error) => undecoded(self.completeness, &error),
+                Ok(()) if mask == UNASKED => learn(masks, self.decoder, &object, slots, &shape),
+                Ok(()) => {}
             }
             for run in &*slots {
                 // The decoder took these numbers from the target: keep them inside the cell.
@@ -134,8 +145,8 @@ impl Batch<'_> {
                 while next < end {
                     let words = piece(self.memory, window, spilled, next..end)?.as_chunks::<WIDTH>().0;
                     for word in words {
-                        if let Some(value) = value(word) {
-                            each(index, &object, Pointer { slot: next, value, weak: run.weak });
+                        if let Some((value, kind)) = edge(self.decoder, word, run.kind) {
+                            each(index, &object, Pointer { slot: next, value, kind });
                         }
                         next += WIDTH as u64;
                     }
@@ -147,12 +158,17 @@ impl Batch<'_> {
 }
 
 #[cold]
-fn learn(masks: &mut Vec<u64>, decoder: &mut dyn Decoder, object: &Object, slots: &[Slots], shape: &Shape) {
+fn undecoded(completeness: &mut Completeness, error: &HeapError) {
+    completeness.lack(format_args!("the references of some objects were not followed: {error}"));
+}
+
+#[cold]
+fn learn(masks: &mut Vec<u64>, decoder: &mut dyn Scanner, object: &Object, slots: &[Slots], shape: &Shape) {
     let width = u64::from(shape.pointers.width);
     let places = (object.size.saturating_sub(shape.header_before) / width).min(UNASKED.ilog2().into());
     let bits = |run: &Slots| {
         let fits = run.offset.is_multiple_of(width) && (run.offset / width).saturating_add(run.count) <= places;
-        (fits && !run.weak).then(|| ((1 << run.count) - 1) << (run.offset / width))
+        (fits && run.kind == EdgeKind::Strong).then(|| ((1 << run.count) - 1) << (run.offset / width))
     };
     let mask = slots.iter().try_fold(0, |mask, run| Some(mask | bits(run)?));
     let index = object.type_id.0 as usize;

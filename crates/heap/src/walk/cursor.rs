@@ -3,13 +3,13 @@
 use std::ops::{ControlFlow, Range};
 
 use tospace_job::Interrupted;
-use tospace_protocol::Address;
+use tospace_protocol::{Address, Completeness};
 use tospace_target::{PAGE, ReadError};
 
 use super::batch::Scratch;
 use super::scan::BATCH;
 use super::{Batch, CONVINCING_RUN, Cause, Entry, Progress, Span, Unparsed, WINDOW, Window};
-use crate::{BadCell, CellKind, Decoder, Extent, HeapView, Parse};
+use crate::{BadCell, CellKind, Extent, HeapView, Parse, Scanner};
 
 /// A guess starts this far before the place it is for, as a false run of cells soon falls in with the true one.
 const RUN_UP: u64 = 4096;
@@ -19,7 +19,7 @@ const SEARCH: u64 = 32 << 10;
 pub(super) struct Cursor<'a> {
     view: &'a dyn HeapView,
     progress: &'a Progress<'a>,
-    decoder: Box<dyn Decoder + 'a>,
+    decoder: Box<dyn Scanner + 'a>,
     window: Window,
     /// For looking ahead without losing the window.
     probe: Window,
@@ -39,6 +39,7 @@ impl<'a> Cursor<'a> {
         &mut self,
         span: Span<'_>,
         unparsed: &mut Vec<Unparsed>,
+        completeness: &mut Completeness,
         mut visit: impl FnMut(&mut Batch<'_>) -> ControlFlow<()>,
     ) -> Result<ControlFlow<(), Address>, Interrupted> {
         let Span { extent, start: mut next, until } = span;
@@ -67,7 +68,8 @@ impl<'a> Cursor<'a> {
                     // Where cells are large, most of a full window would go unread.
                     reach = if last.size >= WINDOW / 8 { PAGE } else { reach };
                     let (decoder, window, scratch) = (&mut *self.decoder, &self.window, &mut self.scratch);
-                    if visit(&mut Batch { extent, entries, memory, decoder, window, scratch }).is_break() {
+                    if visit(&mut Batch { extent, entries, memory, decoder, window, scratch, completeness }).is_break()
+                    {
                         return Ok(ControlFlow::Break(()));
                     }
                 }
@@ -93,7 +95,7 @@ impl<'a> Cursor<'a> {
             // What follows is either the new object's stale contents, or objects beyond damage. Nothing tells which.
             let cause = match self.search(extent, from..end, CONVINCING_RUN, false)? {
                 Some(_) => Cause::Unknown("a thread is allocating here, and a header is missing"),
-                None => Cause::Unborn,
+                None => Cause::Uninitialized,
             };
             return Ok(Unparsed { range: start..end, cause });
         }

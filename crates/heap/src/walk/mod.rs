@@ -6,6 +6,7 @@
 
 mod batch;
 mod cursor;
+mod hints;
 mod scan;
 #[cfg(test)]
 mod tests;
@@ -17,12 +18,12 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use rayon::prelude::*;
 use tospace_job::{Interrupted, Job};
-use tospace_protocol::{Address, Gap};
+use tospace_protocol::{Address, Completeness, Gap};
 
 pub use self::batch::{Batch, Pointer};
 use self::cursor::Cursor;
+pub use self::hints::{KNOWN_HEAD, Scanner, WalkHints};
 pub use self::scan::Scanned;
-pub(crate) use self::scan::{scan_cells, scan_implied};
 pub use self::window::{Entry, Window};
 use crate::{BadCell, Extent, HeapError, HeapView, Parse};
 
@@ -34,9 +35,7 @@ const LEAST_TASK: u64 = 4 * WINDOW;
 /// Each task has a part of its own, so this bounds memory.
 const MOST_TASKS: usize = 48;
 /// So many cells in a row are taken for real ones, even where headers say little.
-pub(crate) const CONVINCING_RUN: usize = 8;
-/// Gaps listed in one answer.
-const MOST_GAPS: usize = 1000;
+const CONVINCING_RUN: usize = 8;
 
 /// The cells of an extent that start in `start..until`. One starts at `start`.
 #[derive(Clone, Copy, Debug)]
@@ -66,7 +65,7 @@ pub enum Cause {
     Unreadable,
     Unknown(&'static str),
     /// Memory that a thread has taken for an object that is yet to exist. No answer lacks anything for it.
-    Unborn,
+    Uninitialized,
 }
 
 impl From<BadCell> for Cause {
@@ -83,34 +82,23 @@ impl Cause {
             Self::Bad(BadCell::Busy) => "the collector is in the middle of forwarding an object here",
             Self::Unreadable => "the bytes are not mapped, or the core lacks them",
             Self::Unknown(why) => why,
-            Self::Unborn => "a thread is making an object here",
+            Self::Uninitialized => "a thread is making an object here",
         }
     }
 }
 
-/// The gaps to report for what a walk left out, which is in address order. With none, the answer is complete.
-pub fn gaps(unparsed: &[Unparsed]) -> Vec<Gap> {
-    let missed: Vec<_> = unparsed.iter().filter(|unparsed| unparsed.cause != Cause::Unborn).collect();
-    let runs = missed.chunk_by(|one, next| one.range.end == next.range.start && one.cause == next.cause);
-    let mut gaps: Vec<_> = runs
-        .map(|run| Gap {
-            start: run[0].range.start,
-            bytes: run[run.len() - 1].range.end - run[0].range.start,
-            reason: run[0].cause.reason().into(),
-        })
-        .collect();
-    if gaps.len() > MOST_GAPS {
-        let rest = gaps.split_off(MOST_GAPS - 1);
-        let reason = format!("the sum of {} more gaps, from here on", rest.len());
-        gaps.push(Gap { start: rest[0].start, bytes: rest.iter().map(|gap| gap.bytes).sum(), reason });
+impl Unparsed {
+    pub fn gap(&self) -> Gap {
+        Gap { start: self.range.start, bytes: self.range.end - self.range.start, reason: self.cause.reason().into() }
     }
-    gaps
 }
 
 /// Both lists are in address order.
 pub struct Walked<P> {
     pub parts: Vec<P>,
     pub unparsed: Vec<Unparsed>,
+    /// The view's own gaps, what was not parsed, and the references that a visitor asked for in vain.
+    pub completeness: Completeness,
 }
 
 /// Shows `visit` the cells of `spans`, which are in address order and disjoint.
@@ -129,10 +117,12 @@ pub fn walk<'a, P: Send>(
     let progress = Progress { job, stage, done: AtomicU64::new(0), total };
     let tasks = deal(spans, total, view.shape().alignment);
     let run = |cursor: &mut Cursor, task: &Task, start: Address| {
-        let mut done = Done { start, part: begin(), unparsed: Vec::new(), next: ControlFlow::Continue(start) };
+        let (unparsed, completeness) = (Vec::new(), Completeness::COMPLETE);
+        let mut done = Done { start, part: begin(), unparsed, completeness, next: ControlFlow::Continue(start) };
         for (index, &span) in task.spans.iter().enumerate() {
             let span = if index == 0 { Span { start, ..span } } else { span };
-            done.next = cursor.walk(span, &mut done.unparsed, |batch| visit(&mut done.part, batch))?;
+            done.next =
+                cursor.walk(span, &mut done.unparsed, &mut done.completeness, |batch| visit(&mut done.part, batch))?;
             if done.next.is_break() {
                 break;
             }
@@ -141,7 +131,8 @@ pub fn walk<'a, P: Send>(
     };
 
     let mut ahead = if tasks.len() > 1 { run_ahead(view, &progress, &tasks, run)? } else { Vec::new() };
-    let mut walked = Walked { parts: Vec::with_capacity(tasks.len()), unparsed: Vec::new() };
+    let mut walked =
+        Walked { parts: Vec::with_capacity(tasks.len()), unparsed: Vec::new(), completeness: view.completeness() };
     let (mut cursor, mut next) = (None, Address::NULL);
     for (index, task) in tasks.iter().enumerate() {
         let start = if task.continues { next } else { task.spans[0].start };
@@ -150,25 +141,31 @@ pub fn walk<'a, P: Send>(
             None => run(cursor.get_or_insert_with(|| Cursor::new(view, &progress)), task, start)?,
         };
         walked.parts.push(done.part);
+        let missed = done.unparsed.iter().filter(|unparsed| unparsed.cause != Cause::Uninitialized);
+        missed.for_each(|unparsed| walked.completeness.add(unparsed.gap()));
+        walked.completeness.merge(done.completeness);
         walked.unparsed.extend(done.unparsed);
         let ControlFlow::Continue(end) = done.next else { break };
         next = end;
     }
-    // If the pause ended early, the last bytes read were not still.
+    // If the pause ended early, the last bytes read were not of the snapshot.
     job.check()?;
     Ok(walked)
 }
 
 /// Shows `visit` the cells of one span on this thread. None is a guess, so `visit` may act on them.
+/// Gives the gaps for the references that `visit` asked for in vain.
 pub fn walk_in_order(
     view: &dyn HeapView,
     span: Span<'_>,
     job: &Job,
     visit: impl FnMut(&mut Batch<'_>) -> ControlFlow<()>,
-) -> Result<(), HeapError> {
+) -> Result<Completeness, HeapError> {
     let progress = Progress { job, stage: "walking", done: AtomicU64::new(0), total: 0 };
-    let _ = Cursor::new(view, &progress).walk(span, &mut Vec::new(), visit)?;
-    Ok(job.check()?)
+    let mut completeness = Completeness::COMPLETE;
+    let _ = Cursor::new(view, &progress).walk(span, &mut Vec::new(), &mut completeness, visit)?;
+    job.check()?;
+    Ok(completeness)
 }
 
 #[derive(Default)]
@@ -182,6 +179,7 @@ struct Done<P> {
     start: Address,
     part: P,
     unparsed: Vec<Unparsed>,
+    completeness: Completeness,
     next: ControlFlow<(), Address>,
 }
 

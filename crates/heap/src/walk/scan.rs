@@ -9,7 +9,7 @@ use std::ops::Range;
 use tospace_protocol::Address;
 
 use super::{Entry, Window};
-use crate::{BadCell, Cell, CellKind, Decoder, KNOWN_HEAD};
+use crate::{BadCell, Cell, CellKind, Decoder, HeapError, KNOWN_HEAD, WalkHints};
 
 const LANES: usize = 4;
 const LANE_BYTES: usize = if cfg!(test) { 128 } else { 8192 };
@@ -29,9 +29,8 @@ pub struct Scanned {
     pub(super) bad: Option<BadCell>,
 }
 
-/// Parses cells that start in `from..until`: at least one, if the window has its head.
 #[inline]
-pub(crate) fn scan_cells<D: Decoder + ?Sized>(
+pub(super) fn scan_cells<D: Decoder + WalkHints>(
     decoder: &mut D,
     window: &Window,
     from: Address,
@@ -74,14 +73,14 @@ struct Lanes<'a> {
 
 impl Lanes<'_> {
     #[inline(always)]
-    fn known<D: Decoder + ?Sized>(self, decoder: &D, offset: usize) -> Option<Entry> {
+    fn known<D: Decoder + WalkHints>(self, decoder: &D, offset: usize) -> Option<Entry> {
         let start = self.from + offset as u64;
         let (type_id, size) = decoder.known_object(start, self.bytes[offset % BLOCK..].first_chunk()?)?;
         Some(Entry { start, size, kind: CellKind::Object(type_id) })
     }
 
     #[inline]
-    fn starts<D: Decoder + ?Sized>(self, decoder: &D, alignment: usize) -> Option<[usize; LANES]> {
+    fn starts<D: Decoder + WalkHints>(self, decoder: &D, alignment: usize) -> Option<[usize; LANES]> {
         let mut starts = [0; LANES];
         for (lane, start) in starts.iter_mut().enumerate() {
             // The first lane's start is no guess. Trying it first soon rules out a decoder that knows no cell.
@@ -95,7 +94,7 @@ impl Lanes<'_> {
     /// Advances all lanes until one of them ends or meets a cell that is not known. Gives where each got to, and how
     /// many cells each has.
     #[inline(never)]
-    fn scan_in_step<D: Decoder + ?Sized>(
+    fn scan_in_step<D: Decoder + WalkHints>(
         self,
         decoder: &D,
         mut offsets: [usize; LANES],
@@ -135,7 +134,7 @@ impl Block<'_> {
 
     /// Parses the cells that start in a range, as far as `into` has room.
     #[inline(never)]
-    fn scan<D: Decoder + ?Sized>(self, decoder: &mut D, range: Range<usize>, into: &mut [Entry]) -> Scanned {
+    fn scan<D: Decoder + WalkHints>(self, decoder: &mut D, range: Range<usize>, into: &mut [Entry]) -> Scanned {
         let (mut offset, mut count, mut bad) = (range.start, 0, None);
         while offset < range.end && count < into.len() {
             let start = self.from + offset as u64;
@@ -156,17 +155,20 @@ impl Block<'_> {
 }
 
 #[inline]
-pub(crate) fn scan_implied<D: Decoder + ?Sized>(
+pub(super) fn scan_implicit<D: Decoder>(
     decoder: &mut D,
     window: &Window,
     entries: &[Entry],
     into: &mut Vec<(usize, Address)>,
-) {
-    let mut implied = Vec::new();
+) -> Result<(), HeapError> {
+    let (mut found, mut outcome) = (Vec::new(), Ok(()));
     for (index, entry) in entries.iter().enumerate() {
         if let (CellKind::Object(_), Some(object)) = (entry.kind, entry.object(&window.shape)) {
-            decoder.implied(&object, window.from(entry.start), &mut implied);
-            into.extend(implied.drain(..).map(|address| (index, address)));
+            if let Err(error) = decoder.implicit_references(&object, window.from(entry.start), &mut found) {
+                outcome = outcome.and(Err(error));
+            }
+            into.extend(found.drain(..).map(|address| (index, address)));
         }
     }
+    outcome
 }

@@ -22,14 +22,17 @@ fn cells_by_one_cursor(toy: &Toy) -> (Vec<Entry>, Vec<Unparsed>) {
             cells.extend(batch.entries);
             ControlFlow::Continue(())
         };
-        assert!(cursor.walk(extent.into(), &mut unparsed, visit).unwrap().is_continue());
+        assert!(cursor.walk(extent.into(), &mut unparsed, &mut toy.completeness(), visit).unwrap().is_continue());
     }
     (cells, unparsed)
 }
 
 fn counts(toy: &Toy) -> (Vec<(String, i64)>, bool) {
     let histogram = histogram(toy, &Job::default()).unwrap();
-    (histogram.types.iter().map(|row| (row.type_name.to_string(), row.count)).collect(), histogram.complete)
+    (
+        histogram.types.iter().map(|row| (row.type_name.to_string(), row.count)).collect(),
+        histogram.completeness.is_complete(),
+    )
 }
 
 fn nodes(count: usize) -> (Toy, Vec<Address>) {
@@ -48,7 +51,7 @@ fn finds_every_cell_and_no_decoy() {
 fn offers_every_pointer_even_of_cells_larger_than_a_window() {
     random_heaps(|toy, _| {
         let visit = |seen: &mut Vec<_>, batch: &mut Batch| {
-            batch.pointers(|_, _, pointer| seen.push((pointer.slot, pointer.value))).unwrap();
+            batch.pointers(|_, _, pointer| seen.push((pointer.slot, pointer.value)));
             ControlFlow::Continue(())
         };
         let seen = walk(&toy, &toy.extents, (&Job::default(), ""), Vec::new, visit).unwrap().parts.concat();
@@ -100,7 +103,7 @@ fn bytes_that_a_core_lacks_are_unknown() {
     let rest = toy.cells[99].end();
     toy.memory.write_words(rest, &[header(toy.spaces[0].range.end - 0x800 - rest, CellKind::Filler)]);
     let asked = [nodes[3], toy.spaces[0].range.end - 8];
-    let statuses = status_at(&toy, &Marks::default(), &toy.memory, &asked, &Job::default()).unwrap();
+    let statuses = status_at(&toy, &StartTable::default(), &toy.memory, &asked, &Job::default()).unwrap().statuses;
     assert_eq!(statuses[0].object, ObjectStatus::Live);
     assert_eq!((statuses[1].object, statuses[1].memory), (ObjectStatus::Unknown, MemoryStatus::Live));
     assert!(statuses[1].reason.as_ref().unwrap().contains("core lacks"));
@@ -109,7 +112,7 @@ fn bytes_that_a_core_lacks_are_unknown() {
 #[test]
 fn locates_as_a_list_of_the_cells_does_with_marks_or_without() {
     random_heaps(|toy, random| {
-        let (marks, end) = (Marks::default(), toy.spaces.last().unwrap().range.end);
+        let (marks, end) = (StartTable::default(), toy.spaces.last().unwrap().range.end);
         let expected = |&address: &Address| {
             let cell = toy.cells.iter().find(|cell| (cell.start..cell.end()).contains(&address));
             match cell.map(|cell| (cell.kind, cell.object(&toy.shape()))) {
@@ -156,7 +159,7 @@ fn gives_each_row_of_the_status_table() {
     let vacated = toy.space("vacated", 4096, Role::Vacated);
     toy.memory.map(Address(0x1000), 16);
     let asked = [copy + 4, copy + 1000, waiting - 8, old, vacated, Address(0x1008), Address(0)];
-    let statuses = status_at(&toy, &Marks::default(), &toy.memory, &asked, &Job::default()).unwrap();
+    let statuses = status_at(&toy, &StartTable::default(), &toy.memory, &asked, &Job::default()).unwrap().statuses;
     let rows: Vec<_> = statuses.iter().map(|it| format!("{} {} {:?}", it.memory, it.object, it.space)).collect();
     let expected = [
         r#"live live Some("to")"#,
@@ -190,7 +193,7 @@ fn finds_the_first_instances_whatever_the_limit() {
 fn suggests_near_names() {
     let (mut toy, nodes) = nodes(3);
     toy.root("Shop.orders", nodes[1]);
-    let (marks, job) = (Marks::default(), Job::default());
+    let (marks, job) = (StartTable::default(), Job::default());
     for slip in ["Node", "shop.node", "shop.Ndoe"] {
         assert!(find(&toy, slip, None, &job).unwrap_err().to_string().ends_with("did you mean shop.Node?"), "{slip}");
     }
@@ -204,7 +207,7 @@ fn reading_an_object_adds_the_type_and_text_of_what_it_points_to() {
     let (mut toy, nodes) = nodes(1);
     let text = toy.cell(CellKind::Object(BYTES), &[u64::from_le_bytes(*b"apple\0\0\0")]);
     let holder = toy.node(&[nodes[0], nodes[0], text]);
-    let object = read_object(&toy, &Marks::default(), holder, 1, 100, &Job::default()).unwrap();
+    let object = read_object(&toy, &StartTable::default(), holder, 1, 100, &Job::default()).unwrap();
     let seen: Vec<_> = object.fields.iter().map(|it| (it.type_name.as_deref(), it.text.as_deref())).collect();
     assert_eq!((object.total, seen), (3, vec![(Some("shop.Node"), None), (Some("Bytes"), Some("apple"))]));
 }

@@ -1,7 +1,7 @@
 //! Parses the cells of a described heap.
 
 use rustc_hash::FxHashMap;
-use tospace_heap::{BadCell, Cell, CellKind, Decoder, Object, Slots, TypeId};
+use tospace_heap::{BadCell, Cell, CellKind, Decoder, HeapError, Object, Slots, TypeId, WalkHints};
 use tospace_target::{Address, Memory, PageCache};
 
 use super::description::{Elements, Objects, Scalar};
@@ -162,19 +162,27 @@ impl Decoder for Cells<'_> {
     }
 
     #[inline]
-    fn slots(&mut self, object: &Object, head: &[u8], into: &mut Vec<Slots>) {
+    fn slots(&mut self, object: &Object, head: &[u8], into: &mut Vec<Slots>) -> Result<(), HeapError> {
         let (objects, kind) = (self.parser.objects, self.parser.names.kind(object.type_id));
         into.extend_from_slice(&kind.slots);
-        let Some(elements @ &Elements { scalar: Scalar::Slot { weak }, width, .. }) = kind.elements.as_ref() else {
-            return;
+        let Some(elements @ &Elements { scalar: Scalar::Slot(kind), width, .. }) = kind.elements.as_ref() else {
+            return Ok(());
         };
         let context = &mut Context::new(&mut self.pages);
         objects.enter(context, object, head);
-        let Some((offset, count)) = objects.span(context, object, elements) else { return };
+        let unplaced = || HeapError::Damaged {
+            address: object.address,
+            what: "the description's `elements` cannot be placed in this object".into(),
+        };
+        let (offset, count) = objects.span(context, object, elements).ok_or_else(unplaced)?;
         if elements.when.is_none() {
-            return into.push(Slots { offset, count, weak });
+            into.push(Slots { offset, count, kind });
+        } else {
+            let held = (0..count).filter(|&index| elements.scalar_at(context, index) == elements.scalar);
+            into.extend(held.map(|index| Slots { offset: offset + index * width, count: 1, kind }));
         }
-        let held = (0..count).filter(|&index| elements.scalar_at(context, index) == elements.scalar);
-        into.extend(held.map(|index| Slots { offset: offset + index * width, count: 1, weak }));
+        Ok(())
     }
 }
+
+impl WalkHints for Cells<'_> {}

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tospace_heap::walk::walk;
 use tospace_heap::{CellKind, Encoding, HeapError, HeapView, RootSet};
 use tospace_job::Job;
-use tospace_protocol::Root;
+use tospace_protocol::{Completeness, Root};
 use tospace_target::{Address, Mapping, PageCache, Registers, Thread};
 
 use super::description::{MOST, RootRule};
@@ -26,7 +26,12 @@ pub(super) fn all(view: &View) -> Result<RootSet, HeapError> {
 /// Those of `[[root]]`. Without `conservative`, the set is complete only if there is no such root to leave out.
 pub(super) fn listed(view: &View, conservative: bool) -> Result<RootSet, HeapError> {
     let description = &view.description;
-    let mut complete = !description.roots.is_empty() && !description.collector.unlisted_roots;
+    let mut completeness = Completeness::COMPLETE;
+    if description.roots.is_empty() {
+        completeness.lack("the description lists no roots: give it a [[root]] table");
+    } else if description.collector.unlisted_roots {
+        completeness.lack("the description says that the VM has roots which it does not list");
+    }
     let (stacks, mut pages) = (view.threads.stacks(), PageCache::new(view.memory()));
     let mut list = List { view, mappings: OnceCell::new(), roots: Vec::new(), budget: MOST };
     for rule in description.roots.iter().filter(|_| !view.spaces().is_empty()) {
@@ -34,10 +39,12 @@ pub(super) fn listed(view: &View, conservative: bool) -> Result<RootSet, HeapErr
             let (kind, weak) = (rule.kind.clone(), rule.weak);
             let like = Root { kind, weak, conservative: rule.conservative.holds(context)?, ..Root::default() };
             if like.conservative && !conservative {
-                complete = false;
+                completeness.lack("conservative roots were left out");
             } else if rule.at.is_empty() {
                 for thread in &view.threads.list {
-                    complete &= list.add_thread(rule, context, &like, thread)?;
+                    if !list.add_thread(rule, context, &like, thread)? {
+                        completeness.lack(format_args!("the stack pointer of thread {} is in no mapping", thread.id));
+                    }
                 }
             } else {
                 for at in &rule.at {
@@ -48,7 +55,7 @@ pub(super) fn listed(view: &View, conservative: bool) -> Result<RootSet, HeapErr
             Ok(())
         })?;
     }
-    Ok(RootSet { roots: list.roots, complete })
+    Ok(RootSet { roots: list.roots, completeness })
 }
 
 struct List<'a> {
@@ -123,7 +130,7 @@ fn add_permanent(view: &View, set: &mut RootSet) -> Result<(), HeapError> {
             found.extend(objects.map(|entry| entry.start + shape.header_before));
             ControlFlow::Continue(())
         })?;
-        set.complete &= walked.unparsed.is_empty();
+        set.completeness.merge(walked.completeness);
         let root = |address| Root { kind: kind.clone(), name: area.name.clone(), address, ..Root::default() };
         set.roots.extend(walked.parts.into_iter().flatten().map(root));
     }

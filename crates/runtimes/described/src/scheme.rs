@@ -4,10 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tospace_heap::{
-    Fate, Generation, Generations, HeapError, HeapScheme, HeapView, Identity, Interest, Moment, Observation, Step, Stop,
+    Breakpoint, Fate, Generation, Generations, HeapError, HeapScheme, HeapView, Identity, Interest, Moment,
+    Observation, Step,
 };
 use tospace_symbols::Modules;
-use tospace_target::{Address, Memory, PageCache, Thread, ThreadId};
+use tospace_target::{Address, Memory, PageCache, Snapshot, Thread, ThreadId};
 
 use super::areas::{Areas, Stage};
 use super::decoder::HOPS;
@@ -33,7 +34,7 @@ pub(super) struct Scheme {
     /// What the engine has been told to condemn, for the collection under way.
     condemned: Generations,
     /// Where the start function of the collection under way returns to, once that is known.
-    exit: Option<Stop>,
+    exit: Option<Breakpoint>,
     /// Whether stops are armed, so that no collection should pass unseen.
     armed: bool,
 }
@@ -190,16 +191,14 @@ impl Scheme {
     }
 
     /// Where a collection ends: at the `end` functions, and where one of `returns` does.
-    fn ends(&mut self) -> Result<Vec<Stop>, HeapError> {
-        let collector = &self.description.collector;
-        if self.exit.is_none() {
-            let (stacks, stop) =
-                (self.threads.stacks(), |(it, address): (&Thread, _)| Stop { address, thread: Some(it.id) });
-            let found = stacks.way_out(&self.under_way(&collector.returns, &stacks)?).map(stop);
-            drop(stacks);
-            self.exit = found;
-        }
-        Ok(entries(&collector.end).chain(self.exit).collect())
+    fn ends(&self) -> Result<Vec<Breakpoint>, HeapError> {
+        let (collector, stacks) = (&self.description.collector, self.threads.stacks());
+        let breakpoint = |(it, address): (&Thread, _)| Breakpoint { address, thread: Some(it.id) };
+        let exit = match self.exit {
+            None => stacks.way_out(&self.under_way(&collector.returns, &stacks)?).map(breakpoint),
+            known => known,
+        };
+        Ok(entries(&collector.end).chain(exit).collect())
     }
 }
 
@@ -207,8 +206,8 @@ fn movable() -> Generations {
     Generations::ALL.iter().filter(|&generation| generation != PERMANENT).fold(Generations::NONE, Generations::with)
 }
 
-fn entries<'a>(calls: impl IntoIterator<Item = &'a Call>) -> impl Iterator<Item = Stop> {
-    calls.into_iter().map(|call| Stop { address: call.function.start, thread: None })
+fn entries<'a>(calls: impl IntoIterator<Item = &'a Call>) -> impl Iterator<Item = Breakpoint> {
+    calls.into_iter().map(|call| Breakpoint { address: call.function.start, thread: None })
 }
 
 impl HeapScheme for Scheme {
@@ -224,12 +223,11 @@ impl HeapScheme for Scheme {
         Ok(())
     }
 
-    fn stops(&mut self, interest: Interest) -> Result<Vec<Stop>, HeapError> {
-        let description = self.description.clone();
-        let collector = &description.collector;
+    fn breakpoints(&self, interest: Interest) -> Result<Vec<Breakpoint>, HeapError> {
+        let (description, collector) = (&self.description, &self.description.collector);
         let held = interest.held.iter().any(|generation| generation != PERMANENT);
         let (start, reclaim) = (entries(&collector.start), entries(&collector.reclaim));
-        let stops: Vec<_> = match self.stage {
+        Ok(match self.stage {
             Stage::Starting if !description.startup_stops.is_empty() => entries(&description.startup_stops).collect(),
             Stage::Starting if collector.start.is_empty() => reclaim.collect(),
             Stage::Starting => start.collect(),
@@ -251,13 +249,13 @@ impl HeapScheme for Scheme {
                 ends if ends.is_empty() => reclaim.chain(start).collect(),
                 ends => reclaim.chain(ends).collect(),
             },
-        };
-        self.armed = !stops.is_empty();
-        Ok(stops)
+        })
     }
 
-    fn disarmed(&mut self) {
-        self.armed = false;
+    fn set_armed(&mut self, _: Interest, breakpoints: &[Breakpoint]) {
+        self.armed = !breakpoints.is_empty();
+        // Only a return address is armed for one thread alone.
+        self.exit = self.exit.or(breakpoints.iter().find(|breakpoint| breakpoint.thread.is_some()).copied());
     }
 
     fn observe(&mut self, moment: &Moment<'_>) -> Result<Observation, HeapError> {
@@ -324,19 +322,27 @@ impl HeapScheme for Scheme {
         Ok(addresses.iter().map(|&it| areas.at(it - before).map_or(Generation(0), |area| area.generation)).collect())
     }
 
-    fn restless(&mut self, threads: &[Thread]) -> Result<Vec<ThreadId>, HeapError> {
+    fn not_at_safe_point(&mut self, threads: &[Thread]) -> Result<Vec<ThreadId>, HeapError> {
         let stacks = Stacks::new(&self.threads.modules, threads, None);
         let busy = self.under_way(&self.description.collector.busy, &stacks)?;
         Ok(stacks.running(&busy, SHALLOW).map(|thread| thread.id).collect())
     }
 
-    fn view(&mut self, threads: &[Thread]) -> Result<Arc<dyn HeapView>, HeapError> {
+    fn view(&mut self, snapshot: &Arc<Snapshot>) -> Result<Arc<dyn HeapView>, HeapError> {
+        let threads = snapshot.threads();
         if self.stage == Stage::Verdict {
             // The verdict's spaces were read for the fates alone, with only one thread at hand.
             (self.stage, self.areas) = (Stage::Reclaiming, None);
         }
         self.threads.list = threads.to_vec();
-        let (areas, busy) = (self.areas()?, !self.restless(threads)?.is_empty());
-        Ok(Arc::new(View::new(self.description.clone(), self.threads.clone(), self.names.clone(), areas, busy)?))
+        let (areas, busy) = (self.areas()?, !self.not_at_safe_point(threads)?.is_empty());
+        Ok(Arc::new(View::new(
+            self.description.clone(),
+            self.threads.clone(),
+            self.names.clone(),
+            areas,
+            busy,
+            snapshot,
+        )?))
     }
 }

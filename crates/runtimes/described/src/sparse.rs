@@ -43,7 +43,7 @@ pub(super) fn extents(view: &View) -> Result<Vec<Extent>, HeapError> {
         }
         cells.insert(start, end);
         slots.clear();
-        decoder.slots(&Object { address, size: cell.size, type_id }, &head, &mut slots);
+        decoder.slots(&Object { address, size: cell.size, type_id }, &head, &mut slots)?;
         for slot in slots.iter().flat_map(|run| (0..run.count).map(move |at| address + run.offset + at * width)) {
             pending.extend(shape.pointers.decode(pages.uint(slot, width as usize)?));
         }
@@ -80,7 +80,7 @@ fn entrances(view: &View, wanted: impl Fn(Address) -> bool + Sync) -> Result<(Ve
     let walked = walk(view, others, (&Job::default(), "finding objects"), begin, |(found, is_read), batch| {
         let open_end = (batch.extent.parse == Parse::OpenEnded).then_some(batch.extent.range.end);
         let before = batch.shape().header_before;
-        let read = batch.pointers(|_, holder, pointer| {
+        batch.pointers(|_, holder, pointer| {
             if wanted(pointer.value) {
                 // The fields of an object that is being made may be left from an earlier one.
                 let is_born = open_end != Some(holder.address - before + holder.size);
@@ -88,11 +88,13 @@ fn entrances(view: &View, wanted: impl Fn(Address) -> bool + Sync) -> Result<(Ve
                 *is_read &= is_born;
             }
         });
-        *is_read &= read.is_ok();
+
         ControlFlow::Continue(())
     })?;
     let listed = roots::listed(view, false)?;
-    let is_exact = listed.complete && walked.unparsed.is_empty() && walked.parts.iter().all(|part| part.1);
+    let is_exact = listed.completeness.and(walked.completeness).is_complete()
+        && walked.unparsed.is_empty()
+        && walked.parts.iter().all(|part| part.1);
     // The last is followed first, and a root is less likely to be stale than a field of what may be garbage.
     let fields = walked.parts.into_iter().flat_map(|part| part.0);
     Ok((fields.chain(listed.roots.iter().map(|root| root.address).filter(|&it| wanted(it))).collect(), is_exact))

@@ -8,7 +8,7 @@ use tospace_heap::{Fate, HeapError, HeapScheme, HeapView, Moment, Observation, R
 use tospace_job::Job;
 use tospace_protocol::{FindingKind, Phase};
 use tospace_symbols::Modules;
-use tospace_target::{Address, FakeTarget, PageCache};
+use tospace_target::{Address, FakeTarget, PageCache, Snapshot};
 
 use super::description::Description;
 use super::expression::{Compiler, Context, Formula, Macro, Program};
@@ -160,12 +160,15 @@ impl Classes {
 
     fn view(&mut self) -> Arc<dyn HeapView> {
         self.observe();
-        self.scheme.view(&[]).unwrap()
+        self.scheme.view(&Snapshot::new(self.memory.clone(), Vec::new())).unwrap()
     }
 
     fn points(&mut self) -> i64 {
         let counted = histogram(&*self.view(), &Job::default()).unwrap();
-        assert_eq!((&*counted.types[0].type_name, counted.types.len(), counted.complete), ("Point", 1, true));
+        assert_eq!(
+            (&*counted.types[0].type_name, counted.types.len(), counted.completeness.is_complete()),
+            ("Point", 1, true)
+        );
         counted.types[0].count
     }
 }
@@ -247,6 +250,9 @@ fn spaces_that_overlap_or_never_end_are_refused() {
         vm.memory.write_words(STATE + 32, &[YOUNG.0 + 0x800, YOUNG.0 + 0x800]);
         vm.memory.write_words(STATE + 0x100, &[STATE.0 + 0x108, STATE.0 + 0x110, STATE.0 + 0x108]);
         vm.observe();
-        assert!(matches!(vm.scheme.view(&[]), Err(HeapError::Damaged { what, .. }) if what.contains(cause)), "{cause}");
+        assert!(
+            matches!(vm.scheme.view(&Snapshot::new(vm.memory.clone(), Vec::new())), Err(HeapError::Damaged { what, .. }) if what.contains(cause)),
+            "{cause}"
+        );
     }
 }

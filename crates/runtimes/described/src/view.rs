@@ -1,12 +1,13 @@
-//! One still moment of a described heap.
+//! A described heap in one snapshot.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use tospace_heap::{Decoder, Encoding, Extent, HeapError, HeapView, Object, Remembered, RootSet, Shape, Space, Types};
-use tospace_protocol::Field;
-use tospace_target::{Address, Memory, PageCache};
+use tospace_heap::{
+    Encoding, Extent, Field, HeapError, HeapView, Object, Remembered, RootSet, Scanner, Shape, Space, Types, Value,
+};
+use tospace_target::{Address, Memory, PageCache, Snapshot};
 
 use super::areas::Areas;
 use super::decoder::Cells;
@@ -21,6 +22,7 @@ const HEAD_BYTES: usize = 64;
 pub(super) struct View {
     pub description: Arc<Description>,
     pub threads: Threads,
+    snapshot: Arc<Snapshot>,
     names: Arc<TypeNames>,
     pub areas: Arc<Areas>,
     /// Whether a thread is inside one of the collector's `busy` functions.
@@ -39,7 +41,9 @@ impl View {
         names: Arc<TypeNames>,
         areas: Arc<Areas>,
         busy: bool,
+        snapshot: &Arc<Snapshot>,
     ) -> Result<Self, HeapError> {
+        let threads = Threads { modules: threads.modules.over(snapshot), ..threads };
         let target = threads.modules.target().clone();
         let mut pages = PageCache::new(&*target);
         let context = &mut Context::new(&mut pages);
@@ -50,6 +54,7 @@ impl View {
         Ok(Self {
             description,
             threads,
+            snapshot: snapshot.clone(),
             names,
             areas,
             busy,
@@ -65,23 +70,22 @@ impl View {
         let bits = pages.uint(object.address + offset, width as usize)?;
         let spare = 64 - 8 * width;
         let signed = (bits << spare) as i64 >> spare;
-        let field = Field { name, offset: offset as i64, size: width, ..Field::default() };
-        let number = Field { type_name: scalar.name().map(Arc::from), ..field.clone() };
-        Ok(match scalar {
-            Scalar::Unsigned(_) => number.holding_integer(bits),
-            Scalar::Signed(_) => number.holding_integer(signed),
-            Scalar::Float(4) => number.holding_float(f32::from_bits(bits as u32).into()),
-            Scalar::Float(_) => number.holding_float(f64::from_bits(bits)),
-            Scalar::Slot { .. } => match self.description.pointers.integer {
+        let (value, type_name) = match scalar {
+            Scalar::Unsigned(_) => (Value::Integer(bits.into()), scalar.name()),
+            Scalar::Signed(_) => (Value::Integer(signed.into()), scalar.name()),
+            Scalar::Float(4) => (Value::Float(f32::from_bits(bits as u32).into()), scalar.name()),
+            Scalar::Float(_) => (Value::Float(f64::from_bits(bits)), scalar.name()),
+            Scalar::Slot(_) => match self.description.pointers.integer {
                 Some(integer) if bits & integer.tag_mask == integer.tag => {
-                    field.holding_integer(signed >> integer.shift)
+                    (Value::Integer((signed >> integer.shift).into()), None)
                 }
                 _ if bits == 0 || bits & self.pointers.tag_mask == self.pointers.tag => {
-                    field.holding_pointer(self.pointers.decode(bits))
+                    (Value::Pointer(self.pointers.decode(bits)), None)
                 }
-                _ => Field { type_name: Some("immediate".into()), ..field.holding_integer(bits) },
+                _ => (Value::Integer(bits.into()), Some("immediate")),
             },
-        })
+        };
+        Ok(Field { name, offset: offset as i64, size: width, value, type_name: type_name.map(Arc::from), text: None })
     }
 
     /// Where a cell's forwarding word leads, if that is into the heap. `head` may be empty.
@@ -105,7 +109,7 @@ struct Place {
 
 impl HeapView for View {
     fn memory(&self) -> &dyn Memory {
-        &**self.threads.modules.target()
+        self.snapshot.uncached()
     }
 
     fn shape(&self) -> Shape {
@@ -114,6 +118,7 @@ impl HeapView for View {
             header_before: self.description.objects.header_before,
             head_bytes: HEAD_BYTES,
             pointers: self.pointers,
+            decodes_slots: false,
             foreign_pointers: self.description.pointers.foreign,
         }
     }
@@ -133,7 +138,7 @@ impl HeapView for View {
         Ok(self.traced.get_or_init(|| traced))
     }
 
-    fn decoder(&self) -> Box<dyn Decoder + '_> {
+    fn decoder(&self) -> Box<dyn Scanner + '_> {
         Box::new(Cells::new(&self.description.objects, &self.names, self.memory()))
     }
 

@@ -73,7 +73,7 @@ fn run_to_heap(tracer: &mut Tracer, modules: &Arc<Modules>, description: Option<
     let Some(runtime) = detect(modules, description)? else { return Ok((None, None)) };
     let mut tracker = runtime.scheme().map(Tracker::new);
     if let Ok(tracker) = &mut tracker {
-        tracker.still(&tracer.pause()?)?;
+        tracker.observe_pause(&tracer.pause()?)?;
         while tracker.cycle().phase == Phase::Starting {
             let Some(traps) = tracker.traps(true).ok().filter(|traps| !traps.is_empty()) else { break };
             tracker.hit(&run_to(tracer, &traps)?)?;

@@ -7,7 +7,7 @@ use tospace_job::Job;
 use tospace_protocol::{Address, Phase};
 use tospace_runtimes::detect;
 use tospace_symbols::Modules;
-use tospace_target::{Event, Memory, Process, Thread, Tracer, Trap, TrapKind};
+use tospace_target::{Event, Memory, Process, Snapshot, Thread, Tracer, Trap, TrapKind};
 use tospace_testkit::vms::generational;
 use tospace_testkit::{PATIENCE, Subject, ocaml, unhex};
 
@@ -15,7 +15,7 @@ fn attach(subject: &Subject) -> (Tracer, Tracker) {
     let process = Process::open(subject.pid()).unwrap();
     let runtime = detect(&Modules::new(process.clone()), None).unwrap().unwrap();
     let (mut tracer, mut tracker) = (Tracer::attach(process).unwrap(), Tracker::new(runtime.scheme().unwrap()));
-    tracker.still(&tracer.pause().unwrap()).unwrap();
+    tracker.observe_pause(&tracer.pause().unwrap()).unwrap();
     (tracer, tracker)
 }
 
@@ -34,7 +34,7 @@ fn forward_an_item(make: &str) -> (Subject, Tracer, Tracker, Address) {
     tracer.set_traps(&[Trap { address: header, thread: None, kind: TrapKind::Write { length: 8 } }]).unwrap();
     shop.send("minor");
     next_hit(&mut tracer);
-    assert_eq!(tracker.still(&tracer.pause().unwrap()).unwrap().phase, Phase::Analyzing);
+    assert_eq!(tracker.observe_pause(&tracer.pause().unwrap()).unwrap().phase, Phase::Analyzing);
     (shop, tracer, tracker, header)
 }
 
@@ -42,16 +42,20 @@ fn forward_an_item(make: &str) -> (Subject, Tracer, Tracker, Address) {
 #[test]
 fn a_block_that_a_domain_is_forwarding_is_no_damage() {
     let (_shop, mut tracer, mut tracker, header) = forward_an_item("make 2");
-    let view = tracker.view(&tracer.pause().unwrap()).unwrap();
+    let view = tracker.view(&Snapshot::new(tracer.process().clone(), tracer.pause().unwrap())).unwrap();
     assert_eq!(view.memory().u64(header), Ok(0x100));
     assert_eq!(verify(&*view, &Job::default()).unwrap().findings, []);
 
     // There the threads' stacks may hide the whole minor heap. With one domain and no thread shown, the header must tell.
     let (_shop, tracer, mut tracker, header) = forward_an_item("make");
     tracer.write(header, &0x100_u64.to_le_bytes()).unwrap();
-    let verified = verify(&*tracker.view(&[]).unwrap(), &Job::default()).unwrap();
+    let verified =
+        verify(&*tracker.view(&Snapshot::new(tracer.process().clone(), Vec::new())).unwrap(), &Job::default()).unwrap();
     assert_eq!(verified.findings, []);
-    assert!(verified.gaps.iter().any(|gap| gap.start == header && gap.reason.contains("forwarding")), "{verified:?}");
+    assert!(
+        verified.completeness.gaps().iter().any(|gap| gap.start == header && gap.reason.contains("forwarding")),
+        "{verified:?}"
+    );
 }
 
 /// A domain that collects alone clears a block's header, and only then writes the address of the copy.
@@ -73,10 +77,10 @@ fn no_instruction_of_forwarding_a_block_raises_an_alarm() {
             let mut is_known = false;
             for step in 0..8 {
                 threads.iter_mut().filter(|thread| thread.id == writer.id).for_each(|thread| *thread = writer);
-                tracker.still(&threads).unwrap();
-                let view = tracker.view(&threads).unwrap();
+                tracker.observe_pause(&threads).unwrap();
+                let view = tracker.view(&Snapshot::new(tracer.process().clone(), threads.clone())).unwrap();
                 assert_eq!(verify(&*view, &Job::default()).unwrap().findings, [], "{version}, step {step}");
-                is_known |= histogram(&*view, &Job::default()).unwrap().complete;
+                is_known |= histogram(&*view, &Job::default()).unwrap().completeness.is_complete();
                 writer = tracer.step(writer.id).unwrap().0;
             }
             assert!(is_known, "{version}: the minor heap parses again once the address is written");
@@ -97,6 +101,6 @@ fn a_thread_that_is_back_at_a_stop_with_the_same_registers_has_not_hit_it() {
     assert_eq!(tracker.hit(&first).unwrap().phase, Phase::Reclaiming);
     tracer.pause().unwrap();
     next_hit(&mut tracer);
-    let cycle = tracker.still(&[first]).unwrap();
+    let cycle = tracker.observe_pause(&[first]).unwrap();
     assert_eq!((cycle.phase, cycle.started, cycle.completed), (Phase::Analyzing, 2, 1));
 }

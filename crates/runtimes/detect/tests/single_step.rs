@@ -11,7 +11,7 @@ use tospace_protocol::{Address, ObjectStatus, Phase, RefState};
 use tospace_runtime::Runtime;
 use tospace_runtimes::detect;
 use tospace_symbols::Modules;
-use tospace_target::{Event, Memory, Process, Thread, Tracer};
+use tospace_target::{Event, Memory, Process, Snapshot, Tracer};
 use tospace_testkit::vms::{Vm, generational, semispace};
 use tospace_testkit::{PATIENCE, rounds};
 
@@ -40,9 +40,9 @@ impl Follower {
         Self { tracker, owner: Owner::fresh(), handles: BTreeMap::new(), states: BTreeSet::new(), merged: false }
     }
 
-    fn inspect(&mut self, threads: &[Thread]) -> Arc<dyn HeapView> {
-        self.tracker.still(threads).unwrap();
-        let view = self.tracker.view(threads).unwrap();
+    fn inspect(&mut self, snapshot: &Arc<Snapshot>) -> Arc<dyn HeapView> {
+        self.tracker.observe_pause(snapshot.threads()).unwrap();
+        let view = self.tracker.view(snapshot).unwrap();
         self.check(view.memory());
         let nodes = nodes(&*view);
         for (key, node) in self.tracker.hold(self.owner, &nodes).unwrap().into_iter().zip(&nodes) {
@@ -103,9 +103,9 @@ fn step_through(vm: &Vm, args: &[&str], collection: &str) {
     let before: u64 = subject.ask("collections()").parse().unwrap();
     let process = Process::open(subject.pid()).unwrap();
     let runtime = detect(&Modules::new(process.clone()), None).unwrap().unwrap();
-    let mut tracer = Tracer::attach(process).unwrap();
+    let mut tracer = Tracer::attach(process.clone()).unwrap();
     let mut followers = vec![Follower::attach(&*runtime)];
-    followers[0].inspect(&tracer.pause().unwrap());
+    followers[0].inspect(&Snapshot::new(process.clone(), tracer.pause().unwrap()));
     let mut traps = followers[0].tracker.traps(true).unwrap();
     tracer.set_traps(&traps).unwrap();
     tracer.resume().unwrap();
@@ -118,9 +118,10 @@ fn step_through(vm: &Vm, args: &[&str], collection: &str) {
     let mut last_seen = None;
     for step in 0..100_000 {
         let mut newcomer = Follower::attach(&*runtime);
-        let mut views: Vec<_> = followers.iter_mut().map(|it| it.inspect(&[thread])).collect();
+        let snapshot = Snapshot::new(process.clone(), vec![thread]);
+        let mut views: Vec<_> = followers.iter_mut().map(|it| it.inspect(&snapshot)).collect();
         views.truncate(1);
-        views.push(newcomer.inspect(&[thread]));
+        views.push(newcomer.inspect(&snapshot));
         let cycle = followers[0].tracker.cycle();
         phases.push(cycle.phase);
         assert_eq!((cycle.started, cycle.completed), (before + 1, before + u64::from(cycle.phase == Phase::Mutating)));
@@ -131,7 +132,7 @@ fn step_through(vm: &Vm, args: &[&str], collection: &str) {
             let counted = histogram(&**view, &Job::default()).unwrap();
             let count = counted.types.iter().find(|row| &*row.type_name == "Node").unwrap().count as usize;
             let expected = KEPT.len() + if unreclaimed { DROPPED.len() } else { 0 };
-            assert_eq!((count, counted.complete), (expected, true), "at step {step}, {phase}");
+            assert_eq!((count, counted.completeness.is_complete()), (expected, true), "at step {step}, {phase}");
         }
         assert_eq!(verify(&*views[1], &Job::default()).unwrap().findings, [], "at step {step}");
         // Those stay who see something new, but the hit that has just been given will not come again for them.

@@ -1,30 +1,15 @@
 //! Stock HotSpot, read through the tables that it exports for its own debugger.
 
-mod arch;
-mod bitmap;
-mod cards;
-mod classes;
-mod collector;
-mod decoder;
-mod extents;
-mod fates;
-mod fields;
+mod collectors;
 mod frames;
-mod g1;
-mod generational;
+mod heap_view;
 mod hprof;
 mod layout;
-mod loaders;
 mod native;
-mod perf_data;
-mod releases;
 mod remembered;
 mod roots;
 mod scheme;
-mod stops;
-mod stream;
 mod threads;
-mod values;
 mod view;
 mod vm;
 
@@ -35,8 +20,8 @@ use tospace_native::NativeFacts;
 use tospace_protocol::Address;
 use tospace_symbols::{ManagedFrames, Module, Modules};
 
-use self::classes::Classes;
 use self::frames::Frames;
+use self::layout::classes::Classes;
 use self::scheme::Scheme;
 use self::vm::Vm;
 use tospace_runtime::Runtime;
@@ -80,7 +65,7 @@ impl Runtime for HotSpot {
         Identity {
             runtime: "hotspot".into(),
             version: vm.and_then(|vm| vm.version().ok()).unwrap_or_else(|| "unknown".into()),
-            collector: vm.map_or("unknown", |vm| collector::name(vm)).into(),
+            collector: vm.map_or("unknown", |vm| collectors::name(vm)).into(),
         }
     }
 
@@ -88,8 +73,8 @@ impl Runtime for HotSpot {
         Ok(Box::new(Scheme::new(self.clone())?))
     }
 
-    fn frames(&self) -> Option<Arc<dyn ManagedFrames>> {
-        let classes = Classes::new(self.vm().ok()??).ok()?;
+    fn frames(&self, modules: &Arc<Modules>) -> Option<Arc<dyn ManagedFrames>> {
+        let classes = Classes::new(&self.vm().ok()??.over(modules.clone())).ok()?;
         Some(Arc::new(Frames::new(&Arc::new(classes)).ok()?))
     }
 

@@ -6,11 +6,11 @@ use tospace_protocol::Address;
 use tospace_symbols::unwind;
 use tospace_target::{Thread, ThreadId, words_in};
 
-use super::arch::{self, ALLOCATION_CODE};
-use super::collector::Heap;
-use super::layout::WORD;
-use super::vm::{Vm, gather, pointer_in, uint_in};
-use super::{Result, damaged};
+use crate::collectors::heap::Heap;
+use crate::layout::WORD;
+use crate::vm::arch::{self, ALLOCATION_CODE};
+use crate::vm::{Vm, gather, pointer_in, uint_in};
+use crate::{Result, damaged};
 
 const MOST_THREADS: u32 = 1 << 20;
 
@@ -68,7 +68,7 @@ pub fn vm_thread(heap: &Heap, threads: &[Thread]) -> Result<Option<Thread>> {
 }
 
 /// A thread's registers, and the words in the innermost `bytes` of its stack.
-pub fn in_hand(vm: &Vm, thread: &Thread, bytes: usize) -> Vec<u64> {
+pub fn conservative_words(vm: &Vm, thread: &Thread, bytes: usize) -> Vec<u64> {
     let stack = vm.memory().bytes_up_to(thread.registers.sp(), bytes);
     words_in(&stack).chain(thread.registers.general).collect()
 }
@@ -91,7 +91,7 @@ pub fn allocator_words(vm: &Vm, java: &JavaThread) -> Vec<u64> {
     } else {
         Some(DEPTH)
     };
-    depth.map_or_else(Vec::new, |depth| in_hand(vm, &thread, depth.min(DEPTH) as usize))
+    depth.map_or_else(Vec::new, |depth| conservative_words(vm, &thread, depth.min(DEPTH) as usize))
 }
 
 /// The JVM's `JavaThread`s.
@@ -183,7 +183,7 @@ pub fn waiting(heap: &Heap, threads: &[Thread]) -> Result<Vec<ThreadId>> {
 
 /// The threads that must run on before the whole heap can be parsed.
 pub fn allocating(heap: &Heap, threads: &[Thread]) -> Result<Vec<ThreadId>> {
-    let (java, mut restless) = (java_threads(heap, threads)?, Vec::new());
+    let (java, mut allocating) = (java_threads(heap, threads)?, Vec::new());
     // The two take turns: together they would be in the next collection by the time that they were stopped again.
     if java.iter().any(|java| java.state == State::Served) && !requested_operation(&heap.vm)?.is_null() {
         let others = java.iter().filter(|java| matches!(java.state, State::Java | State::Vm)).map(|java| java.thread);
@@ -191,8 +191,8 @@ pub fn allocating(heap: &Heap, threads: &[Thread]) -> Result<Vec<ThreadId>> {
     }
     for java in java.iter().filter(|java| java.is_running()) {
         if is_allocating(heap, java)? {
-            restless.extend(java.thread.map(|thread| thread.id));
+            allocating.extend(java.thread.map(|thread| thread.id));
         }
     }
-    Ok(restless)
+    Ok(allocating)
 }

@@ -1,7 +1,7 @@
 //! Parsing blocks, and telling what each is.
 
 use rustc_hash::FxHashMap;
-use tospace_heap::{BadCell, Cell, CellKind, Decoder, HeapError, HeapView, Object, Slots, TypeId};
+use tospace_heap::{BadCell, Cell, CellKind, Decoder, EdgeKind, HeapError, HeapView, Object, Slots, TypeId, WalkHints};
 use tospace_target::{Address, PageCache};
 
 use super::block::{self, Header, MOST_YOUNG_FIELDS, WORD, colour, tag};
@@ -195,40 +195,34 @@ impl Decoder for Blocks<'_> {
         }
     }
 
-    /// An integer can pass for a header, whose block then leads on to a real one. In a pool only a cell's start can.
-    fn doubtful_cells(&self) -> usize {
-        if matches!(self.part.kind, Kind::Pool(_)) { 0 } else { 2 }
-    }
-
-    fn cell_before(&self, address: Address) -> Option<Address> {
-        let Part { kind: Kind::Pool(cell), cells, .. } = self.view.part_at(address)? else { return None };
-        Some(address - (address - cells.start) % cell)
-    }
-
     fn forwardee(&mut self, _start: Address, head: &[u8]) -> Option<Address> {
         block::pointer(block::word(head, 1))
     }
 
     #[inline]
-    fn slots(&mut self, object: &Object, head: &[u8], into: &mut Vec<Slots>) {
+    fn slots(&mut self, object: &Object, head: &[u8], into: &mut Vec<Slots>) -> Result<(), HeapError> {
         let header = Header(block::word(head, 0));
         let first = header.first_value(block::word(head, 2));
         if first < header.fields() {
-            into.push(Slots { offset: first * WORD, count: header.fields() - first, weak: false });
+            into.push(Slots::strong(first * WORD, header.fields() - first));
         } else if object.type_id == names::EPHEMERON {
-            into.push(Slots { offset: EPHEMERON_DATA, count: 1, weak: false });
-            into.push(Slots { offset: EPHEMERON_DATA + WORD, count: header.fields().saturating_sub(2), weak: true });
+            let keys = header.fields().saturating_sub(2);
+            let kind = EdgeKind::Ephemeron { first_key: 1, keys: keys.try_into().unwrap_or(u32::MAX) };
+            into.push(Slots { offset: EPHEMERON_DATA, count: 1, kind });
+            into.push(Slots { offset: EPHEMERON_DATA + WORD, count: keys, kind: EdgeKind::Weak });
         }
+        Ok(())
     }
 
-    fn implied(&mut self, object: &Object, head: &[u8], into: &mut Vec<Address>) {
-        if object.type_id == names::CONTINUATION {
-            let fiber = Address(block::word(head, 1) & !1);
-            let mut walk = stacks::Walk::new(&self.view.program, &mut self.pages);
-            // What was found before any damage is still held.
-            let _ = walk.fibers(fiber, None, Address::NULL);
-            into.extend(walk.slots.iter().map(|slot| slot.value));
+    fn implicit_references(&mut self, object: &Object, head: &[u8], into: &mut Vec<Address>) -> Result<(), HeapError> {
+        if object.type_id != names::CONTINUATION {
+            return Ok(());
         }
+        let fiber = Address(block::word(head, 1) & !1);
+        let mut walk = stacks::Walk::new(&self.view.program, &mut self.pages);
+        let outcome = walk.fibers(fiber, None, Address::NULL);
+        into.extend(walk.slots.iter().map(|slot| slot.value));
+        outcome
     }
 
     /// Functions that are defined together share a closure, in which each but the first has an infix header.
@@ -237,5 +231,17 @@ impl Decoder for Blocks<'_> {
         let shared = header(object.address).is_ok_and(|it| it.tag() == tag::CLOSURE || it.0 == 0);
         let infix = |it: Header| it.tag() == tag::INFIX && it.fields() * WORD == pointer - object.address;
         shared && header(pointer).is_ok_and(infix)
+    }
+}
+
+impl WalkHints for Blocks<'_> {
+    /// An integer can pass for a header, whose block then leads on to a real one. In a pool only a cell's start can.
+    fn doubtful_cells(&self) -> usize {
+        if matches!(self.part.kind, Kind::Pool(_)) { 0 } else { 2 }
+    }
+
+    fn cell_before(&self, address: Address) -> Option<Address> {
+        let Part { kind: Kind::Pool(cell), cells, .. } = self.view.part_at(address)? else { return None };
+        Some(address - (address - cells.start) % cell)
     }
 }

@@ -6,9 +6,10 @@ use tospace_heap::HeapError;
 use tospace_target::{Address, Memory};
 
 use super::block::{self, WORD};
-use super::lists::{MOST_LINKS, endless};
+use super::lists::endless;
 use super::program::Program;
 use super::release::{Series, v4, v5};
+use tospace_heap::MOST_LINKS;
 
 /// An entry of `all_domains`, and two offsets in it.
 const ENTRY_BYTES: usize = 264;

@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use tospace_heap::{HeapError, HeapView, Object};
-use tospace_protocol::Field;
+use tospace_heap::{Field, HeapError, HeapView, Object, Value};
 use tospace_target::Address;
 
 use super::block::{self, Header, WORD, tag};
@@ -45,19 +44,17 @@ pub fn read(view: &View, object: &Object, indices: Range<u64>) -> Result<(Vec<Fi
     };
     let field = |(index, bytes): (u64, &[u8])| {
         let word = block::word(bytes, 0);
-        let field =
-            Field { name: format!("[{index}]"), offset: (index * width) as i64, size: width, ..Field::default() };
-        let (field, type_name) = match object.type_id {
-            names::STRING => (field.holding_integer(u64::from(bytes[0])), "char"),
-            names::FLOAT | names::FLOAT_ARRAY => (field.holding_float(f64::from_bits(word)), "float"),
+        let (value, type_name, text) = match object.type_id {
+            names::STRING => (Value::Integer(bytes[0].into()), Some("char"), None),
+            names::FLOAT | names::FLOAT_ARRAY => (Value::Float(f64::from_bits(word)), Some("float"), None),
             _ if index < first_value => {
-                let (value, text) = (Address(word).to_string().into(), view.program.name_at(Address(word)));
-                (Field { value, text, ..field }, "word")
+                (Value::Text(Address(word).to_string()), Some("word"), view.program.name_at(Address(word)))
             }
-            _ if word & 1 == 1 => (field.holding_integer(word as i64 >> 1), "int"),
-            _ => return field.holding_pointer(block::pointer(word)),
+            _ if word & 1 == 1 => (Value::Integer((word as i64 >> 1).into()), Some("int"), None),
+            _ => (Value::Pointer(block::pointer(word)), None, None),
         };
-        Field { type_name: Some(type_name.into()), ..field }
+        let (name, offset) = (format!("[{index}]"), (index * width) as i64);
+        Field { name, offset, size: width, value, type_name: type_name.map(Into::into), text }
     };
     Ok((indices.zip(bytes.chunks_exact(width as usize)).map(field).collect(), total))
 }

@@ -71,8 +71,8 @@ impl Runtime for Ocaml {
         Ok(Box::new(scheme::Scheme::new(self.program.clone()?)?))
     }
 
-    fn frames(&self) -> Option<Arc<dyn ManagedFrames>> {
-        Some(self.program.clone().ok()?)
+    fn frames(&self, modules: &Arc<Modules>) -> Option<Arc<dyn ManagedFrames>> {
+        Some(self.program.as_ref().ok()?.over(modules.clone()))
     }
 
     fn probes(&self, every_call: bool) -> Result<Option<Box<dyn Probes>>, HeapError> {

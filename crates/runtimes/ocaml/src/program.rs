@@ -24,17 +24,19 @@ const NEEDED: [&str; 5] =
 const NEEDED_4: [&str; 4] = ["Caml_state", "caml_heap_start", "caml_gc_phase", "caml_frame_descriptors"];
 const NEEDED_5: [&str; 4] = ["all_domains", "pool_freelist", "stw_request", "caml_minor_cycles_started"];
 
+/// It reads the memory that its `modules` read.
+#[derive(Clone)]
 pub struct Program {
     pub modules: Arc<Modules>,
     pub module: Arc<Module>,
     pub identity: Identity,
     pub series: Series,
     pub types: Arc<TypeNames>,
-    pub descriptors: Descriptors,
+    pub descriptors: Arc<Descriptors>,
     /// By the address of a domain's state.
-    pub ceilings: Mutex<FxHashMap<Address, Ceiling>>,
-    symbols: Mutex<FxHashMap<&'static str, Option<Address>>>,
-    image: OnceLock<Image>,
+    pub ceilings: Arc<Mutex<FxHashMap<Address, Ceiling>>>,
+    symbols: Arc<Mutex<FxHashMap<&'static str, Option<Address>>>>,
+    image: Arc<OnceLock<Image>>,
 }
 
 /// The tables that the linker made. They can be read once the program has been relocated.
@@ -62,10 +64,10 @@ impl Program {
             identity,
             series,
             types: Arc::default(),
-            descriptors: Descriptors::default(),
-            ceilings: Mutex::default(),
-            symbols: Mutex::default(),
-            image: OnceLock::new(),
+            descriptors: Arc::default(),
+            ceilings: Arc::default(),
+            symbols: Arc::default(),
+            image: Arc::default(),
         };
         let own = if series.is_multicore() { NEEDED_5 } else { NEEDED_4 };
         NEEDED.into_iter().chain(own).try_for_each(|name| program.at(name).map(drop))?;
@@ -77,6 +79,11 @@ impl Program {
             ))),
             None => Ok(program),
         }
+    }
+
+    /// The same program, over other memory.
+    pub fn over(&self, modules: Arc<Modules>) -> Arc<Self> {
+        Arc::new(Self { modules, ..self.clone() })
     }
 
     pub fn memory(&self) -> &dyn Memory {

@@ -4,17 +4,18 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tospace_heap::{HeapError, HeapView, RootSet};
-use tospace_protocol::Root;
+use tospace_protocol::{Completeness, Root};
 use tospace_target::{Address, Memory, PageCache, Registers};
 
 use super::amd64;
 use super::block::{self, Header, WORD};
 use super::domain::Domain;
-use super::lists::{Lists, MOST_LINKS, endless, follow};
+use super::lists::{Lists, endless, follow};
 use super::release::{v4, v5};
 use super::stacks::{Top, Walk};
 use super::stance::{Doing, Stance};
 use super::view::View;
+use tospace_heap::MOST_LINKS;
 
 /// The skip lists of `caml_register_global_root`, and of generational roots that hold young and old values.
 pub const C_GLOBALS: [&str; 3] = ["caml_global_roots", "caml_global_roots_young", "caml_global_roots_old"];
@@ -71,14 +72,19 @@ pub fn ephemerons(view: &View) -> Result<FxHashSet<Address>, HeapError> {
 }
 
 pub fn all(view: &View) -> Result<RootSet, HeapError> {
-    let mut found = Roots { view, pages: PageCache::new(view.memory()), set: RootSet::default() };
+    let set = RootSet { roots: Vec::new(), completeness: Completeness::COMPLETE };
+    let mut found = Roots { view, pages: PageCache::new(view.memory()), set };
     if !view.scene.has_heap {
-        return Ok(RootSet { roots: Vec::new(), complete: true });
+        return Ok(found.set);
     }
     found.globals()?;
-    // A stripped program has lost the lists of its finalisers, threads and plugins.
-    found.set.complete = view.program.module.has_symtab() && !view.doing.any(Doing::SWITCHING);
-    if !view.doing.any(Doing::SWITCHING) {
+    if !view.program.module.has_symtab() {
+        let why = "the program is stripped, so the roots of its finalisers, threads and plugins cannot be found";
+        found.set.completeness.lack(why);
+    }
+    if view.doing.any(Doing::SWITCHING) {
+        found.set.completeness.lack("a thread is switching stacks or changing the lists of roots");
+    } else {
         found.c_globals()?;
         for domain in view.domains.iter().filter(|domain| domain.running) {
             found.threads(domain)?;
@@ -196,7 +202,7 @@ impl Roots<'_> {
         }
         let top = match running.map(|stance| self.running_frame(stance)).transpose()? {
             Some(None) => {
-                self.set.complete = false;
+                self.set.completeness.lack("the stack of a running thread cannot be unwound from where it stopped");
                 return Ok(());
             }
             top => top.flatten(),

@@ -6,10 +6,11 @@
 use std::sync::Arc;
 
 use tospace_heap::{
-    Fate, Generation, Generations, HeapError, HeapScheme, HeapView, Identity, Interest, Moment, Observation, Step, Stop,
+    Breakpoint, Fate, Generation, Generations, HeapError, HeapScheme, HeapView, Identity, Interest, Moment,
+    Observation, Step,
 };
 use tospace_protocol::Phase;
-use tospace_target::{Address, Thread, ThreadId};
+use tospace_target::{Address, Snapshot, Thread, ThreadId};
 
 use super::block::{self, Header, WORD, colour};
 use super::compaction::{Placement, Plan};
@@ -187,7 +188,7 @@ impl HeapScheme for Scheme {
         Ok(())
     }
 
-    fn stops(&mut self, interest: Interest) -> Result<Vec<Stop>, HeapError> {
+    fn breakpoints(&self, interest: Interest) -> Result<Vec<Breakpoint>, HeapError> {
         let (stops, phases, multicore) = (&self.stops, interest.phases, self.program.series.is_multicore());
         let (young, old) = (interest.held.contains(YOUNG), interest.held.contains(OLD) || phases);
         let wanted = match (self.seen.map(|seen| seen.minor.stage), self.compaction) {
@@ -205,7 +206,7 @@ impl HeapScheme for Scheme {
             ],
         };
         let addresses = wanted.into_iter().filter_map(|(address, wanted)| address.filter(|_| wanted));
-        Ok(addresses.map(|address| Stop { address, thread: None }).collect())
+        Ok(addresses.map(|address| Breakpoint { address, thread: None }).collect())
     }
 
     fn observe(&mut self, moment: &Moment<'_>) -> Result<Observation, HeapError> {
@@ -278,7 +279,7 @@ impl HeapScheme for Scheme {
         Ok(addresses.iter().map(generation).collect())
     }
 
-    fn restless(&mut self, threads: &[Thread]) -> Result<Vec<ThreadId>, HeapError> {
+    fn not_at_safe_point(&mut self, threads: &[Thread]) -> Result<Vec<ThreadId>, HeapError> {
         if !self.program.has_heap()? {
             return Ok(Vec::new());
         }
@@ -288,8 +289,9 @@ impl HeapScheme for Scheme {
         Ok(restless.map(|stance| stance.thread.id).collect())
     }
 
-    fn view(&mut self, threads: &[Thread]) -> Result<Arc<dyn HeapView>, HeapError> {
-        Ok(Arc::new(View::new(self.program.clone(), self.scene(threads)?)?))
+    fn view(&mut self, snapshot: &Arc<Snapshot>) -> Result<Arc<dyn HeapView>, HeapError> {
+        let scene = self.scene(snapshot.threads())?;
+        Ok(Arc::new(View::new(&self.program, scene, snapshot)?))
     }
 }
 

@@ -8,8 +8,9 @@ use tospace_heap::HeapError;
 use tospace_target::{Address, PageCache};
 
 use super::block::{self, WORD};
-use super::lists::{MOST_LINKS, endless, follow};
+use super::lists::{endless, follow};
 use super::program::Program;
+use tospace_heap::MOST_LINKS;
 
 /// The size of the frame by which C code called OCaml code.
 const FROM_C: u16 = 0xffff;

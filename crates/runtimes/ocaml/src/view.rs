@@ -1,4 +1,4 @@
-//! One still moment of an OCaml heap.
+//! An OCaml heap in one snapshot.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -6,11 +6,11 @@ use std::sync::{Arc, OnceLock};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tospace_heap::{
-    Decoder, Encoding, Extent, HeapError, HeapView, Object, Parse, Remembered, Role, RootSet, Shape, Space, TypeId,
-    Types,
+    Encoding, Extent, Field, HeapError, HeapView, Object, Parse, Remembered, Role, RootSet, Scanner, Shape, Space,
+    TypeId, Types,
 };
-use tospace_protocol::{Field, Phase};
-use tospace_target::{Address, Memory, holding};
+use tospace_protocol::Phase;
+use tospace_target::{Address, Memory, Snapshot, holding};
 
 use super::block::{self, Header, MOST_YOUNG_FIELDS, WORD, colour};
 use super::decoder::{self, Blocks};
@@ -55,6 +55,7 @@ pub struct Map {
 
 pub struct View {
     pub program: Arc<Program>,
+    snapshot: Arc<Snapshot>,
     pub scene: Scene,
     pub doing: Doing,
     pub domains: Vec<Domain>,
@@ -65,7 +66,8 @@ pub struct View {
 }
 
 impl View {
-    pub fn new(program: Arc<Program>, scene: Scene) -> Result<Self, HeapError> {
+    pub fn new(program: &Program, scene: Scene, snapshot: &Arc<Snapshot>) -> Result<Self, HeapError> {
+        let program = program.over(program.modules.over(snapshot));
         let nowhere = Address(u64::MAX);
         let garbage = match scene.doomed {
             _ if !scene.has_heap => Garbage { colour: colour::WHITE, from: nowhere },
@@ -87,6 +89,7 @@ impl View {
             domains: if scene.has_heap { Domain::all(&program)? } else { Vec::new() },
             doing: Doing::of_all(&scene.stances),
             program,
+            snapshot: snapshot.clone(),
             scene,
             garbage,
             map: OnceLock::new(),
@@ -237,12 +240,19 @@ impl Remembered for RefTables {
 
 impl HeapView for View {
     fn memory(&self) -> &dyn Memory {
-        self.program.memory()
+        self.snapshot.uncached()
     }
 
     fn shape(&self) -> Shape {
         let pointers = Encoding { tag_mask: 1, ..Encoding::PLAIN };
-        Shape { alignment: WORD, header_before: WORD, head_bytes: decoder::HEAD, pointers, foreign_pointers: true }
+        Shape {
+            alignment: WORD,
+            header_before: WORD,
+            head_bytes: decoder::HEAD,
+            pointers,
+            decodes_slots: false,
+            foreign_pointers: true,
+        }
     }
 
     fn spaces(&self) -> &[Space] {
@@ -257,7 +267,7 @@ impl HeapView for View {
         }
     }
 
-    fn decoder(&self) -> Box<dyn Decoder + '_> {
+    fn decoder(&self) -> Box<dyn Scanner + '_> {
         Box::new(Blocks::new(self))
     }
 

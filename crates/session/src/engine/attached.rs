@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use tospace_heap::{Owner, Spelling, Tracker};
@@ -203,7 +202,7 @@ impl Attached {
     /// Call it before any thread goes on, so that no worker trusts what it reads afterwards.
     pub(super) fn end_standstill(&mut self) {
         if let Some(standstill) = self.standstill.take() {
-            standstill.over.store(true, Ordering::SeqCst);
+            standstill.snapshot.expire();
         }
     }
 }

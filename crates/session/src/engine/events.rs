@@ -103,7 +103,8 @@ impl Attached {
 
     /// Whether other traps are needed than are armed.
     pub(super) fn must_rearm(&mut self, clients: &Clients) -> bool {
-        self.wanted_traps(clients, Tracker::would_trap).is_ok_and(|wanted| wanted != self.armed)
+        self.wanted_traps(clients, |tracker, phases| tracker.needed_traps(phases))
+            .is_ok_and(|wanted| wanted != self.armed)
     }
 
     fn wanted_traps(

@@ -53,7 +53,7 @@ impl Engine {
         if with_view {
             standstill.view.get_or_init(|| {
                 standstill.cycle.clone()?;
-                Ok(attached.tracker()?.view(&standstill.threads)?)
+                Ok(attached.tracker()?.view(&standstill.snapshot)?)
             });
         }
         client.borrower = (!own).then_some(job);
@@ -72,7 +72,7 @@ impl Engine {
             return;
         };
         if let (Ok(tracker), Some(standstill)) = (&attached.tracker, &attached.standstill) {
-            let waiting = tracker.scheme().waiting(&standstill.threads).unwrap_or_default();
+            let waiting = tracker.scheme().waiting(standstill.snapshot.threads()).unwrap_or_default();
             attached.go_on(&mut self.clients, |tracer| tracer.resume_but(&waiting));
         }
     }
@@ -166,7 +166,7 @@ impl Attached {
         };
         if let Ok(tracker) = &mut self.tracker {
             // Threads that cannot be calmed leave gaps in the view, which says so.
-            let _ = tracker.calm(tracer, &mut threads);
+            let _ = tracker.run_to_safe_point(tracer, &mut threads);
         }
         let standstill = match seen {
             Some(cycle) => self.begin_standstill(threads, Ok(cycle)),
@@ -179,7 +179,7 @@ impl Attached {
 
     pub(super) fn observe_standstill(&mut self, threads: Vec<Thread>) -> Arc<Standstill> {
         let tracker = self.tracker.as_mut().map_err(|error| error.clone());
-        let cycle = tracker.and_then(|tracker: &mut Tracker| Ok(tracker.still(&threads)?));
+        let cycle = tracker.and_then(|tracker: &mut Tracker| Ok(tracker.observe_pause(&threads)?));
         self.begin_standstill(threads, cycle)
     }
 

@@ -47,7 +47,7 @@ impl Attached {
     /// How many watchpoints fit beside the stops that the program's threads carry between collections.
     pub(super) fn watchpoint_room(&mut self) -> Result<usize, Error> {
         self.check_follow()?;
-        let shared = self.tracker()?.would_trap(true)?.iter().filter(|trap| trap.thread.is_none()).count();
+        let shared = self.tracker()?.needed_traps(true)?.iter().filter(|trap| trap.thread.is_none()).count();
         let full = || Error::new(ErrorKind::Unsupported, "this collector's stops take all four debug registers");
         let registers = self.tracer.as_ref().map_or(Ok(0), Tracer::watchpoints)? as usize;
         registers.checked_sub(shared).filter(|&room| room > 0).ok_or_else(full)

@@ -9,7 +9,7 @@ use tospace_heap::{HISTOGRAM_FORMAT, Tracker};
 use tospace_job::Job;
 use tospace_protocol::*;
 use tospace_symbols::Modules;
-use tospace_target::{Core, CoreError, Flaw};
+use tospace_target::{Core, CoreError, Flaw, Snapshot};
 
 use crate::request::Request;
 
@@ -66,6 +66,6 @@ fn of_core(params: &CompareParams, description: Option<&Path>, job: &Job) -> Res
     let unknown = || Error::new(ErrorKind::NoRuntime, format!("no known runtime is in the core {}", path.display()));
     let runtime = tospace_runtimes::detect(&Modules::new(core.clone()), description)?.ok_or_else(unknown)?;
     let mut tracker = Tracker::new(runtime.scheme()?);
-    tracker.still(core.threads())?;
-    Ok(tospace_heap::histogram(&*tracker.view(core.threads())?, job)?)
+    tracker.observe_pause(core.threads())?;
+    Ok(tospace_heap::histogram(&*tracker.view(&Snapshot::new(core.clone(), core.threads().to_vec()))?, job)?)
 }

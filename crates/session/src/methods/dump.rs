@@ -31,9 +31,9 @@ fn export(request: &Request, DumpParams { path, format, redact }: DumpParams) ->
         let message = || format!("this runtime has no {format} format: dump it as core or parquet");
         let unsupported = || Err(Error::new(ErrorKind::Unsupported, message()));
         let export = |still: &Still| still.view.export(format, file, redact, &request.job).unwrap_or_else(unsupported);
-        let At { answer: complete, paused_ms, .. } = request.with_heap(None, export)?;
+        let At { answer: completeness, paused_ms, .. } = request.with_heap(None, export)?;
         let bytes = file.metadata().map_err(|error| write_failed(&path, &error))?.len();
-        Ok::<_, Error>(Dumped { path: path.clone(), format, bytes, complete, paused_ms })
+        Ok::<_, Error>(Dumped { path: path.clone(), format, bytes, paused_ms, completeness })
     })
 }
 
@@ -47,16 +47,24 @@ fn dump_core(request: &Request, path: &Path) -> Result<Dumped, Error> {
             Ok(still) => (still.paused, still.view.spaces().iter().map(|space| space.range.start..space.top).collect()),
             Err(_) => (request.paused()?, Vec::new()),
         };
-        let pcs = paused.threads.iter().map(|thread| thread.registers.pc());
+        let pcs = paused.snapshot.threads().iter().map(|thread| thread.registers.pc());
         needed.extend(pcs.map(|pc| pc - CODE_AROUND_THREADS..pc + CODE_AROUND_THREADS));
-        let dump = Dump { target: &*attachment.target, threads: &paused.threads, modules: &modules, needed: &needed };
+        let dump = Dump {
+            target: &*attachment.target,
+            threads: paused.snapshot.threads(),
+            modules: &modules,
+            needed: &needed,
+        };
         let outcome = dump.write(file, &request.job);
         let paused_ms = paused.finish()?;
         let written = outcome.map_err(|error| match error {
             DumpError::Interrupted(why) => why.into(),
             DumpError::Io(cause) => write_failed(path, &cause),
         })?;
-        let (bytes, complete) = (written.bytes, written.complete);
-        Ok::<_, Error>(Dumped { path: path.into(), format: DumpFormat::Core, bytes, complete, paused_ms })
+        let (bytes, mut completeness) = (written.bytes, Completeness::COMPLETE);
+        if !written.complete {
+            completeness.lack("some pages of the target could not be read, and are not in the file");
+        }
+        Ok::<_, Error>(Dumped { path: path.into(), format: DumpFormat::Core, bytes, paused_ms, completeness })
     })
 }

@@ -37,7 +37,7 @@ fn pick(request: &Request, still: &Still<'_>, params: RetainedParams) -> Result<
     let found = match (&type_name, &root) {
         (None, None) => return Ok(addresses),
         (Some(name), None) if addresses.is_empty() => tospace_heap::find(view, name, limit, job)?,
-        (None, Some(name)) if addresses.is_empty() => tospace_heap::find_root(view, &still.paused.marks, name, job)?,
+        (None, Some(name)) if addresses.is_empty() => tospace_heap::find_root(view, &still.paused.starts, name, job)?,
         _ => return Err(invalid_params("\"type\" and \"root\" stand alone, in place of addresses and handles")),
     };
     found.some(&FindParams { type_name, root, ..FindParams::default() })
@@ -93,6 +93,6 @@ pub fn dump_tables(request: &Request, folder: &Path) -> Result<Dumped, Error> {
         Ok(path.metadata().map_err(|error| write_failed(&path, &error))?.len())
     };
     let bytes = Table::ALL.into_par_iter().map(write).sum::<Result<_, Error>>()?;
-    let (format, complete) = (DumpFormat::Parquet, graph.is_complete());
-    Ok(Dumped { path: folder.into(), format, bytes, complete, paused_ms: graph.paused_ms })
+    let (format, completeness) = (DumpFormat::Parquet, graph.completeness());
+    Ok(Dumped { path: folder.into(), format, bytes, paused_ms: graph.paused_ms, completeness })
 }

@@ -22,19 +22,20 @@ pub fn state(request: &Request, _: Empty) -> Result<At<HeapState>, Error> {
             gc_completed: still.cycle.completed,
             spaces: still.view.spaces().iter().map(info).collect(),
             descriptors: still.view.descriptors(),
+            completeness: still.view.completeness(),
         })
     })
 }
 
 pub fn status_at(request: &Request, AddressesParams { addresses, gc }: AddressesParams) -> Result<At<Statuses>, Error> {
     request.with_heap(gc, |still| {
-        let (marks, target) = (&still.paused.marks, &*still.paused.attachment.target);
-        let mut statuses = tospace_heap::status_at(&*still.view, marks, target, &addresses, &request.job)?;
+        let (starts, target) = (&still.paused.starts, &*still.paused.snapshot);
+        let mut statuses = tospace_heap::status_at(&*still.view, starts, target, &addresses, &request.job)?;
         if request.peer.made_handles.get() {
             let tenants = refs::former_tenants(request, addresses)?;
-            statuses.iter_mut().for_each(|status| status.was = tenants.get(&status.address).cloned());
+            statuses.statuses.iter_mut().for_each(|status| status.was = tenants.get(&status.address).cloned());
         }
-        Ok(Statuses { statuses })
+        Ok(statuses)
     })
 }
 
@@ -47,19 +48,18 @@ pub fn find(request: &Request, params: FindParams) -> Result<At<Found>, Error> {
             (Some(name), _) => tospace_heap::find(&*still.view, name, params.limit, &request.job)?,
             (_, root) => {
                 let name = root.as_deref().unwrap_or_default();
-                tospace_heap::find_root(&*still.view, &still.paused.marks, name, &request.job)?
+                tospace_heap::find_root(&*still.view, &still.paused.starts, name, &request.job)?
             }
         };
         if params.hold {
             let handles = refs::hold(request, still, &found.addresses)?;
             let mut handles = Vec::from_iter(std::mem::take(&mut found.addresses).into_iter().zip(handles));
             for (start, _) in handles.extract_if(.., |(_, handle)| handle.is_none()) {
-                found.gaps.push(Gap {
+                found.completeness.add(Gap {
                     start,
                     bytes: 0,
                     reason: "the object here cannot be held at this moment".into(),
                 });
-                found.complete = false;
             }
             let held = handles.into_iter().filter_map(|(address, handle)| Some((address, handle?)));
             let (addresses, handles) = held.unzip();
@@ -78,7 +78,7 @@ pub fn verify(request: &Request, _: Empty) -> Result<At<Verified>, Error> {
 }
 
 pub fn roots(request: &Request, _: Empty) -> Result<At<Roots>, Error> {
-    request.with_heap(None, |still| Ok(tospace_heap::roots(&*still.view, &still.paused.marks, &request.job)?))
+    request.with_heap(None, |still| Ok(tospace_heap::roots(&*still.view, &still.paused.starts, &request.job)?))
 }
 
 pub fn read_object(request: &Request, params: ReadObjectParams) -> Result<At<Object>, Error> {
@@ -90,6 +90,6 @@ pub fn read_object(request: &Request, params: ReadObjectParams) -> Result<At<Obj
             (None, Some(address)) => address,
             _ => return Err(invalid_params("object.read takes either \"handle\" or \"address\"")),
         };
-        Ok(tospace_heap::read_object(&*still.view, &still.paused.marks, address, start, count, &request.job)?)
+        Ok(tospace_heap::read_object(&*still.view, &still.paused.starts, address, start, count, &request.job)?)
     })
 }

@@ -6,10 +6,10 @@ use rustc_hash::FxHashMap;
 use tospace_heap::{Needle, mapping_name};
 use tospace_job::Job;
 use tospace_protocol::*;
-use tospace_symbols::{ManagedFrames, Stack, demangle, unwind};
-use tospace_target::{Mapping, Registers, Thread};
+use tospace_symbols::{ManagedFrames, Modules, Stack, demangle, unwind};
+use tospace_target::{Mapping, Registers, Target, Thread};
 
-use crate::attachment::{Attachment, Standstill};
+use crate::attachment::Standstill;
 use crate::request::Request;
 
 pub fn holders(request: &Request, AddressParams { address, gc }: AddressParams) -> Result<At<Holders>, Error> {
@@ -17,13 +17,13 @@ pub fn holders(request: &Request, AddressParams { address, gc }: AddressParams) 
         return Err(super::invalid_params("every empty word holds 0x0: give the address of an object"));
     }
     request.with_heap(gc, |still| {
-        let (attachment, threads) = (&*still.paused.attachment, &still.paused.threads);
+        let threads = still.paused.snapshot.threads();
         let unlisted = |error| Error::new(ErrorKind::Io, format!("cannot list the target's mappings: {error}"));
-        let mappings = attachment.target.mappings().map_err(unlisted)?;
+        let mappings = still.paused.snapshot.mappings().map_err(unlisted)?;
         let native = Native::new(&still.paused, &mappings);
         let needle = Needle::new(address, still.view.shape().pointers);
         let mut found =
-            tospace_heap::holders(&*still.view, &still.paused.marks, needle, &native.ranges(), &request.job)?;
+            tospace_heap::holders(&*still.view, &still.paused.starts, needle, &native.ranges(), &request.job)?;
         native.name(&mut found.holders, &request.job)?;
         found.holders.extend(threads.iter().flat_map(|thread| registers(thread, needle)));
         found.holders.sort_by_key(|holder| holder.kind);
@@ -43,7 +43,7 @@ fn registers(thread: &Thread, needle: Needle) -> impl Iterator<Item = Holder> {
 
 /// The memory outside the heap.
 struct Native<'a> {
-    attachment: &'a Attachment,
+    modules: &'a Modules,
     managed: Option<&'a dyn ManagedFrames>,
     mappings: &'a [Mapping],
     /// By the start of a mapping that is a stack, the thread whose it is.
@@ -59,8 +59,8 @@ impl<'a> Native<'a> {
             let guarded = below.last().is_some_and(|guard| !guard.readable && guard.range.end == stack.range.start);
             (guarded || stack.label.as_deref() == Some("[stack]")).then_some((stack.range.start, thread))
         };
-        let stacks = standstill.threads.iter().filter_map(own_stack).collect();
-        Self { attachment: &standstill.attachment, managed: standstill.frames(), mappings, stacks }
+        let stacks = standstill.snapshot.threads().iter().filter_map(own_stack).collect();
+        Self { modules: &standstill.modules, managed: standstill.frames(), mappings, stacks }
     }
 
     /// Where a program can keep an address. What lies below a stack pointer is left over from calls that have ended.
@@ -69,14 +69,14 @@ impl<'a> Native<'a> {
         let in_use = |mapping: &Mapping| {
             let thread = self.stacks.get(&mapping.range.start);
             let floor = thread.map_or(Address::NULL, |thread| thread.registers.sp() - Registers::RED_ZONE);
-            self.attachment.target.populated(mapping).into_iter().map(move |part| part.start.max(floor)..part.end)
+            self.modules.target().populated(mapping).into_iter().map(move |part| part.start.max(floor)..part.end)
         };
         writable.flat_map(in_use).filter(|range| !range.is_empty()).collect()
     }
 
     /// Says what each word that has no name yet belongs to.
     fn name(&self, holders: &mut [Holder], job: &Job) -> Result<(), Error> {
-        let modules = &self.attachment.modules;
+        let modules = self.modules;
         let (mut unwound, mut rest) = (FxHashMap::default(), Vec::new());
         for holder in holders.iter_mut().filter(|holder| holder.name.is_empty()) {
             let slot = holder.slot.unwrap_or_default();
@@ -110,7 +110,7 @@ impl<'a> Native<'a> {
         let frame = stack.frames.iter().find(|frame| frame.cfa.is_some_and(|cfa| slot < cfa))?;
         let alone = Stack { frames: vec![frame.clone()], complete: true };
         // The frame belongs to the outermost of the functions that were inlined into each other.
-        let named = alone.describe(&self.attachment.modules, self.managed)().frames.pop()?;
+        let named = alone.describe(self.modules, self.managed)().frames.pop()?;
         Some(named.function.or(named.module).unwrap_or_else(|| frame.pc.to_string()))
     }
 }

@@ -98,8 +98,10 @@ fn inject(request: &Request, params: TrackParams) -> Result<Recording, Error> {
     if !attachment.target.is_live() {
         return Err(Error::new(ErrorKind::NotLive, "a core allocates nothing: track a running process"));
     }
-    let (frames, detect) =
-        (attachment.runtime.get().and_then(|it| it.frames()), detector(attachment.description.clone()));
+    let (frames, detect) = (
+        attachment.runtime.get().and_then(|it| it.frames(&attachment.modules)),
+        detector(attachment.description.clone()),
+    );
     let injector = Arc::new(Injector::new(attachment.modules.clone(), frames, detect, params)?);
     let start = Instant::now();
     for round in (0..).take_while(|_| start.elapsed() < SEARCH) {

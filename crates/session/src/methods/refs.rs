@@ -37,7 +37,7 @@ pub fn make(request: &Request, AddressesParams { addresses, gc }: AddressesParam
 /// A handle for the object around each address.
 pub fn hold(request: &Request, still: &Still, addresses: &[Address]) -> Result<Vec<Option<Handle>>, Error> {
     within(limits::HANDLES as u64, addresses.len() as u64, "handles")?;
-    let located = still.paused.marks.locate(&*still.view, addresses, &request.job)?;
+    let located = still.paused.starts.locate(&*still.view, addresses, &request.job)?;
     let candidate = |located: &Located| match *located {
         Located::Object { object, role } => Some(Candidate { object, role, forwarded_to: None }),
         Located::Forwarder { object, to: to @ Some(_) } => {

@@ -106,7 +106,7 @@ pub fn threads(request: &Request, _: Empty) -> Result<Threads, Error> {
 pub fn backtrace(request: &Request, ThreadParams { thread: id }: ThreadParams) -> Result<Backtrace, Error> {
     let paused = request.paused()?;
     let missing = || Error::new(ErrorKind::NoSuchThread, format!("there is no thread {id}: see target.threads"));
-    let thread = paused.threads.iter().find(|thread| thread.id.0 == id).ok_or_else(missing)?;
+    let thread = paused.snapshot.threads().iter().find(|thread| thread.id.0 == id).ok_or_else(missing)?;
     let standstill = paused.standstill();
     let backtrace = standstill.backtrace(thread);
     paused.finish()?;

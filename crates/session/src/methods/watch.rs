@@ -23,12 +23,13 @@ pub fn add(request: &Request, params: WatchParams) -> Result<Watch, Error> {
 /// Finds the bytes that a field name or an offset stands for.
 fn place(request: &Request, still: &Still, address: Address, params: WatchParams) -> Result<Watch, Error> {
     let WatchParams { handle, field, offset } = params;
-    let marks = &still.paused.marks;
+    let starts = &still.paused.starts;
     let name = match (field, offset) {
         (Some(name), None) => name,
         (None, Some(offset)) => {
-            let (target, inner) = (&*still.paused.attachment.target, address.offset(offset));
-            let status = tospace_heap::status_at(&*still.view, marks, target, &[inner], &request.job)?.remove(0);
+            let (target, inner) = (&*still.paused.snapshot, address.offset(offset));
+            let status =
+                tospace_heap::status_at(&*still.view, starts, target, &[inner], &request.job)?.statuses.remove(0);
             if status.origin != Some(address) {
                 return Err(invalid_params(format!("offset {offset} is outside the object of {handle}")));
             }
@@ -52,7 +53,7 @@ fn field_named(request: &Request, still: &Still, address: Address, name: &str) -
     // Named fields may come before the elements, so an element lies at its index or a little after.
     let start = index.unwrap_or(0);
     let object =
-        tospace_heap::read_object(&*still.view, &still.paused.marks, address, start, NAMED_FIELDS, &request.job)?;
+        tospace_heap::read_object(&*still.view, &still.paused.starts, address, start, NAMED_FIELDS, &request.job)?;
     // Of two fields with one name, the subclass's comes last, and is the one that source code means.
     object.fields.iter().rfind(|field| field.name == name).cloned().ok_or_else(|| {
         let names: Vec<_> = object.fields.iter().take(12).map(|field| field.name.as_str()).collect();

@@ -27,8 +27,8 @@ impl Command for Verify {
         cx.show(&answer, |text, verified| {
             first(text, &verified.findings, limit, findings);
             let scope = format!("{}{}", counted(verified.objects, "object"), paused(verified.paused_ms));
-            verdict(text, &verified.findings, verified.complete, &scope);
-            gaps(text, verified.complete, &verified.gaps);
+            verdict(text, &verified.findings, verified.completeness.is_complete(), &scope);
+            gaps(text, &verified.completeness);
         })
     }
 }
@@ -67,8 +67,13 @@ impl Command for Check {
         cx.show(&answer, |text, checked| {
             findings(text, &checked.findings);
             let end = or_blank(checked.exit.as_ref().map(|exit| format!("; the program {}", ending(exit))));
-            verdict(text, &checked.findings, checked.complete, &(counted(checked.collections, "collection") + &end));
-            gaps(text, checked.complete, &[]);
+            verdict(
+                text,
+                &checked.findings,
+                checked.completeness.is_complete(),
+                &(counted(checked.collections, "collection") + &end),
+            );
+            gaps(text, &checked.completeness);
         })?;
         output.iter().try_for_each(|path| files::write(path, json_line(answer.0.get()).as_bytes()))?;
         match checked.exit.filter(|exit| exit.signal.is_some() && !cx.faults) {

@@ -24,13 +24,15 @@ impl Command for Why {
         cx.show(&answer, |text, why| {
             match &why.root {
                 Some(root) => text.styled(BOLD, root_name(root)),
-                None if why.complete => text.line("no root keeps this object alive: it is garbage, not yet collected"),
+                None if why.completeness.is_complete() => {
+                    text.line("no root keeps this object alive: it is garbage, not yet collected")
+                }
                 None => text.line("no path was found"),
             }
             let row =
                 |link: &Link| [format!("  {}", at(link.address, why.gc)), link.type_name.to_string(), onward(link)];
             text.table(["", "", ""], why.path.iter().map(row));
-            gaps(text, why.complete, &[]);
+            gaps(text, &why.completeness);
         })
     }
 }
@@ -96,7 +98,7 @@ impl Command for Retained {
                 text.table([">RETAINED", ">", ">OWN", ">COUNT", "TYPE"], types.map(row));
             }
             text.styled(DIM, format_args!("{} reachable{}", size(retained.reachable), paused(retained.paused_ms)));
-            gaps(text, retained.complete, &[]);
+            gaps(text, &retained.completeness);
         })
     }
 }
@@ -141,7 +143,7 @@ impl Command for Referrers {
             list(text, &found.referrers, limit, "no object points to it; a root may: `why` tells", |text, links| {
                 text.table(["ADDRESS", "TYPE", "FIELD"], links.iter().map(row));
             });
-            gaps(text, found.complete, &[]);
+            gaps(text, &found.completeness);
         })
     }
 }
@@ -172,7 +174,7 @@ impl Command for Holders {
             list(text, &found.holders, limit, "no word holds it", |text, holders| {
                 text.table(["KIND", "WORD", "IN", "NAME"], holders.iter().map(row));
             });
-            gaps(text, found.complete, &[]);
+            gaps(text, &found.completeness);
         })
     }
 }
@@ -200,7 +202,7 @@ impl Command for Roots {
                 format!("{} {}{}", count(same.len() as u64), if same[0].weak { "weak " } else { "" }, same[0].kind)
             };
             text.styled(DIM, kinds.map(tally).collect::<Vec<_>>().join(", "));
-            gaps(text, found.complete, &[]);
+            gaps(text, &found.completeness);
         })
     }
 }

@@ -22,13 +22,15 @@ where
 }
 
 /// Says what an answer could not take in.
-pub fn gaps(text: &mut Text, complete: bool, gaps: &[Gap]) {
-    if !complete {
+pub fn gaps(text: &mut Text, completeness: &Completeness) {
+    let gaps = completeness.gaps();
+    if !gaps.is_empty() {
         text.note("this answer is not complete");
     }
     first(text, gaps, Some(gaps.len().min(10)), |text, gaps| {
-        for gap in gaps {
-            text.note(format_args!("{} at {} left out: {}", size(gap.bytes), gap.start, gap.reason));
+        for Gap { start, bytes, reason } in gaps {
+            let place = (*bytes > 0).then(|| format!("{} at {start} left out: ", size(*bytes)));
+            text.note(format_args!("{}{reason}", or_blank(place)));
         }
     });
 }
@@ -240,7 +242,7 @@ fn by_type(text: &mut Text, histogram: &At<protocol::Histogram>, limit: Option<u
     let total = format!("{} in {} objects of {types}", figure(size, bytes), figure(count, objects));
     text.styled(DIM, total + &paused(histogram.paused_ms));
     histogram.notes.iter().for_each(|note| text.note(note));
-    gaps(text, histogram.complete, &histogram.gaps);
+    gaps(text, &histogram.completeness);
 }
 
 /// `; paused for 1.2 ms`, unless the request made no pause of its own.
@@ -268,9 +270,9 @@ impl Command for Dump {
         let format = self.format.or_else(named).unwrap_or_default();
         let answer = cx.ask::<methods::HeapDump>(DumpParams { path: self.path, format, redact: self.redact })?;
         cx.show(&answer, |text, dumped| {
-            let Dumped { path, format, bytes, complete, paused_ms } = dumped;
+            let Dumped { path, format, bytes, paused_ms, completeness } = dumped;
             text.line(format_args!("wrote {} ({format}, {}){}", path.display(), size(bytes), paused(paused_ms)));
-            gaps(text, complete, &[]);
+            gaps(text, &completeness);
         })
     }
 }

@@ -86,12 +86,12 @@ impl Command for Find {
         let type_name = self.type_name.or(self.type_option);
         let params = FindParams { type_name, root: self.root, limit: limit.map(|it| it as u64), hold: false };
         let answer = cx.ask::<methods::HeapFind>(params)?;
-        let mut is_partial = false;
+        let mut gap = None;
         cx.show(&answer, |text, found| {
             text.addresses(&found.addresses, found.gc);
             // A pipe gets addresses and nothing else, so that they can be passed on.
             if !watched {
-                is_partial = !found.complete;
+                gap = found.completeness.gaps().first().cloned();
                 return;
             }
             let number = found.addresses.len() as u64;
@@ -99,10 +99,10 @@ impl Command for Find {
                 true => text.styled(DIM, format_args!("the first {}: --all lists all", count(number))),
                 false => text.styled(DIM, text::counted(number, "object")),
             }
-            gaps(text, found.complete, &found.gaps);
+            gaps(text, &found.completeness);
         })?;
-        if is_partial {
-            crate::output::remark("part of the heap could not be searched: --json lists the gaps");
+        if let Some(Gap { reason, .. }) = gap {
+            crate::output::remark(format_args!("this answer is not complete: {reason}"));
         }
         Ok(())
     }

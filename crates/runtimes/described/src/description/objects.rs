@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tospace_heap::{Encoding, Slots, suggest};
+use tospace_heap::{EdgeKind, Encoding, Slots, suggest};
 use tospace_symbols::{Form, Layout};
 
 use super::section::{ANY, Item, Outcome, Section};
@@ -63,7 +63,7 @@ impl Pointers {
 /// What a field or an element holds, with its width in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scalar {
-    Slot { weak: bool },
+    Slot(EdgeKind),
     Unsigned(u8),
     Signed(u8),
     Float(u8),
@@ -71,8 +71,8 @@ pub(crate) enum Scalar {
 
 impl Scalar {
     const NAMED: [(&str, Self); 12] = [
-        ("value", Self::Slot { weak: false }),
-        ("weak", Self::Slot { weak: true }),
+        ("value", Self::Slot(EdgeKind::Strong)),
+        ("weak", Self::Slot(EdgeKind::Weak)),
         ("u8", Self::Unsigned(1)),
         ("u16", Self::Unsigned(2)),
         ("u32", Self::Unsigned(4)),
@@ -100,7 +100,7 @@ impl Scalar {
         let is_slot = |layout: &Layout| layout.names.iter().any(|name| pointers.type_names.contains(name));
         let width = u8::try_from(layout.size).ok()?;
         let scalar = match layout.form {
-            _ if is_slot(layout) && width == pointers.encoding.width => Self::Slot { weak: false },
+            _ if is_slot(layout) && width == pointers.encoding.width => Self::Slot(EdgeKind::Strong),
             Form::Integer { signed: true } => Self::Signed(width),
             Form::Integer { signed: false } | Form::Pointer(_) => Self::Unsigned(width),
             Form::Float => Self::Float(width),
@@ -115,7 +115,7 @@ impl Scalar {
 
     fn width(self, pointers: &Pointers) -> u64 {
         match self {
-            Self::Slot { .. } => pointers.encoding.width.into(),
+            Self::Slot(_) => pointers.encoding.width.into(),
             Self::Unsigned(width) | Self::Signed(width) | Self::Float(width) => width.into(),
         }
     }
@@ -344,10 +344,10 @@ impl Parts<'_> {
 fn runs(fields: &[FieldRule]) -> Vec<Slots> {
     let mut runs: Vec<Slots> = Vec::new();
     for field in fields {
-        let Scalar::Slot { weak } = field.scalar else { continue };
+        let Scalar::Slot(kind) = field.scalar else { continue };
         match runs.last_mut() {
-            Some(run) if run.weak == weak && run.offset + run.count * field.width == field.offset => run.count += 1,
-            _ => runs.push(Slots { offset: field.offset, count: 1, weak }),
+            Some(run) if run.kind == kind && run.offset + run.count * field.width == field.offset => run.count += 1,
+            _ => runs.push(Slots { offset: field.offset, count: 1, kind }),
         }
     }
     runs

@@ -8,7 +8,7 @@ use tospace_target::PAGE;
 
 use super::{Frames, Scope};
 use crate::layout::WORD;
-use crate::stream::Stream;
+use crate::vm::stream::Stream;
 use crate::vm::{Vm, uint_in};
 use crate::{Result, damaged};
 

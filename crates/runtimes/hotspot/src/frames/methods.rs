@@ -5,9 +5,9 @@ use std::sync::{Arc, OnceLock};
 use tospace_protocol::Address;
 
 use super::locals::{Handler, Locals};
-use crate::classes::{Class, Classes};
 use crate::layout::WORD;
-use crate::stream::Stream;
+use crate::layout::classes::{Class, Classes};
+use crate::vm::stream::Stream;
 use crate::vm::uint_in;
 use crate::{Result, damaged};
 

@@ -15,10 +15,10 @@ use tospace_symbols::{ManagedFrames, StackFrame, Step};
 pub use self::code::{Code, CodeCache, Compiled, Location};
 pub use self::methods::Method;
 pub use self::recorded::Recorded;
-use super::Result;
-use super::arch::frame;
-use super::classes::Classes;
-use super::layout::WORD;
+use crate::Result;
+use crate::layout::WORD;
+use crate::layout::classes::Classes;
+use crate::vm::arch::frame;
 
 /// A method, and the index of the bytecode that it is at if that is known.
 #[derive(Clone)]
@@ -40,7 +40,7 @@ impl Scope {
 
 /// The three registers that place a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct FramePosition {
     pub pc: Address,
     pub sp: Address,
     pub fp: Address,
@@ -86,7 +86,7 @@ impl Frames {
     }
 
     /// The caller of a frame that is whole. `None` for the stub by which the JVM itself calls Java.
-    pub fn caller(&self, code: &Code, at: Place) -> Result<Option<Place>> {
+    pub fn caller(&self, code: &Code, at: FramePosition) -> Result<Option<FramePosition>> {
         // The caller's frame pointer and return address lie at `link`.
         let (link, sp) = match code {
             Code::Interpreter => (at.fp, self.word(at.fp, frame::CALLER_SP)?),
@@ -96,20 +96,21 @@ impl Frames {
             }
             Code::Compiled(_) | Code::Entry => return Ok(None),
         };
-        Ok(Some(Place { pc: self.word(link, 1)?, sp, fp: self.word(link, 0)? }))
+        Ok(Some(FramePosition { pc: self.word(link, 1)?, sp, fp: self.word(link, 0)? }))
     }
 
     /// The caller of a frame that was stopped anywhere, perhaps while it was being built or taken down.
-    fn caller_of_interrupted(&self, code: &Code, at: Place) -> Option<Place> {
-        let is_return = |place: &Place| match self.code_at(place.pc) {
+    fn caller_of_interrupted(&self, code: &Code, at: FramePosition) -> Option<FramePosition> {
+        let is_return = |place: &FramePosition| match self.code_at(place.pc) {
             Some(Code::Compiled(compiled)) => compiled.references.is_some(),
             other => other.is_some(),
         };
         let whole = || self.caller(code, at).ok().flatten();
         let Code::Compiled(compiled) = code else { return whole() };
-        let bare = || Some(Place { pc: self.word(at.sp, 0).ok()?, sp: at.sp + WORD, fp: at.fp });
-        let linked =
-            || Some(Place { pc: self.word(at.sp, 1).ok()?, sp: at.sp + 2 * WORD, fp: self.word(at.sp, 0).ok()? });
+        let bare = || Some(FramePosition { pc: self.word(at.sp, 0).ok()?, sp: at.sp + WORD, fp: at.fp });
+        let linked = || {
+            Some(FramePosition { pc: self.word(at.sp, 1).ok()?, sp: at.sp + 2 * WORD, fp: self.word(at.sp, 0).ok()? })
+        };
         let guesses = if compiled.is_framed { [whole(), linked(), bare()] } else { [bare(), linked(), whole()] };
         guesses.into_iter().flatten().find(is_return)
     }
@@ -128,7 +129,7 @@ impl Frames {
 impl ManagedFrames for Frames {
     fn step(&self, frame: &StackFrame) -> Option<Step> {
         let code = self.code_at(frame.pc)?;
-        let at = Place { pc: frame.pc, sp: frame.sp, fp: frame.frame_pointer().unwrap_or_default() };
+        let at = FramePosition { pc: frame.pc, sp: frame.sp, fp: frame.frame_pointer().unwrap_or_default() };
         if matches!(code, Code::Entry) && !frame.interrupted {
             // The stub has an ordinary frame. Left to the unwinder, it would cost a look at the mappings.
             return Some(Step::to(self.word(at.fp, 1).ok()?, at.fp + 2 * WORD, self.word(at.fp, 0).ok()));

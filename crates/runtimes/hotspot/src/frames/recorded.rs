@@ -7,9 +7,9 @@ use tospace_protocol::{Address, Frame};
 use tospace_symbols::FrameLayout;
 
 use super::{Code, Frames, Method, Scope};
-use crate::arch::frame;
-use crate::classes::Classes;
 use crate::layout::WORD;
+use crate::layout::classes::Classes;
+use crate::vm::arch::frame;
 
 /// It keeps nothing between questions, as code and methods are unloaded while the recorder runs.
 pub struct Recorded(pub Arc<Classes>);

@@ -9,8 +9,8 @@ use tospace_protocol::Address;
 use super::records::{Buffer, dump, tag, type_tag};
 use super::{Forwarders, NO_TRACE};
 use crate::Result;
-use crate::classes::{Class, Form};
-use crate::fields::{Basic, Declared};
+use crate::layout::classes::{Class, Form};
+use crate::layout::fields::{Basic, Declared};
 use crate::view::View;
 
 /// Each distinct text once, as a record.

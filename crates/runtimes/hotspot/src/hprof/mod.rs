@@ -13,17 +13,17 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
-use tospace_heap::walk::{Span, gaps, walk, walk_in_order};
+use tospace_heap::walk::{Span, walk, walk_in_order};
 use tospace_heap::{HeapView, Located, holding, locate};
 use tospace_job::Job;
-use tospace_protocol::{Address, Error, Root};
+use tospace_protocol::{Address, Completeness, Error, Root};
 
 use self::catalogue::Catalogue;
 use self::objects::Encoder;
 use self::records::{Buffer, Output, dump, tag};
-use super::Result;
-use super::roots::{ThreadRoots, kind};
-use super::view::View;
+use crate::Result;
+use crate::roots::{ThreadRoots, kind};
+use crate::view::View;
 
 /// Bytes of the heap in one segment, about.
 const STRETCH: u64 = 1 << 20;
@@ -42,17 +42,17 @@ impl Forwarders {
     }
 }
 
-/// Writes the file, and says whether it has the whole heap.
-pub fn write(view: &View, file: &File, redact: bool, job: &Job) -> Result<bool, Error> {
-    let (spans, forwarders, is_whole) = survey(view, job)?;
+/// Writes the file, and says what it lacks.
+pub fn write(view: &View, file: &File, redact: bool, job: &Job) -> Result<Completeness, Error> {
+    let (spans, forwarders, of_walk) = survey(view, job)?;
     let output = Output::new(file)?;
     let (mut head, mut segment) = (Buffer::default(), Buffer::default());
-    let pages = view.heap.vm.cache_pages();
+
     let (mut catalogue, threads) = (Catalogue::read(view, &forwarders)?, view.thread_roots()?);
     catalogue.write_classes(view, redact, &mut head, &mut segment)?;
-    drop(pages);
+
     write_traces(&mut catalogue, &threads, &mut head);
-    let has_all_roots = write_roots(view, &catalogue, threads, &mut segment, job)?;
+    let of_roots = write_roots(view, &catalogue, threads, &mut segment, job)?;
     output.append(&catalogue.names.records)?;
     output.append(&head)?;
     output.segment(&mut segment)?;
@@ -60,18 +60,21 @@ pub fn write(view: &View, file: &File, redact: bool, job: &Job) -> Result<bool, 
     let (done, total) = (AtomicU64::new(0), spans.len() as u64);
     let encode = |encoder: &mut Encoder, &span: &Span| {
         job.advance("writing objects", done.fetch_add(1, Relaxed), total)?;
-        walk_in_order(view, span, job, |batch| encoder.add(batch))?;
-        encoder.finish()
+        let of_walk = walk_in_order(view, span, job, |batch| encoder.add(batch))?;
+        encoder.finish().map(|written| written.and(of_walk))
     };
     let new = || Encoder::new(view, &catalogue, &output, redact);
-    let has_all_objects = spans.par_iter().map_init(new, encode).try_reduce(|| true, |one, other| Ok(one && other))?;
+    let of_objects = spans
+        .par_iter()
+        .map_init(new, encode)
+        .try_reduce(|| Completeness::COMPLETE, |one, other| Ok(one.and(other)))?;
     let mut end = Buffer::default();
     end.record(tag::HEAP_DUMP_END, |_| {});
     output.append(&end)?;
-    Ok(is_whole && has_all_roots && has_all_objects)
+    Ok(of_walk.and(of_roots).and(of_objects))
 }
 
-fn survey<'a>(view: &'a View, job: &Job) -> Result<(Vec<Span<'a>>, Forwarders, bool)> {
+fn survey<'a>(view: &'a View, job: &Job) -> Result<(Vec<Span<'a>>, Forwarders, Completeness)> {
     let extents = <dyn HeapView>::extents_with_pointers(view)?;
     let begin = || (Vec::<std::ops::Range<Address>>::new(), Vec::new());
     let walked = walk(view, extents, (job, "surveying the heap"), begin, |(stretches, forwarders), batch| {
@@ -93,7 +96,7 @@ fn survey<'a>(view: &'a View, job: &Job) -> Result<(Vec<Span<'a>>, Forwarders, b
         }));
         forwarders.0.extend(forwarded);
     }
-    Ok((spans, forwarders, gaps(&walked.unparsed).is_empty()))
+    Ok((spans, forwarders, walked.completeness))
 }
 
 /// A thread's serial number counts from 1, and its trace's is one more.
@@ -127,9 +130,9 @@ fn write_roots(
     threads: Vec<ThreadRoots>,
     out: &mut Buffer,
     job: &Job,
-) -> Result<bool> {
+) -> Result<Completeness> {
     let mut handles = Vec::new();
-    let complete = view.add_handles(&mut handles)?;
+    let completeness = view.add_handles(&mut handles)?;
     let of_thread = |(serial, thread): (u32, ThreadRoots)| {
         thread.roots.into_iter().map(move |(scope, root)| (serial, scope.map_or(NO_FRAME, |it| it as u32), root))
     };
@@ -151,5 +154,5 @@ fn write_roots(
             _ => out.u1(dump::ROOT_UNKNOWN).id(id),
         };
     }
-    Ok(complete)
+    Ok(completeness)
 }

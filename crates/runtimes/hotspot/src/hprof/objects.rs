@@ -4,13 +4,13 @@ use std::ops::ControlFlow;
 
 use tospace_heap::walk::Batch;
 use tospace_heap::{CellKind, Encoding};
-use tospace_protocol::{Address, Error};
+use tospace_protocol::{Address, Completeness, Error};
 
 use super::catalogue::{Catalogue, Entry};
 use super::records::{Buffer, Output, dump, tag, type_tag};
 use super::{Forwarders, NO_TRACE, STRETCH};
-use crate::classes::Form;
-use crate::fields::Basic;
+use crate::layout::classes::Form;
+use crate::layout::fields::Basic;
 use crate::view::View;
 use crate::vm::uint_in;
 
@@ -26,8 +26,8 @@ pub struct Encoder<'a> {
     segment: Buffer,
     /// The fields of the instance at hand.
     fields: Vec<u8>,
-    /// Whether everything so far was written whole, or why writing failed.
-    outcome: Result<bool, Error>,
+    /// What has been left out so far, or why writing failed.
+    outcome: Result<Completeness, Error>,
 }
 
 /// Turns the target's values into the file's.
@@ -66,7 +66,15 @@ impl Values<'_> {
 impl<'a> Encoder<'a> {
     pub fn new(view: &'a View, catalogue: &'a Catalogue, output: &'a Output, redact: bool) -> Self {
         let values = Values { pointers: view.heap.classes.layout.pointers, forwarders: catalogue.forwarders, redact };
-        Self { view, catalogue, output, values, segment: Buffer::default(), fields: Vec::new(), outcome: Ok(true) }
+        Self {
+            view,
+            catalogue,
+            output,
+            values,
+            segment: Buffer::default(),
+            fields: Vec::new(),
+            outcome: Ok(Completeness::COMPLETE),
+        }
     }
 
     pub fn add(&mut self, batch: &mut Batch) -> ControlFlow<()> {
@@ -88,8 +96,8 @@ impl<'a> Encoder<'a> {
         ControlFlow::Continue(())
     }
 
-    /// Writes the segment, and says whether all its objects are whole.
-    pub fn finish(&mut self) -> Result<bool, Error> {
+    /// Writes the segment, and says what its objects lack.
+    pub fn finish(&mut self) -> Result<Completeness, Error> {
         self.output.segment(&mut self.segment)?;
         self.outcome.clone()
     }
@@ -125,7 +133,10 @@ impl<'a> Encoder<'a> {
         let (width, mut length) = (basic.size(layout), layout.length(&self.fields));
         let written_width = if basic == Basic::Reference { 8 } else { width };
         if length * written_width > MOST_ARRAY_BYTES {
-            (length, self.outcome) = (MOST_ARRAY_BYTES / written_width, Ok(false));
+            (length, self.outcome) = (
+                MOST_ARRAY_BYTES / written_width,
+                Ok(Completeness::lacking("an array of over 4 GiB was cut short, as no HPROF record can be longer")),
+            );
         }
         let begin = |out: &mut Buffer| match basic {
             Basic::Reference => {

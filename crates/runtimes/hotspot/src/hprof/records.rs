@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use tospace_protocol::{Error, ErrorKind};
 
-use crate::fields::Basic;
+use crate::layout::fields::Basic;
 
 /// Top-level records.
 pub mod tag {

@@ -12,8 +12,8 @@ use tospace_target::{Mapping, PAGE, words_in};
 
 use super::{JAVA_HEAP, global, span};
 use crate::Result;
-use crate::cards::card_table;
-use crate::collector::{name, reserved};
+use crate::collectors::cards::card_table;
+use crate::collectors::{name, reserved};
 use crate::vm::Vm;
 
 /// The bytes that are searched of an object at each distance from the heap's own, which holds ZGC's in place.

@@ -10,10 +10,10 @@ use tospace_native::{Facts, GeneratedCode, Label, NativeFacts, category};
 use tospace_protocol::{Address, Frame};
 use tospace_target::PAGE;
 
-use super::classes::Classes;
-use super::frames::{CodeCache, Recorded};
-use super::vm::Vm;
-use super::{HotSpot, Result};
+use crate::frames::{CodeCache, Recorded};
+use crate::layout::classes::Classes;
+use crate::vm::Vm;
+use crate::{HotSpot, Result};
 
 const JAVA_HEAP: &str = "Java heap";
 const METASPACE: &str = "metaspace";
@@ -144,7 +144,7 @@ fn metaspace(vm: &Vm, facts: &mut Facts) -> Result<()> {
         for _ in 0..MOST_NODES {
             let Ok(&[next, start, size]) = vm.memory().words(node, 3).as_deref() else { break };
             if !(start | size).is_multiple_of(PAGE) {
-                return Err(super::damaged(node, "this is no node of metaspace"));
+                return Err(crate::damaged(node, "this is no node of metaspace"));
             }
             facts.labels.push(Label { range: span(Address(start), size), category: category.into(), name: None });
             node = Address(next);

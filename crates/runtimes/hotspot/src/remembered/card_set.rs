@@ -8,10 +8,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tospace_protocol::Address;
 use tospace_target::Memory;
 
-use crate::collector::Heap;
-use crate::g1::not_found;
+use crate::collectors::g1::not_found;
+use crate::collectors::heap::Heap;
 use crate::layout::WORD;
-use crate::releases::CardSets;
+use crate::vm::releases::CardSets;
 use crate::vm::uint_in;
 use crate::{Result, damaged};
 

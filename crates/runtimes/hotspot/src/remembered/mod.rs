@@ -16,11 +16,11 @@ use tospace_protocol::Address;
 
 use self::card_set::CardSet;
 use self::unfinished::Unfinished;
-use super::Result;
-use super::cards::{card_shift, card_table};
-use super::classes::Form;
-use super::collector::{Area, Usage, YOUNG};
-use super::view::View;
+use crate::Result;
+use crate::collectors::cards::{card_shift, card_table};
+use crate::collectors::{Area, Usage, YOUNG};
+use crate::layout::classes::Form;
+use crate::view::View;
 
 /// Where the card table is, and what a card stands for.
 #[derive(Clone, Copy)]

@@ -10,9 +10,9 @@ use tospace_target::{Thread, words_in};
 
 use super::Table;
 use crate::Result;
-use crate::collector::{Area, Family, Usage};
+use crate::collectors::{Area, Family, Usage};
 use crate::layout::WORD;
-use crate::threads::{self, State, in_hand};
+use crate::threads::{self, State, conservative_words};
 use crate::view::View;
 use crate::vm::gather;
 
@@ -28,7 +28,7 @@ const ADDING: [&str; 2] = ["_ZN9G1CardSet", "_ZN17OtherRegionsTable"];
 pub struct Unfinished {
     shift: u32,
     /// Addresses that a running thread has in hand, sorted. A store comes before the mark on its card.
-    in_hand: Vec<Address>,
+    conservative_words: Vec<Address>,
     /// The numbers of the cards that have been cleaned and may not have been scanned yet, sorted.
     in_refinement: Vec<u64>,
     /// New humongous objects, whose cards compiled code leaves to be marked at its next slow allocation.
@@ -43,7 +43,7 @@ impl Unfinished {
         let (vm, Table { base, shift }) = (&heap.vm, table);
         let mut this = Self {
             shift,
-            in_hand: Vec::new(),
+            conservative_words: Vec::new(),
             in_refinement: Vec::new(),
             deferred: Vec::new(),
             is_changing_sets: false,
@@ -52,19 +52,19 @@ impl Unfinished {
         // The JVM's own threads store too, as when they make two strings share their bytes.
         let library = vm.library.range();
         let is_in_vm = |thread: &&Thread| library.contains(&thread.registers.pc());
-        for thread in running.chain(view.threads.iter().filter(is_in_vm)) {
-            for word in in_hand(vm, thread, NEAR_FRAMES) {
+        for thread in running.chain(view.snapshot.threads().iter().filter(is_in_vm)) {
+            for word in conservative_words(vm, thread, NEAR_FRAMES) {
                 // A reference, a compressed one, the number of a card, or a card's address.
-                this.in_hand.extend([word, word << shift, word.wrapping_sub(base.0) << shift].map(Address));
-                this.in_hand.extend(heap.classes.layout.pointers.decode(word & 0xffff_ffff));
+                this.conservative_words.extend([word, word << shift, word.wrapping_sub(base.0) << shift].map(Address));
+                this.conservative_words.extend(heap.classes.layout.pointers.decode(word & 0xffff_ffff));
             }
         }
-        this.in_hand.retain(|address| heap.reserved.contains(address));
-        this.in_hand.sort_unstable();
+        this.conservative_words.retain(|address| heap.reserved.contains(address));
+        this.conservative_words.sort_unstable();
         if heap.family == Family::G1 {
             let parked = java.iter().filter(|java| matches!(java.state, State::Blocked | State::Native));
             let parked: FxHashSet<_> = parked.filter_map(|java| Some(java.thread?.id)).collect();
-            for thread in view.threads.iter().filter(|thread| !parked.contains(&thread.id)) {
+            for thread in view.snapshot.threads().iter().filter(|thread| !parked.contains(&thread.id)) {
                 this.note_refinement(view, table, thread);
             }
             this.in_refinement.sort_unstable();
@@ -81,7 +81,7 @@ impl Unfinished {
         let Some(outermost) = frames.iter().rfind(|frame| is_in(frame.site(), REFINING)) else { return };
         self.is_changing_sets |= frames.iter().any(|frame| ADDING.iter().any(|class| is_in(frame.site(), class)));
         let depth = outermost.cfa.map_or(REFINEMENT_FRAMES, |cfa| REFINEMENT_FRAMES.min(cfa - thread.registers.sp()));
-        let words = in_hand(vm, thread, depth as usize);
+        let words = conservative_words(vm, thread, depth as usize);
         // One of the words leads to the buffer of cards, which follow a short header.
         let buffer = (vm.long_flag("G1UpdateBufferSize").unwrap_or(256).min(1 << 16) + 4) * WORD;
         let cards: Range<u64> = reserved.start.0 >> shift..reserved.end.0 >> shift;
@@ -94,7 +94,8 @@ impl Unfinished {
 
     pub fn covers(&self, holder: &Object, slot: Address) -> bool {
         let first_card = Address(holder.address.0 >> self.shift << self.shift);
-        let nearest = self.in_hand.get(self.in_hand.partition_point(|&address| address < first_card));
+        let nearest =
+            self.conservative_words.get(self.conservative_words.partition_point(|&address| address < first_card));
         nearest.is_some_and(|&address| address <= holder.address + holder.size)
             || [slot, holder.address].iter().any(|it| self.in_refinement.binary_search(&(it.0 >> self.shift)).is_ok())
             || self.deferred.contains(&holder.address)

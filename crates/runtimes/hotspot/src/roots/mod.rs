@@ -5,13 +5,13 @@ mod stacks;
 use std::sync::Arc;
 
 use tospace_heap::{HeapError, RootSet};
-use tospace_protocol::{Address, Root};
+use tospace_protocol::{Address, Completeness, Root};
 
 pub use self::stacks::ThreadRoots;
-use super::fields::Basic;
-use super::layout::WORD;
-use super::view::{Sight, View};
-use super::{Result, damaged};
+use crate::layout::WORD;
+use crate::layout::fields::Basic;
+use crate::view::{Parsability, View};
+use crate::{Result, damaged};
 
 /// The `kind` of each root.
 pub mod kind {
@@ -38,10 +38,10 @@ fn root(kind: &str, name: &Arc<str>, address: Address, slot: Option<Address>) ->
 impl View {
     /// Of two roots that hold one object, the one that says more to a reader comes first.
     pub fn read_roots(&self) -> Result<RootSet> {
-        if let Sight::Opaque(why) = self.sight {
+        if let Parsability::Unparsable(why) = self.parsability {
             return Err(HeapError::InCollection(why.into()));
         }
-        let (mut roots, _pages) = (Vec::new(), self.heap.vm.cache_pages());
+        let mut roots = Vec::new();
         for loader in &self.loaders()?.all {
             // The statics of a class that can be unloaded live only as long as it does.
             loader
@@ -50,8 +50,8 @@ impl View {
                 .try_for_each(|&klass| self.add_statics(klass, loader.holder.is_some(), &mut roots))?;
         }
         roots.extend(self.thread_roots()?.into_iter().flat_map(|thread| thread.roots).map(|(_, root)| root));
-        let complete = self.add_handles(&mut roots)?;
-        Ok(RootSet { roots, complete })
+        let completeness = self.add_handles(&mut roots)?;
+        Ok(RootSet { roots, completeness })
     }
 
     /// A class's static fields lie in its `java.lang.Class`.
@@ -73,8 +73,8 @@ impl View {
         Ok(())
     }
 
-    /// Adds the handles of JNI, the JVM and the built-in loaders. Says whether it found them all.
-    pub fn add_handles(&self, roots: &mut Vec<Root>) -> Result<bool> {
+    /// Adds the handles of JNI, the JVM and the built-in loaders.
+    pub fn add_handles(&self, roots: &mut Vec<Root>) -> Result<Completeness> {
         let vm = &self.heap.vm;
         let jni = vm.static_pointer("JNIHandles::_global_handles")?;
         self.add_storage(kind::JNI, jni, roots)?;
@@ -82,13 +82,17 @@ impl View {
             let name = if loader.object.is_some() { "a built-in class loader" } else { "the boot class loader" }.into();
             roots.extend(loader.handles.iter().map(|&(slot, object)| root(kind::CLASS, &name, object, Some(slot))));
         }
-        let Ok(storages) = vm.symbol(STORAGES) else { return Ok(false) };
+        let Ok(storages) = vm.symbol(STORAGES) else {
+            return Ok(Completeness::lacking(
+                "the JVM's own handles cannot be found, as libjvm.so has no symbol table: install the JDK's debug symbols",
+            ));
+        };
         for storage in self.heap.vm.memory().words(storages, STRONG_STORAGES)?.into_iter().map(Address) {
             if storage != jni && !storage.is_null() {
                 self.add_storage(kind::VM, storage, roots)?;
             }
         }
-        Ok(true)
+        Ok(Completeness::COMPLETE)
     }
 
     /// An `OopStorage`, whose layout is not exported: its name, and then its array of blocks.

@@ -12,11 +12,11 @@ use tospace_target::Registers;
 
 use super::{kind, root};
 use crate::Result;
-use crate::arch::frame;
-use crate::frames::{Code, Compiled, Frames, Location, Place, Scope};
+use crate::frames::{Code, Compiled, FramePosition, Frames, Location, Scope};
 use crate::layout::WORD;
 use crate::threads::{self, JavaThread};
 use crate::view::View;
+use crate::vm::arch::frame;
 use crate::vm::uint_in;
 
 const MOST_STACK_BYTES: u64 = 1 << 30;
@@ -153,11 +153,11 @@ impl<'a> Reader<'a> {
     }
 
     /// The innermost Java frame that a `JavaFrameAnchor` records.
-    fn anchored(&self, anchor: Address) -> Result<Option<Place>> {
+    fn anchored(&self, anchor: Address) -> Result<Option<FramePosition>> {
         let field = |name| self.view.heap.vm.pointer(anchor, &format!("JavaFrameAnchor::_last_Java_{name}"));
         let (sp, pc) = (field("sp")?, field("pc")?);
         let pc = if pc.is_null() { Address(self.load(sp - WORD, 8)) } else { pc };
-        Ok((!sp.is_null()).then_some(Place { pc, sp, fp: field("fp")? }))
+        Ok((!sp.is_null()).then_some(FramePosition { pc, sp, fp: field("fp")? }))
     }
 
     /// Reads frames from the innermost outwards, and gives the start of the stack that it could not read.
@@ -176,7 +176,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Gives the next Java frame. `read_to` is the end of what inner frames have covered: they share their arguments.
-    fn read_frame(&mut self, code: &Code, at: Place, read_to: &mut Address) -> Result<Option<Place>> {
+    fn read_frame(&mut self, code: &Code, at: FramePosition, read_to: &mut Address) -> Result<Option<FramePosition>> {
         match code {
             Code::Interpreter => *read_to = self.read_interpreted(at.sp.max(*read_to), at.fp)?,
             Code::Compiled(compiled) => {
@@ -222,7 +222,7 @@ impl<'a> Reader<'a> {
         Ok(first + WORD)
     }
 
-    fn read_compiled(&mut self, compiled: &Compiled, at: Place) {
+    fn read_compiled(&mut self, compiled: &Compiled, at: FramePosition) {
         self.enter(&compiled.scopes);
         // A stub's frame holds its caller's registers. One that is being deoptimised has lost its place in the code.
         let Some(references) = compiled.references.as_ref().filter(|_| !compiled.scopes.is_empty()) else {

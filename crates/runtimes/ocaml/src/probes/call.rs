@@ -138,7 +138,7 @@ impl Call {
         self.youngest = (young_ptr, site);
     }
 
-    /// Marks the fields of the block that `caml_alloc_shr` has just returned.
+    /// StartTable the fields of the block that `caml_alloc_shr` has just returned.
     pub fn take_block(&mut self, tracer: &Tracer, block: Address) -> Result<(), Error> {
         self.awaits_block = false;
         let fields = Header(tracer.process().u64(block - WORD)?).fields().min(MOST_UNSET_FIELDS);

@@ -1,10 +1,13 @@
 //! Object headers and references, as this JVM's flags have laid them out.
 
+pub mod classes;
+pub mod fields;
+
 use tospace_heap::{Encoding, Shape};
 use tospace_protocol::Address;
 
-use super::vm::{Vm, uint_in};
-use super::{Result, damaged};
+use crate::vm::{Vm, uint_in};
+use crate::{Result, damaged};
 
 pub const WORD: u64 = 8;
 /// The low bits of a mark word. Both are set in an object that a collection has marked or forwarded.
@@ -80,7 +83,14 @@ impl Layout {
 
     pub fn shape(&self) -> Shape {
         let Self { alignment, pointers, .. } = *self;
-        Shape { alignment, header_before: 0, head_bytes: HEAD_BYTES, pointers, foreign_pointers: false }
+        Shape {
+            alignment,
+            header_before: 0,
+            head_bytes: HEAD_BYTES,
+            pointers,
+            decodes_slots: false,
+            foreign_pointers: false,
+        }
     }
 
     #[inline]

@@ -4,16 +4,14 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
-use tospace_heap::{Object, Slots, TypeId, Types};
+use tospace_heap::{EdgeKind, Object, Slots, TypeId, Types, follow_list};
 use tospace_protocol::Address;
 
-use super::fields::{Basic, Declared, java_name};
-use super::layout::{Layout, WORD};
-use super::vm::{Vm, pointer_in, uint_in};
-use super::{Result, damaged};
+use super::fields::{Basic, Declared, Record, descriptor_name, java_name, parse_stream, parse_table};
+use super::{Layout, WORD};
+use crate::vm::{Vm, pointer_in, uint_in};
+use crate::{Result, damaged};
 
-/// Bounds walks along the JVM's lists.
-const MOST_CLASSES: usize = 1 << 23;
 /// What the JVM pads its heap with, since JDK 19.
 const FILLERS: [&str; 3] =
     ["jdk.internal.vm.FillerObject", "jdk.internal.vm.FillerElement[]", "jdk.internal.vm.FillerArray"];
@@ -55,6 +53,7 @@ struct Known {
 }
 
 /// Offsets in a `Klass` that every class needs.
+#[derive(Clone, Copy)]
 struct Offsets {
     size: usize,
     layout: u64,
@@ -72,7 +71,7 @@ pub struct Classes {
     pub vm: Arc<Vm>,
     pub layout: Layout,
     offsets: Offsets,
-    known: RwLock<Known>,
+    known: Arc<RwLock<Known>>,
 }
 
 impl Classes {
@@ -88,7 +87,12 @@ impl Classes {
             symbol_length: vm.offset("Symbol::_length")?,
             symbol_body: vm.offset("Symbol::_body")?,
         };
-        Ok(Self { vm: vm.clone(), layout: Layout::read(vm)?, offsets, known: RwLock::default() })
+        Ok(Self { vm: vm.clone(), layout: Layout::read(vm)?, offsets, known: Arc::default() })
+    }
+
+    /// The same classes, read through `vm`.
+    pub fn over(&self, vm: &Arc<Vm>) -> Arc<Self> {
+        Arc::new(Self { vm: vm.clone(), known: self.known.clone(), ..*self })
     }
 
     pub fn by_id(&self, id: TypeId) -> Arc<Class> {
@@ -149,17 +153,9 @@ impl Classes {
     }
 
     /// The nodes of a linked list.
-    pub fn list(&self, mut node: Address, link: &str) -> Result<Vec<Address>> {
-        let mut nodes = Vec::new();
-        while !node.is_null() {
-            // A cycle comes back to the node that is half as far along.
-            if nodes.len() == MOST_CLASSES || nodes.get(nodes.len() / 2) == Some(&node) {
-                return Err(damaged(node, format!("the list along {link} has no end")));
-            }
-            nodes.push(node);
-            node = self.vm.pointer(node, link)?;
-        }
-        Ok(nodes)
+    pub fn list(&self, first: Address, link: &str) -> Result<Vec<Address>> {
+        let offset = self.vm.offset(link)?;
+        follow_list("a list of classes or class loaders", first, |node| self.vm.memory().pointer(node + offset))
     }
 
     /// The `java.lang.Class` of a class, if it has one yet.
@@ -173,6 +169,36 @@ impl Classes {
     pub fn mirrored(&self, mirror: Address) -> Result<Option<Arc<Class>>> {
         let klass = self.vm.memory().pointer(mirror + self.layout.mirrored_klass)?;
         (!klass.is_null()).then(|| self.read(klass)).transpose()
+    }
+
+    /// Those of a class's own fields that `wanted` picks, in the order of its source.
+    pub fn declared(&self, klass: Address, wanted: impl Fn(&Record) -> bool) -> Result<Vec<Declared>> {
+        let vm = &self.vm;
+        let elements = |field, width: usize| -> Result<Vec<u8>> {
+            let array = vm.pointer(klass, field)?;
+            let length = vm.int(array, "Array<int>::_length")?.min(1 << 22) as usize;
+            Ok(vm.memory().bytes(array + vm.offset("Array<u1>::_data")?, length * width)?)
+        };
+        let records = if vm.has("InstanceKlass::_fieldinfo_stream") {
+            parse_stream(&elements("InstanceKlass::_fieldinfo_stream", 1)?)
+        } else {
+            Some(parse_table(&elements("InstanceKlass::_fields", 2)?))
+        };
+        let records = records.ok_or_else(|| damaged(klass, "the list of the class's fields is cut short"))?;
+        let pool = vm.pointer(klass, "InstanceKlass::_constants")? + vm.size_of("ConstantPool")?;
+        let resolve = |record: Record| {
+            let symbols = if record.is_injected { vm.address("Symbol::_vm_symbols[0]")? } else { pool };
+            let text = |index: u32| self.symbol(vm.memory().pointer(symbols + WORD * u64::from(index))?);
+            let descriptor = text(record.descriptor)?;
+            Ok(Declared {
+                name: text(record.name)?.into(),
+                type_name: descriptor_name(&descriptor).into(),
+                basic: Basic::of_descriptor(&descriptor),
+                offset: record.offset,
+                is_injected: record.is_injected,
+            })
+        };
+        records.into_iter().filter(wanted).map(resolve).collect()
     }
 
     /// The fields of an instance, those of superclasses first.
@@ -214,15 +240,15 @@ impl Classes {
         let maps =
             class.klass + bytes.len() as u64 + WORD * (int("Klass::_vtable_len")? + int("InstanceKlass::_itable_len")?);
         let maps = vm.memory().words(maps, int("InstanceKlass::_nonstatic_oop_map_size")?.min(1 << 16) as usize)?;
-        let mut slots: Vec<_> =
-            maps.iter().map(|map| Slots { offset: map & 0xffff_ffff, count: map >> 32, weak: false }).collect();
+        let mut slots: Vec<_> = maps.iter().map(|map| Slots::strong(map & 0xffff_ffff, map >> 32)).collect();
         if uint_in(&bytes, vm.offset("InstanceKlass::_reference_type")?, 1) != 0 {
             // A soft reference holds its object until memory runs short.
             let is_soft =
                 |&klass: &Address| self.read(klass).is_ok_and(|it| &*it.name == "java.lang.ref.SoftReference");
             let is_soft = self.list(class.klass, "Klass::_super")?.iter().any(is_soft);
-            for (field, weak) in [("referent", !is_soft), ("discovered", true)] {
-                slots.push(Slots { offset: self.field_offset(class, field)?, count: 1, weak });
+            let referent = if is_soft { EdgeKind::Soft } else { EdgeKind::Weak };
+            for (field, kind) in [("referent", referent), ("discovered", EdgeKind::Weak)] {
+                slots.push(Slots { offset: self.field_offset(class, field)?, count: 1, kind });
             }
             slots.sort_by_key(|slots| slots.offset);
         }
@@ -262,7 +288,7 @@ impl Types for Classes {
         }
     }
 
-    fn implied_name(&self, object: &Object) -> &'static str {
+    fn implicit_name(&self, object: &Object) -> &'static str {
         match self.by_id(object.type_id).form {
             Form::Mirror => "<constants>",
             Form::StackChunk => "<frames>",

@@ -6,11 +6,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tospace_heap::{CellKind, TypeId};
 use tospace_protocol::Address;
 
+use super::View;
 use super::decoder::CellDecoder;
-use super::layout::WORD;
-use super::view::View;
-use super::vm::{pointer_in, uint_in};
-use super::{Result, damaged};
+use crate::layout::WORD;
+use crate::vm::{pointer_in, uint_in};
+use crate::{Result, damaged};
 
 /// A chunk of a loader's handles has this many slots, then the number in use, then the next chunk.
 const CHUNK_SLOTS: u64 = 32;

@@ -11,17 +11,19 @@ use tospace_protocol::Address;
 
 use super::bitmap::Bitmap;
 use super::cards::{block_start, card_shift};
-use super::collector::{Area, CollectionSet, Collector, Counts, Usage};
-use super::layout::WORD;
-use super::releases::OffsetTable;
-use super::vm::{Vm, gather, pointer_in, uint_in};
-use super::{Result, damaged, perf_data};
+use super::{Area, CollectionSet, Collector, Counts, Usage};
+use crate::layout::WORD;
+use crate::vm::perf_data;
+use crate::vm::releases::OffsetTable;
+use crate::vm::{Vm, gather, pointer_in, uint_in};
+use crate::{Result, damaged};
 
 const MOST_REGIONS: u64 = 1 << 22;
 /// Young, full and concurrent pauses, as `jstat` counts them.
 const PAUSES: [&str; 3] =
     ["sun.gc.collector.0.invocations", "sun.gc.collector.1.invocations", "sun.gc.collector.2.invocations"];
 
+#[derive(Clone)]
 pub struct G1 {
     vm: Arc<Vm>,
     heap: Address,
@@ -33,10 +35,10 @@ pub struct G1 {
     card_shift: u32,
     tags: Vec<(u32, &'static str, Usage)>,
     pauses: Option<Vec<Address>>,
-    offset_table: OnceLock<Option<Address>>,
-    marker: OnceLock<Result<Address>>,
+    offset_table: Arc<OnceLock<Option<Address>>>,
+    marker: Arc<OnceLock<Result<Address>>>,
     /// The array of each region's part in a collection, and the size of an entry.
-    attributes: OnceLock<Result<(Address, usize)>>,
+    attributes: Arc<OnceLock<Result<(Address, usize)>>>,
 }
 
 pub fn not_found(what: &str) -> HeapError {
@@ -72,9 +74,9 @@ impl G1 {
             tags,
             // A core may lack the counters, which are in a shared mapping.
             pauses: perf_data::counters(vm, PAUSES).ok().and_then(|found| found.into_iter().collect()),
-            offset_table: OnceLock::new(),
-            marker: OnceLock::new(),
-            attributes: OnceLock::new(),
+            offset_table: Arc::default(),
+            marker: Arc::default(),
+            attributes: Arc::default(),
         })
     }
 
@@ -184,6 +186,10 @@ impl G1 {
 }
 
 impl Collector for G1 {
+    fn over(&self, vm: &Arc<Vm>) -> Box<dyn Collector> {
+        Box::new(Self { vm: vm.clone(), ..self.clone() })
+    }
+
     fn areas(&self) -> Result<Vec<Area>> {
         self.read_areas(0..self.regions, self.vm.memory().words(self.table, self.regions as usize)?)
     }

@@ -3,21 +3,18 @@
 use std::fmt::{Debug, UpperExp, Write};
 use std::ops::Range;
 
-use serde_json::Value;
-use tospace_heap::{CellKind, HeapView, Object};
-use tospace_protocol::{Address, Field};
+use tospace_heap::{CellKind, Field, HeapView, Object, Value};
+use tospace_protocol::Address;
 
-use super::Result;
-use super::classes::{Class, Form};
+use super::View;
 use super::decoder::CellDecoder;
-use super::fields::{Basic, Declared};
-use super::view::View;
-use super::vm::uint_in;
+use crate::Result;
+use crate::layout::classes::{Class, Form};
+use crate::layout::fields::{Basic, Declared};
+use crate::vm::uint_in;
 
 const BOXES: [&str; 8] = ["Boolean", "Character", "Float", "Double", "Byte", "Short", "Integer", "Long"];
 const TEXTS: [&str; 3] = ["String", "StringBuilder", "StringBuffer"];
-/// The largest integer that every JSON reader keeps exact.
-const EXACT_IN_JSON: u64 = 1 << 53;
 
 impl View {
     pub fn read_fields(&self, object: &Object, indices: Range<u64>) -> Result<(Vec<Field>, u64)> {
@@ -64,13 +61,17 @@ impl View {
     fn field(&self, declared: &Declared, bits: u64) -> Field {
         let layout = &self.heap.classes.layout;
         let value = match declared.basic {
-            Basic::Reference => layout.pointers.decode(bits).map_or(Value::Null, |address| address.to_string().into()),
-            Basic::Char => String::from_utf16_lossy(&[bits as u16]).into(),
-            Basic::Long if (bits as i64).unsigned_abs() > EXACT_IN_JSON => (bits as i64).to_string().into(),
-            // Java's spelling is JSON's too, but for NaN and the infinities.
-            basic => {
+            Basic::Reference => Value::Pointer(layout.pointers.decode(bits)),
+            Basic::Boolean => Value::Bool(bits != 0),
+            Basic::Char => Value::Text(String::from_utf16_lossy(&[bits as u16])),
+            // By way of Java's spelling, a float gains no digits.
+            basic @ (Basic::Float | Basic::Double) => {
                 let text = primitive(basic, bits);
-                text.parse().unwrap_or(Value::String(text))
+                text.parse().ok().filter(|number: &f64| number.is_finite()).map_or(Value::Text(text), Value::Float)
+            }
+            basic => {
+                let spare = 64 - 8 * basic.size(layout);
+                Value::Integer(((bits << spare) as i64 >> spare).into())
             }
         };
         Field {
@@ -78,7 +79,7 @@ impl View {
             offset: declared.offset as i64,
             size: declared.basic.size(layout),
             value,
-            pointer: declared.basic == Basic::Reference,
+
             type_name: Some(declared.type_name.clone()),
             text: None,
         }

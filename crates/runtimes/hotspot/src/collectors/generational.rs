@@ -6,11 +6,12 @@ use std::sync::{Arc, OnceLock};
 use tospace_protocol::Address;
 
 use super::bitmap::Bitmap;
-use super::collector::{Area, CollectionSet, Collector, Counts, Family, Usage};
-use super::layout::WORD;
-use super::releases::StartArray;
-use super::vm::{Vm, gather, pointer_in};
-use super::{Result, cards, damaged};
+use super::cards;
+use super::{Area, CollectionSet, Collector, Counts, Family, Usage};
+use crate::layout::WORD;
+use crate::vm::releases::StartArray;
+use crate::vm::{Vm, gather, pointer_in};
+use crate::{Result, damaged};
 
 /// What a collector calls the fields that both have.
 struct Names {
@@ -35,6 +36,7 @@ const PARALLEL: Names = Names {
 
 pub const PARALLEL_BITMAP: &str = "_ZN17PSParallelCompact12_mark_bitmapE";
 
+#[derive(Clone)]
 pub struct Generational {
     vm: Arc<Vm>,
     family: Family,
@@ -43,7 +45,7 @@ pub struct Generational {
     old: Address,
     alignment: u64,
     card_shift: u32,
-    start_table: OnceLock<Option<(StartArray, Address)>>,
+    start_table: Arc<OnceLock<Option<(StartArray, Address)>>>,
 }
 
 impl Generational {
@@ -62,7 +64,7 @@ impl Generational {
             old,
             alignment,
             card_shift: cards::card_shift(vm),
-            start_table: OnceLock::new(),
+            start_table: Arc::default(),
         })
     }
 
@@ -106,6 +108,10 @@ impl Generational {
 }
 
 impl Collector for Generational {
+    fn over(&self, vm: &Arc<Vm>) -> Box<dyn Collector> {
+        Box::new(Self { vm: vm.clone(), ..self.clone() })
+    }
+
     fn areas(&self) -> Result<Vec<Area>> {
         let [bottom, top, end] = self.names.bounds.map(|field| self.vm.offset(field));
         let (offsets, spaces) = ([bottom?, top?, end?], self.spaces()?);

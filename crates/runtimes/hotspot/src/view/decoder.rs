@@ -4,17 +4,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tospace_heap::{BadCell, Cell, CellKind, Decoder, KNOWN_HEAD, Object, Slots, TypeId};
+use tospace_heap::{BadCell, Cell, CellKind, Decoder, KNOWN_HEAD, Object, Slots, TypeId, WalkHints};
 use tospace_protocol::Address;
-use tospace_target::CacheScope;
 
-use super::Result;
-use super::bitmap::{Bitmap, Bits};
-use super::classes::{Class, Form};
-use super::fields::Basic;
-use super::layout::{HEAD_BYTES, Layout, MARKED, WORD, forwarding_pointer};
-use super::view::{Progress, Sight, View};
-use super::vm::uint_in;
+use super::{Parsability, Progress, View};
+use crate::Result;
+use crate::collectors::bitmap::{Bitmap, Bits};
+use crate::layout::classes::{Class, Form};
+use crate::layout::fields::Basic;
+use crate::layout::{HEAD_BYTES, Layout, MARKED, WORD, forwarding_pointer};
+use crate::vm::uint_in;
 
 const LINES: usize = 1 << 13;
 /// No two classes are closer than this power of two, so those that were loaded together do not share a line.
@@ -35,7 +34,7 @@ struct Line {
 
 /// What the instances of a class keep alive through no slot.
 #[derive(Clone, Copy, Default, PartialEq)]
-struct Ties {
+struct ImplicitReferences {
     /// Its `java.lang.Class`, if it can be unloaded.
     mirror: Option<Address>,
     /// Whether some are class loaders, or stand in for one.
@@ -43,7 +42,7 @@ struct Ties {
     has_frames: bool,
 }
 
-impl Ties {
+impl ImplicitReferences {
     fn of(view: &View, class: &Class) -> Result<Self> {
         let (loaders, classes) = (view.loaders()?, &view.heap.classes);
         let is_permanent = loaders.permanent.contains(&classes.vm.pointer(class.klass, "Klass::_class_loader_data")?);
@@ -53,15 +52,15 @@ impl Ties {
     }
 }
 
-/// A class, and its ties once they have been asked for.
-type ClassAndTies = (Arc<Class>, Option<Ties>);
+/// A class, and its implicit references once they have been asked for.
+type CachedClass = (Arc<Class>, Option<ImplicitReferences>);
 
 /// One worker's memory of classes. It lasts as long as a view: between pauses a class can be unloaded, and another
 /// loaded at its address.
 pub struct Cache {
     lines: Box<[Line; LINES]>,
     by_key: FxHashMap<u64, Option<Arc<Class>>>,
-    by_id: Vec<Option<ClassAndTies>>,
+    by_id: Vec<Option<CachedClass>>,
 }
 
 impl Default for Cache {
@@ -84,8 +83,6 @@ pub struct CellDecoder<'a> {
     trusted: (Address, u64),
     /// Outside that range, the marks that were read last.
     marks: Bits,
-    /// Classes that were loaded together lie together, and their instances often do.
-    _pages: CacheScope,
 }
 
 impl Drop for CellDecoder<'_> {
@@ -98,8 +95,8 @@ impl<'a> CellDecoder<'a> {
     pub fn new(view: &'a View) -> Self {
         let (layout, cache) = (view.heap.classes.layout, view.caches.lock().pop());
         let line_shift = CLASS_SPACING.saturating_sub(layout.klass_shift);
-        let (trusted, _pages) = ((Address::NULL, 0), view.heap.vm.cache_pages());
-        Self { view, layout, line_shift, cache, trusted, marks: Bits::default(), _pages }
+
+        Self { view, layout, line_shift, cache, trusted: (Address::NULL, 0), marks: Bits::default() }
     }
 
     #[inline]
@@ -128,7 +125,7 @@ impl<'a> CellDecoder<'a> {
     }
 
     #[inline]
-    fn class_by_id(&mut self, id: TypeId) -> &mut ClassAndTies {
+    fn class_by_id(&mut self, id: TypeId) -> &mut CachedClass {
         let (view, by_id) = (self.view, &mut self.cache().by_id);
         if by_id.len() <= id.0 as usize {
             by_id.resize(id.0 as usize + 1, None);
@@ -194,11 +191,11 @@ impl<'a> CellDecoder<'a> {
         if mark & self.layout.impossible_marks != 0 {
             return Err(BadCell::Header);
         }
-        match (self.view.sight, forwarding_pointer(mark)) {
-            (Sight::Marking(_), None) if self.view.marks_in_headers() => {
+        match (self.view.parsability, forwarding_pointer(mark)) {
+            (Parsability::Marking(_), None) if self.view.marks_in_headers() => {
                 Ok(Cell { kind: CellKind::Garbage, ..self.by_class(head)? })
             }
-            (Sight::Marking(Progress::Midway | Progress::Decided), _) | (_, None) => self.by_class(head),
+            (Parsability::Marking(Progress::Midway | Progress::Decided), _) | (_, None) => self.by_class(head),
             (_, Some(_)) if self.layout.forwardee(start, mark) == Some(start) => self.by_class(head),
             (_, Some(copy)) => self.forwarder(head, copy),
         }
@@ -224,14 +221,14 @@ impl<'a> CellDecoder<'a> {
 
     /// Where the next object starts, if a bitmap says that none starts at `start`.
     fn garbage_end(&mut self, start: Address) -> Result<Option<Address>> {
-        let Some((bitmap, doubts)) = self.view.doubts()? else {
+        let Some((bitmap, marked_ranges)) = self.view.marked_ranges()? else {
             self.trusted = (Address::NULL, if self.view.marks_in_headers() { 0 } else { u64::MAX });
             return Ok(None);
         };
-        let index = doubts.partition_point(|range| range.end <= start);
-        let next = doubts.get(index).cloned().unwrap_or(Address(u64::MAX)..Address(u64::MAX));
+        let index = marked_ranges.partition_point(|range| range.end <= start);
+        let next = marked_ranges.get(index).cloned().unwrap_or(Address(u64::MAX)..Address(u64::MAX));
         if start < next.start {
-            let from = index.checked_sub(1).map_or(Address::NULL, |index| doubts[index].end);
+            let from = index.checked_sub(1).map_or(Address::NULL, |index| marked_ranges[index].end);
             self.trusted = (from, next.start - from);
             return Ok(None);
         }
@@ -267,13 +264,19 @@ impl<'a> CellDecoder<'a> {
         if let (frames, Some(bitmap)) = self.chunk_frames(class, chunk, head)? {
             let bits = bitmap.load(self.view.heap.vm.memory(), frames.clone())?;
             let slots = bits.iter(frames.start).take_while(|&slot| slot < frames.end);
-            into.extend(slots.map(|slot| Slots { offset: slot - chunk.address, count: 1, weak: false }));
+            into.extend(slots.map(|slot| Slots::strong(slot - chunk.address, 1)));
         }
         Ok(())
     }
 
     /// Until a chunk is old it has no bitmap, so each word of its frames that leads to an object is taken to hold it.
-    fn chunk_guesses(&mut self, class: &Class, chunk: &Object, head: &[u8], into: &mut Vec<Address>) -> Result<()> {
+    fn scan_chunk_conservatively(
+        &mut self,
+        class: &Class,
+        chunk: &Object,
+        head: &[u8],
+        into: &mut Vec<Address>,
+    ) -> Result<()> {
         let (frames, None) = self.chunk_frames(class, chunk, head)? else { return Ok(()) };
         let (heap, pointers) = (&self.view.heap, self.layout.pointers);
         for word in heap.vm.memory().words(frames.start, ((frames.end - frames.start) / WORD) as usize)? {
@@ -301,6 +304,46 @@ impl Decoder for CellDecoder<'_> {
         }
     }
 
+    fn forwardee(&mut self, start: Address, head: &[u8]) -> Option<Address> {
+        self.layout.forwardee(start, uint_in(head, 0, 8))
+    }
+
+    #[inline]
+    fn slots(&mut self, object: &Object, head: &[u8], into: &mut Vec<Slots>) -> Result<()> {
+        let (classes, layout) = (&self.view.heap.classes, &self.view.heap.classes.layout);
+        let class = &self.class_by_id(object.type_id).0;
+        let after_fields = |count: u64| {
+            let room = object.size.saturating_sub(class.size) >> layout.pointers.width.trailing_zeros();
+            Slots::strong(class.size, count.min(room))
+        };
+        match class.form {
+            Form::Array(Basic::Reference) => into.push(after_fields(layout.length(head))),
+            Form::Array(_) => {}
+            form => {
+                into.extend_from_slice(classes.slots(class)?);
+                if form == Form::Mirror {
+                    into.push(after_fields(uint_in(head, layout.mirror_references, 4)));
+                } else if form == Form::StackChunk {
+                    let class = class.clone();
+                    self.chunk_slots(&class, object, head, into)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn implicit_references(&mut self, object: &Object, head: &[u8], into: &mut Vec<Address>) -> Result<()> {
+        let known = self.cache.as_ref().and_then(|cache| cache.by_id.get(object.type_id.0 as usize)?.as_ref()?.1);
+        if known == Some(ImplicitReferences::default()) {
+            Ok(())
+        } else {
+            self.add_implicit_references(object, head, into)
+        }
+    }
+}
+
+impl WalkHints for CellDecoder<'_> {
     #[inline(always)]
     fn known_object(&self, start: Address, head: &[u8; KNOWN_HEAD]) -> Option<(TypeId, u64)> {
         let (mark, (key, length)) = (uint_in(head, 0, 8), self.layout.key_and_length(head));
@@ -323,61 +366,28 @@ impl Decoder for CellDecoder<'_> {
         if self.layout.compact { 3 } else { 1 }
     }
 
-    fn forwardee(&mut self, start: Address, head: &[u8]) -> Option<Address> {
-        self.layout.forwardee(start, uint_in(head, 0, 8))
-    }
-
-    #[inline]
-    fn slots(&mut self, object: &Object, head: &[u8], into: &mut Vec<Slots>) {
-        let (classes, layout) = (&self.view.heap.classes, &self.view.heap.classes.layout);
-        let class = &self.class_by_id(object.type_id).0;
-        let after_fields = |count: u64| {
-            let room = object.size.saturating_sub(class.size) >> layout.pointers.width.trailing_zeros();
-            Slots { offset: class.size, count: count.min(room), weak: false }
-        };
-        match class.form {
-            Form::Array(Basic::Reference) => into.push(after_fields(layout.length(head))),
-            Form::Array(_) => {}
-            form => {
-                into.extend_from_slice(classes.slots(class).unwrap_or_default());
-                if form == Form::Mirror {
-                    into.push(after_fields(uint_in(head, layout.mirror_references, 4)));
-                } else if form == Form::StackChunk {
-                    let class = class.clone();
-                    // A chunk that cannot be read has no other slots to give.
-                    let _ = self.chunk_slots(&class, object, head, into);
-                }
-            }
-        }
-    }
-
     fn has_fixed_slots(&mut self, type_id: TypeId) -> bool {
         !matches!(self.class_by_id(type_id).0.form, Form::Array(Basic::Reference) | Form::Mirror | Form::StackChunk)
-    }
-
-    #[inline]
-    fn implied(&mut self, object: &Object, head: &[u8], into: &mut Vec<Address>) {
-        let known = self.cache.as_ref().and_then(|cache| cache.by_id.get(object.type_id.0 as usize)?.as_ref()?.1);
-        if known != Some(Ties::default()) {
-            self.follow_ties(object, head, into);
-        }
     }
 }
 
 impl CellDecoder<'_> {
     #[inline(never)]
-    fn follow_ties(&mut self, object: &Object, head: &[u8], into: &mut Vec<Address>) {
+    fn add_implicit_references(&mut self, object: &Object, head: &[u8], into: &mut Vec<Address>) -> Result<()> {
         let view = self.view;
-        let (class, ties) = self.class_by_id(object.type_id);
-        // Loaders that cannot be read fail the roots, and with them the graph.
-        let ties = *ties.get_or_insert_with(|| Ties::of(view, class).unwrap_or_default());
-        into.extend(ties.mirror);
-        if ties.may_hold_classes {
-            into.extend(view.loaders().iter().flat_map(|loaders| loaders.held_by(object.address)));
+        let (class, known) = self.class_by_id(object.type_id);
+        let implicit = match known {
+            Some(implicit) => *implicit,
+            None => *known.insert(ImplicitReferences::of(view, class)?),
+        };
+        into.extend(implicit.mirror);
+        if implicit.may_hold_classes {
+            into.extend(view.loaders()?.held_by(object.address));
         }
-        if ties.has_frames {
+        if implicit.has_frames {
             let class = class.clone();
-            let _ = self.chunk_guesses(&class, object, head, into);
+            self.scan_chunk_conservatively(&class, object, head, into)?;
         }
+        Ok(())
     }
 }

@@ -3,9 +3,9 @@
 use tospace_protocol::Address;
 use tospace_target::Memory;
 
-use super::Result;
-use super::layout::WORD;
-use super::vm::Vm;
+use crate::Result;
+use crate::layout::WORD;
+use crate::vm::Vm;
 
 /// The logarithm of the bytes that a card stands for.
 pub fn card_shift(vm: &Vm) -> u32 {

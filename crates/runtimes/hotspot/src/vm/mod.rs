@@ -1,5 +1,10 @@
 //! The JVM's account of its own structures: offsets, statics, sizes, constants and flags, each by name.
 
+pub mod arch;
+pub mod perf_data;
+pub mod releases;
+pub mod stream;
+
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -7,10 +12,10 @@ use rustc_hash::FxHashMap;
 use tospace_heap::HeapError;
 use tospace_protocol::Address;
 use tospace_symbols::{Module, Modules};
-use tospace_target::{CacheScope, Memory, ScopedCache};
+use tospace_target::Memory;
 
-use super::releases::{RENAMED, Release};
-use super::{Result, damaged};
+use self::releases::{RENAMED, Release};
+use crate::{Result, damaged};
 
 /// The exported pointer to the table of fields.
 pub const TABLES: &str = "gHotSpotVMStructs";
@@ -121,20 +126,21 @@ fn c_strings(memory: &dyn Memory, pointers: Vec<u64>) -> Result<Vec<String>> {
     Ok(bytes.chunks_exact(LONGEST_NAME).map(text).collect())
 }
 
-/// A JVM that has a heap.
+/// A JVM that has a heap. It reads the memory that its `modules` read.
+#[derive(Clone)]
 pub struct Vm {
     pub modules: Arc<Modules>,
     pub library: Arc<Module>,
     pub major: u32,
     /// The known release that is nearest to this one.
     pub release: &'static Release,
-    memory: ScopedCache,
-    offsets: Names,
-    statics: Names,
-    sizes: Names,
-    constants: Names,
-    flags: Names,
-    symbols: Mutex<FxHashMap<String, Option<Address>>>,
+
+    offsets: Arc<Names>,
+    statics: Arc<Names>,
+    sizes: Arc<Names>,
+    constants: Arc<Names>,
+    flags: Arc<Names>,
+    symbols: Arc<Mutex<FxHashMap<String, Option<Address>>>>,
 }
 
 impl Vm {
@@ -162,15 +168,15 @@ impl Vm {
             library: library.clone(),
             major,
             release: Release::nearest(major),
-            memory: ScopedCache(modules.target().clone()),
-            offsets,
-            statics,
-            sizes: Names(sizes.collect()),
-            constants: Names(constants.collect()),
-            flags: Names::default(),
-            symbols: Mutex::default(),
+
+            offsets: Arc::new(offsets),
+            statics: Arc::new(statics),
+            sizes: Arc::new(Names(sizes.collect())),
+            constants: Arc::new(Names(constants.collect())),
+            flags: Arc::default(),
+            symbols: Arc::default(),
         };
-        vm.flags = vm.read_flags()?;
+        vm.flags = Arc::new(vm.read_flags()?);
         Ok(Some(vm))
     }
 
@@ -188,12 +194,12 @@ impl Vm {
     }
 
     pub fn memory(&self) -> &dyn Memory {
-        &self.memory
+        &**self.modules.target()
     }
 
-    /// For work in a pause that reads classes by the thousand. See [`ScopedCache::enter`].
-    pub fn cache_pages(&self) -> CacheScope {
-        self.memory.enter()
+    /// The same tables, over other memory.
+    pub fn over(&self, modules: Arc<Modules>) -> Arc<Self> {
+        Arc::new(Self { modules, ..self.clone() })
     }
 
     /// Such as `21.0.10+7`.

@@ -5,11 +5,13 @@ use tospace_protocol::Address;
 use tospace_symbols::{Module, Symbol, unwind};
 use tospace_target::Thread;
 
-use super::collector::{Family, Heap};
-use super::layout::WORD;
-use super::releases::{PLACES, Place, RENAMED_FUNCTIONS};
-use super::vm::missing_symbol;
-use super::{Result, arch};
+use crate::Result;
+use crate::collectors::Family;
+use crate::collectors::heap::Heap;
+use crate::layout::WORD;
+use crate::vm::arch;
+use crate::vm::missing_symbol;
+use crate::vm::releases::{GC_STAGES, GcStage, RENAMED_FUNCTIONS};
 
 /// Runs once, when the JVM has started.
 pub const STARTED: &str = "_Z18set_init_completedv";
@@ -44,13 +46,13 @@ pub enum Kind {
     Sweep,
 }
 
-pub struct Stops {
+pub struct Breakpoints {
     points: Vec<(Point, Address)>,
     /// The table of methods of the tracer that each kind of collection passes to its stops.
     tracers: [(Kind, Address); 2],
 }
 
-impl Stops {
+impl Breakpoints {
     /// Finds every stop, or says which one this JVM lacks.
     pub fn find(heap: &Heap) -> Result<Self> {
         let (vm, release) = (&heap.vm, heap.vm.release);
@@ -172,9 +174,9 @@ fn spellings(name: &'static str) -> impl Iterator<Item = &'static str> {
 }
 
 /// Where in a collection the VM thread is, if its stack tells.
-pub fn place(heap: &Heap, vm_thread: &Thread) -> Option<Place> {
+pub fn place(heap: &Heap, vm_thread: &Thread) -> Option<GcStage> {
     unwind(&heap.vm.modules, vm_thread, None).frames.iter().find_map(|frame| {
         let function = heap.vm.library.symbol_at(frame.site())?.name;
-        PLACES.iter().find(|(name, _)| function.starts_with(name)).map(|&(_, place)| place)
+        GC_STAGES.iter().find(|(name, _)| function.starts_with(name)).map(|&(_, place)| place)
     })
 }

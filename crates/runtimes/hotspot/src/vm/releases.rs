@@ -175,7 +175,7 @@ impl Release {
 
 /// Where the VM thread is in a collection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum GcStage {
     /// It is in none.
     Idle,
     /// It is about to change the heap, or has just made its last change. Nothing tells which.
@@ -190,28 +190,28 @@ pub enum Place {
 }
 
 /// The innermost frame that matches an entry decides, by the first entry that it matches.
-pub const PLACES: &[(&str, Place)] = &[
-    ("_ZN16DefNewGeneration7collectE", Place::Copying),
-    ("_ZN10PSScavenge16invoke_no_policyE", Place::Copying),
-    ("_ZN10PSScavenge6invokeE", Place::Copying),
-    ("_ZN15G1CollectedHeap31evacuate_initial_collection_setE", Place::Copying),
-    ("_ZN15G1CollectedHeap32evacuate_optional_collection_setE", Place::Copying),
-    ("_ZN15G1CollectedHeap29process_discovered_referencesE", Place::Copying),
-    ("_ZN15G1CollectedHeap28post_evacuate_collection_setE", Place::Freeing),
-    ("_ZN16G1YoungCollector31evacuate_initial_collection_setE", Place::Copying),
-    ("_ZN16G1YoungCollector32evacuate_optional_collection_setE", Place::Copying),
-    ("_ZN16G1YoungCollector29process_discovered_referencesE", Place::Copying),
-    ("_ZN16G1YoungCollector28post_evacuate_collection_setE", Place::Freeing),
-    ("_ZN12GenMarkSweep17mark_sweep_phase1E", Place::Marking),
-    ("_ZN12SerialFullGC11phase1_markE", Place::Marking),
-    ("_ZN17PSParallelCompact13marking_phaseE", Place::Marking),
-    ("_ZN15G1FullCollector24phase1_mark_live_objectsE", Place::Marking),
-    ("_ZN12GenMarkSweep19invoke_at_safepointE", Place::Compacting),
-    ("_ZN12SerialFullGC19invoke_at_safepointE", Place::Compacting),
-    ("_ZN17PSParallelCompact16invoke_no_policyE", Place::Compacting),
-    ("_ZN15G1CollectedHeap18do_full_collectionE", Place::Compacting),
-    ("_ZN20VM_G1PauseConcurrent4doitE", Place::Sweeping),
-    ("_ZN15VM_G1Concurrent4doitE", Place::Sweeping),
-    ("_ZN15G1CollectedHeap39do_collection_pause_at_safepoint_helperE", Place::Edge),
-    ("_ZN8VMThread", Place::Idle),
+pub const GC_STAGES: &[(&str, GcStage)] = &[
+    ("_ZN16DefNewGeneration7collectE", GcStage::Copying),
+    ("_ZN10PSScavenge16invoke_no_policyE", GcStage::Copying),
+    ("_ZN10PSScavenge6invokeE", GcStage::Copying),
+    ("_ZN15G1CollectedHeap31evacuate_initial_collection_setE", GcStage::Copying),
+    ("_ZN15G1CollectedHeap32evacuate_optional_collection_setE", GcStage::Copying),
+    ("_ZN15G1CollectedHeap29process_discovered_referencesE", GcStage::Copying),
+    ("_ZN15G1CollectedHeap28post_evacuate_collection_setE", GcStage::Freeing),
+    ("_ZN16G1YoungCollector31evacuate_initial_collection_setE", GcStage::Copying),
+    ("_ZN16G1YoungCollector32evacuate_optional_collection_setE", GcStage::Copying),
+    ("_ZN16G1YoungCollector29process_discovered_referencesE", GcStage::Copying),
+    ("_ZN16G1YoungCollector28post_evacuate_collection_setE", GcStage::Freeing),
+    ("_ZN12GenMarkSweep17mark_sweep_phase1E", GcStage::Marking),
+    ("_ZN12SerialFullGC11phase1_markE", GcStage::Marking),
+    ("_ZN17PSParallelCompact13marking_phaseE", GcStage::Marking),
+    ("_ZN15G1FullCollector24phase1_mark_live_objectsE", GcStage::Marking),
+    ("_ZN12GenMarkSweep19invoke_at_safepointE", GcStage::Compacting),
+    ("_ZN12SerialFullGC19invoke_at_safepointE", GcStage::Compacting),
+    ("_ZN17PSParallelCompact16invoke_no_policyE", GcStage::Compacting),
+    ("_ZN15G1CollectedHeap18do_full_collectionE", GcStage::Compacting),
+    ("_ZN20VM_G1PauseConcurrent4doitE", GcStage::Sweeping),
+    ("_ZN15VM_G1Concurrent4doitE", GcStage::Sweeping),
+    ("_ZN15G1CollectedHeap39do_collection_pause_at_safepoint_helperE", GcStage::Edge),
+    ("_ZN8VMThread", GcStage::Idle),
 ];

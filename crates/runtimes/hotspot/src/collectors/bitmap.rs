@@ -5,8 +5,8 @@ use std::ops::Range;
 use tospace_protocol::Address;
 use tospace_target::Memory;
 
-use super::Result;
-use super::vm::gather;
+use crate::Result;
+use crate::vm::gather;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Bitmap {

@@ -3,13 +3,14 @@
 use tospace_heap::{Fate, holding};
 use tospace_protocol::Address;
 
-use super::bitmap::Bitmap;
-use super::collector::{Area, CollectionSet, Family, Heap, Usage};
-use super::generational::PARALLEL_BITMAP;
-use super::layout::{MARKED, WORD, forwarding_pointer};
-use super::releases::Sliding;
-use super::vm::uint_in;
-use super::{Result, damaged};
+use crate::collectors::bitmap::Bitmap;
+use crate::collectors::generational::PARALLEL_BITMAP;
+use crate::collectors::heap::Heap;
+use crate::collectors::{Area, CollectionSet, Family, Usage};
+use crate::layout::{MARKED, WORD, forwarding_pointer};
+use crate::vm::releases::Sliding;
+use crate::vm::uint_in;
+use crate::{Result, damaged};
 
 /// What can be told at this moment.
 #[derive(Clone, Debug)]

@@ -2,13 +2,9 @@
 
 use std::sync::Arc;
 
-use tospace_protocol::Address;
-
-use super::classes::Classes;
-use super::layout::{Layout, WORD};
-use super::stream::Stream;
-use super::vm::uint_in;
-use super::{Result, damaged};
+use super::Layout;
+use crate::vm::stream::Stream;
+use crate::vm::uint_in;
 
 const STATIC: u32 = 0x8;
 
@@ -44,7 +40,7 @@ impl Basic {
         BASICS.get(usize::from(tag.checked_sub(4)?)).map(|&(basic, ..)| basic)
     }
 
-    fn of_descriptor(descriptor: &str) -> Self {
+    pub fn of_descriptor(descriptor: &str) -> Self {
         BASICS.iter().find(|&&(_, letter, _)| descriptor.starts_with(letter)).map_or(Self::Reference, |entry| entry.0)
     }
 
@@ -64,7 +60,7 @@ pub fn java_name(internal: &str) -> String {
     if internal.starts_with('[') { descriptor_name(internal) } else { class_name(internal) }
 }
 
-fn descriptor_name(descriptor: &str) -> String {
+pub fn descriptor_name(descriptor: &str) -> String {
     let element = descriptor.trim_start_matches('[');
     let name = match element.strip_prefix('L') {
         Some(class) => class_name(class.trim_end_matches(';')),
@@ -96,47 +92,15 @@ pub struct Declared {
 /// A field whose name and descriptor are still indices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Record {
-    name: u32,
-    descriptor: u32,
+    pub name: u32,
+    pub descriptor: u32,
     pub offset: u64,
     pub is_static: bool,
-    is_injected: bool,
-}
-
-impl Classes {
-    /// Those of a class's own fields that `wanted` picks, in the order of its source.
-    pub fn declared(&self, klass: Address, wanted: impl Fn(&Record) -> bool) -> Result<Vec<Declared>> {
-        let vm = &self.vm;
-        let elements = |field, width: usize| -> Result<Vec<u8>> {
-            let array = vm.pointer(klass, field)?;
-            let length = vm.int(array, "Array<int>::_length")?.min(1 << 22) as usize;
-            Ok(vm.memory().bytes(array + vm.offset("Array<u1>::_data")?, length * width)?)
-        };
-        let records = if vm.has("InstanceKlass::_fieldinfo_stream") {
-            parse_stream(&elements("InstanceKlass::_fieldinfo_stream", 1)?)
-        } else {
-            Some(parse_table(&elements("InstanceKlass::_fields", 2)?))
-        };
-        let records = records.ok_or_else(|| damaged(klass, "the list of the class's fields is cut short"))?;
-        let pool = vm.pointer(klass, "InstanceKlass::_constants")? + vm.size_of("ConstantPool")?;
-        let resolve = |record: Record| {
-            let symbols = if record.is_injected { vm.address("Symbol::_vm_symbols[0]")? } else { pool };
-            let text = |index: u32| self.symbol(vm.memory().pointer(symbols + WORD * u64::from(index))?);
-            let descriptor = text(record.descriptor)?;
-            Ok(Declared {
-                name: text(record.name)?.into(),
-                type_name: descriptor_name(&descriptor).into(),
-                basic: Basic::of_descriptor(&descriptor),
-                offset: record.offset,
-                is_injected: record.is_injected,
-            })
-        };
-        records.into_iter().filter(wanted).map(resolve).collect()
-    }
+    pub is_injected: bool,
 }
 
 /// Up to JDK 20: six 16-bit numbers for each field, and after them all one more for each field of a generic type.
-fn parse_table(mut bytes: &[u8]) -> Vec<Record> {
+pub fn parse_table(mut bytes: &[u8]) -> Vec<Record> {
     const INJECTED: u32 = 0x400;
     const GENERIC: u32 = 0x800;
     let mut records = Vec::new();
@@ -150,7 +114,7 @@ fn parse_table(mut bytes: &[u8]) -> Vec<Record> {
 }
 
 /// Since JDK 21: two counts, and then five numbers for each field and one more for each optional flag that is set.
-fn parse_stream(bytes: &[u8]) -> Option<Vec<Record>> {
+pub fn parse_stream(bytes: &[u8]) -> Option<Vec<Record>> {
     const INJECTED: u32 = 0b00010;
     const OPTIONAL: u32 = 0b10101;
     let mut stream = Stream::new(bytes, 1);

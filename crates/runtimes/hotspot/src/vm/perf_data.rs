@@ -4,8 +4,8 @@ use std::ffi::CStr;
 
 use tospace_protocol::Address;
 
-use super::Result;
-use super::vm::{Vm, uint_in};
+use super::{Vm, uint_in};
+use crate::Result;
 
 /// Where the value of each named counter is.
 pub fn counters<const N: usize>(vm: &Vm, names: [&str; N]) -> Result<[Option<Address>; N]> {

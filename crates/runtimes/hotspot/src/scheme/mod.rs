@@ -3,23 +3,27 @@
 //! A young collection takes one stop, when it has traced: every survivor is forwarded, and nothing is wiped yet. A full
 //! one tells death there, new addresses at a second stop, and is over at a third.
 
+mod breakpoints;
+mod fates;
+
 use std::cell::OnceCell;
 use std::sync::Arc;
 
 use tospace_heap::{
-    Fate, Generation, Generations, HeapError, HeapScheme, HeapView, Identity, Interest, Moment, Observation, Step,
-    Stop, holding,
+    Breakpoint, Fate, Generation, Generations, HeapError, HeapScheme, HeapView, Identity, Interest, Moment,
+    Observation, Step, holding,
 };
 use tospace_protocol::{Address, Phase};
-use tospace_target::{Thread, ThreadId};
+use tospace_target::{Snapshot, Thread, ThreadId};
 
-use super::collector::{Area, Counts, Family, HUMONGOUS, Heap, OLD, YOUNG};
-use super::fates::Evidence;
-use super::releases::Place;
-use super::stops::{self, Kind, Point, STARTED, Stops};
-use super::view::{Progress, Sight, View};
-use super::vm::missing_symbol;
-use super::{HotSpot, Result, threads};
+use self::breakpoints::{Breakpoints, Kind, Point, STARTED};
+use self::fates::Evidence;
+use crate::collectors::heap::Heap;
+use crate::collectors::{Area, Counts, Family, HUMONGOUS, OLD, YOUNG};
+use crate::view::{Parsability, Progress, View};
+use crate::vm::missing_symbol;
+use crate::vm::releases::GcStage;
+use crate::{HotSpot, Result, threads};
 use tospace_runtime::Runtime;
 
 const MOVING: &str = "a full collection is moving the objects";
@@ -48,7 +52,7 @@ struct Hit {
 pub struct Scheme {
     hotspot: HotSpot,
     heap: OnceCell<Arc<Heap>>,
-    stops: OnceCell<Result<Stops>>,
+    stops: OnceCell<Result<Breakpoints>>,
     vm_thread: Option<ThreadId>,
     /// What the armed stops serve.
     watched: Interest,
@@ -61,7 +65,7 @@ pub struct Scheme {
     /// True if a collection may have passed its first stop, and has not been opened.
     is_imminent: bool,
     phase: Phase,
-    sight: Sight,
+    parsability: Parsability,
     evidence: Evidence,
 }
 
@@ -80,7 +84,7 @@ impl Scheme {
             last_hit: None,
             is_imminent: false,
             phase: Phase::Starting,
-            sight: Sight::Quiet,
+            parsability: Parsability::Normal,
             evidence: Evidence::Same(Fate::Undecided),
         };
         scheme.heap()?;
@@ -103,14 +107,14 @@ impl Scheme {
             .ok_or_else(|| HeapError::Unsupported("the JVM has no heap yet: ask again when it has started".into()))
     }
 
-    fn known_stops(&self, heap: &Heap) -> Result<&Stops> {
-        self.stops.get_or_init(|| Stops::find(heap)).as_ref().map_err(Clone::clone)
+    fn known_stops(&self, heap: &Heap) -> Result<&Breakpoints> {
+        self.stops.get_or_init(|| Breakpoints::find(heap)).as_ref().map_err(Clone::clone)
     }
 
-    fn start_stop(&self) -> Result<Stop> {
+    fn start_stop(&self) -> Result<Breakpoint> {
         let library = &self.hotspot.library;
         let symbol = library.symbol(STARTED).ok_or_else(|| missing_symbol(library, STARTED))?;
-        Ok(Stop { address: symbol.address, thread: None })
+        Ok(Breakpoint { address: symbol.address, thread: None })
     }
 
     /// Whether the VM thread still stands where it last hit a stop.
@@ -121,16 +125,16 @@ impl Scheme {
     }
 
     /// `None` in a collection whose progress the JVM does not show.
-    fn place(&self, heap: &Heap, threads: &[Thread]) -> Result<Option<Place>> {
+    fn place(&self, heap: &Heap, threads: &[Thread]) -> Result<Option<GcStage>> {
         let is_flagged = heap.is_collecting()?;
         if !is_flagged && heap.lock_owner()?.is_null() {
-            return Ok(Some(Place::Idle));
+            return Ok(Some(GcStage::Idle));
         }
         let vm_thread = self.known_stops(heap).and_then(|_| threads::vm_thread(heap, threads)).unwrap_or_default();
-        Ok(match (is_flagged, vm_thread.and_then(|thread| stops::place(heap, &thread))) {
-            (false, None | Some(Place::Idle)) => Some(Place::Idle),
-            (_, Some(Place::Sweeping)) => Some(Place::Sweeping),
-            (false, _) | (_, Some(Place::Idle)) => Some(Place::Edge),
+        Ok(match (is_flagged, vm_thread.and_then(|thread| breakpoints::place(heap, &thread))) {
+            (false, None | Some(GcStage::Idle)) => Some(GcStage::Idle),
+            (_, Some(GcStage::Sweeping)) => Some(GcStage::Sweeping),
+            (false, _) | (_, Some(GcStage::Idle)) => Some(GcStage::Edge),
             (true, place) => place,
         })
     }
@@ -217,28 +221,31 @@ impl Scheme {
             }
         };
         let unknowable = Evidence::Same(Fate::Unknowable);
-        (self.phase, self.sight) = match (point, kind) {
+        (self.phase, self.parsability) = match (point, kind) {
             (Point::Begin | Point::SweepBegin, _) => {
                 self.begin(kind, Some(point), &mut steps);
-                (Phase::Analyzing, if kind == Kind::Young { Sight::Copying } else { Sight::Marking }(Progress::Begun))
+                (
+                    Phase::Analyzing,
+                    if kind == Kind::Young { Parsability::Copying } else { Parsability::Marking }(Progress::Begun),
+                )
             }
             (Point::Traced, Kind::Young) => {
                 let evidence = self.copying(heap, true, &mut steps)?;
                 // The survivor spaces are yet to be swapped.
                 self.reclaim(evidence, Counts { declined: !counts.declined, ..counts }, &mut steps);
-                (Phase::Reclaiming, Sight::Copying(Progress::Decided))
+                (Phase::Reclaiming, Parsability::Copying(Progress::Decided))
             }
             (Point::Traced, _) => {
                 self.begin(kind, Some(point), &mut steps);
                 steps.push(Step::Decide);
                 self.evidence = Evidence::Marked;
-                (Phase::Reclaiming, Sight::Marking(Progress::Decided))
+                (Phase::Reclaiming, Parsability::Marking(Progress::Decided))
             }
             (Point::Forwarded, _) => {
                 self.begin(kind, Some(point), &mut steps);
                 steps.push(Step::Decide);
                 self.evidence = if reached == Some(Point::Traced) { Evidence::Forwarded } else { unknowable };
-                (Phase::Reclaiming, Sight::Opaque(MOVING))
+                (Phase::Reclaiming, Parsability::Unparsable(MOVING))
             }
             _ => {
                 match (self.open, reached) {
@@ -255,16 +262,16 @@ impl Scheme {
                     }
                     (None, _) => {}
                 }
-                (Phase::Mutating, Sight::Quiet)
+                (Phase::Mutating, Parsability::Normal)
             }
         };
         Ok((counts, steps))
     }
 
-    /// Finds its bearings with no stop to go by.
+    /// Works out the phase from the JVM alone, in a pause.
     fn in_pause(&mut self, heap: &Heap, threads: &[Thread], counts: Counts) -> Result<Vec<Step>> {
         let (mut steps, place) = (Vec::new(), self.place(heap, threads)?);
-        let is_collecting = place != Some(Place::Idle);
+        let is_collecting = place != Some(GcStage::Idle);
         if self.watched == Interest::default() && self.open.is_some() && (!is_collecting || counts != self.settled) {
             self.miss(Generations::ALL, &mut steps);
         }
@@ -281,7 +288,7 @@ impl Scheme {
                 Some(_) => self.miss(Generations::ALL, &mut steps),
                 None => {}
             }
-            (self.phase, self.sight) = (Phase::Mutating, Sight::Quiet);
+            (self.phase, self.parsability) = (Phase::Mutating, Parsability::Normal);
             return Ok(steps);
         }
         let same_count = |hit: &Hit| {
@@ -289,27 +296,27 @@ impl Scheme {
         };
         let passed = self.last_hit.filter(same_count).map(|hit| hit.point);
         let passed = self.open.map_or(passed, |open| open.reached);
-        (self.phase, self.sight) = match (place, passed) {
-            (Some(Place::Sweeping), Some(Point::SweepEnd)) => (Phase::Mutating, Sight::Quiet),
-            (Some(Place::Sweeping), _) => (Phase::Analyzing, Sight::Opaque(SWEEPING)),
-            (Some(Place::Edge), Some(Point::Begin)) => (Phase::Analyzing, Sight::Quiet),
-            (Some(Place::Edge), _) if self.open.is_some() => (self.phase, Sight::Opaque(UNPLACED)),
-            (Some(Place::Edge | Place::Idle), _) | (_, Some(Point::End)) => (Phase::Mutating, Sight::Quiet),
-            (Some(Place::Freeing), _) | (Some(Place::Copying), Some(Point::Traced)) => {
-                (Phase::Reclaiming, Sight::Opaque(FREEING))
+        (self.phase, self.parsability) = match (place, passed) {
+            (Some(GcStage::Sweeping), Some(Point::SweepEnd)) => (Phase::Mutating, Parsability::Normal),
+            (Some(GcStage::Sweeping), _) => (Phase::Analyzing, Parsability::Unparsable(SWEEPING)),
+            (Some(GcStage::Edge), Some(Point::Begin)) => (Phase::Analyzing, Parsability::Normal),
+            (Some(GcStage::Edge), _) if self.open.is_some() => (self.phase, Parsability::Unparsable(UNPLACED)),
+            (Some(GcStage::Edge | GcStage::Idle), _) | (_, Some(Point::End)) => (Phase::Mutating, Parsability::Normal),
+            (Some(GcStage::Freeing), _) | (Some(GcStage::Copying), Some(Point::Traced)) => {
+                (Phase::Reclaiming, Parsability::Unparsable(FREEING))
             }
-            (Some(Place::Copying), _) => {
+            (Some(GcStage::Copying), _) => {
                 self.evidence = self.copying(heap, false, &mut steps)?;
                 steps.push(Step::Decide);
-                (Phase::Analyzing, Sight::Copying(Progress::Midway))
+                (Phase::Analyzing, Parsability::Copying(Progress::Midway))
             }
-            (Some(Place::Marking), _) if self.open.is_none_or(|open| open.reached != Some(Point::Traced)) => {
+            (Some(GcStage::Marking), _) if self.open.is_none_or(|open| open.reached != Some(Point::Traced)) => {
                 self.begin(Kind::Full, self.open.and_then(|open| open.reached), &mut steps);
-                (Phase::Analyzing, Sight::Marking(Progress::Midway))
+                (Phase::Analyzing, Parsability::Marking(Progress::Midway))
             }
-            (Some(Place::Compacting), Some(Point::Begin)) => (Phase::Analyzing, Sight::Opaque(MOVING)),
-            (Some(Place::Marking | Place::Compacting), _) => (Phase::Reclaiming, Sight::Opaque(MOVING)),
-            (None, _) => (Phase::Analyzing, Sight::Opaque(UNPLACED)),
+            (Some(GcStage::Compacting), Some(Point::Begin)) => (Phase::Analyzing, Parsability::Unparsable(MOVING)),
+            (Some(GcStage::Marking | GcStage::Compacting), _) => (Phase::Reclaiming, Parsability::Unparsable(MOVING)),
+            (None, _) => (Phase::Analyzing, Parsability::Unparsable(UNPLACED)),
         };
         Ok(steps)
     }
@@ -352,21 +359,21 @@ impl HeapScheme for Scheme {
         }
     }
 
-    fn stops(&mut self, interest: Interest) -> Result<Vec<Stop>> {
+    fn breakpoints(&self, interest: Interest) -> Result<Vec<Breakpoint>> {
         let Some(heap) = self.heap.get().filter(|_| self.phase != Phase::Starting) else {
             return Ok(vec![self.start_stop()?]);
         };
         let known = self.known_stops(heap)?;
         let is_announced = heap.family != Family::G1 || known.address(Point::MixedAhead).is_some();
-        let points = self.points(interest, is_announced);
-        let addresses = points.iter().filter_map(|&point| known.address(point));
-        let stops = addresses.map(|address| Stop { address, thread: self.vm_thread }).collect();
-        (self.watched, self.spares_young) = (interest, points.contains(&Point::FullAhead));
-        Ok(stops)
+        let addresses = self.points(interest, is_announced).into_iter().filter_map(|point| known.address(point));
+        Ok(addresses.map(|address| Breakpoint { address, thread: self.vm_thread }).collect())
     }
 
-    fn disarmed(&mut self) {
-        (self.watched, self.spares_young) = (Interest::default(), false);
+    fn set_armed(&mut self, interest: Interest, breakpoints: &[Breakpoint]) {
+        let known = self.stops.get().and_then(|known| known.as_ref().ok()).filter(|_| self.phase != Phase::Starting);
+        let full_ahead = known.and_then(|known| known.address(Point::FullAhead));
+        self.spares_young = breakpoints.iter().any(|it| Some(it.address) == full_ahead);
+        self.watched = if known.is_some() { interest } else { Interest::default() };
     }
 
     fn observe(&mut self, moment: &Moment<'_>) -> Result<Observation> {
@@ -409,15 +416,15 @@ impl HeapScheme for Scheme {
             .collect())
     }
 
-    fn restless(&mut self, threads: &[Thread]) -> Result<Vec<ThreadId>> {
+    fn not_at_safe_point(&mut self, threads: &[Thread]) -> Result<Vec<ThreadId>> {
         let Some(heap) = self.heap()? else { return Ok(Vec::new()) };
         if self.is_at_last_hit(threads, heap.counts()?) {
             return Ok(Vec::new());
         }
         match self.place(&heap, threads)? {
-            Some(Place::Idle) => threads::allocating(&heap, threads),
+            Some(GcStage::Idle) => threads::allocating(&heap, threads),
             // Neither edge takes long.
-            Some(Place::Edge) => {
+            Some(GcStage::Edge) => {
                 let waiting = threads::waiting(&heap, threads)?;
                 Ok(threads.iter().map(|thread| thread.id).filter(|id| waiting.binary_search(id).is_err()).collect())
             }
@@ -429,7 +436,7 @@ impl HeapScheme for Scheme {
         threads::waiting(&*self.started_heap()?, threads)
     }
 
-    fn view(&mut self, threads: &[Thread]) -> Result<Arc<dyn HeapView>> {
-        Ok(Arc::new(View::new(&self.started_heap()?, self.sight, threads)?))
+    fn view(&mut self, snapshot: &Arc<Snapshot>) -> Result<Arc<dyn HeapView>> {
+        Ok(Arc::new(View::new(&*self.started_heap()?, self.parsability, snapshot)?))
     }
 }

@@ -7,11 +7,11 @@ use tospace_heap::{CellKind, Extent, Parse, Role, vet_extents};
 use tospace_job::Job;
 use tospace_protocol::Address;
 
-use super::Result;
-use super::collector::{Area, Family, Usage};
 use super::decoder::CellDecoder;
-use super::threads::{JavaThread, State, allocator_words, in_hand, is_allocating};
-use super::view::{Progress, Sight, View};
+use super::{Parsability, Progress, View};
+use crate::Result;
+use crate::collectors::{Area, Family, Usage};
+use crate::threads::{JavaThread, State, allocator_words, conservative_words, is_allocating};
 
 /// No array that is scanned in parts is smaller.
 const LONG_ARRAY: u64 = 128;
@@ -20,22 +20,22 @@ const TAKEN: Parse = Parse::Unknown("a thread that cannot run on has taken memor
 impl View {
     pub fn find_extents(&self) -> Result<Vec<Extent>> {
         let (mut extents, target) = (Vec::new(), &**self.heap.vm.modules.target());
-        if let Sight::Opaque(why) = self.sight {
+        if let Parsability::Unparsable(why) = self.parsability {
             // Objects may be on their way to any part of an area, even of a free one.
             let whole =
                 |area: &Area| Extent { range: area.range.clone(), role: Role::Condemned, parse: Parse::Unknown(why) };
             return vet_extents(target, self.areas.iter().map(whole).collect());
         }
-        self.doubts()?;
+        self.marked_ranges()?;
         let mut buffers: Vec<_> = self.java_threads()?.iter().filter(|thread| !thread.buffer.start.is_null()).collect();
         buffers.sort_unstable_by_key(|thread| thread.buffer.start);
         // During a collection, the thread that asked for it has nothing yet.
-        let threads = self.java_threads()?.iter().filter(|_| self.sight == Sight::Quiet);
+        let threads = self.java_threads()?.iter().filter(|_| self.parsability == Parsability::Normal);
         let taken: Vec<_> = threads.flat_map(|java| allocator_words(&self.heap.vm, java)).map(Address).collect();
         for area in self.areas.iter().filter(|area| !area.used().is_empty()) {
             self.add_area(area, &buffers, &taken, &mut extents)?;
         }
-        if let Sight::Copying(progress @ (Progress::Midway | Progress::Decided)) = self.sight {
+        if let Parsability::Copying(progress @ (Progress::Midway | Progress::Decided)) = self.parsability {
             extents = self.with_copies(vet_extents(target, extents)?, progress)?;
         }
         vet_extents(target, extents)
@@ -69,7 +69,7 @@ impl View {
                     if marks.is_sorted() {
                         add(next..thread.buffer.start, unless_taken(next..thread.buffer.start, Parse::Whole));
                         let parse = if thread.is_running() { Parse::OpenEnded } else { Parse::Whole };
-                        add(thread.buffer.start..self.born_end(thread)?, parse);
+                        add(thread.buffer.start..self.initialized_end(thread)?, parse);
                         next = thread.buffer_end;
                     }
                 }
@@ -96,12 +96,13 @@ impl View {
 
     /// The end of the objects in a thread's buffer. It falls short of the top if the thread could not be let run on, and
     /// stale bytes follow an address that it has in hand.
-    fn born_end(&self, java: &JavaThread) -> Result<Address> {
+    fn initialized_end(&self, java: &JavaThread) -> Result<Address> {
         let Some(thread) = java.thread.filter(|_| is_allocating(&self.heap, java) == Ok(true)) else {
             return Ok(java.buffer.end);
         };
         let (vm, job) = (&self.heap.vm, Job::default());
-        let words = if java.state == State::Java { in_hand(vm, &thread, 0) } else { allocator_words(vm, java) };
+        let words =
+            if java.state == State::Java { conservative_words(vm, &thread, 0) } else { allocator_words(vm, java) };
         let buffer = Extent { range: java.buffer.clone(), role: Role::Settled, parse: Parse::OpenEnded };
         let walked = walk(self, [&buffer], (&job, "finding a new object"), Vec::new, |cells, batch| {
             cells.extend(batch.entries.iter().map(|entry| (entry.start, matches!(entry.kind, CellKind::Forwarder(_)))));
@@ -109,19 +110,18 @@ impl View {
         })?;
         let mut cells =
             walked.parts.into_iter().flatten().chain(walked.unparsed.iter().map(|it| (it.range.start, true)));
-        let mut last_in_hand = None;
+        let mut last_held = None;
         let is_stale = cells.any(|(start, is_stale)| {
             // Only a thread that is known to owe a header can have taken more than the cell that shows it.
-            last_in_hand =
-                words.contains(&start.0).then_some(start).or(last_in_hand.filter(|_| java.state == State::Java));
+            last_held = words.contains(&start.0).then_some(start).or(last_held.filter(|_| java.state == State::Java));
             is_stale
         });
-        Ok(last_in_hand.filter(|_| is_stale).unwrap_or(java.buffer.end))
+        Ok(last_held.filter(|_| is_stale).unwrap_or(java.buffer.end))
     }
 
     fn has_lost_its_marks(&self, area: &Area) -> bool {
         let has_one_bitmap = self.heap.vm.release.g1_bitmaps.is_none();
-        self.sight == Sight::Marking(Progress::Midway) && has_one_bitmap && area.parsable > area.range.start
+        self.parsability == Parsability::Marking(Progress::Midway) && has_one_bitmap && area.parsable > area.range.start
     }
 
     /// Workers copy into buffers of their own, which are not exported, so the copies are found by their forwarders.
@@ -172,15 +172,15 @@ impl View {
         let mut copies: Vec<(Address, u64)> = walked.parts.concat();
         copies.sort_unstable();
         let (mut decoder, mut runs) = (CellDecoder::new(self), Vec::<Extent>::new());
-        let registers = || self.threads.iter().flat_map(|thread| thread.registers.general);
+        let registers = || self.snapshot.threads().iter().flat_map(|thread| thread.registers.general);
         for (index, &(start, size)) in copies.iter().enumerate() {
             // G1 forwards an object before it copies it, so the last copy in a worker's buffer may still be stale bytes.
             let is_last = copies.get(index + 1).is_none_or(|next| next.0 != start + size);
             let may_be_stale = is_last && self.heap.family == Family::G1;
-            let is_in_hand = may_be_stale && registers().any(|value| Address(value) - start < size);
-            let is_whole = self.sight == Sight::Copying(Progress::Decided)
+            let is_in_register = may_be_stale && registers().any(|value| Address(value) - start < size);
+            let is_whole = self.parsability == Parsability::Copying(Progress::Decided)
                 || (size < LONG_ARRAY && !may_be_stale)
-                || (!is_in_hand && decoder.cell_at(start).is_ok_and(|cell| cell.size == size));
+                || (!is_in_register && decoder.cell_at(start).is_ok_and(|cell| cell.size == size));
             let parse = if is_whole { Parse::Whole } else { Parse::Unknown("the collector is still making this copy") };
             // No extent may reach from one area into the next.
             let starts_area = || self.areas.binary_search_by_key(&start, |area| area.range.start).is_ok();

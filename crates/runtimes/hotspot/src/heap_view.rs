@@ -1,0 +1,84 @@
+//! What the engine asks of a view, answered by the parts of this crate.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+
+use tospace_heap::{Extent, Field, HeapView, Object, Remembered, RootSet, Scanner, Shape, Space, Types};
+use tospace_job::Job;
+use tospace_protocol::{Address, Completeness, DumpFormat, Error};
+use tospace_target::Memory;
+
+use crate::Result;
+use crate::collectors::cards::card_table;
+use crate::layout::forwarding_pointer;
+use crate::remembered::Record;
+use crate::view::View;
+use crate::view::decoder::CellDecoder;
+
+impl HeapView for View {
+    fn memory(&self) -> &dyn Memory {
+        self.snapshot.uncached()
+    }
+
+    fn shape(&self) -> Shape {
+        self.heap.classes.layout.shape()
+    }
+
+    fn spaces(&self) -> &[Space] {
+        &self.spaces
+    }
+
+    fn extents(&self) -> Result<&[Extent]> {
+        self.cached_extents()
+    }
+
+    fn decoder(&self) -> Box<dyn Scanner + '_> {
+        Box::new(CellDecoder::new(self))
+    }
+
+    fn forwarding_word(&self, word: u64) -> Option<Address> {
+        forwarding_pointer(word).filter(|copy| copy.0.is_multiple_of(self.heap.classes.layout.alignment))
+    }
+
+    fn stale_forwarding(&self, object: Address) -> Option<Address> {
+        self.forwarding_word(self.memory().u64(object).ok()?)
+    }
+
+    fn types(&self) -> Arc<dyn Types> {
+        self.heap.classes.clone()
+    }
+
+    fn fields(&self, object: &Object, indices: Range<u64>) -> Result<(Vec<Field>, u64)> {
+        self.read_fields(object, indices)
+    }
+
+    fn text(&self, object: &Object, limit: usize) -> Result<Option<String>> {
+        self.read_text(object, limit)
+    }
+
+    fn roots(&self) -> Result<RootSet> {
+        self.read_roots()
+    }
+
+    fn remembered(&self) -> Result<Option<Box<dyn Remembered + '_>>> {
+        Ok(if self.is_at_rest() { Some(Box::new(Record::read(self)?)) } else { None })
+    }
+
+    fn export(&self, format: DumpFormat, file: &File, redact: bool, job: &Job) -> Option<Result<Completeness, Error>> {
+        (format == DumpFormat::Hprof).then(|| crate::hprof::write(self, file, redact, job))
+    }
+
+    fn descriptors(&self) -> BTreeMap<String, Address> {
+        let mut descriptors = self.heap.collector.descriptors();
+        descriptors.insert("heap".into(), self.heap.address);
+        descriptors.extend(card_table(&self.heap.vm).map(|table| ("cardTable".into(), table)));
+        descriptors
+    }
+
+    fn notes(&self) -> Vec<String> {
+        let note = "this JDK pads its heap with plain int[] and java.lang.Object, so their counts include that padding";
+        Vec::from_iter((self.heap.vm.major < crate::vm::releases::FIRST_WITH_FILLER_CLASSES).then(|| note.into()))
+    }
+}

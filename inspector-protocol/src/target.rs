@@ -15,6 +15,9 @@ params! {
         pub description: Option<PathBuf>,
         /// The longest that the target may be paused at a time. Past it, the target is resumed.
         pub max_pause_ms: Option<u64>,
+        /// Takes a seccomp filter of the target's that cannot be read to allow the system calls of stubs.
+        #[serde(default)]
+        pub trust_seccomp: bool,
     }
 
     pub struct LaunchParams {

@@ -55,6 +55,10 @@ fn kill_followers(subject: &mut Subject, root: &str, collect: &str, count: usize
                 assert!(await_moment(Moment::Attaching, subject, PATIENCE));
                 await_moment(moment, subject, Duration::from_millis(50));
             }
+            // Its timer may continue it first.
+            Moment::AtABreakpoint => {
+                eventually("a hit", || (moment.has_come(subject) || !is_suspended(follower.pid())).then_some(()))
+            }
             _ => assert!(await_moment(moment, subject, PATIENCE), "round {round}"),
         }
         linger();

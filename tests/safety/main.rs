@@ -1,6 +1,7 @@
 //! The target is never harmed, and is inspected as it is deployed.
 
 mod clients;
+mod confined;
 mod deployed;
 mod kills;
 mod limits;

@@ -55,6 +55,14 @@ fn ctrl_z_lets_the_target_go_until_tospace_is_continued() {
 }
 
 #[test]
+fn sigstop_does_not_keep_the_target_waiting() {
+    let mut vm = vm_with_nodes();
+    let follower = follow(Stops::DebugRegisters, &mut vm);
+    follower.signal(Signal::SIGSTOP);
+    vm.run("gc(3)");
+}
+
+#[test]
 fn a_handle_outlasts_a_suspension_with_no_collection() {
     let mut vm = vm_with_nodes();
     let mut server = Server::spawn(tospace(["serve", &vm.arg()]).process_group(0));

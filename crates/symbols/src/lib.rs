@@ -8,7 +8,7 @@ mod elf;
 mod module;
 mod modules;
 mod portable;
-mod remnant;
+mod from_memory;
 mod stack;
 mod symbol_table;
 mod types;

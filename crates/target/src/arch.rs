@@ -4,6 +4,7 @@ mod context;
 pub(crate) mod relocate;
 pub(crate) mod signal_frame;
 pub(crate) mod stub;
+pub(crate) mod trampoline;
 
 pub(crate) use context::{AUDIT_ARCHITECTURE, BREAKPOINT, Context, DEBUG_REGISTERS};
 

@@ -2,8 +2,10 @@
 
 use std::io;
 
+use tospace_job::Interrupted;
 use tospace_protocol::{Error, ErrorKind};
 
+use crate::tracer::Seccomp;
 use crate::{Address, ReadError, ThreadId};
 
 /// A failure to reach or control a live process.
@@ -33,7 +35,7 @@ pub enum ProcessError {
          as in vfork or on a slow disk. Try again when it has moved on"
     )]
     ThreadStuck { thread: ThreadId, name: String },
-    #[error("the target has no thread {0} that is standing still")]
+    #[error("the target has no thread {0} that is stopped")]
     NoSuchThread(ThreadId),
     #[error("thread {0} cannot run, because the process is stopped: send it SIGCONT first")]
     JobStopped(ThreadId),
@@ -46,6 +48,10 @@ pub enum ProcessError {
     NoStub { address: Address, why: &'static str },
     #[error("cannot run code in the process, as {0}")]
     CannotCall(&'static str),
+    #[error("cannot {action}, because {}", .answer.reason())]
+    Seccomp { action: &'static str, answer: Seccomp },
+    #[error(transparent)]
+    Interrupted(#[from] Interrupted),
     #[error("no debug register is left for {0}: a thread has four, so remove a watchpoint")]
     TooManyTraps(Address),
     #[error("cannot watch {length} bytes at {address}: the length must be 1, 2, 4 or 8, and divide the address")]
@@ -81,6 +87,8 @@ impl From<ProcessError> for Error {
             ThreadStuck { .. } | JobStopped(_) => ErrorKind::ThreadStuck,
             NoSuchThread(_) => ErrorKind::NoSuchThread,
             KernelThread(_) | TrapsUnavailable(_) | NoStub { .. } | CannotCall(_) => ErrorKind::Unsupported,
+            Seccomp { .. } => ErrorKind::Unsupported,
+            Interrupted(why) => return why.into(),
             TooManyTraps(_) => ErrorKind::LimitExceeded,
             Unwritable(_) | Unreadable(_) => ErrorKind::Unreadable,
             Launch { .. } => ErrorKind::LaunchFailed,

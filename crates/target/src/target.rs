@@ -17,7 +17,7 @@ impl fmt::Display for ThreadId {
     }
 }
 
-/// A thread that is standing still.
+/// A stopped thread.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Thread {
     pub id: ThreadId,

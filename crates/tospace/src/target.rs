@@ -22,6 +22,9 @@ pub struct TargetArgs {
     /// Resume the process and give up if a pause lasts longer, such as 50ms or 2s
     #[arg(long, value_name = "TIME", value_parser = duration, help_heading = HEADING)]
     pub max_pause: Option<Duration>,
+    /// Go ahead though the process has a seccomp filter that may forbid the system calls of breakpoints or the recorder
+    #[arg(long, help_heading = HEADING)]
+    pub trust_seccomp: bool,
 }
 
 /// Where the files are that a core refers to.
@@ -83,7 +86,8 @@ impl TargetArgs {
                 return Err(invalid("--executable and --sysroot are for core files: a process shows its own files"));
             }
             let max_pause_ms = self.max_pause.map(|time| time.as_micros().div_ceil(1000) as u64);
-            return Ok(Some(Target::Process(AttachParams { pid, description, max_pause_ms })));
+            let trust_seccomp = self.trust_seccomp;
+            return Ok(Some(Target::Process(AttachParams { pid, description, max_pause_ms, trust_seccomp })));
         }
         let found = absolute(name).and_then(|path| Ok((path.metadata()?.file_type(), path)));
         let (kind, path) = found.map_err(|error| {

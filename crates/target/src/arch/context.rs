@@ -14,6 +14,8 @@ pub(crate) const AUDIT_ARCHITECTURE: u32 = 0xc000_003e;
 const RESUME_FLAG: u64 = 1 << 16;
 /// `ERESTART_RESTARTBLOCK` of linux/errno.h. The other errors for a call that is to start again are -514 to -512.
 const RESTART_WITH_TIME_LEFT: i64 = -516;
+/// `ERESTARTNOHAND`: the call starts again with the same arguments, or fails with `EINTR` if a signal handler runs.
+const RESTART_UNLESS_HANDLED: i64 = -514;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Context(pub user_regs_struct);
@@ -46,15 +48,42 @@ impl Context {
     }
 
     /// Puts the thread at a breakpoint that it has hit, and must not hit again when it goes on.
-    pub fn stand_at(&mut self, breakpoint: Address) {
+    pub fn rewind_to(&mut self, breakpoint: Address) {
         self.0.rip = breakpoint.0;
         self.0.eflags |= RESUME_FLAG;
     }
 
     /// Whether the thread was asleep in a system call that it will take up again; if so, the call's number.
     pub fn sleeping_in(&self) -> Option<u64> {
-        let was_woken = self.is_in_syscall() && self.0.rax as i64 == -i64::from(libc::EINTR);
-        (self.will_restart() || was_woken).then_some(self.0.orig_rax)
+        (self.will_restart() || self.fails_with_eintr()).then_some(self.0.orig_rax)
+    }
+
+    pub fn fails_with_eintr(&self) -> bool {
+        self.is_in_syscall() && self.0.rax as i64 == -i64::from(libc::EINTR)
+    }
+
+    /// Whether the kernel will continue an interrupted wait through `restart_syscall`.
+    pub fn needs_restart_syscall(&self) -> bool {
+        self.is_in_syscall() && self.0.rax as i64 == RESTART_WITH_TIME_LEFT
+    }
+
+    /// Has the kernel make the interrupted call again, with the arguments that it had.
+    pub fn repeat_syscall(&mut self) {
+        self.set_result(RESTART_UNLESS_HANDLED);
+    }
+
+    /// What a system call returns: a result, or minus an error number.
+    pub fn result(&self) -> i64 {
+        self.0.rax as i64
+    }
+
+    pub fn set_result(&mut self, result: i64) {
+        self.0.rax = result as u64;
+    }
+
+    pub fn syscall_arguments(&self) -> [u64; 6] {
+        let it = &self.0;
+        [it.rdi, it.rsi, it.rdx, it.r10, it.r8, it.r9]
     }
 
     fn will_restart(&self) -> bool {
@@ -64,7 +93,7 @@ impl Context {
     /// The registers with which the thread would leave the kernel, if it has no signal to handle: an interrupted system
     /// call is made again.
     pub fn restarted(mut self) -> Self {
-        if self.will_restart() && self.0.rax as i64 == RESTART_WITH_TIME_LEFT {
+        if self.needs_restart_syscall() {
             self.0.orig_rax = libc::SYS_restart_syscall as u64;
         }
         self.resumed()

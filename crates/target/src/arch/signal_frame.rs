@@ -26,7 +26,7 @@ pub fn find_errno_offset(code: &[u8]) -> Option<i64> {
 }
 
 /// The vector registers as a signal frame holds them. Parts in their first state are left out, as the kernel refuses a
-/// size beyond what the thread has leave to use.
+/// size beyond what the thread has permission to use.
 pub fn vector_area(state: &[u8]) -> Option<Vec<u8>> {
     const SOFTWARE_BYTES: usize = 464;
     const MAGIC: [u32; 2] = [0x4650_5853, 0x4650_5845];
@@ -65,7 +65,7 @@ impl Context {
     }
 
     /// At the entry of `rt_sigreturn`: makes a harmless call in its place, and then comes back to try again.
-    pub fn put_off(mut self, signal_return: Address) -> Self {
+    pub fn deferred(mut self, signal_return: Address) -> Self {
         (self.0.orig_rax, self.0.rip) = (libc::SYS_gettid as u64, signal_return.0);
         self
     }

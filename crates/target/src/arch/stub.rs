@@ -1,22 +1,19 @@
-//! The machine code that tospace puts into a target. Each piece finishes by itself if tospace has died.
+//! The stub that a patched function jumps to. It finishes by itself if tospace has died.
 
 use std::arch::global_asm;
 use std::slice;
 
 use super::{Context, Registers};
-use crate::Address;
 
 /// How far past a stub its [`Switch`] lies.
 pub(crate) const SWITCH_DISTANCE: u64 = 16 << 10;
 
-/// The system calls that a stub makes, and those that map it.
-pub(crate) const SYSCALLS: [i64; 5] =
-    [libc::SYS_gettid, libc::SYS_rt_sigprocmask, libc::SYS_tkill, libc::SYS_mmap, libc::SYS_mprotect];
+/// The system calls that a stub makes.
+pub(crate) const SYSCALLS: [i64; 3] = [libc::SYS_gettid, libc::SYS_rt_sigprocmask, libc::SYS_tkill];
 
 global_asm!(
     ".pushsection .rodata.tospace_stub, \"a\"",
     ".globl tospace_stub, tospace_stub_unblocked, tospace_stub_raised, tospace_stub_end",
-    ".globl tospace_syscall, tospace_syscall_end",
     // If its switch names this thread, it sends the thread a signal that is ignored unless a tracer sees it.
     "tospace_stub:",
     "2:  lea rsp, [rsp - {red_zone}]",
@@ -38,7 +35,7 @@ global_asm!(
     "tospace_stub_unblocked:",
     "    mov edi, [rsp + 8]; mov esi, [rip + 2b + {switch} + 4]; mov eax, {tkill}",
     "    syscall",
-    // A tracer takes the thread out of the stub here. So nobody listens, and the stub switches itself off.
+    // A tracer takes the thread out of the stub here. Without one, the stub switches itself off.
     "tospace_stub_raised:",
     "    mov dword ptr [rip + 2b + {switch}], 0",
     "    mov edi, {setmask}; mov rsi, rsp; xor edx, edx; mov eax, {sigprocmask}",
@@ -48,11 +45,6 @@ global_asm!(
     "5:  popfq",
     "    lea rsp, [rsp + {red_zone}]",
     "tospace_stub_end:",
-    "tospace_syscall:",
-    "    syscall",
-    "    pop rax; pop rdi; pop rsi; pop rdx; pop r10; pop r8; pop r9; pop rcx; pop r11",
-    "    ret {red_zone}",
-    "tospace_syscall_end:",
     ".popsection",
     red_zone = const Registers::RED_ZONE,
     switch = const SWITCH_DISTANCE,
@@ -68,8 +60,6 @@ unsafe extern "C" {
     static tospace_stub_unblocked: u8;
     static tospace_stub_raised: u8;
     static tospace_stub_end: u8;
-    static tospace_syscall: u8;
-    static tospace_syscall_end: u8;
 }
 
 fn between(start: *const u8, end: *const u8) -> &'static [u8] {
@@ -92,7 +82,7 @@ pub(crate) fn raised_at() -> u64 {
     between(&raw const tospace_stub, &raw const tospace_stub_raised).len() as u64
 }
 
-/// The writable words that steer one stub.
+/// The writable words that control one stub.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Switch {
     /// The thread to stop, by the id that it knows itself by; zero for none.
@@ -119,39 +109,4 @@ pub(crate) fn unwind(context: &mut Context, frame: [u64; FRAME_WORDS]) -> u64 {
     r.rsp += FRAME_WORDS as u64 * 8 + Registers::RED_ZONE;
     r.orig_rax = u64::MAX;
     mask
-}
-
-/// Code that makes a system call, and then takes the thread back to where it was.
-pub(crate) fn syscall_code() -> &'static [u8] {
-    between(&raw const tospace_syscall, &raw const tospace_syscall_end)
-}
-
-/// A system call that a thread is made to make.
-pub(crate) struct Syscall {
-    /// The registers that start it.
-    pub context: Context,
-    /// What must lie at [`Self::frame_address`] first.
-    pub frame: Vec<u8>,
-}
-
-impl Syscall {
-    /// `code` is where [`syscall_code`] lies in the target.
-    pub fn new(stopped: &Context, code: Address, number: libc::c_long, arguments: [u64; 6]) -> Self {
-        let back = stopped.restarted().0;
-        let words = [back.rax, back.rdi, back.rsi, back.rdx, back.r10, back.r8, back.r9, back.rcx, back.r11, back.rip];
-        let mut r = stopped.0;
-        [r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9] = arguments;
-        (r.rax, r.orig_rax, r.rip) = (number as u64, u64::MAX, code.0);
-        r.rsp = r.rsp.wrapping_sub(Registers::RED_ZONE + size_of_val(&words) as u64);
-        Self { context: Context(r), frame: words.iter().flat_map(|word| word.to_le_bytes()).collect() }
-    }
-
-    pub fn frame_address(&self) -> Address {
-        Address(self.context.0.rsp)
-    }
-
-    /// Whether a thread is in this call or just past it, and not in one that a signal's handler makes.
-    pub fn is_at(&self, now: &Context) -> bool {
-        now.is_in_syscall() && (now.0.rip, now.0.rsp) == (self.context.0.rip + 2, self.context.0.rsp)
-    }
 }

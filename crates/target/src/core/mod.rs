@@ -162,7 +162,7 @@ impl Core {
         mappings.into_values().collect()
     }
 
-    /// The threads as they stood. In a kernel's core the first is the one that took the signal.
+    /// The threads at the time of the dump. In a kernel's core the first is the one that took the signal.
     pub fn threads(&self) -> &[Thread] {
         &self.threads
     }

@@ -27,7 +27,7 @@ const CHUNK: usize = 512 << 10;
 /// Keys of the auxiliary vector are below this.
 const AUXV_KEYS: u64 = 64;
 
-/// A program or library whose file a dump stands in for.
+/// A program or library whose file a dump replaces.
 #[derive(Clone, Debug)]
 pub struct CarriedModule {
     pub range: Range<Address>,
@@ -43,7 +43,7 @@ impl CarriedModule {
     }
 }
 
-/// What a dump is made from. The target must stand still while it is written.
+/// What a dump is made from. The target must not change while it is written.
 pub struct Dump<'a> {
     pub target: &'a dyn Target,
     pub threads: &'a [Thread],
@@ -119,12 +119,12 @@ impl Dump<'_> {
             for (buffer, length) in filled {
                 file.write_all_at(&buffer[..length], offset)?;
                 offset += length as u64;
-                // The reader hangs up when it is done.
+                // The reader closes the channel when it is done.
                 let _ = to_reader.send(buffer);
             }
             io::Result::Ok(())
         };
-        // Taking the sender by value hangs up on the writer however the reading ends.
+        // Taking the sender by value closes the channel however the reading ends.
         let mut read_all = |to_writer: Sender<_>| {
             let total = runs.iter().filter(|run| !run.zero).map(|run| run.range.end - run.range.start).sum();
             let (mut done, mut complete) = (0, true);
@@ -146,7 +146,7 @@ impl Dump<'_> {
                     start += read as u64 + skipped;
                     done += read as u64 + skipped;
                     if CHUNK - used < CHUNK / 4 {
-                        // If the writer has hung up, its error is the one to give.
+                        // If the writer has ended, its error is the one to give.
                         let Ok(next) = emptied.recv() else { return Ok(false) };
                         let _ = to_writer.send((std::mem::replace(&mut buffer, next), std::mem::take(&mut used)));
                     }

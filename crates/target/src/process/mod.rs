@@ -36,7 +36,7 @@ pub struct Process {
     pid: u32,
     pidfd: OwnedFd,
     /// The thread through which memory is reached: the main one, until that exits before the others.
-    doorway: AtomicU32,
+    memory_thread: AtomicU32,
     /// The file behind each mapping that was last listed, by its start.
     files: Mutex<FxHashMap<Address, maps::FileId>>,
 }
@@ -56,12 +56,12 @@ impl Process {
         };
         // SAFETY: the descriptor is new, so nothing else owns it.
         let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd as i32) };
-        let process = Self { pid, pidfd, doorway: AtomicU32::new(pid), files: Mutex::default() };
+        let process = Self { pid, pidfd, memory_thread: AtomicU32::new(pid), files: Mutex::default() };
         match process.read_spans(&[RemoteIoVec { base: 0, len: 1 }], &mut [0]) {
             Ok(_) | Err(Errno::EFAULT) => Ok(Arc::new(process)),
             Err(Errno::ESRCH) if status.number("Kthread") == 1 => Err(ProcessError::KernelThread(pid)),
             Err(Errno::ESRCH) => Err(ProcessError::Exited(pid)),
-            Err(Errno::EPERM | Errno::EACCES) => Err(refusal(pid, ThreadId(process.doorway.load(Relaxed)))),
+            Err(Errno::EPERM | Errno::EACCES) => Err(refusal(pid, ThreadId(process.memory_thread.load(Relaxed)))),
             Err(errno) => Err(ProcessError::system("read the process's memory")(errno)),
         }
     }
@@ -92,28 +92,28 @@ impl Process {
     }
 
     /// A thread that has not ended.
-    pub(crate) fn doorway(&self) -> Option<u32> {
-        let last = self.doorway.load(Relaxed);
+    pub(crate) fn memory_thread(&self) -> Option<u32> {
+        let last = self.memory_thread.load(Relaxed);
         if self.has_memory(last) {
             return Some(last);
         }
         let next = self.tasks().ok()?.into_iter().find(|thread| self.has_memory(thread.0))?.0;
-        self.doorway.store(next, Relaxed);
+        self.memory_thread.store(next, Relaxed);
         Some(next)
     }
 
     pub(crate) fn directory(&self) -> io::Result<PathBuf> {
         let ended = || io::Error::new(io::ErrorKind::NotFound, ProcessError::Exited(self.pid));
-        let thread = self.doorway().filter(|_| !self.has_exited()).ok_or_else(ended)?;
+        let thread = self.memory_thread().filter(|_| !self.has_exited()).ok_or_else(ended)?;
         Ok(format!("/proc/{thread}").into())
     }
 
     /// Gives the bytes read, which stop short at the first page that is not there.
     fn read_spans(&self, spans: &[RemoteIoVec], into: &mut [u8]) -> nix::Result<usize> {
-        let mut thread = self.doorway.load(Relaxed);
+        let mut thread = self.memory_thread.load(Relaxed);
         loop {
             match process_vm_readv(Pid::from_raw(thread as i32), &mut [IoSliceMut::new(into)], spans) {
-                Err(Errno::ESRCH) => thread = self.doorway().filter(|&next| next != thread).ok_or(Errno::ESRCH)?,
+                Err(Errno::ESRCH) => thread = self.memory_thread().filter(|&next| next != thread).ok_or(Errno::ESRCH)?,
                 outcome => return outcome,
             }
         }

@@ -1,4 +1,4 @@
-//! The little that the tracer needs to know of the files behind a target's code.
+//! The ELF files behind a target's code, as far as the tracer reads them.
 
 use std::ops::Range;
 

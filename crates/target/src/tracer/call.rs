@@ -1,16 +1,24 @@
 //! Making a stopped thread call a function, in a way that survives the death of tospace.
 //!
-//! The function returns into two signal frames below the thread's stack pointer: the first calls a routine that puts
-//! `errno` back, and the second restores everything else. Until one change of registers commits the call, only dead
-//! stack has been written; after it, the thread needs no tracer. A tracer that is still there restores the thread
-//! itself, which also keeps the timeout of a system call that it was in.
+//! The function runs on a stack that is mapped for it, and returns into two signal frames there: the first calls a
+//! routine that puts `errno` back, and the second restores everything else. Once one change of registers has committed
+//! the call, the thread needs no tracer. A tracer that is still there restores the thread itself, which also keeps the
+//! timeout of a system call that it was in, and unmaps the stack.
+
+use libc::{MAP_ANONYMOUS, MAP_NORESERVE, MAP_PRIVATE, MAP_STACK, PROT_NONE, PROT_READ, PROT_WRITE};
 
 use super::ptrace;
 use super::resume::FAULTS;
 use super::{Result, Tracer};
 use crate::arch::signal_frame::{self, LARGEST_VECTOR_STATE, VECTOR_STATE};
 use crate::process::Status;
-use crate::{Address, Memory, ProcessError, Registers, ThreadId};
+use crate::{Address, Memory, PAGE, ProcessError, ThreadId};
+
+/// The stack of a call, with its guard page. glibc takes up to 64 KB by `alloca` in one function.
+const STACK_BYTES: u64 = 512 << 10;
+/// What a call asks of the kernel once its stack is mapped, apart from what the function does.
+const SYSCALLS: [i64; 4] = [libc::SYS_munmap, libc::SYS_rt_sigprocmask, libc::SYS_rt_sigreturn, libc::SYS_gettid];
+const ACTION: &str = "call a function in the target";
 
 /// What a call needs from the target's C library.
 #[derive(Clone, Copy, Debug)]
@@ -43,9 +51,9 @@ pub enum Argument<'a> {
 }
 
 impl Tracer {
-    /// Whether every thread is kept standing still.
+    /// Whether every thread is kept stopped.
     pub fn is_paused(&self) -> bool {
-        self.still
+        self.is_paused
     }
 
     /// The number of the system call in which a stopped thread was asleep, if it was.
@@ -60,8 +68,8 @@ impl Tracer {
 
     /// Makes a held or paused thread call a function, and leaves it as it was. Signals wait meanwhile.
     ///
-    /// The caller vouches that the function may run at the place where the thread stands, and that its stack has room.
-    /// The function's own result is lost, so this gives the result of each system call that it made.
+    /// The caller vouches that the function may run at the place where the thread is stopped, and make its
+    /// system calls. The function's own result is lost, so this gives the result of each system call that it made.
     pub fn call(
         &mut self,
         thread: ThreadId,
@@ -69,21 +77,43 @@ impl Tracer {
         function: Address,
         given: &[Argument],
     ) -> Result<Vec<i64>> {
-        let failed = |errno| ProcessError::system("call a function in the target")(errno);
         if Status::of(thread).is_ok_and(|status| status.has_shadow_stack()) {
             return Err(ProcessError::CannotCall("its threads have shadow stacks"));
         }
+        self.require_syscalls(thread, &SYSCALLS, ACTION)?;
+        let (access, flags) = (PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK | MAP_NORESERVE);
+        let map = [0, STACK_BYTES, access as u64, flags as u64, u64::MAX, 0];
+        let stack = self.checked_syscall(thread, libc::SYS_mmap, map, "map a stack in the target")?;
+        let before = self.thread(thread)?;
+        let results = self
+            .checked_syscall(thread, libc::SYS_mprotect, [stack, PAGE, PROT_NONE as u64, 0, 0, 0], ACTION)
+            .and_then(|_| self.call_on(Address(stack + STACK_BYTES), thread, stubs, function, given));
+        // A thread that did not come back still needs the stack.
+        if self.thread(thread).is_ok_and(|now| now == before) {
+            let _ = self.syscall(thread, libc::SYS_munmap, [stack, STACK_BYTES, 0, 0, 0, 0]);
+        }
+        results
+    }
+
+    fn call_on(
+        &mut self,
+        mut top: Address,
+        thread: ThreadId,
+        stubs: &CallStubs,
+        function: Address,
+        given: &[Argument],
+    ) -> Result<Vec<i64>> {
+        let failed = |errno| ProcessError::system(ACTION)(errno);
         let tracee = self.tracee(thread)?;
         let (stop, passed) = (tracee.stop.ok_or(ProcessError::NoSuchThread(thread))?, tracee.passed);
         let registers = stop.context.registers();
         let blocked = ptrace::blocked_signals(thread).map_err(failed)?;
         let mut vectors = vec![0; LARGEST_VECTOR_STATE];
         exchange_vectors(libc::PTRACE_GETREGSET, thread, &mut vectors).map_err(failed)?;
-        let area = signal_frame::vector_area(&vectors).ok_or(ProcessError::CannotCall("its processor lacks xsave"))?;
+        let area = signal_frame::vector_area(&vectors).ok_or(ProcessError::CannotCall("its processor no_such_thread xsave"))?;
         let errno = registers.thread_pointer.offset(stubs.errno_offset);
         let errno_value = self.process.bytes(errno, 4)?;
 
-        let mut top = registers.sp() - Registers::RED_ZONE;
         let mut push = |bytes: &[u8]| {
             top = Address((top - bytes.len() as u64).0 & !63);
             self.write(top, bytes).map(|()| top)
@@ -102,15 +132,15 @@ impl Tracer {
         self.write(last, &stop.context.resumed().signal_frame(stubs.signal_return, area, blocked))?;
         self.write(first, &restoring.signal_frame(stubs.signal_return, Address::NULL, blocked | !FAULTS))?;
 
-        self.set_context(thread, stop.context.calling(function, first, &arguments))?;
-        ptrace::set_blocked_signals(thread, blocked | !FAULTS).map_err(failed)?;
+        // No signal handler may run on our stack: a collector's would scan from there to the base of the thread's own.
+        let calling = stop.context.calling(function, first, &arguments);
+        self.set_context_and_mask(thread, calling, blocked | !FAULTS, registers.sp())?;
         let results = self.run_call(thread, stubs, first + 8)?;
 
         // At each of these steps the frames would still do the same.
         self.write(errno, &errno_value)?;
         exchange_vectors(libc::PTRACE_SETREGSET, thread, &mut vectors).map_err(failed)?;
-        ptrace::set_blocked_signals(thread, blocked).map_err(failed)?;
-        self.set_context(thread, stop.context)?;
+        self.set_context_and_mask(thread, stop.context, blocked, registers.sp())?;
         self.tracee(thread)?.passed = passed;
         Ok(results)
     }
@@ -128,9 +158,9 @@ impl Tracer {
             if entry.syscall_number() == libc::SYS_rt_sigreturn as u64 && entry.registers().sp() == last_sp {
                 break entry;
             }
-            results.push(next(self)?.registers().general[Registers::RESULT] as i64);
+            results.push(next(self)?.result());
         };
-        self.set_context(thread, entry.put_off(stubs.signal_return))?;
+        self.set_context(thread, entry.deferred(stubs.signal_return))?;
         self.finish_syscall(thread).map(|()| results)
     }
 }

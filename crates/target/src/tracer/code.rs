@@ -11,9 +11,9 @@ use crate::arch::BREAKPOINT;
 use crate::{Address, ProcessError, ReadError};
 
 /// `/proc/ID/mem`, which writes to read-only pages too. It is tied to one program, so nothing goes astray after an exec.
-pub(super) struct Image(File);
+pub(super) struct ProcMem(File);
 
-impl Image {
+impl ProcMem {
     pub fn open(proc_dir: &Path) -> io::Result<Self> {
         let path = proc_dir.join("mem");
         // Where /proc is mounted read-only, all that needs no write still works.
@@ -71,10 +71,10 @@ impl Breakpoints {
         self.sites.get(&address).filter(|site| site.users > 0).map(|site| site.original)
     }
 
-    pub fn add(&mut self, image: &Image, address: Address) -> Result<(), ProcessError> {
+    pub fn add(&mut self, mem: &ProcMem, address: Address) -> Result<(), ProcessError> {
         if !self.is_armed(address) {
-            let original = image.byte(address)?;
-            image.write(address, &[BREAKPOINT])?;
+            let original = mem.byte(address)?;
+            mem.write(address, &[BREAKPOINT])?;
             self.sites.insert(address, Site { original, users: 0 });
         }
         self.sites.entry(address).and_modify(|site| site.users += 1);
@@ -82,26 +82,26 @@ impl Breakpoints {
         Ok(())
     }
 
-    pub fn remove(&mut self, image: &Image, address: Address) {
+    pub fn remove(&mut self, mem: &ProcMem, address: Address) {
         let Some(site) = self.sites.get_mut(&address).filter(|site| site.users > 0) else { return };
         site.users -= 1;
         self.armed -= 1;
         if site.users == 0 {
-            self.lift(image, address);
+            self.restore_original(mem, address);
         }
     }
 
     /// Puts the program's own byte back, unless the code has been unmapped or replaced.
-    pub fn lift(&self, image: &Image, address: Address) {
-        if let (Some(site), Ok(BREAKPOINT)) = (self.sites.get(&address), image.byte(address)) {
-            let _ = image.write(address, &[site.original]);
+    pub fn restore_original(&self, mem: &ProcMem, address: Address) {
+        if let (Some(site), Ok(BREAKPOINT)) = (self.sites.get(&address), mem.byte(address)) {
+            let _ = mem.write(address, &[site.original]);
         }
     }
 
-    /// Undoes [`Self::lift`].
-    pub fn lower(&self, image: &Image, address: Address) {
+    /// Undoes [`Self::restore_original`].
+    pub fn reinsert(&self, mem: &ProcMem, address: Address) {
         if self.is_armed(address) {
-            let _ = image.write(address, &[BREAKPOINT]);
+            let _ = mem.write(address, &[BREAKPOINT]);
         }
     }
 

@@ -4,12 +4,12 @@
 //! which the site may jump to. An arena is never unmapped, as a thread may be in it; a later tospace uses it again.
 
 use libc::{MAP_ANONYMOUS, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_EXEC, PROT_READ, PROT_WRITE};
-use nix::errno::Errno;
 use rustc_hash::FxHashMap;
 
 use super::{Result, Tracer};
 use crate::arch::relocate::{JUMP_LENGTH, jump_target, relocate};
 use crate::arch::stub::{self, SWITCH_DISTANCE};
+use crate::process::Status;
 use crate::{Address, Mapping, Memory, ProcessError, Target, ThreadId};
 
 /// An arena is this much code, and then as much for the stubs' switches.
@@ -78,16 +78,20 @@ impl Detours {
 }
 
 impl Tracer {
-    /// Copies at least so many bytes from a site. `helper` stands still, and maps an arena if one is needed.
-    pub(super) fn make_detour(&mut self, site: Address, at_least: usize, helper: ThreadId) -> Result<Detour> {
+    /// Copies at least so many bytes from a site. `injector` is stopped, and maps an arena if one is needed.
+    pub(super) fn make_detour(&mut self, site: Address, at_least: usize, injector: ThreadId) -> Result<Detour> {
         self.detours.stubs.insert(site, None);
+        // A relocated call pushes its own return address.
+        if Status::of(injector).is_ok_and(|status| status.has_shadow_stack()) {
+            return Err(ProcessError::NoStub { address: site, why: "its threads have shadow stacks" });
+        }
         let code = self.original_code(site)?;
         let mut arenas = self.detours.arenas.clone();
         let (stub, length, slot) = loop {
             let arena = match arenas.pop() {
                 Some(arena) if is_near(arena, site) => arena,
                 Some(_) => continue,
-                None => self.find_arena(site, helper)?,
+                None => self.find_arena(site, injector)?,
             };
             if let Some(place) = self.place(arena, site, &code, at_least)? {
                 break place;
@@ -139,7 +143,7 @@ impl Tracer {
             slot.resize(SLOT - 8, 0);
             slot.extend(site.0.to_le_bytes());
             if is_free {
-                self.image.write(stub, &slot)?;
+                self.mem.write(stub, &slot)?;
             }
             if is_free || found == slot {
                 return Ok(Some((stub, copy.length, runs)));
@@ -149,19 +153,19 @@ impl Tracer {
     }
 
     /// An arena near `site` that is not known yet: one that an earlier tospace left, or else a new one.
-    fn find_arena(&mut self, site: Address, helper: ThreadId) -> Result<Address> {
+    fn find_arena(&mut self, site: Address, injector: ThreadId) -> Result<Address> {
         let mappings = self.process.mappings().map_err(ProcessError::system("list the target's mappings"))?;
         let anonymous_code = mappings.iter().filter(|it| it.executable && !it.writable && it.path.is_none());
         let left = anonymous_code.map(|mapping| mapping.range.start).find(|&start| {
             let is_arena = || self.process.bytes(start, MAGIC.len()).is_ok_and(|bytes| bytes == MAGIC);
             is_near(start, site) && !self.detours.arenas.contains(&start) && is_arena()
         });
-        let arena = left.map_or_else(|| self.map_arena(&mappings, site, helper), Ok)?;
+        let arena = left.map_or_else(|| self.map_arena(&mappings, site, injector), Ok)?;
         self.detours.arenas.push(arena);
         Ok(arena)
     }
 
-    fn map_arena(&mut self, mappings: &[Mapping], site: Address, helper: ThreadId) -> Result<Address> {
+    fn map_arena(&mut self, mappings: &[Mapping], site: Address, injector: ThreadId) -> Result<Address> {
         // The top of a gap is where the kernel would map too: the bottom may be where the C heap grows.
         let ends = std::iter::once(Address(1 << 16)).chain(mappings.iter().map(|mapping| mapping.range.end));
         let gaps = ends.zip(mappings).filter(|(_, above)| above.label.as_deref() != Some("[stack]"));
@@ -174,13 +178,9 @@ impl Tracer {
             (libc::SYS_mmap, [arena.0, 2 * ARENA, (PROT_READ | PROT_EXEC) as u64, flags, u64::MAX, 0]),
             (libc::SYS_mprotect, [arena.0 + ARENA, ARENA, (PROT_READ | PROT_WRITE) as u64, 0, 0, 0]),
         ] {
-            if let failure @ ..0 = self.syscall(helper, number, arguments)? {
-                return Err(ProcessError::system("map memory for stubs in the target")(Errno::from_raw(
-                    -failure as i32,
-                )));
-            }
+            self.checked_syscall(injector, number, arguments, "map memory for stubs in the target")?;
         }
-        self.image.write(arena, MAGIC).map(|()| arena)
+        self.mem.write(arena, MAGIC).map(|()| arena)
     }
 }
 

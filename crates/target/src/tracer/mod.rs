@@ -7,46 +7,54 @@ mod binaries;
 mod call;
 mod code;
 mod detours;
-mod doorbell;
-mod halt;
-mod life;
+mod wakeup;
+mod stopping;
+mod guard;
+mod lifecycle;
 mod perf;
 pub(crate) mod ptrace;
+mod restart;
 mod resume;
 mod seccomp;
 mod signal;
-mod stops;
-mod stragglers;
+mod reports;
+mod pending_detach;
 mod stubs;
 mod suspend;
 mod syscall;
 mod tracee;
+mod trampolines;
 mod traps;
 
 use std::cell::OnceCell;
 use std::collections::VecDeque;
 use std::marker::PhantomData;
 use std::process::Child;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
+use tospace_job::Job;
 use tospace_protocol::Exited;
 
 pub use call::{Argument, CallStubs};
-pub use doorbell::Waker;
-pub use stragglers::release_stragglers;
+pub use guard::{Held, PauseGuard};
+pub use seccomp::Seccomp;
+pub use wakeup::Waker;
+pub use pending_detach::release_stragglers;
 
-use self::code::{Breakpoints, Image};
-use self::doorbell::Doorbell;
-use self::tracee::{Errand, Stop, Tracee};
+use self::code::{Breakpoints, ProcMem};
+use self::wakeup::Wakeup;
+use self::tracee::{ResumeMode, PtraceStop, Tracee};
 use crate::arch::Context;
 use crate::{Address, Process, ProcessError, Registers, Target, Thread, ThreadId};
 
 type Result<T> = std::result::Result<T, ProcessError>;
 
-/// How often `wait` looks for what nothing announces: an exec by an untraced thread, and hits that caused no stop.
-const ROUND: Duration = Duration::from_millis(250);
+/// How often `wait` polls for what the kernel does not report: an exec by an untraced thread, and hits that caused no stop.
+const AUDIT_INTERVAL: Duration = Duration::from_millis(250);
+/// How often `wait_for_event` looks at its job.
+const CANCEL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A place at which threads stop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -71,7 +79,7 @@ impl Trap {
     }
 }
 
-/// What [`Tracer::wait`] tells.
+/// What [`Tracer::wait`] returns.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
     /// The thread is held until [`Tracer::release`] or [`Tracer::resume`]. The others run on.
@@ -100,16 +108,16 @@ pub enum Event {
 /// Controls one process. A thread of the process is traced only while it is paused, or a trap needs it.
 ///
 /// ptrace ties a tracee to the thread that traces it, so a tracer stays on its thread, which has one at a time. That
-/// thread must keep calling [`wait`](Self::wait) while traps are armed: until then, a thread with a signal stands still.
+/// thread must keep calling [`wait`](Self::wait) while traps are armed: until then, a thread with a signal stays stopped.
 pub struct Tracer {
     process: Arc<Process>,
     /// The process, if we launched it.
     child: Option<Child>,
-    image: Image,
-    doorbell: Doorbell,
+    mem: ProcMem,
+    wakeup: Wakeup,
     tracees: FxHashMap<ThreadId, Tracee>,
-    /// Every thread that is not on an errand stays where it stops.
-    still: bool,
+    /// Every thread without a resume mode stays where it stops.
+    is_paused: bool,
     /// Every thread is traced, and stays so.
     tracing_all: bool,
     traps: Vec<Trap>,
@@ -118,60 +126,69 @@ pub struct Tracer {
     breakpoints: Breakpoints,
     detours: detours::Detours,
     stubs: stubs::Stubs,
-    /// Where the code for a system call has been put.
-    syscall_code: Option<Address>,
+    trampolines: trampolines::Slots,
+    seccomp: seccomp::Policy,
+    repeated_waits: restart::RepeatedWaits,
+    /// Set from [`guard`](Self::guard) until the next resume of every thread.
+    guarded: Option<Weak<guard::Token>>,
     catches_faults: bool,
     perf_denial: OnceCell<Option<String>>,
-    chooser: signal::Chooser,
-    /// Threads with hits to give, in order.
-    hitters: VecDeque<ThreadId>,
-    /// Stopped threads that go on only when all the others stand still.
-    soloists: Vec<ThreadId>,
+    chooser: signal::SignalChooser,
+    /// Threads with unreported hits, in order.
+    hit_queue: VecDeque<ThreadId>,
+    /// Threads that must step over a breakpoint, or finish a vfork, while all the others are stopped.
+    step_over_queue: Vec<ThreadId>,
     events: VecDeque<Event>,
     exit: Option<Exited>,
     /// Counts the programs that the process has left.
     execs: u32,
-    last_exec: life::LastExec,
-    next_round: Instant,
-    /// How long a thread that is stuck is waited for.
-    patience: Duration,
+    last_exec: lifecycle::LastExec,
+    next_audit: Instant,
+    /// How long a pause may take to stop every thread.
+    max_pause: Duration,
+    /// When the pause that is being made must give up.
+    pause_deadline: Option<Instant>,
     /// Held while a thread of an attached process is traced.
-    engagement: Option<suspend::Engagement>,
-    stays_on_its_thread: PhantomData<*const ()>,
+    suspend_blocker: Option<suspend::SuspendBlocker>,
+    not_send: PhantomData<*const ()>,
 }
 
 impl Tracer {
     /// Traces nothing yet.
     pub fn attach(process: Arc<Process>) -> Result<Self> {
-        let image = process.directory().and_then(|directory| Image::open(&directory));
-        let left = stragglers::take(|thread| process.has_thread(thread));
+        let mem = process.directory().and_then(|directory| ProcMem::open(&directory));
+        let left = pending_detach::take(|thread| process.has_thread(thread));
         Ok(Self {
-            image: image.map_err(|error| life::unreachable(&process, error))?,
+            mem: mem.map_err(|error| lifecycle::open_error(&process, error))?,
             process,
             child: None,
-            doorbell: Doorbell::new().map_err(ProcessError::system("listen for the target's stops"))?,
+            wakeup: Wakeup::new().map_err(ProcessError::system("listen for the target's stops"))?,
             tracees: left.into_iter().map(|thread| (thread, Tracee::default())).collect(),
-            still: false,
+            is_paused: false,
             tracing_all: false,
             traps: Vec::new(),
             hardware: Vec::new(),
             breakpoints: Breakpoints::default(),
             detours: detours::Detours::default(),
             stubs: stubs::Stubs::default(),
-            syscall_code: None,
+            trampolines: trampolines::Slots::default(),
+            seccomp: seccomp::Policy::default(),
+            repeated_waits: restart::RepeatedWaits::default(),
+            guarded: None,
             catches_faults: false,
-            engagement: None,
+            suspend_blocker: None,
             perf_denial: OnceCell::new(),
-            chooser: signal::Chooser::default(),
-            hitters: VecDeque::new(),
-            soloists: Vec::new(),
+            chooser: signal::SignalChooser::default(),
+            hit_queue: VecDeque::new(),
+            step_over_queue: Vec::new(),
             events: VecDeque::new(),
             exit: None,
             execs: 0,
-            last_exec: life::LastExec::Reported,
-            next_round: Instant::now() + ROUND,
-            patience: halt::STUCK,
-            stays_on_its_thread: PhantomData,
+            last_exec: lifecycle::LastExec::Reported,
+            next_audit: Instant::now() + AUDIT_INTERVAL,
+            max_pause: Duration::MAX,
+            pause_deadline: None,
+            not_send: PhantomData,
         })
     }
 
@@ -185,42 +202,47 @@ impl Tracer {
     }
 
     pub fn waker(&self) -> Waker {
-        self.doorbell.waker()
+        self.wakeup.waker()
     }
 
-    /// Stops every thread, and gives them in the order of their ids. After a failure they run as before.
+    /// Stops every thread, and gives them in the order of their ids. A failure ends the holds that
+    /// [`resume_but`](Self::resume_but) left, so that no thread waits for a pause that did not come.
     pub fn pause(&mut self) -> Result<Vec<Thread>> {
-        let was_still = std::mem::replace(&mut self.still, true);
+        let was_paused = std::mem::replace(&mut self.is_paused, true);
         let execs = self.execs;
         // No unwinder and no runtime knows a pc in a detour.
         let in_detour = |tracer: &Self, thread: &Thread| tracer.detours.around(thread.registers.pc()).is_some();
-        let outcome = self.halt_all().and_then(|()| self.nudge_while(in_detour)).map(drop);
+        self.pause_deadline = Instant::now().checked_add(self.max_pause).filter(|_| !was_paused);
+        let outcome = self.stop_all();
+        self.pause_deadline = None;
+        let outcome = outcome.and_then(|()| self.run_while(in_detour)).map(drop);
         self.audit_stubs();
         self.notice_exec();
         if self.execs != execs || self.events.contains(&Event::Exec) {
-            self.still = self.child.is_some();
-            self.go_all();
-            return Err(self.gone());
+            self.is_paused = self.child.is_some();
+            self.continue_all();
+            return Err(self.exited_error());
         }
-        if outcome.is_err() {
-            self.still = was_still;
-            self.go_all();
+        if outcome.is_err() && !was_paused {
+            let _ = self.resume();
         }
         outcome.map(|()| self.threads())
     }
 
-    /// Lets every thread go, but for those with a hit that `wait` has yet to give.
+    /// Resumes every thread, except those with a hit that `wait` has yet to report.
     pub fn resume(&mut self) -> Result<()> {
         self.resume_but(&[])
     }
 
     /// The same, but these threads, which are sorted, stay held until the next `resume`.
     pub fn resume_but(&mut self, held: &[ThreadId]) -> Result<()> {
-        self.still = false;
+        self.is_paused = false;
+        self.guarded.take_if(|_| held.is_empty());
         self.tracing_all = self.needs_all_threads();
         self.tracees.iter_mut().for_each(|(thread, tracee)| tracee.held = held.binary_search(thread).is_ok());
-        self.go_all();
-        self.run_soloists()
+        self.continue_all();
+        self.suspend_blocker.take_if(|_| self.tracees.is_empty());
+        self.run_step_overs()
     }
 
     /// Stops one thread, until [`release`](Self::release).
@@ -228,7 +250,7 @@ impl Tracer {
         self.notice_exec();
         self.seize(&[thread])?;
         self.tracee(thread)?.held = true;
-        if let Err(error) = self.halt(&[thread]) {
+        if let Err(error) = self.stop_threads(&[thread]) {
             self.release(thread)?;
             return Err(error);
         }
@@ -239,9 +261,9 @@ impl Tracer {
     pub fn release(&mut self, thread: ThreadId) -> Result<()> {
         if let Some(tracee) = self.tracees.get_mut(&thread) {
             tracee.held = false;
-            self.go(thread);
+            self.continue_thread(thread);
         }
-        self.run_soloists()
+        self.run_step_overs()
     }
 
     /// In a pause, lets some threads run for a moment. Gives every thread, as `pause` does.
@@ -254,10 +276,10 @@ impl Tracer {
                 break;
             }
             let ids: Vec<_> = lagging.iter().map(|thread| thread.id).collect();
-            ids.iter().try_for_each(|&thread| self.send_on(thread, Errand::Nudge))?;
+            ids.iter().try_for_each(|&thread| self.resume_in(thread, ResumeMode::Continue))?;
             std::thread::sleep(moment);
-            self.tracees.values_mut().for_each(|tracee| tracee.errand = None);
-            self.halt_all()?;
+            self.tracees.values_mut().for_each(|tracee| tracee.mode = None);
+            self.stop_all()?;
         }
         Ok(self.threads())
     }
@@ -269,24 +291,24 @@ impl Tracer {
     pub fn step(&mut self, thread: ThreadId) -> Result<(Thread, Option<Trap>)> {
         self.thread(thread)?;
         if self.tracee(thread)?.hits.is_empty() {
-            self.run_errand(thread, Errand::Step)?;
+            self.run_until_stop(thread, ResumeMode::Step)?;
         }
         Ok((self.thread(thread)?, self.tracee(thread)?.hits.pop_front()))
     }
 
     /// Runs a held thread to its next entry into a system call or return from one, or to a hit.
     pub fn next_syscall(&mut self, thread: ThreadId) -> Result<Thread> {
-        self.run_errand(thread, Errand::Syscall)?;
+        self.run_until_stop(thread, ResumeMode::Syscall)?;
         self.thread(thread)
     }
 
-    /// A thread that is standing still.
+    /// A stopped thread.
     pub fn thread(&self, id: ThreadId) -> Result<Thread> {
         Ok(Thread { id, registers: self.stop(id)?.context.registers() })
     }
 
-    fn stop(&self, thread: ThreadId) -> Result<Stop> {
-        self.tracees.get(&thread).and_then(|tracee| tracee.stop).ok_or_else(|| self.lacks(thread))
+    fn stop(&self, thread: ThreadId) -> Result<PtraceStop> {
+        self.tracees.get(&thread).and_then(|tracee| tracee.stop).ok_or_else(|| self.no_such_thread(thread))
     }
 
     /// Makes SIGSEGV, SIGBUS, SIGILL, SIGFPE and SIGABRT in a traced thread an [`Event::Fault`].
@@ -294,7 +316,7 @@ impl Tracer {
         self.catches_faults = catches;
     }
 
-    /// Changes the registers of a thread that is standing still.
+    /// Changes the registers of a stopped thread.
     pub fn set_registers(&mut self, thread: ThreadId, registers: &Registers) -> Result<()> {
         let mut context = self.stop(thread)?.context;
         context.set_registers(registers);
@@ -309,7 +331,7 @@ impl Tracer {
 
     /// Writes to the target, whatever the protection of the pages.
     pub fn write(&self, address: Address, bytes: &[u8]) -> Result<()> {
-        self.image.write(address, bytes)
+        self.mem.write(address, bytes)
     }
 
     /// Passes signals on until there is an event. Gives `None` when the time is up, or a [`Waker`] was used.
@@ -319,31 +341,42 @@ impl Tracer {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let mut has_slept = false;
         loop {
+            self.resume_if_unguarded()?;
             if let Some(event) = self.next_event()? {
                 return Ok(Some(event));
             }
-            let was_busy = self.serve_one();
-            self.run_soloists()?;
+            let was_busy = self.handle_any_report();
+            self.run_step_overs()?;
             self.notice_suspension();
             let now = Instant::now();
-            if now >= self.next_round {
-                self.next_round = now + ROUND;
-                self.make_round();
+            if now >= self.next_audit {
+                self.next_audit = now + AUDIT_INTERVAL;
+                self.audit();
             }
             let is_late = deadline.is_some_and(|deadline| now >= deadline);
-            if (is_late && (has_slept || was_busy)) || self.doorbell.take_wake() {
+            if (is_late && (has_slept || was_busy)) || self.wakeup.take_wake() {
                 return self.next_event();
             }
             if !was_busy && self.events.is_empty() {
-                let until = deadline.map_or(self.next_round, |deadline| deadline.min(self.next_round));
+                let until = deadline.map_or(self.next_audit, |deadline| deadline.min(self.next_audit));
                 self.sleep(until.saturating_duration_since(now));
                 has_slept = true;
             }
         }
     }
 
+    /// The same until there is an event, or `job` is interrupted. A [`Waker`] makes it notice that at once.
+    pub fn wait_for_event(&mut self, job: &Job) -> Result<Event> {
+        loop {
+            job.check()?;
+            if let Some(event) = self.wait(Some(CANCEL_INTERVAL))? {
+                return Ok(event);
+            }
+        }
+    }
+
     fn next_event(&mut self) -> Result<Option<Event>> {
-        self.events.retain(|it| !matches!(it, Event::Missed { trap, .. } if Some(*trap) == self.chooser.sentry()));
+        self.events.retain(|it| !matches!(it, Event::Missed { trap, .. } if Some(*trap) == self.chooser.mask_breakpoint()));
         if let Some(event) = self.events.pop_front() {
             if event == Event::Exec && self.child.is_some() && !self.events.contains(&Event::Exec) {
                 self.pause()?;
@@ -353,11 +386,11 @@ impl Tracer {
             }
             return Ok(Some(event));
         }
-        while !self.still {
+        while !self.is_paused {
             // A thread's next hit waits until the caller is done with its last.
             let is_ready = |id| self.tracees.get(id).is_none_or(|tracee| !tracee.held || tracee.hits.is_empty());
-            let Some(place) = self.hitters.iter().position(is_ready) else { break };
-            let Some(id) = self.hitters.remove(place) else { break };
+            let Some(place) = self.hit_queue.iter().position(is_ready) else { break };
+            let Some(id) = self.hit_queue.remove(place) else { break };
             let Some(tracee) = self.tracees.get_mut(&id) else { continue };
             if let Some(trap) = tracee.hits.pop_front() {
                 tracee.held = true;
@@ -368,10 +401,10 @@ impl Tracer {
     }
 
     /// Detaches from every thread that is not stuck, whatever it was held for.
-    fn let_go(&mut self) {
+    fn detach_all(&mut self) {
         let _ = self.set_traps(&[]);
         self.tracees.values_mut().for_each(|tracee| tracee.hits.clear());
-        let _ = self.resume().and_then(|()| self.shed());
+        let _ = self.resume().and_then(|()| self.detach_unneeded());
     }
 
     fn threads(&self) -> Vec<Thread> {
@@ -385,7 +418,7 @@ impl Tracer {
     }
 
     fn tracee(&mut self, thread: ThreadId) -> Result<&mut Tracee> {
-        let error = self.lacks(thread);
+        let error = self.no_such_thread(thread);
         self.tracees.get_mut(&thread).ok_or(error)
     }
 
@@ -393,12 +426,12 @@ impl Tracer {
         ThreadId(self.process.pid())
     }
 
-    fn gone(&self) -> ProcessError {
+    fn exited_error(&self) -> ProcessError {
         ProcessError::Exited(self.process.pid())
     }
 
-    fn lacks(&self, thread: ThreadId) -> ProcessError {
-        if self.exit.is_some() { self.gone() } else { ProcessError::NoSuchThread(thread) }
+    fn no_such_thread(&self, thread: ThreadId) -> ProcessError {
+        if self.exit.is_some() { self.exited_error() } else { ProcessError::NoSuchThread(thread) }
     }
 }
 
@@ -408,9 +441,9 @@ impl Drop for Tracer {
         let _ = self.set_traps(&[]);
         let _ = self.unpatch();
         self.events.clear();
-        self.let_go();
+        self.detach_all();
         if self.exit.is_none() {
-            stragglers::leave(self.ids().into_iter().chain([self.main_thread()]));
+            pending_detach::add(self.ids().into_iter().chain([self.main_thread()]));
         }
     }
 }

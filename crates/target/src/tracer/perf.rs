@@ -13,6 +13,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 use perf_event_open_sys::{ioctls, perf_event_open};
 
+use super::seccomp::own_filter_spares;
 use super::{Trap, TrapKind};
 use crate::{Address, ThreadId};
 
@@ -21,10 +22,10 @@ const F_SETSIG: c_int = 10;
 const F_SETOWN_EX: c_int = 15;
 const F_OWNER_TID: c_int = 0;
 
-/// One of a thread's debug registers. It stays open, because opening costs many times more than aiming it anew.
+/// One of a thread's debug registers. It stays open, because opening costs many times more than changing its address.
 pub(super) struct Slot {
     event: File,
-    /// What it is aimed at, even while it is off.
+    /// Its trap, even while it is off.
     pub trap: Trap,
     pub is_on: bool,
     /// Hits that have been accounted for.
@@ -63,7 +64,9 @@ fn open(thread: ThreadId, trap: Trap) -> nix::Result<File> {
 /// machine makes the kernel wait some milliseconds for every processor.
 pub(super) fn denial() -> Option<String> {
     let impossible = Trap { address: Address::NULL, thread: None, kind: TrapKind::Write { length: 3 } };
-    let errno = open(ThreadId(0), impossible).err().filter(|&errno| errno != Errno::EINVAL)?;
+    let try_it = || open(ThreadId(0), impossible).err();
+    let errno = if own_filter_spares(|| _ = try_it()) { try_it() } else { Some(Errno::EPERM) };
+    let errno = errno.filter(|&errno| errno != Errno::EINVAL)?;
     let paranoid = fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap_or_default();
     Some(match (errno, paranoid.trim().parse::<i32>()) {
         (Errno::EACCES | Errno::EPERM, Ok(level @ 3..)) => format!(

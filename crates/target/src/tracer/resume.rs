@@ -1,7 +1,7 @@
-//! Letting stopped threads go on.
+//! Resuming stopped threads, and stepping them over breakpoints.
 
 use super::ptrace::{self, Request, signal_bit};
-use super::tracee::Errand;
+use super::tracee::ResumeMode;
 use super::{Event, Result, Tracer};
 use crate::{Address, ProcessError, ThreadId};
 
@@ -15,32 +15,32 @@ pub(super) const FAULTS: u64 = signal_bit(libc::SIGSEGV)
 
 impl Tracer {
     /// Whether a thread has a reason to stay where it stops.
-    pub(super) fn stays(&self, thread: ThreadId) -> bool {
+    pub(super) fn must_stay_stopped(&self, thread: ThreadId) -> bool {
         let Some(tracee) = self.tracees.get(&thread) else { return false };
         let has_faulted =
             || self.events.iter().any(|it| matches!(it, Event::Fault { thread: at, .. } if at.id == thread));
-        !tracee.hits.is_empty() || (tracee.errand.is_none() && (self.still || tracee.held || has_faulted()))
+        !tracee.hits.is_empty() || (tracee.mode.is_none() && (self.is_paused || tracee.held || has_faulted()))
     }
 
-    /// Whether an errand would move a stopped thread.
+    /// Whether a stopped thread would run if it were resumed.
     pub(super) fn can_run(&self, thread: ThreadId) -> bool {
         let tracee = self.tracees.get(&thread).filter(|tracee| tracee.hits.is_empty());
         tracee.and_then(|tracee| tracee.stop).is_some_and(|stop| !stop.by_job_control)
     }
 
-    pub(super) fn go_all(&mut self) {
-        self.ids().into_iter().for_each(|thread| self.go(thread));
+    pub(super) fn continue_all(&mut self) {
+        self.ids().into_iter().for_each(|thread| self.continue_thread(thread));
     }
 
     /// Resumes a stopped thread, or detaches from it, unless it has a reason to stay.
-    pub(super) fn go(&mut self, thread: ThreadId) {
+    pub(super) fn continue_thread(&mut self, thread: ThreadId) {
         let Some(stop) = self.tracees.get(&thread).and_then(|tracee| tracee.stop) else { return };
-        if self.stays(thread) {
+        if self.must_stay_stopped(thread) {
             return;
         }
-        if self.must_go_alone(thread) {
-            if !self.soloists.contains(&thread) {
-                self.soloists.push(thread);
+        if self.needs_step_over(thread) {
+            if !self.step_over_queue.contains(&thread) {
+                self.step_over_queue.push(thread);
             }
             return;
         }
@@ -55,11 +55,11 @@ impl Tracer {
         }
         let Some(tracee) = self.tracees.get_mut(&thread) else { return };
         (tracee.stop, tracee.passed, tracee.cloning) = (None, None, false);
-        if tracee.signal.is_exposed() && tracee.is_armed() {
+        if tracee.signal.is_maskable() && tracee.is_armed() {
             tracee.signal.unblock(thread, &self.chooser);
         }
         // These fail only for a thread that was killed, which reports its end.
-        let _ = match tracee.errand {
+        let _ = match tracee.mode {
             None if !is_needed => {
                 tracee.signal.restore_mask(thread);
                 // The debug registers go first, or a hit could come with nobody there.
@@ -71,7 +71,7 @@ impl Tracer {
         };
     }
 
-    /// The breakpoint instruction or stub's jump that a thread has hit and still stands on.
+    /// The breakpoint instruction or stub's jump that a thread has hit and is still at.
     fn trap_under(&self, thread: ThreadId) -> Option<Address> {
         let tracee = self.tracees.get(&thread)?;
         let pc = tracee.stop?.context.pc();
@@ -83,107 +83,107 @@ impl Tracer {
     }
 
     /// Breakpoint instructions must be taken out for this thread to go on, and no other may slip through meanwhile.
-    fn must_go_alone(&self, thread: ThreadId) -> bool {
+    fn needs_step_over(&self, thread: ThreadId) -> bool {
         self.breakpoint_under(thread).is_some_and(|site| self.detours.of(site).is_none())
             || self.tracees.get(&thread).is_some_and(|it| it.vforked.is_some())
     }
 
-    pub(super) fn run_soloists(&mut self) -> Result<()> {
-        if self.soloists.is_empty() || self.still {
+    pub(super) fn run_step_overs(&mut self) -> Result<()> {
+        if self.step_over_queue.is_empty() || self.is_paused {
             return Ok(());
         }
-        for thread in std::mem::take(&mut self.soloists) {
+        for thread in std::mem::take(&mut self.step_over_queue) {
             if let Some(site) = self.breakpoint_under(thread).filter(|&site| !self.detours.was_tried(site)) {
                 // Without a detour the thread is stepped over the breakpoint, which is only slower.
                 let _ = self.make_detour(site, 1, thread);
             }
-            self.go(thread);
+            self.continue_thread(thread);
         }
-        if self.soloists.is_empty() {
+        if self.step_over_queue.is_empty() {
             return Ok(());
         }
-        self.with_all_still(|tracer| {
-            while let Some(thread) = tracer.soloists.pop() {
+        self.with_traced_stopped(|tracer| {
+            while let Some(thread) = tracer.step_over_queue.pop() {
                 if tracer.tracees.get(&thread).is_some_and(|tracee| !tracee.held && tracee.hits.is_empty()) {
-                    tracer.go_alone(thread)?;
+                    tracer.step_over(thread)?;
                 }
             }
             Ok(())
         })
     }
 
-    /// Does `work` while every thread stands still.
+    /// Does `work` while every thread is stopped.
     pub(super) fn with_all_paused(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        self.with_all_still(|tracer| tracer.halt_all().and_then(|()| work(tracer)))
+        self.with_traced_stopped(|tracer| tracer.stop_all().and_then(|()| work(tracer)))
     }
 
     /// The same for the threads that are traced.
-    fn with_all_still(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let (was_still, execs) = (std::mem::replace(&mut self.still, true), self.execs);
-        let outcome = self.halt(&self.ids()).and_then(|()| work(self));
+    fn with_traced_stopped(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let (was_paused, execs) = (std::mem::replace(&mut self.is_paused, true), self.execs);
+        let outcome = self.stop_threads(&self.ids()).and_then(|()| work(self));
         if self.execs == execs {
-            self.still = was_still;
+            self.is_paused = was_paused;
         }
-        self.go_all();
+        self.continue_all();
         outcome
     }
 
-    /// Takes a thread past what it must pass alone. The others stand still.
-    fn go_alone(&mut self, thread: ThreadId) -> Result<()> {
+    /// Takes a thread over its breakpoint or through its vfork. The others are stopped.
+    fn step_over(&mut self, thread: ThreadId) -> Result<()> {
         if let Some(child) = self.tracee(thread)?.vforked.take() {
             // The child shares the parent's memory, and has no tracer to step it over breakpoints.
-            self.breakpoints.known().for_each(|address| self.breakpoints.lift(&self.image, address));
-            self.set_free(child);
-            let outcome = self.finish_errand(thread, Errand::Vfork);
-            self.breakpoints.known().for_each(|address| self.breakpoints.lower(&self.image, address));
+            self.breakpoints.known().for_each(|address| self.breakpoints.restore_original(&self.mem, address));
+            self.detach_child(child);
+            let outcome = self.resume_and_wait(thread, ResumeMode::Vfork);
+            self.breakpoints.known().for_each(|address| self.breakpoints.reinsert(&self.mem, address));
             return outcome;
         }
         let Some(address) = self.breakpoint_under(thread) else { return Ok(()) };
         // A handler that ran first would return to the breakpoint, and hit it a second time.
         let Ok(mask) = ptrace::blocked_signals(thread) else { return Ok(()) };
         let _ = ptrace::set_blocked_signals(thread, mask | !FAULTS);
-        self.breakpoints.lift(&self.image, address);
+        self.breakpoints.restore_original(&self.mem, address);
         self.tracee(thread)?.passed = None;
-        let outcome = self.finish_errand(thread, Errand::StepOver);
-        self.breakpoints.lower(&self.image, address);
+        let outcome = self.resume_and_wait(thread, ResumeMode::StepOver);
+        self.breakpoints.reinsert(&self.mem, address);
         let _ = ptrace::set_blocked_signals(thread, mask);
         outcome
     }
 
-    /// Starts a stopped thread on an errand.
-    pub(super) fn send_on(&mut self, thread: ThreadId, errand: Errand) -> Result<()> {
-        if self.must_go_alone(thread) || (errand == Errand::Step && self.breakpoint_under(thread).is_some()) {
-            self.with_all_still(|tracer| tracer.go_alone(thread))?;
-            if errand == Errand::Step {
+    /// Resumes a stopped thread in `mode`.
+    pub(super) fn resume_in(&mut self, thread: ThreadId, mode: ResumeMode) -> Result<()> {
+        if self.needs_step_over(thread) || (mode == ResumeMode::Step && self.breakpoint_under(thread).is_some()) {
+            self.with_traced_stopped(|tracer| tracer.step_over(thread))?;
+            if mode == ResumeMode::Step {
                 return Ok(());
             }
         }
         if self.can_run(thread) {
-            self.tracee(thread)?.errand = Some(errand);
-            self.go(thread);
+            self.tracee(thread)?.mode = Some(mode);
+            self.continue_thread(thread);
         }
         Ok(())
     }
 
-    fn finish_errand(&mut self, thread: ThreadId, errand: Errand) -> Result<()> {
-        self.send_on(thread, errand)?;
-        let is_vfork = errand == Errand::Vfork;
+    fn resume_and_wait(&mut self, thread: ThreadId, mode: ResumeMode) -> Result<()> {
+        self.resume_in(thread, mode)?;
+        let is_vfork = mode == ResumeMode::Vfork;
         loop {
-            match self.serve_while(&[thread], |_, tracee| tracee.stop.is_none()) {
+            match self.wait_while(&[thread], |_, tracee| tracee.stop.is_none()) {
                 Err(ProcessError::ThreadStuck { .. }) if is_vfork => {}
                 outcome => {
-                    self.end_errand(thread);
+                    self.clear_mode(thread);
                     return outcome;
                 }
             }
         }
     }
 
-    /// Runs a thread that is held or paused to the end of an errand.
-    pub(super) fn run_errand(&mut self, thread: ThreadId, errand: Errand) -> Result<()> {
+    /// Runs a thread that is held or paused to the stop that ends `mode`.
+    pub(super) fn run_until_stop(&mut self, thread: ThreadId, mode: ResumeMode) -> Result<()> {
         if self.tracee(thread)?.stop.is_some_and(|stop| stop.by_job_control) {
             return Err(ProcessError::JobStopped(thread));
         }
-        self.finish_errand(thread, errand)
+        self.resume_and_wait(thread, mode)
     }
 }

@@ -43,13 +43,13 @@ impl Library {
 
 /// What is known of the process that bears on the choice.
 #[derive(Default)]
-pub(super) struct Chooser {
+pub(super) struct SignalChooser {
     library: Option<Library>,
     /// Signals that the process was seen to block and wait for.
     in_use: u64,
 }
 
-impl Chooser {
+impl SignalChooser {
     /// glibc blocks every signal around a clone, so the mask of a thread that is `cloning` says nothing.
     pub fn choose(&mut self, process: &Process, thread: ThreadId, cloning: bool) -> c_int {
         let Ok(status) = Status::of(thread) else { return IGNORED[0] };
@@ -70,13 +70,13 @@ impl Chooser {
     fn least_used(&self, status: &Status, blocked: u64) -> c_int {
         let caught = status.mask("SigCgt");
         let awaited = blocked & (self.in_use | status.mask("SigPnd") | status.mask("ShdPnd"));
-        let drawbacks = |&signal: &c_int| [awaited, caught, blocked].map(|set| set & signal_bit(signal) != 0);
-        IGNORED.into_iter().min_by_key(drawbacks).unwrap_or(IGNORED[0])
+        let conflicts = |&signal: &c_int| [awaited, caught, blocked].map(|set| set & signal_bit(signal) != 0);
+        IGNORED.into_iter().min_by_key(conflicts).unwrap_or(IGNORED[0])
     }
 
-    /// A breakpoint of the tracer's own, for a thread whose signal is exposed. It stops the thread before it changes its
+    /// A breakpoint of the tracer's own, for a thread whose signal is maskable. It stops the thread before it changes its
     /// mask, so that the signal can be unblocked again at once. No caller's trap is equal to it.
-    pub fn sentry(&self) -> Option<Trap> {
+    pub fn mask_breakpoint(&self) -> Option<Trap> {
         Some(Trap { address: self.library?.mask_setter?, thread: Some(ThreadId(0)), kind: TrapKind::Execute })
     }
 }
@@ -95,7 +95,7 @@ pub(super) struct StopSignal {
     /// Every signal that has served this thread: one sent earlier may still be queued.
     used: u64,
     /// The masks that we left the thread with when we had to unblock the signal. It may save one and come back to it.
-    lifted: FxHashSet<u64>,
+    altered_masks: FxHashSet<u64>,
 }
 
 impl StopSignal {
@@ -108,7 +108,7 @@ impl StopSignal {
     }
 
     /// Whether the program may yet block or catch it.
-    pub fn is_exposed(&self) -> bool {
+    pub fn is_maskable(&self) -> bool {
         IGNORED.contains(&self.number)
     }
 
@@ -119,30 +119,30 @@ impl StopSignal {
     }
 
     /// Lets the signal through to a stopped thread that blocks it.
-    pub fn unblock(&mut self, thread: ThreadId, chooser: &Chooser) {
+    pub fn unblock(&mut self, thread: ThreadId, chooser: &SignalChooser) {
         let bit = signal_bit(self.number) & !chooser.in_use;
         if let Some(mask) = ptrace::blocked_signals(thread).ok().filter(|mask| mask & bit != 0) {
-            self.lifted.extend(ptrace::set_blocked_signals(thread, mask & !bit).map(|()| mask & !bit));
+            self.altered_masks.extend(ptrace::set_blocked_signals(thread, mask & !bit).map(|()| mask & !bit));
         }
     }
 
     /// A mask that the stopped thread has set for itself since is left alone.
     pub fn restore_mask(&mut self, thread: ThreadId) {
-        if let Some(mask) = self.lifted_mask(thread) {
+        if let Some(mask) = self.altered_mask(thread) {
             let _ = ptrace::set_blocked_signals(thread, mask | signal_bit(self.number));
         }
-        self.lifted.clear();
+        self.altered_masks.clear();
     }
 
     /// The thread's mask, if it lacks the signal only because of us.
-    fn lifted_mask(&self, thread: ThreadId) -> Option<u64> {
-        (!self.lifted.is_empty()).then(|| ptrace::blocked_signals(thread).ok().filter(|it| self.lifted.contains(it)))?
+    fn altered_mask(&self, thread: ThreadId) -> Option<u64> {
+        (!self.altered_masks.is_empty()).then(|| ptrace::blocked_signals(thread).ok().filter(|it| self.altered_masks.contains(it)))?
     }
 
     /// Gives way to a signal of the program's own that came only because we unblocked it. Passed on to a thread that
     /// blocks it again, it goes back into its queue. True if another signal must be chosen.
-    pub fn yields_to(&mut self, thread: ThreadId, signal: c_int, chooser: &mut Chooser) -> bool {
-        let clashes = signal == self.number && self.lifted_mask(thread).is_some();
+    pub fn yields_to(&mut self, thread: ThreadId, signal: c_int, chooser: &mut SignalChooser) -> bool {
+        let clashes = signal == self.number && self.altered_mask(thread).is_some();
         if clashes {
             self.restore_mask(thread);
             chooser.in_use |= signal_bit(signal);

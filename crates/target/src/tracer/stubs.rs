@@ -1,7 +1,7 @@
 //! Breakpoints in an attached process where `perf_event_open` is denied.
 //!
 //! A function's first instructions become a jump to a stub, which raises a signal that is ignored by default. If tospace
-//! dies, the jump stays, and the stub switches itself off at the first hit that nobody answers.
+//! dies, the jump stays, and the stub switches itself off at the first hit that no tracer intercepts.
 
 use libc::c_int;
 use rustc_hash::FxHashMap;
@@ -13,14 +13,12 @@ use super::{Event, Result, Tracer, Trap, TrapKind};
 use crate::arch::Context;
 use crate::arch::relocate::{self, JUMP_LENGTH, is_under_jump, jump};
 use crate::arch::stub::{self, FRAME_WORDS, Switch};
-use crate::{Address, Mapping, Memory, PAGE, ProcessError, Target, Thread, ThreadId, words_in};
+use crate::{Address, Mapping, Memory, PAGE, ProcessError, Target, Thread, ThreadId};
 
 /// How long a function is taken to be if it has no call frame information.
 const FUNCTION_BYTES: u64 = 16 << 10;
-/// How far above a thread's stack pointer a signal handler's frame is looked for.
-const STACK_BYTES: usize = 64 << 10;
 /// How often a thread is let run to get it out of the way.
-const NUDGES: usize = 20;
+const MAX_BRIEF_RUNS: usize = 20;
 
 #[derive(Default)]
 pub(super) struct Stubs {
@@ -80,7 +78,7 @@ impl Tracer {
 
     fn switch(&mut self, site: Address, thread: u32) -> Result<()> {
         let Some(detour) = self.detours.of(site) else { return Ok(()) };
-        self.image.write(detour.switch(), &Switch { thread, signal: self.stubs.signal }.bytes())?;
+        self.mem.write(detour.switch(), &Switch { thread, signal: self.stubs.signal }.bytes())?;
         self.stubs.patched.insert(site, thread);
         Ok(())
     }
@@ -90,18 +88,18 @@ impl Tracer {
         expected.is_some_and(|expected| self.process.bytes(site, JUMP_LENGTH) == Ok(expected))
     }
 
-    /// Every thread stands still.
+    /// Every thread is stopped.
     fn patch(&mut self, site: Address) -> Result<()> {
         let refuse = |why| ProcessError::NoStub { address: site, why };
-        let may_help = |thread: &&Thread| self.stop(thread.id).is_ok_and(|stop| stop.signal == 0);
-        let helper = self.threads().iter().find(may_help).map_or(self.main_thread(), |thread| thread.id);
+        let can_inject = |thread: &&Thread| self.stop(thread.id).is_ok_and(|stop| stop.signal == 0);
+        let injector = self.threads().iter().find(can_inject).map_or(self.main_thread(), |thread| thread.id);
         if self.stubs.signal == 0 {
-            self.stubs.signal = self.chooser.choose_ignored(helper);
+            self.stubs.signal = self.chooser.choose_ignored(injector);
         }
-        if !self.survives(helper, &stub::SYSCALLS) {
-            return Err(refuse("the target's seccomp filter might end it for a stub's system calls"));
-        }
-        let detour = self.make_detour(site, JUMP_LENGTH, helper)?;
+        // Each thread has filters of its own, and any thread that passes the site runs the stub.
+        let action = "set a breakpoint without perf_event_open";
+        self.ids().into_iter().try_for_each(|thread| self.require_syscalls(thread, &stub::SYSCALLS, action))?;
+        let detour = self.make_detour(site, JUMP_LENGTH, injector)?;
         if self.may_branch_under_jump(&detour) {
             return Err(refuse("a branch may lead into the five bytes that a jump would take"));
         }
@@ -109,10 +107,8 @@ impl Tracer {
         if site.0 % PAGE > PAGE - JUMP_LENGTH as u64 {
             return Err(refuse("its first five bytes span two pages"));
         }
-        let is_in_the_way = |tracer: &Self, thread: &Thread| {
-            let stack = tracer.process.bytes_up_to(thread.registers.sp(), STACK_BYTES);
-            words_in(&stack).map(Address).chain([thread.registers.pc()]).any(|pc| is_under_jump(site, pc))
-        };
+        let is_under_patch =
+            |tracer: &Self, thread: &Thread| tracer.resume_addresses(thread).any(|pc| is_under_jump(site, pc));
         let overlaps = |other: &Detour| other.site < detour.end() && site < other.end();
         if self
             .stubs
@@ -123,11 +119,11 @@ impl Tracer {
         {
             return Err(refuse("another stop is too close to it"));
         }
-        if !self.nudge_while(is_in_the_way)? {
+        if !self.run_while(is_under_patch)? {
             return Err(refuse("a thread stays within its first five bytes"));
         }
         self.switch(site, 0)?;
-        self.image.write(site, &jump(site, detour.stub).map_err(refuse)?)
+        self.mem.write(site, &jump(site, detour.stub).map_err(refuse)?)
     }
 
     /// A site is the entry of a function, or the place that a call returns to.
@@ -150,8 +146,8 @@ impl Tracer {
     }
 
     /// In a pause, lets the threads that are `misplaced` run until none is. False if some still are.
-    pub(super) fn nudge_while(&mut self, misplaced: impl Fn(&Self, &Thread) -> bool) -> Result<bool> {
-        for _ in 0..NUDGES {
+    pub(super) fn run_while(&mut self, misplaced: impl Fn(&Self, &Thread) -> bool) -> Result<bool> {
+        for _ in 0..MAX_BRIEF_RUNS {
             let threads = self.threads().into_iter().filter(|thread| misplaced(self, thread));
             let ids: Vec<_> = threads.map(|thread| thread.id).collect();
             if ids.is_empty() {
@@ -170,7 +166,7 @@ impl Tracer {
         self.with_all_paused(|tracer| {
             for site in std::mem::take(&mut tracer.stubs.patched).into_keys() {
                 if let Some(detour) = tracer.detours.of(site).filter(|_| tracer.jump_is_in(site)) {
-                    tracer.image.write(site, &detour.original[..JUMP_LENGTH])?;
+                    tracer.mem.write(site, &detour.original[..JUMP_LENGTH])?;
                 }
             }
             Ok(())
@@ -188,11 +184,11 @@ impl Tracer {
         let frame = self.process.words(context.registers().sp(), FRAME_WORDS);
         let Some(frame) = frame.ok().and_then(|words| words.try_into().ok()) else { return };
         let _ = ptrace::set_blocked_signals(thread, stub::unwind(context, frame));
-        self.tracees.entry(thread).or_default().is_owed_signal |= offset == stub::raised_at();
+        self.tracees.entry(thread).or_default().expects_stub_signal |= offset == stub::raised_at();
         self.hit_in_code(thread, site, context);
     }
 
-    /// Switches on again the stubs that a hit found nobody listening to: one in a vfork's child, say.
+    /// Switches on again the stubs that a hit found no tracer for: one in a vfork's child, say.
     pub(super) fn audit_stubs(&mut self) {
         let is_off = |site| self.detours.of(site).is_some_and(|it| self.process.u32(it.switch()) == Ok(0));
         let executes = self.traps.iter().filter(|trap| trap.kind == TrapKind::Execute);

@@ -1,63 +1,120 @@
-//! A system call made by one of the target's threads, which finds its own way back if tospace dies.
+//! A system call made by one of the target's threads, which gets back by itself if tospace dies.
 
 use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-use super::binaries::Code;
-use super::halt::interrupt;
+use libc::c_long;
+use nix::errno::Errno;
+
 use super::ptrace::{self, Request, signal_bit};
 use super::resume::FAULTS;
-use super::tracee::Errand;
+use super::seccomp::Seccomp;
+use super::stopping::interrupt;
+use super::tracee::ResumeMode;
 use super::{Result, Tracer};
-use crate::arch::stub::{self, Syscall};
-use crate::process::Status;
-use crate::{Address, Memory, ProcessError, Registers, Target, ThreadId};
+use crate::arch::Context;
+use crate::arch::trampoline::Trampoline;
+use crate::{Address, ProcessError, ThreadId};
 
 /// The stops at system calls that signal handlers may cause before ours is reached.
-const DETOURS: usize = 1000;
+const MAX_FOREIGN_STOPS: usize = 1000;
+const ACTION: &str = "make a system call in the target";
+
+/// Is shown the result of a call that opens a descriptor, which the thread then closes.
+type BeforeClose<'a> = &'a mut dyn FnMut(&Tracer, i64);
 
 impl Tracer {
-    /// Makes a thread that is standing still call the kernel, and gives the result, or minus the error number. The call
-    /// must be one that does not block.
+    /// Makes a stopped thread call the kernel, and gives the result, or minus the error number. The call must be one
+    /// that does not block. It is refused unless the thread's seccomp filters are known to allow it.
     ///
-    /// The thread is left as it was. A fault that it was held at is dropped, so that the instruction runs again.
-    pub fn syscall(&mut self, thread: ThreadId, number: libc::c_long, arguments: [u64; 6]) -> Result<i64> {
-        let code = self.syscall_code(thread)?;
-        let before = self.stop(thread)?.context;
-        let call = Syscall::new(&before, code, number, arguments);
-        // A coroutine's stack may end just below its pointer.
-        let covered = self.process.bytes(call.frame_address(), call.frame.len())?;
-        self.image.write(call.frame_address(), &call.frame)?;
-        // Only a launched child may be left with a wrong mask.
-        let mask = self.child.as_ref().and_then(|_| ptrace::blocked_signals(thread).ok());
+    /// The thread is left as it was, and its stack is not touched. A fault that it was held at is dropped, so that the
+    /// instruction runs again.
+    pub fn syscall(&mut self, thread: ThreadId, number: c_long, arguments: [u64; 6]) -> Result<i64> {
+        self.inject(thread, number, arguments, None)
+    }
+
+    /// The same, with a failure of the call as an error. `action` completes "cannot …".
+    pub(super) fn checked_syscall(
+        &mut self,
+        thread: ThreadId,
+        number: c_long,
+        arguments: [u64; 6],
+        action: &'static str,
+    ) -> Result<u64> {
+        checked(self.syscall(thread, number, arguments)?).map_err(ProcessError::system(action))
+    }
+
+    /// Has a stopped thread open a descriptor, and takes it over. The target's own is closed even if tospace dies.
+    pub fn take_descriptor(&mut self, thread: ThreadId, number: c_long, arguments: [u64; 6]) -> Result<io::Result<OwnedFd>> {
+        let mut taken = Err(Errno::ESRCH);
+        let mut duplicate = |tracer: &Self, result| {
+            // SAFETY: the call takes no pointer. The descriptor is new, so nothing else owns it.
+            taken = checked(result).and_then(|theirs| unsafe {
+                let ours = libc::syscall(libc::SYS_pidfd_getfd, tracer.process.pidfd().as_raw_fd(), theirs, 0);
+                Errno::result(ours).map(|ours| OwnedFd::from_raw_fd(ours as i32))
+            });
+        };
+        self.inject(thread, number, arguments, Some(&mut duplicate))?;
+        Ok(taken.map_err(io::Error::from))
+    }
+
+    fn inject(&mut self, thread: ThreadId, number: c_long, arguments: [u64; 6], close: Option<BeforeClose>) -> Result<i64> {
+        let stop = self.stop(thread)?;
+        if stop.by_job_control {
+            return Err(ProcessError::JobStopped(thread));
+        }
+        let filters = self.filters(thread);
+        filters.judge(number, arguments.map(Some)).require(ACTION)?;
+        let mut trampoline = Trampoline::default();
+        trampoline.syscall();
+        let call_end = trampoline.position();
+        if close.is_some() {
+            filters.judge(libc::SYS_close, [None; 6]).require(ACTION)?;
+            trampoline.close_result();
+        }
+        let close_end = trampoline.position();
+        // A handler that ran now would not interrupt the wait that the thread is in, so signals are blocked meanwhile.
+        // One that is already being delivered would go to the back of its queue.
+        let is_fault = stop.signal != 0 && signal_bit(stop.signal) & FAULTS != 0;
+        let can_block = || stop.signal == 0 && filters.judge(libc::SYS_rt_sigprocmask, [None; 6]) == Seccomp::Allows;
+        let mask = (self.child.is_some() || can_block()).then(|| ptrace::blocked_signals(thread).ok()).flatten();
+        mask.into_iter().for_each(|mask| trampoline.set_signal_mask(mask));
+        let installed = self.install_trampoline(&trampoline.finish(&stop.context, thread))?;
+        let (start, sp) = (installed.address, stop.context.registers().sp());
+
+        self.set_context(thread, stop.context.entering(start, sp).with_syscall(number, arguments))?;
         let set_mask = |extra| mask.map(|mask| ptrace::set_blocked_signals(thread, mask | extra));
         set_mask(!FAULTS);
-
         let tracee = self.tracee(thread)?;
         let kept = (tracee.passed.take(), std::mem::take(&mut tracee.hits), std::mem::replace(&mut tracee.held, true));
-        if let Some(stop) = tracee.stop.as_mut().filter(|it| it.signal != 0 && signal_bit(it.signal) & FAULTS != 0) {
+        if let Some(stop) = tracee.stop.as_mut().filter(|_| is_fault) {
             stop.signal = 0;
         }
-        let result = self.make(thread, &call);
-        if result.is_ok() {
-            self.set_context(thread, before)?;
-            self.image.write(call.frame_address(), &covered)?;
-        }
-        set_mask(0);
+        let result = self.run_syscall(thread, start + call_end, sp).and_then(|result| {
+            if let Some(before_close) = close {
+                before_close(self, result);
+                self.run_syscall(thread, start + close_end, sp)?;
+            }
+            set_mask(0);
+            self.set_context(thread, stop.context)?;
+            self.remove_trampoline(installed).map(|()| result)
+        });
         let tracee = self.tracee(thread)?;
         (tracee.passed, tracee.hits, tracee.held) = kept;
         result
     }
 
-    fn make(&mut self, thread: ThreadId, call: &Syscall) -> Result<i64> {
-        self.set_context(thread, call.context)?;
-        for _ in 0..DETOURS {
-            self.run_errand(thread, Errand::Syscall)?;
-            if call.is_at(&self.stop(thread)?.context) {
+    /// Runs a thread through the system call that returns to `pc`, past any that a signal handler makes.
+    fn run_syscall(&mut self, thread: ThreadId, pc: Address, sp: Address) -> Result<i64> {
+        for _ in 0..MAX_FOREIGN_STOPS {
+            self.run_until_stop(thread, ResumeMode::Syscall)?;
+            let now = self.stop(thread)?.context;
+            if now.is_in_syscall() && (now.pc(), now.registers().sp()) == (pc, sp) {
                 self.finish_syscall(thread)?;
-                return Ok(self.thread(thread)?.registers.general[Registers::RESULT] as i64);
+                return Ok(self.stop(thread)?.context.result());
             }
         }
-        Err(ProcessError::system("make a system call in the target")(io::Error::other("its signal handler goes on")))
+        Err(ProcessError::CannotCall("a signal handler of the thread does not return"))
     }
 
     /// Takes a thread from the entry of a system call to an interrupt just after it. From there, unlike from the call's
@@ -66,28 +123,22 @@ impl Tracer {
         self.tracee(thread)?.stop = None;
         interrupt(thread);
         let _ = Request::Continue.send(thread, 0);
-        self.serve_while(&[thread], |_, tracee| tracee.stop.is_none())
+        self.wait_while(&[thread], |_, tracee| tracee.stop.is_none())
     }
 
-    fn syscall_code(&mut self, thread: ThreadId) -> Result<Address> {
-        let unable = |why| ProcessError::system("make a system call in the target")(io::Error::other(why));
-        if self.stop(thread)?.by_job_control {
-            return Err(ProcessError::JobStopped(thread));
-        }
-        if let Some(address) = self.syscall_code {
-            return Ok(address);
-        }
-        if Status::of(thread).is_ok_and(|status| status.has_shadow_stack()) {
-            return Err(unable("it uses a shadow stack"));
-        }
-        let code = stub::syscall_code();
-        let mappings = self.process.mappings().map_err(ProcessError::system("list the target's mappings"))?;
-        let length = code.len() as u64;
-        let mut files = mappings.iter().rev().filter_map(|mapping| Code::of(&self.process, mapping));
-        let address =
-            files.find(|it| (length..4096).contains(&(it.range.end - it.end))).map(|it| it.range.end - length);
-        let address = address.ok_or_else(|| unable("its code has no unused bytes"))?;
-        self.image.write(address, code)?;
-        Ok(*self.syscall_code.insert(address))
+    /// Changes a stopped thread's registers and signal mask as one step: if tospace dies in between, a trampoline
+    /// does the rest. `own_sp` is on the thread's own stack, where a handler may run.
+    pub(super) fn set_context_and_mask(&mut self, thread: ThreadId, next: Context, mask: u64, own_sp: Address) -> Result<()> {
+        let mut trampoline = Trampoline::default();
+        trampoline.set_signal_mask(mask);
+        let installed = self.install_trampoline(&trampoline.finish(&next, thread))?;
+        self.set_context(thread, next.entering(installed.address, own_sp))?;
+        ptrace::set_blocked_signals(thread, mask).map_err(ProcessError::system("set a thread's signal mask"))?;
+        self.set_context(thread, next)?;
+        self.remove_trampoline(installed)
     }
+}
+
+fn checked(result: i64) -> nix::Result<u64> {
+    u64::try_from(result).map_err(|_| Errno::from_raw(result.wrapping_neg() as i32))
 }

@@ -14,7 +14,7 @@ use crate::{Address, ThreadId};
 
 /// A thread in a ptrace stop.
 #[derive(Clone, Copy)]
-pub(super) struct Stop {
+pub(super) struct PtraceStop {
     pub context: Context,
     /// The program's own signal, to be delivered when the thread goes on, or zero.
     pub signal: c_int,
@@ -22,7 +22,7 @@ pub(super) struct Stop {
     pub by_job_control: bool,
 }
 
-impl Stop {
+impl PtraceStop {
     /// What waitid goes on saying of this stop, which is not taken while it holds a signal.
     pub fn untaken_report(&self) -> Option<Report> {
         (self.signal != 0).then_some(Report::Stopped { signal: self.signal, event: 0 })
@@ -31,9 +31,9 @@ impl Stop {
 
 /// How far a thread runs while the others may be held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Errand {
+pub(super) enum ResumeMode {
     /// Until it is stopped again.
-    Nudge,
+    Continue,
     /// One instruction, or into a signal's handler.
     Step,
     /// One instruction, or up to a signal, which is not delivered.
@@ -44,10 +44,10 @@ pub(super) enum Errand {
     Vfork,
 }
 
-impl Errand {
+impl ResumeMode {
     fn request(self) -> Request {
         match self {
-            Self::Nudge | Self::Vfork => Request::Continue,
+            Self::Continue | Self::Vfork => Request::Continue,
             Self::Step | Self::StepOver => Request::Step,
             Self::Syscall => Request::Syscall,
         }
@@ -57,21 +57,21 @@ impl Errand {
 #[derive(Default)]
 pub(super) struct Tracee {
     /// `None` while it runs.
-    pub stop: Option<Stop>,
+    pub stop: Option<PtraceStop>,
     /// It is held for the caller, who will release it.
     pub held: bool,
-    pub errand: Option<Errand>,
+    pub mode: Option<ResumeMode>,
     /// Hits that the caller has not been given yet. They hold the thread too.
     pub hits: VecDeque<Trap>,
-    /// The breakpoint at which it stands, and which it has already hit.
+    /// The breakpoint at which it is stopped, and which it has already hit.
     pub passed: Option<Address>,
-    /// It stands at a vfork, and this is the child.
+    /// It is stopped at a vfork, and this is the child.
     pub vforked: Option<ThreadId>,
     /// It has just cloned, or been cloned.
     pub cloning: bool,
     /// It has been taken out of a stub, whose signal may still come.
-    pub is_owed_signal: bool,
-    /// It has passed the sentry, and is stopped again when its system call returns.
+    pub expects_stub_signal: bool,
+    /// It has passed the breakpoint on `sigprocmask`, and is stopped again when its system call returns.
     pub is_setting_mask: bool,
     pub slots: Vec<Slot>,
     pub signal: StopSignal,
@@ -85,7 +85,7 @@ impl Tracee {
     /// How it is to be resumed.
     pub fn request(&self) -> Request {
         let freely = if self.is_setting_mask { Request::Syscall } else { Request::Continue };
-        self.errand.map_or(freely, Errand::request)
+        self.mode.map_or(freely, ResumeMode::request)
     }
 
     pub fn is_armed(&self) -> bool {
@@ -98,10 +98,10 @@ impl Tracee {
 
     /// Compares the kernel's counts with what was seen. The counts are the truth, as signals can merge, be overtaken or
     /// be blocked. `stands_at` says whether the thread is where the last hit of a trap left it.
-    pub fn account(&mut self, events: &mut VecDeque<Event>, stands_at: impl Fn(Trap) -> bool) {
+    pub fn account(&mut self, events: &mut VecDeque<Event>, is_at: impl Fn(Trap) -> bool) {
         for slot in self.slots.iter_mut().filter(|slot| slot.is_on) {
             let (trap, mut count) = (slot.trap, slot.take_hits().unwrap_or(0));
-            if count > 0 && stands_at(trap) {
+            if count > 0 && is_at(trap) {
                 count -= 1;
                 self.hits.push_back(trap);
                 if trap.kind == TrapKind::Execute {
@@ -115,7 +115,7 @@ impl Tracee {
     }
 
     /// Makes the debug registers hold `traps`, with one system call for each that changes.
-    pub fn aim(&mut self, thread: ThreadId, traps: &[Trap], events: &mut VecDeque<Event>) -> Result<(), (Trap, Errno)> {
+    pub fn load_debug_registers(&mut self, thread: ThreadId, traps: &[Trap], events: &mut VecDeque<Event>) -> Result<(), (Trap, Errno)> {
         let is_spare = |slot: &Slot| !slot.is_on || !traps.contains(&slot.trap);
         if self.stop.is_none() {
             for slot in self.slots.iter_mut().filter(|slot| slot.is_on && is_spare(slot)) {

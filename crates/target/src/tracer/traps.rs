@@ -4,7 +4,7 @@
 use nix::errno::Errno;
 use rustc_hash::FxHashMap;
 
-use super::halt::interrupt;
+use super::stopping::interrupt;
 use super::{Event, Result, Tracer, Trap, TrapKind, perf};
 use crate::arch::DEBUG_REGISTERS;
 use crate::{ProcessError, ThreadId};
@@ -13,7 +13,7 @@ impl Tracer {
     /// Whether breakpoints can be set; if not, why.
     pub fn can_trap(&self) -> Result<()> {
         match self.watchpoints() {
-            Err(denial) if !self.image.is_writable() => Err(denial),
+            Err(denial) if !self.mem.is_writable() => Err(denial),
             _ => Ok(()),
         }
     }
@@ -48,14 +48,14 @@ impl Tracer {
             tracee.hits.retain(|hit| hit.kind != TrapKind::Execute || traps.contains(hit));
             freed.push(thread);
         }
-        freed.into_iter().for_each(|thread| self.go(thread));
+        freed.into_iter().for_each(|thread| self.continue_thread(thread));
         // Otherwise threads stay traced until the next round, so that a watchpoint that is taken out for each
         // collection does not cost a detach and an attach of them all.
         if self.traps.is_empty() {
             self.tracing_all = false;
-            self.shed()?;
+            self.detach_unneeded()?;
         }
-        outcome.and(self.run_soloists())
+        outcome.and(self.run_step_overs())
     }
 
     fn replace_traps(&mut self, traps: &[Trap]) -> Result<()> {
@@ -93,12 +93,12 @@ impl Tracer {
             if !self.breakpoints.is_armed(address) {
                 self.detours.check(address, &*self.process);
             }
-            if let Err(error) = self.breakpoints.add(&self.image, address) {
-                new[..done].iter().for_each(|trap| self.breakpoints.remove(&self.image, trap.address));
+            if let Err(error) = self.breakpoints.add(&self.mem, address) {
+                new[..done].iter().for_each(|trap| self.breakpoints.remove(&self.mem, trap.address));
                 return Err(error);
             }
         }
-        old.iter().for_each(|trap| self.breakpoints.remove(&self.image, trap.address));
+        old.iter().for_each(|trap| self.breakpoints.remove(&self.mem, trap.address));
         Ok(())
     }
 
@@ -122,7 +122,7 @@ impl Tracer {
 
     /// The distinct `traps`, with the watchpoints for every thread last, if the debug registers hold the others.
     fn fit<'a>(&self, traps: impl Iterator<Item = &'a Trap>) -> Result<Vec<Trap>> {
-        let gives_way = |trap: &Trap| trap.thread.is_none() && trap.kind != TrapKind::Execute;
+        let is_optional = |trap: &Trap| trap.thread.is_none() && trap.kind != TrapKind::Execute;
         let (mut chosen, mut watches, mut on_all, mut on_one) = (Vec::new(), 0, 0, FxHashMap::default());
         for trap in traps {
             if chosen.contains(trap) {
@@ -130,7 +130,7 @@ impl Tracer {
             }
             *match trap.thread {
                 Some(thread) => on_one.entry(thread).or_default(),
-                None if gives_way(trap) => &mut watches,
+                None if is_optional(trap) => &mut watches,
                 None => &mut on_all,
             } += 1;
             if on_all + on_one.values().copied().fold(watches, u32::max) > self.watchpoints()? {
@@ -138,7 +138,7 @@ impl Tracer {
             }
             chosen.push(*trap);
         }
-        chosen.sort_by_key(gives_way);
+        chosen.sort_by_key(is_optional);
         Ok(chosen)
     }
 
@@ -161,7 +161,7 @@ impl Tracer {
 
     /// Brings a thread's debug registers up to date.
     fn arm(&mut self, thread: ThreadId) -> Result<()> {
-        self.aim(thread).map_err(|(trap, errno)| match errno {
+        self.load_debug_registers(thread).map_err(|(trap, errno)| match errno {
             Errno::ENOSPC => ProcessError::TooManyTraps(trap.address),
             _ => ProcessError::system("set a debug register through perf_event_open")(errno),
         })
@@ -169,24 +169,24 @@ impl Tracer {
 
     /// The same where there is no caller to tell. Nobody can know how many hits will go by.
     pub(super) fn arm_or_report(&mut self, thread: ThreadId) {
-        if let Err((trap, _)) = self.aim(thread) {
+        if let Err((trap, _)) = self.load_debug_registers(thread) {
             self.events.push_back(Event::Missed { trap, count: 0 });
         }
     }
 
-    fn aim(&mut self, thread: ThreadId) -> std::result::Result<(), (Trap, Errno)> {
+    fn load_debug_registers(&mut self, thread: ThreadId) -> std::result::Result<(), (Trap, Errno)> {
         let Some(tracee) = self.tracees.get_mut(&thread) else { return Ok(()) };
         let mut traps: Vec<_> = self.hardware.iter().copied().filter(|trap| trap.covers(thread)).collect();
         if tracee.signal.number == 0 && !traps.is_empty() {
             tracee.signal.set(thread, self.chooser.choose(&self.process, thread, tracee.cloning));
             // Only a stopped thread's mask can be changed.
-            if tracee.stop.is_none() && tracee.signal.is_exposed() {
+            if tracee.stop.is_none() && tracee.signal.is_maskable() {
                 interrupt(thread);
             }
         }
-        traps.extend(self.chooser.sentry().filter(|_| tracee.signal.is_exposed() && !traps.is_empty()));
+        traps.extend(self.chooser.mask_breakpoint().filter(|_| tracee.signal.is_maskable() && !traps.is_empty()));
         traps.truncate(DEBUG_REGISTERS);
-        match tracee.aim(thread, &traps, &mut self.events) {
+        match tracee.load_debug_registers(thread, &traps, &mut self.events) {
             Err((_, Errno::ESRCH)) => Ok(()),
             outcome => outcome,
         }
@@ -194,11 +194,11 @@ impl Tracer {
 
     /// Chooses a stopped thread's signal again, as the program may have blocked or caught it, or offer a better one.
     pub(super) fn review_signal(&mut self, thread: ThreadId) {
-        let Some(tracee) = self.tracees.get_mut(&thread).filter(|tracee| tracee.signal.is_exposed()) else { return };
+        let Some(tracee) = self.tracees.get_mut(&thread).filter(|tracee| tracee.signal.is_maskable()) else { return };
         let signal = self.chooser.choose(&self.process, thread, tracee.cloning);
         if signal != tracee.signal.number && tracee.slots.iter().all(|slot| slot.set_signal(signal).is_ok()) {
             tracee.signal.set(thread, signal);
-            if !tracee.cloning && tracee.signal.is_exposed() {
+            if !tracee.cloning && tracee.signal.is_maskable() {
                 tracee.signal.unblock(thread, &self.chooser);
             }
         }

@@ -13,6 +13,13 @@ pub fn program() -> PathBuf {
     cc("test-vms/safety/awkward.c", &[])
 }
 
+/// Runs its arguments under a filter that kills for one system call.
+pub fn fatal_filter(call: libc::c_long) -> Command {
+    let mut command = Command::new(cc("test-vms/safety/deny.c", &[]));
+    command.arg(call.to_string());
+    command
+}
+
 /// Runs a test twice: as it is, and on a thread to which a seccomp filter denies `perf_event_open`.
 pub fn with_and_without_perf(test: fn()) {
     test();
@@ -20,7 +27,7 @@ pub fn with_and_without_perf(test: fn()) {
 }
 
 #[allow(unsafe_code)]
-pub fn without_perf(test: fn()) {
+pub fn without_perf(test: impl FnOnce() + Send + 'static) {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, sock_filter, sock_fprog};
     let rule = |code: u32, k: u32, jf| sock_filter { code: code as u16, jt: 0, jf, k };
     let mut rules = [
@@ -76,6 +83,8 @@ impl Awkward {
     }
 
     fn new(mut tracer: Tracer, mut child: Option<Child>) -> Self {
+        // Under `without_perf` the subject has that filter too, which then cannot be read.
+        tracer.trust_seccomp(true);
         let (waker, (sender, answers)) = (tracer.waker(), channel());
         let pipes = child.as_mut().or(tracer.child()).unwrap();
         let (orders, output) = (pipes.stdin.take().unwrap(), BufReader::new(pipes.stdout.take().unwrap()));

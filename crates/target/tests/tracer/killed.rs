@@ -18,6 +18,7 @@ fn trace_until_killed(role: &str) -> ! {
     let (main, process) = (ThreadId(pid as u32), Process::open(pid as u32).unwrap());
     loop {
         let mut tracer = Tracer::attach(process.clone()).unwrap();
+        tracer.trust_seccomp(true);
         let watch = Trap { address: Address(cell), thread: None, kind: TrapKind::Write { length: 8 } };
         let mut traps = vec![Trap { address: Address(probe), thread: Some(main), kind: TrapKind::Execute }];
         traps.extend(tracer.watchpoints().map(|_| watch));

@@ -1,8 +1,10 @@
 //! `Process` and `Tracer` on a real process.
 
 mod awkward;
+mod injection;
 mod killed;
 mod launched;
 mod pauses;
 mod reading;
 mod traps;
+mod waits;

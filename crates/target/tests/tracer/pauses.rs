@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use tospace_job::{Interrupted, Job};
 use tospace_target::{Event, Process, ProcessError, Tracer};
 use tospace_testkit::{eventually, rounds};
 
@@ -67,6 +68,54 @@ fn a_thread_stuck_in_vfork_is_named_and_the_rest_released() {
         (subject.statuses("State").len() == 1).then_some(())
     });
     assert_eq!(subject.tracer.pause().unwrap().len(), 1);
+}
+
+#[test]
+fn a_pause_that_fails_ends_the_holds_before_it() {
+    let mut subject = Awkward::attached();
+    let main = subject.main_thread();
+    subject.ask("idle 2");
+    let idle: Vec<_> = subject.tracer.pause().unwrap().iter().map(|it| it.id).filter(|&id| id != main).collect();
+    subject.tracer.resume_but(&idle).unwrap();
+    assert_eq!(subject.ask("stick"), "stuck");
+    subject.tracer.limit_patience(Duration::from_millis(20));
+    subject.tracer.pause().unwrap_err();
+    eventually("every thread to run", || {
+        subject.tracer.wait(Some(Duration::ZERO)).unwrap();
+        subject.statuses("State").iter().all(|state| !state.starts_with('t')).then_some(())
+    });
+    assert_eq!(subject.ask("unstick"), "ok");
+}
+
+#[test]
+fn a_pause_ends_with_its_last_guard() {
+    let mut subject = Awkward::attached();
+    subject.ask("idle 2");
+    subject.tracer.pause().unwrap();
+    let (first, second) = (subject.tracer.guard(), subject.tracer.guard());
+    drop(first);
+    subject.tracer.wait(Some(Duration::ZERO)).unwrap();
+    assert!(all_in_state(&subject, 't'));
+    std::thread::spawn(move || drop(second));
+    assert_eq!((subject.ask("work 1").as_str(), subject.traced_threads()), ("ok", 0));
+
+    // A guard of an earlier pause does not end a later one.
+    subject.tracer.pause().unwrap();
+    let stale = subject.tracer.guard();
+    subject.tracer.resume().and_then(|()| subject.tracer.pause()).unwrap();
+    drop(stale);
+    subject.tracer.wait(Some(Duration::ZERO)).unwrap();
+    assert!(all_in_state(&subject, 't'));
+}
+
+#[test]
+fn a_wait_for_an_event_can_be_cancelled() {
+    let (mut subject, job) = (Awkward::launched(), Job::default());
+    let outcome = std::thread::scope(|scope| {
+        scope.spawn(|| job.interrupt(Interrupted::Cancelled));
+        subject.tracer.wait_for_event(&job)
+    });
+    assert!(matches!(outcome, Err(ProcessError::Interrupted(Interrupted::Cancelled))), "{outcome:?}");
 }
 
 #[test]

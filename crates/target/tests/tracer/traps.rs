@@ -149,6 +149,7 @@ fn stubs_leave_the_code_as_it_was_and_reuse_their_memory() {
         let mut sizes = Vec::new();
         for _ in 0..3 {
             let mut tracer = Tracer::attach(process.clone()).unwrap();
+            tracer.trust_seccomp(true);
             tracer.set_traps(&traps).unwrap();
             assert_ne!(code(), original);
             drop(tracer);

@@ -110,9 +110,6 @@ pub struct Track {
     /// Write the call sites as folded stacks
     #[arg(long, value_name = "FILE", value_parser = absolute)]
     folded: Option<PathBuf>,
-    /// Go ahead though the process has a seccomp filter that may forbid the recorder's system calls
-    #[arg(long)]
-    trust_seccomp: bool,
     #[command(flatten)]
     rows: Rows,
     /// A program to start, and its arguments
@@ -141,7 +138,7 @@ impl Command for Track {
 
         cx.open(&self.target)?;
         require_live(cx)?;
-        let started = cx.call::<methods::NativeTrack>(TrackParams { mode, trust_seccomp: self.trust_seccomp })?;
+        let started = cx.call::<methods::NativeTrack>(TrackParams { mode, trust_seccomp: self.target.trust_seccomp })?;
         let name = format!("native track {}", std::process::id());
         let mut record = || {
             cx.call::<methods::NativeBaseline>(BaselineParams {

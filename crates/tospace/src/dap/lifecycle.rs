@@ -87,6 +87,7 @@ impl Adapter<'_> {
                     description,
                     core_files: CoreFiles { executable, sysroot },
                     max_pause,
+                    trust_seccomp: false,
                 })?;
             }
         }

@@ -1,28 +1,29 @@
-//! Taking hold of threads, and waiting until they stand still.
+//! Seizing and interrupting threads, and waiting for their stops.
 
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
+use tospace_job::Interrupted;
 
 use super::ptrace::{self, Report, Request};
-use super::suspend::Engagement;
+use super::suspend::SuspendBlocker;
 use super::tracee::Tracee;
 use super::{Result, Tracer};
 use crate::process::{Status, refusal};
 use crate::{ProcessError, Target, ThreadId};
 
 /// How long a thread may stay in an uninterruptible wait before the others are released.
-pub(super) const STUCK: Duration = Duration::from_secs(1);
+const STUCK_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long any other thread may take: it only lacks a processor, or is in a long system call.
-const SLOW: Duration = Duration::from_secs(30);
-/// How long a wait lasts before we look for a cause that nothing announces.
-const GLANCE: Duration = Duration::from_millis(10);
+const SLOW_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a wait lasts before we look for a cause in `/proc`.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 impl Tracer {
-    /// Gives up sooner on a thread that is stuck in the kernel, since the others stand still meanwhile.
+    /// Makes a pause give up after `limit` on a thread that has not stopped, since the others are stopped meanwhile.
     pub fn limit_patience(&mut self, limit: Duration) {
-        self.patience = limit.min(STUCK);
+        self.max_pause = limit;
     }
 
     pub(super) fn options(&self) -> libc::c_int {
@@ -36,7 +37,7 @@ impl Tracer {
         let new: Vec<_> = threads.iter().filter(|thread| !self.tracees.contains_key(thread)).collect();
         let before = self.tracees.len();
         if !new.is_empty() && self.child.is_none() {
-            self.engagement.get_or_insert_with(Engagement::new);
+            self.suspend_blocker.get_or_insert_with(SuspendBlocker::new);
         }
         let _reaper = (!new.is_empty() && before + new.len() > 1).then(|| self.start_reaper());
         for &thread in new {
@@ -59,7 +60,7 @@ impl Tracer {
         let (keep_alive, done) = channel();
         let process = self.process.clone();
         let reap = move || {
-            while done.recv_timeout(GLANCE) == Err(RecvTimeoutError::Timeout) {
+            while done.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
                 let threads = process.tasks().unwrap_or_default().into_iter().filter(|it| it.0 != process.pid());
                 let ended = |&thread: &_| {
                     matches!(ptrace::peek(Some(thread)), Some((_, Report::Exited(_) | Report::Killed(_))))
@@ -72,94 +73,98 @@ impl Tracer {
         keep_alive
     }
 
-    /// Traces and stops every thread. The caller has set `still`.
-    pub(super) fn halt_all(&mut self) -> Result<()> {
+    /// Traces and stops every thread. The caller has set `is_paused`.
+    pub(super) fn stop_all(&mut self) -> Result<()> {
         loop {
-            self.halt(&self.ids())?;
-            // Threads that stand still start no others, so a listing that shows no new one is whole. The kernel's
+            self.stop_threads(&self.ids())?;
+            // Stopped threads start no others, so a listing that shows no new one is whole. The kernel's
             // listing can skip a thread while another ends, which its count reveals.
             let listed = self.process.tasks().unwrap_or_default();
             let count = Status::of(self.process.pid()).map_or(0, |status| status.number("Threads") as usize);
             let has_new = self.seize(&listed)?;
-            let all_stand = self.tracees.values().all(|tracee| tracee.stop.is_some());
+            let all_stopped = self.tracees.values().all(|tracee| tracee.stop.is_some());
             let all_known = listed.iter().all(|it| self.tracees.contains_key(it) || *it == self.main_thread());
             if self.exit.is_some() || (self.tracees.is_empty() && self.notice_exit()) {
-                return Err(self.gone());
+                return Err(self.exited_error());
             }
-            if !has_new && all_stand && listed.len() == count && !self.tracees.is_empty() {
+            if !has_new && all_stopped && listed.len() == count && !self.tracees.is_empty() {
                 // A thread that ended unseen may have started another after the listing.
                 if all_known || self.process.tasks().is_ok_and(|again| again == listed) {
                     return Ok(());
                 }
             }
             if !has_new {
-                self.serve_one();
+                self.handle_any_report();
                 std::thread::yield_now();
             }
         }
     }
 
     /// Stops traced threads, which the caller has given a reason to stay.
-    pub(super) fn halt(&mut self, threads: &[ThreadId]) -> Result<()> {
+    pub(super) fn stop_threads(&mut self, threads: &[ThreadId]) -> Result<()> {
         let runs = |tracee: &Tracee| tracee.stop.is_none();
         threads.iter().filter(|it| self.tracees.get(it).is_some_and(runs)).for_each(|&thread| interrupt(thread));
-        self.serve_while(threads, |_, tracee| runs(tracee))
+        self.wait_while(threads, |_, tracee| runs(tracee))
     }
 
     /// Detaches from the running threads that no trap needs.
-    pub(super) fn shed(&mut self) -> Result<()> {
+    pub(super) fn detach_unneeded(&mut self) -> Result<()> {
         let is_spare = |tracer: &Self, thread, tracee: &Tracee| tracee.stop.is_none() && !tracer.needs(thread);
         let spare = self.tracees.iter().filter(|(thread, tracee)| is_spare(self, **thread, tracee));
         let spare: Vec<_> = spare.map(|(&thread, _)| thread).collect();
-        self.halt(&spare)
+        self.stop_threads(&spare)
     }
 
-    /// Serves all threads for as long as any of these is `awaited`.
-    pub(super) fn serve_while(&mut self, threads: &[ThreadId], awaited: impl Fn(&Self, &Tracee) -> bool) -> Result<()> {
+    /// Handles every thread's reports for as long as any of these is `awaited`.
+    pub(super) fn wait_while(&mut self, threads: &[ThreadId], awaited: impl Fn(&Self, &Tracee) -> bool) -> Result<()> {
         let start = Instant::now();
-        let (mut waiting, mut next_glance) = (threads.to_vec(), GLANCE);
+        let (mut waiting, mut next_poll) = (threads.to_vec(), POLL_INTERVAL);
         loop {
             // To ask about one thread costs the same however many there are; to ask about any does not.
             waiting.retain(|&thread| {
                 let is_awaited = |tracer: &Self| tracer.tracees.get(&thread).is_some_and(|it| awaited(tracer, it));
                 if is_awaited(self) {
-                    self.serve(thread);
+                    self.handle_report(thread);
                 }
                 is_awaited(self)
             });
             if waiting.is_empty() {
                 return Ok(());
             }
-            if !self.serve_one() {
-                self.sleep(GLANCE);
+            if !self.handle_any_report() {
+                self.sleep(POLL_INTERVAL);
             }
             let waited = start.elapsed();
-            if waited >= next_glance {
-                next_glance = waited + GLANCE;
-                waiting.iter().try_for_each(|&thread| self.glance_at(thread, waited))?;
+            if waited >= next_poll {
+                next_poll = waited + POLL_INTERVAL;
+                waiting.iter().try_for_each(|&thread| self.check_progress(thread, waited))?;
             }
         }
     }
 
     /// Finds out why a thread has not stopped. A main thread's end is not reported while other threads live, and an
     /// exec gives its id to a thread that we may not be tracing.
-    fn glance_at(&mut self, thread: ThreadId, waited: Duration) -> Result<()> {
-        if self.serve(thread) || self.tracees.get(&thread).is_none_or(|tracee| tracee.stop.is_some()) {
+    fn check_progress(&mut self, thread: ThreadId, waited: Duration) -> Result<()> {
+        if self.handle_report(thread) || self.tracees.get(&thread).is_none_or(|tracee| tracee.stop.is_some()) {
             return Ok(());
         }
         let status = Status::of(thread).ok().filter(|status| !status.has_ended() && status.number("TracerPid") != 0);
+        let is_late = self.pause_deadline.is_some_and(|deadline| Instant::now() > deadline);
+        let stuck_timeout = if is_late { Duration::ZERO } else { STUCK_TIMEOUT };
+        let is_uninterruptible = |status: &Status| status.text("State").starts_with('D');
         match status {
             None => self.forget(thread),
-            Some(status) if waited > if status.text("State").starts_with('D') { self.patience } else { SLOW } => {
+            Some(status) if waited > if is_uninterruptible(&status) { stuck_timeout } else { SLOW_TIMEOUT } => {
                 return Err(ProcessError::ThreadStuck { thread, name: status.text("Name").to_owned() });
             }
+            Some(_) if is_late => return Err(Interrupted::PauseBudget.into()),
             Some(_) => {}
         }
         Ok(())
     }
 
     pub(super) fn sleep(&mut self, limit: Duration) {
-        if self.doorbell.sleep(self.exit.is_none().then(|| self.process.pidfd()), limit) {
+        if self.wakeup.sleep(self.exit.is_none().then(|| self.process.pidfd()), limit) {
             self.notice_exit();
         }
     }

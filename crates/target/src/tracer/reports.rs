@@ -1,10 +1,11 @@
-//! What to make of each stop that the kernel reports.
+//! Handling each stop that `waitid` reports.
 
 use libc::c_int;
 
-use super::halt::interrupt;
+use super::stopping::interrupt;
 use super::ptrace::{self, Report, Request, SYSCALL_STOP, SignalInfo, signal_bit};
-use super::tracee::{Errand, Stop, Tracee};
+use super::suspend::SuspendBlocker;
+use super::tracee::{ResumeMode, PtraceStop, Tracee};
 use super::{Event, Tracer, TrapKind};
 use crate::arch::Context;
 use crate::process::Status;
@@ -12,12 +13,12 @@ use crate::{Address, Thread, ThreadId};
 
 impl Tracer {
     /// Deals with one report, if there is any.
-    pub(super) fn serve_one(&mut self) -> bool {
+    pub(super) fn handle_any_report(&mut self) -> bool {
         match ptrace::peek(None) {
             None => false,
             // That one hides all the reports behind it.
-            Some((thread, report)) if self.is_old_news(thread, report) => {
-                self.ids().into_iter().any(|it| self.serve(it))
+            Some((thread, report)) if self.is_already_handled(thread, report) => {
+                self.ids().into_iter().any(|it| self.handle_report(it))
             }
             Some((thread, report)) => {
                 self.on_report(thread, report);
@@ -27,12 +28,12 @@ impl Tracer {
     }
 
     /// Deals with one thread's report, if there is any.
-    pub(super) fn serve(&mut self, thread: ThreadId) -> bool {
-        let report = ptrace::peek(Some(thread)).filter(|&(_, report)| !self.is_old_news(thread, report));
+    pub(super) fn handle_report(&mut self, thread: ThreadId) -> bool {
+        let report = ptrace::peek(Some(thread)).filter(|&(_, report)| !self.is_already_handled(thread, report));
         report.map(|(_, report)| self.on_report(thread, report)).is_some()
     }
 
-    fn is_old_news(&self, thread: ThreadId, report: Report) -> bool {
+    fn is_already_handled(&self, thread: ThreadId, report: Report) -> bool {
         let stop = self.tracees.get(&thread).and_then(|tracee| tracee.stop);
         self.exit.is_some() && thread == self.main_thread() || stop.and_then(|it| it.untaken_report()) == Some(report)
     }
@@ -49,27 +50,28 @@ impl Tracer {
             self.on_exec(thread);
         } else if !self.tracees.contains_key(&thread) {
             if !self.process.has_thread(thread) {
-                return self.on_stranger(thread, signal, event);
+                return self.on_foreign_stop(thread, signal, event);
             }
             self.tracees.insert(thread, Tracee { cloning: true, ..Tracee::default() });
         }
         let by_job_control = event == libc::PTRACE_EVENT_STOP && signal != libc::SIGTRAP;
-        let mut stop = Stop { context, signal: 0, by_job_control };
+        let context = self.preserve_wait(thread, context);
+        let mut stop = PtraceStop { context, signal: 0, by_job_control };
         let mut must_stay = false;
         match event {
-            0 if signal == SYSCALL_STOP && self.errand(thread) == Some(Errand::Syscall) => self.end_errand(thread),
+            0 if signal == SYSCALL_STOP && self.mode(thread) == Some(ResumeMode::Syscall) => self.clear_mode(thread),
             0 if signal == SYSCALL_STOP => {
                 if context.has_returned_from(libc::SYS_rt_sigprocmask) {
                     let tracee = self.tracees.entry(thread).or_default();
                     tracee.is_setting_mask = false;
                     tracee.signal.unblock(thread, &self.chooser);
                 }
-                return self.pass(thread, 0);
+                return self.continue_transient(thread, 0);
             }
             0 => must_stay = self.on_signal(thread, &mut stop),
             // The signal of a hit that an interrupt has overtaken comes before the next instruction.
             libc::PTRACE_EVENT_STOP if !by_job_control && self.has_signal_of_ours(thread, context.pc()) => {
-                return self.proceed(thread, 0);
+                return self.restart(thread, 0);
             }
             libc::PTRACE_EVENT_STOP => {
                 self.leave_copy(thread, &mut stop.context, None);
@@ -79,62 +81,62 @@ impl Tracer {
             libc::PTRACE_EVENT_VFORK if self.breakpoints.any_armed() => {
                 let child = ptrace::event_thread(thread).ok();
                 self.tracees.entry(thread).or_default().vforked = child;
-                self.soloists.push(thread);
+                self.step_over_queue.push(thread);
             }
             _ => {
                 match event {
                     libc::PTRACE_EVENT_EXEC => {}
                     libc::PTRACE_EVENT_VFORK_DONE => self.end_vfork(thread),
-                    _ => self.on_birth(thread),
+                    _ => self.on_clone(thread),
                 }
-                return self.pass(thread, 0);
+                return self.continue_transient(thread, 0);
             }
         }
-        self.rest(thread, stop, must_stay);
+        self.record_stop(thread, stop, must_stay);
     }
 
     /// Records a stop, and lets the thread go on unless it has a reason to stay.
-    fn rest(&mut self, thread: ThreadId, stop: Stop, must_stay: bool) {
+    fn record_stop(&mut self, thread: ThreadId, stop: PtraceStop, must_stay: bool) {
         let Some(tracee) = self.tracees.get_mut(&thread) else { return };
         tracee.passed = tracee.passed.filter(|&address| address == stop.context.pc());
         let has_hits = !tracee.hits.is_empty();
         if has_hits {
-            tracee.errand = None;
-            self.hitters.extend(tracee.hits.iter().map(|_| thread));
+            tracee.mode = None;
+            self.hit_queue.extend(tracee.hits.iter().map(|_| thread));
         }
         // A thread is kept at the delivery of its own signal only where it must not move at all.
         if stop.signal != 0 && !has_hits && !must_stay && tracee.passed.is_none() {
-            return self.pass(thread, stop.signal);
+            return self.continue_transient(thread, stop.signal);
         }
         tracee.stop = Some(stop);
         if stop.signal == 0 {
             ptrace::take_stop(thread);
         }
-        self.go(thread);
+        self.continue_thread(thread);
     }
 
-    /// Lets a thread leave a stop at which it is not to rest. If it is to stay or be detached, it stops again before its
+    /// Lets a thread leave a stop that is not recorded. If it is to stay or be detached, it stops again before its
     /// next instruction.
-    fn pass(&mut self, thread: ThreadId, signal: c_int) {
+    fn continue_transient(&mut self, thread: ThreadId, signal: c_int) {
         // A handler runs with a mask of its own.
         let may_block =
-            signal != 0 && self.tracees.get(&thread).is_some_and(|it| it.signal.is_exposed() && it.is_armed());
-        if self.stays(thread) || (may_block || !self.needs(thread)) && self.errand(thread).is_none() {
+            signal != 0 && self.tracees.get(&thread).is_some_and(|it| it.signal.is_maskable() && it.is_armed());
+        if self.must_stay_stopped(thread) || (may_block || !self.needs(thread)) && self.mode(thread).is_none() {
             interrupt(thread);
         }
-        self.proceed(thread, signal);
+        self.restart(thread, signal);
     }
 
-    fn proceed(&self, thread: ThreadId, signal: c_int) {
+    fn restart(&self, thread: ThreadId, signal: c_int) {
         let _ = self.tracees.get(&thread).map_or(Request::Continue, Tracee::request).send(thread, signal);
     }
 
-    fn errand(&self, thread: ThreadId) -> Option<Errand> {
-        self.tracees.get(&thread)?.errand
+    fn mode(&self, thread: ThreadId) -> Option<ResumeMode> {
+        self.tracees.get(&thread)?.mode
     }
 
     /// True if the thread must not move, though the signal is its own.
-    fn on_signal(&mut self, thread: ThreadId, stop: &mut Stop) -> bool {
+    fn on_signal(&mut self, thread: ThreadId, stop: &mut PtraceStop) -> bool {
         let Ok(info) = ptrace::signal_info(thread) else { return false };
         let by_breakpoint = is_breakpoint_trap(info) && self.breakpoints.is_known(stop.context.pc() - 1);
         if by_breakpoint {
@@ -143,17 +145,17 @@ impl Tracer {
         self.leave_stub(thread, &mut stop.context);
         self.leave_copy(thread, &mut stop.context, Some(info));
         let tracee = self.tracees.entry(thread).or_default();
-        let by_stub = self.stubs.may_have_sent(info) && std::mem::take(&mut tracee.is_owed_signal);
-        let (errand, by_slot) = (tracee.errand, tracee.sent_by_slot(info));
+        let by_stub = self.stubs.may_have_sent(info) && std::mem::take(&mut tracee.expects_stub_signal);
+        let (mode, by_slot) = (tracee.mode, tracee.sent_by_slot(info));
         let has_hit = self.account(thread, &stop.context, by_slot);
         // The kernel sends this in place of a real-time signal for which it has no room.
-        let is_stand_in = has_hit && (info.signal, info.code) == (libc::SIGIO, libc::SI_KERNEL);
-        if by_breakpoint || by_stub || by_slot || is_stand_in {
+        let is_overflow_signal = has_hit && (info.signal, info.code) == (libc::SIGIO, libc::SI_KERNEL);
+        if by_breakpoint || by_stub || by_slot || is_overflow_signal {
             return false;
         }
         let is_step_trap = info.signal == libc::SIGTRAP && (1..libc::SI_KERNEL).contains(&info.code);
-        if is_step_trap && matches!(errand, Some(Errand::Step | Errand::StepOver)) {
-            self.end_errand(thread);
+        if is_step_trap && matches!(mode, Some(ResumeMode::Step | ResumeMode::StepOver)) {
+            self.clear_mode(thread);
             return false;
         }
         stop.signal = info.signal;
@@ -166,16 +168,16 @@ impl Tracer {
             let thread = Thread { id: thread, registers: stop.context.registers() };
             self.events.push_back(Event::Fault { thread, signal: info.signal, address });
         }
-        let must_stay = is_caught || errand == Some(Errand::StepOver);
+        let must_stay = is_caught || mode == Some(ResumeMode::StepOver);
         if must_stay {
-            self.end_errand(thread);
+            self.clear_mode(thread);
         }
         must_stay
     }
 
     /// Puts a thread back at the breakpoint instruction or stub's jump that it has hit.
     pub(super) fn hit_in_code(&mut self, thread: ThreadId, site: Address, context: &mut Context) {
-        context.stand_at(site);
+        context.rewind_to(site);
         let _ = ptrace::set_context(thread, context);
         let tracee = self.tracees.entry(thread).or_default();
         tracee.passed = Some(site);
@@ -210,8 +212,8 @@ impl Tracer {
             TrapKind::Write { .. } => !context.is_in_syscall() && is_unblocked(),
         });
         let has_hit = tracee.hits.len() > hits;
-        if let Some(sentry) = self.chooser.sentry().filter(|sentry| tracee.hits.contains(sentry)) {
-            tracee.hits.retain(|&hit| hit != sentry);
+        if let Some(mask_breakpoint) = self.chooser.mask_breakpoint().filter(|mask_breakpoint| tracee.hits.contains(mask_breakpoint)) {
+            tracee.hits.retain(|&hit| hit != mask_breakpoint);
             tracee.is_setting_mask = true;
         }
         has_hit
@@ -220,21 +222,21 @@ impl Tracer {
     /// Whether a signal of ours is pending, and would be delivered. `/proc` is only asked where there is a sign of one.
     fn has_signal_of_ours(&self, thread: ThreadId, pc: Address) -> bool {
         let Some(tracee) = self.tracees.get(&thread) else { return false };
-        let by_slot = (tracee.signal.is_exposed() || tracee.has_unseen_hits()).then_some(tracee.signal.number);
+        let by_slot = (tracee.signal.is_maskable() || tracee.has_unseen_hits()).then_some(tracee.signal.number);
         let by_breakpoint = self.breakpoints.is_known(pc - 1).then_some(libc::SIGTRAP);
-        let by_stub = (tracee.is_owed_signal || self.detours.around(pc).is_some()).then_some(self.stubs.signal);
+        let by_stub = (tracee.expects_stub_signal || self.detours.around(pc).is_some()).then_some(self.stubs.signal);
         let suspects = [by_slot, by_breakpoint, by_stub].into_iter().flatten().filter(|&signal| signal != 0);
         let suspects = suspects.fold(0, |set, signal| set | signal_bit(signal));
         suspects != 0 && Status::of(thread).is_ok_and(|it| it.mask("SigPnd") & !it.mask("SigBlk") & suspects != 0)
     }
 
-    pub(super) fn end_errand(&mut self, thread: ThreadId) {
-        self.tracees.entry(thread).and_modify(|tracee| tracee.errand = None);
+    pub(super) fn clear_mode(&mut self, thread: ThreadId) {
+        self.tracees.entry(thread).and_modify(|tracee| tracee.mode = None);
     }
 
     fn end_vfork(&mut self, thread: ThreadId) {
-        if self.tracees.get(&thread).is_some_and(|tracee| tracee.errand == Some(Errand::Vfork)) {
-            self.end_errand(thread);
+        if self.tracees.get(&thread).is_some_and(|tracee| tracee.mode == Some(ResumeMode::Vfork)) {
+            self.clear_mode(thread);
         }
     }
 
@@ -243,15 +245,16 @@ impl Tracer {
         if let Some(mut tracee) = self.tracees.remove(&thread) {
             // One hit may have been on its way when the process was killed.
             let is_killed = tracee.slots.iter().filter_map(|slot| slot.unaccounted().ok()).sum::<u64>() == 1
-                && !tracee.signal.is_exposed();
+                && !tracee.signal.is_maskable();
             tracee.account(&mut self.events, |_| is_killed);
         }
     }
 
-    /// Looks for what nothing announces, and lets go of threads that are no longer needed.
-    pub(super) fn make_round(&mut self) {
+    /// Polls for what the kernel does not report, and detaches from threads that are no longer needed.
+    pub(super) fn audit(&mut self) {
         self.notice_exec();
         self.audit_stubs();
+        self.suspend_blocker.iter_mut().for_each(SuspendBlocker::postpone_continue);
         self.tracing_all = self.needs_all_threads();
         for (&thread, tracee) in self.tracees.iter().filter(|(_, tracee)| tracee.stop.is_none()) {
             if tracee.has_unseen_hits() || !self.needs(thread) {

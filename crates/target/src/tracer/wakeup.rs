@@ -14,39 +14,40 @@ use signal_hook::low_level::{pipe, unregister};
 
 /// Ends a tracer's `wait` from another thread: the present one, or else the next.
 #[derive(Clone, Debug)]
-pub struct Waker(Arc<Button>);
+pub struct Waker(Arc<WriteEnd>);
 
 #[derive(Debug)]
-struct Button {
+struct WriteEnd {
     socket: UnixStream,
-    pressed: AtomicBool,
+    is_set: AtomicBool,
 }
 
 impl Waker {
     pub fn wake(&self) {
-        if !self.0.pressed.swap(true, SeqCst) {
+        if !self.0.is_set.swap(true, SeqCst) {
             // If the socket is full or closed, there is no sleep to end.
             let _ = (&self.0.socket).write(&[0]);
         }
     }
 }
 
-/// The kernel announces a stop only by SIGCHLD, which any of our threads may take. So every tracer's bell rings at each.
-pub(super) struct Doorbell {
-    bell: UnixStream,
+/// The kernel announces a stop only by SIGCHLD, which any of our threads may take. So the handler writes to the
+/// self-pipe of every tracer.
+pub(super) struct Wakeup {
+    read_end: UnixStream,
     waker: Waker,
     handlers: Vec<SigId>,
 }
 
-impl Doorbell {
+impl Wakeup {
     pub fn new() -> io::Result<Self> {
-        let (bell, socket) = UnixStream::pair()?;
-        bell.set_nonblocking(true)?;
+        let (read_end, socket) = UnixStream::pair()?;
+        read_end.set_nonblocking(true)?;
         socket.set_nonblocking(true)?;
         SigSet::from(Signal::SIGCHLD).thread_unblock()?;
         let signals = super::suspend::signals().chain([libc::SIGCHLD]);
         let handlers = signals.map(|signal| pipe::register(signal, socket.try_clone()?)).collect::<io::Result<_>>()?;
-        Ok(Self { bell, waker: Waker(Arc::new(Button { socket, pressed: AtomicBool::new(false) })), handlers })
+        Ok(Self { read_end, waker: Waker(Arc::new(WriteEnd { socket, is_set: AtomicBool::new(false) })), handlers })
     }
 
     pub fn waker(&self) -> Waker {
@@ -54,20 +55,20 @@ impl Doorbell {
     }
 
     pub fn take_wake(&self) -> bool {
-        self.waker.0.pressed.swap(false, SeqCst)
+        self.waker.0.is_set.swap(false, SeqCst)
     }
 
-    /// Returns early at a ring, or when `pidfd` says that its process has ended. True in the latter case.
+    /// Returns early at a write to the pipe, or when `pidfd` says that its process has ended. True in the latter case.
     pub fn sleep(&self, pidfd: Option<BorrowedFd<'_>>, limit: Duration) -> bool {
-        let bell = self.bell.as_fd();
-        let mut sources = [bell, pidfd.unwrap_or(bell)].map(|source| PollFd::new(source, PollFlags::POLLIN));
+        let read_end = self.read_end.as_fd();
+        let mut sources = [read_end, pidfd.unwrap_or(read_end)].map(|source| PollFd::new(source, PollFlags::POLLIN));
         let _ = ppoll(&mut sources, Some(limit.into()), None);
-        let _ = (&self.bell).read(&mut [0; 512]);
+        let _ = (&self.read_end).read(&mut [0; 512]);
         pidfd.is_some() && sources[1].any() == Some(true)
     }
 }
 
-impl Drop for Doorbell {
+impl Drop for Wakeup {
     fn drop(&mut self) {
         for &handler in &self.handlers {
             unregister(handler);

@@ -1,4 +1,4 @@
-//! Beginnings and ends: launch, new threads, forks, exec and exit.
+//! Launch, new threads, forks, exec and exit.
 
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
@@ -12,15 +12,15 @@ use libc::c_int;
 use nix::errno::Errno;
 use tospace_protocol::Exited;
 
-use super::code::{Breakpoints, Image};
+use super::code::{Breakpoints, ProcMem};
 use super::ptrace::{self, Report, Request};
-use super::signal::Chooser;
+use super::signal::SignalChooser;
 use super::tracee::Tracee;
 use super::{Event, Result, Tracer};
 use crate::process::{Status, refusal};
 use crate::{Process, ProcessError, Target, ThreadId};
 
-/// How the tracer learnt of the present program, so that no exec is told twice.
+/// How the tracer learnt of the present program, so that no exec is reported twice.
 #[derive(Clone, Copy)]
 pub(super) enum LastExec {
     Reported,
@@ -43,11 +43,12 @@ impl Tracer {
             }
         };
         tracer.child = Some(child);
+        tracer.seccomp.inherit();
         tracer.tracees.insert(main, Tracee::default());
         let _ = Request::SetOptions.send(main, tracer.options());
         let _ = Request::Interrupt.send(main, 0).and_then(|()| Request::Continue.send(main, 0));
-        tracer.still = true;
-        tracer.serve_while(&[main], |_, tracee| tracee.stop.is_none())?;
+        tracer.is_paused = true;
+        tracer.wait_while(&[main], |_, tracee| tracee.stop.is_none())?;
         Ok(tracer)
     }
 
@@ -57,47 +58,47 @@ impl Tracer {
             // SAFETY: the call takes no pointer, and the id is our child's until we reap it.
             unsafe { libc::kill(self.process.pid() as i32, libc::SIGKILL) };
             while self.exit.is_none() {
-                if !self.serve_one() {
-                    self.sleep(super::ROUND);
+                if !self.handle_any_report() {
+                    self.sleep(super::AUDIT_INTERVAL);
                 }
             }
         }
     }
 
     /// A traced thread has made a thread or a process, which the kernel has given us too.
-    pub(super) fn on_birth(&mut self, parent: ThreadId) {
+    pub(super) fn on_clone(&mut self, parent: ThreadId) {
         self.tracees.entry(parent).or_default().cloning = true;
         self.review_signal(parent);
         self.tracees.entry(parent).or_default().cloning = false;
-        let Ok(born) = ptrace::event_thread(parent) else { return };
-        if !self.process.has_thread(born) {
-            self.set_free(born);
-        } else if !self.tracees.contains_key(&born) && Request::Interrupt.send(born, 0).is_ok() {
-            self.tracees.insert(born, Tracee { cloning: true, ..Tracee::default() });
+        let Ok(child) = ptrace::event_thread(parent) else { return };
+        if !self.process.has_thread(child) {
+            self.detach_child(child);
+        } else if !self.tracees.contains_key(&child) && Request::Interrupt.send(child, 0).is_ok() {
+            self.tracees.insert(child, Tracee { cloning: true, ..Tracee::default() });
         }
     }
 
     /// A stop in another process: a fork whose parent has yet to report it, or a thread that an earlier tracer left.
-    pub(super) fn on_stranger(&mut self, thread: ThreadId, signal: c_int, event: c_int) {
+    pub(super) fn on_foreign_stop(&mut self, thread: ThreadId, signal: c_int, event: c_int) {
         let is_fork = || Status::of(thread).is_ok_and(|status| status.number("PPid") == self.process.pid());
         if self.child.is_some() && is_fork() {
             ptrace::take_stop(thread);
         } else {
-            super::stragglers::detach(thread, signal, event);
+            super::pending_detach::detach(thread, signal, event);
         }
     }
 
     /// Detaches from a new process at its first stop, with our breakpoints taken out of its memory.
-    pub(super) fn set_free(&mut self, child: ThreadId) {
+    pub(super) fn detach_child(&mut self, child: ThreadId) {
         let is_ours = || Status::of(child).is_ok_and(|status| !status.has_ended() && status.number("TracerPid") != 0);
         while ptrace::context(child).is_err() {
             if !is_ours() || Request::Interrupt.send(child, 0).is_err() {
                 return;
             }
-            self.sleep(super::ROUND);
+            self.sleep(super::AUDIT_INTERVAL);
         }
-        if let Ok(image) = Image::open(Path::new(&format!("/proc/{child}"))) {
-            self.breakpoints.known().for_each(|address| self.breakpoints.lift(&image, address));
+        if let Ok(mem) = ProcMem::open(Path::new(&format!("/proc/{child}"))) {
+            self.breakpoints.known().for_each(|address| self.breakpoints.restore_original(&mem, address));
         }
         let _ = Request::Detach.send(child, 0);
     }
@@ -111,12 +112,12 @@ impl Tracer {
         self.tracees.clear();
         self.tracees.insert(main, Tracee::default());
         self.begin_program(true);
-        self.still |= self.child.is_some();
+        self.is_paused |= self.child.is_some();
     }
 
     /// Finds an exec by a thread that is not traced.
     pub(super) fn notice_exec(&mut self) {
-        if self.exit.is_none() && self.image.is_gone() && self.process.doorway().is_some() {
+        if self.exit.is_none() && self.mem.is_gone() && self.process.memory_thread().is_some() {
             // If that thread is traced after all, it is about to say so.
             let main = self.main_thread();
             let is_traced = Status::of(main).is_ok_and(|status| status.number("TracerPid") != 0);
@@ -129,23 +130,23 @@ impl Tracer {
 
     /// `is_reported` is false if the exec was found by its effect, which can be before the kernel reports it.
     fn begin_program(&mut self, is_reported: bool) {
-        let was_told = match self.last_exec {
+        let was_reported = match self.last_exec {
             LastExec::Unreadable => !is_reported,
-            LastExec::Found => is_reported && !self.image.is_gone(),
+            LastExec::Found => is_reported && !self.mem.is_gone(),
             LastExec::Reported => false,
         };
-        self.last_exec = match self.process.directory().and_then(|directory| Image::open(&directory)) {
-            Ok(image) => {
-                self.image = image;
+        self.last_exec = match self.process.directory().and_then(|directory| ProcMem::open(&directory)) {
+            Ok(mem) => {
+                self.mem = mem;
                 if is_reported { LastExec::Reported } else { LastExec::Found }
             }
             Err(_) => LastExec::Unreadable,
         };
-        if was_told {
+        if was_reported {
             return;
         }
-        (self.breakpoints, self.chooser) = (Breakpoints::default(), Chooser::default());
-        (self.detours, self.stubs, self.syscall_code) = Default::default();
+        (self.breakpoints, self.chooser) = (Breakpoints::default(), SignalChooser::default());
+        (self.detours, self.stubs, self.trampolines) = Default::default();
         self.traps.clear();
         self.hardware.clear();
         self.tracing_all = false;
@@ -172,7 +173,7 @@ impl Tracer {
     /// Finds the end of a process whose main thread is not traced. True if it has ended.
     pub(super) fn notice_exit(&mut self) -> bool {
         if self.exit.is_none() && self.process.has_exited() {
-            while self.serve_one() {}
+            while self.handle_any_report() {}
             if self.exit.is_none() {
                 let status = match &mut self.child {
                     Some(child) => child.wait().ok(),
@@ -192,8 +193,8 @@ impl Tracer {
 }
 
 /// Why the memory of a process could not be opened.
-pub(super) fn unreachable(process: &Process, error: io::Error) -> ProcessError {
-    match process.doorway() {
+pub(super) fn open_error(process: &Process, error: io::Error) -> ProcessError {
+    match process.memory_thread() {
         None => ProcessError::Exited(process.pid()),
         Some(thread) if error.kind() == io::ErrorKind::PermissionDenied => refusal(process.pid(), ThreadId(thread)),
         Some(_) => ProcessError::system("open the target's memory")(error),

@@ -86,11 +86,11 @@ impl Tracker {
             if unsafe_threads.is_empty() || stalls == STALLS {
                 break;
             }
-            let mut after = tracer.nudge(&unsafe_threads)?;
+            let mut after = tracer.run_briefly(&unsafe_threads)?;
             if after == *threads {
                 // They had no processor, or wait for a thread that is stopped, or a signal has stopped the process.
                 stalls += 1;
-                after = tracer.nudge(&Vec::from_iter(threads.iter().map(|thread| thread.id)))?;
+                after = tracer.run_briefly(&Vec::from_iter(threads.iter().map(|thread| thread.id)))?;
             }
             *threads = after;
         }

@@ -18,7 +18,7 @@ use crate::cfi::{FrameTable, Unwound};
 use crate::describe::Names;
 use crate::elf::{Elf, Reader};
 use crate::symbol_table::{self, Entry, SymbolTable};
-use crate::{StackFrame, debug_file, portable, remnant};
+use crate::{StackFrame, debug_file, from_memory, portable};
 
 /// A named function or variable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -248,9 +248,9 @@ impl Module {
     /// For a live target's file that is gone: the same build installed anew, or else what memory holds.
     fn find_substitute(&self) -> Option<Elf> {
         let start = self.target.is_live().then_some(self.range.start)?;
-        let remnant = remnant::rebuild(&*self.target, start, self.bias)?;
-        let is_same_build = |file: &Elf| remnant.build_id().is_some_and(|id| file.build_id() == Some(id));
-        self.target.open_path(self.path()).ok().map(Elf).filter(is_same_build).or(Some(remnant))
+        let from_memory = from_memory::rebuild(&*self.target, start, self.bias)?;
+        let is_same_build = |file: &Elf| from_memory.build_id().is_some_and(|id| file.build_id() == Some(id));
+        self.target.open_path(self.path()).ok().map(Elf).filter(is_same_build).or(Some(from_memory))
     }
 
     pub(crate) fn debug_file(&self) -> Option<&Elf> {

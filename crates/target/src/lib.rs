@@ -32,4 +32,6 @@ pub use shared::SharedMemory;
 pub use snapshot::Snapshot;
 pub use target::{Mapping, Target, Thread, ThreadId, holding, is_glibc};
 pub use tospace_protocol::Address;
-pub use tracer::{Argument, CallStubs, Event, Held, PauseGuard, Seccomp, Tracer, Trap, TrapKind, Waker, release_stragglers};
+pub use tracer::{
+    Argument, CallStubs, Event, Held, PauseGuard, Seccomp, Tracer, Trap, TrapKind, Waker, detach_pending,
+};

@@ -55,7 +55,7 @@ impl Attached {
         let (mut attached, threads) = match origin {
             Origin::Attach { process, max_pause } => {
                 let mut tracer = Tracer::attach(process.clone())?;
-                tracer.limit_patience(max_pause.unwrap_or(Duration::MAX));
+                tracer.set_max_pause(max_pause.unwrap_or(Duration::MAX));
                 let mut attached = new(Modules::new(process), Some(tracer));
                 attached.max_pause = max_pause;
                 (attached, None)

@@ -117,9 +117,9 @@ impl Engine {
 
     /// How long the engine may sleep while the target is not running.
     pub(super) fn patience(&self) -> Option<Duration> {
-        let has_stragglers = tospace_target::release_stragglers();
+        let has_pending_detach = tospace_target::detach_pending();
         let Some(attached) = self.attached.as_ref().filter(|attached| attached.is_paused()) else {
-            return has_stragglers.then_some(TICK);
+            return has_pending_detach.then_some(TICK);
         };
         let budget = attached.max_pause.map(|budget| budget.saturating_sub(attached.paused_since.elapsed()));
         Some(budget.map_or(TICK, |left| left.min(TICK)))

@@ -22,7 +22,12 @@ fn open(request: &Request, source: Source) -> Result<TargetInfo, Error> {
 
 pub fn attach(request: &Request, params: AttachParams) -> Result<TargetInfo, Error> {
     let (process, max_pause) = (Process::open(params.pid)?, params.max_pause_ms.map(Duration::from_millis));
-    open(request, Source { origin: Origin::Attach { process, max_pause }, description: params.description })
+    let info =
+        open(request, Source { origin: Origin::Attach { process, max_pause }, description: params.description })?;
+    if params.trust_seccomp {
+        request.scope(|scope| Ok(scope.attached.tracer()?.trust_seccomp(true)))?;
+    }
+    Ok(info)
 }
 
 pub fn launch(request: &Request, params: LaunchParams) -> Result<TargetInfo, Error> {

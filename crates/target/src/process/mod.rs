@@ -113,7 +113,9 @@ impl Process {
         let mut thread = self.memory_thread.load(Relaxed);
         loop {
             match process_vm_readv(Pid::from_raw(thread as i32), &mut [IoSliceMut::new(into)], spans) {
-                Err(Errno::ESRCH) => thread = self.memory_thread().filter(|&next| next != thread).ok_or(Errno::ESRCH)?,
+                Err(Errno::ESRCH) => {
+                    thread = self.memory_thread().filter(|&next| next != thread).ok_or(Errno::ESRCH)?
+                }
                 outcome => return outcome,
             }
         }

@@ -7,24 +7,24 @@ mod binaries;
 mod call;
 mod code;
 mod detours;
-mod wakeup;
-mod stopping;
 mod guard;
 mod lifecycle;
+mod pending_detach;
 mod perf;
 pub(crate) mod ptrace;
+mod reports;
 mod restart;
 mod resume;
 mod seccomp;
 mod signal;
-mod reports;
-mod pending_detach;
+mod stopping;
 mod stubs;
 mod suspend;
 mod syscall;
 mod tracee;
 mod trampolines;
 mod traps;
+mod wakeup;
 
 use std::cell::OnceCell;
 use std::collections::VecDeque;
@@ -39,13 +39,13 @@ use tospace_protocol::Exited;
 
 pub use call::{Argument, CallStubs};
 pub use guard::{Held, PauseGuard};
+pub use pending_detach::detach_pending;
 pub use seccomp::Seccomp;
 pub use wakeup::Waker;
-pub use pending_detach::release_stragglers;
 
 use self::code::{Breakpoints, ProcMem};
+use self::tracee::{PtraceStop, ResumeMode, Tracee};
 use self::wakeup::Wakeup;
-use self::tracee::{ResumeMode, PtraceStop, Tracee};
 use crate::arch::Context;
 use crate::{Address, Process, ProcessError, Registers, Target, Thread, ThreadId};
 
@@ -131,6 +131,8 @@ pub struct Tracer {
     repeated_waits: restart::RepeatedWaits,
     /// Set from [`guard`](Self::guard) until the next resume of every thread.
     guarded: Option<Weak<guard::Token>>,
+    /// The threads that the last [`resume_but`](Self::resume_but) did not resume.
+    left_held: Vec<ThreadId>,
     catches_faults: bool,
     perf_denial: OnceCell<Option<String>>,
     chooser: signal::SignalChooser,
@@ -175,6 +177,7 @@ impl Tracer {
             seccomp: seccomp::Policy::default(),
             repeated_waits: restart::RepeatedWaits::default(),
             guarded: None,
+            left_held: Vec::new(),
             catches_faults: false,
             suspend_blocker: None,
             perf_denial: OnceCell::new(),
@@ -224,7 +227,11 @@ impl Tracer {
             return Err(self.exited_error());
         }
         if outcome.is_err() && !was_paused {
-            let _ = self.resume();
+            self.is_paused = false;
+            for thread in std::mem::take(&mut self.left_held) {
+                self.tracees.entry(thread).and_modify(|tracee| tracee.held = false);
+            }
+            self.continue_all();
         }
         outcome.map(|()| self.threads())
     }
@@ -237,6 +244,7 @@ impl Tracer {
     /// The same, but these threads, which are sorted, stay held until the next `resume`.
     pub fn resume_but(&mut self, held: &[ThreadId]) -> Result<()> {
         self.is_paused = false;
+        held.clone_into(&mut self.left_held);
         self.guarded.take_if(|_| held.is_empty());
         self.tracing_all = self.needs_all_threads();
         self.tracees.iter_mut().for_each(|(thread, tracee)| tracee.held = held.binary_search(thread).is_ok());
@@ -267,7 +275,7 @@ impl Tracer {
     }
 
     /// In a pause, lets some threads run for a moment. Gives every thread, as `pause` does.
-    pub fn nudge(&mut self, threads: &[ThreadId]) -> Result<Vec<Thread>> {
+    pub fn run_briefly(&mut self, threads: &[ThreadId]) -> Result<Vec<Thread>> {
         let mut lagging: Vec<_> = threads.iter().filter_map(|&thread| self.thread(thread).ok()).collect();
         // On a busy machine a thread may not get a processor in time.
         for moment in (0..7).map(|doublings| Duration::from_micros(50) * (1 << doublings)) {
@@ -376,7 +384,8 @@ impl Tracer {
     }
 
     fn next_event(&mut self) -> Result<Option<Event>> {
-        self.events.retain(|it| !matches!(it, Event::Missed { trap, .. } if Some(*trap) == self.chooser.mask_breakpoint()));
+        self.events
+            .retain(|it| !matches!(it, Event::Missed { trap, .. } if Some(*trap) == self.chooser.mask_breakpoint()));
         if let Some(event) = self.events.pop_front() {
             if event == Event::Exec && self.child.is_some() && !self.events.contains(&Event::Exec) {
                 self.pause()?;
@@ -436,7 +445,7 @@ impl Tracer {
 }
 
 impl Drop for Tracer {
-    /// A thread that is stuck in the kernel cannot be detached. See [`release_stragglers`].
+    /// A thread that is stuck in the kernel cannot be detached. See [`detach_pending`].
     fn drop(&mut self) {
         let _ = self.set_traps(&[]);
         let _ = self.unpatch();

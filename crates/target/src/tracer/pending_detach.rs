@@ -7,8 +7,8 @@ use nix::unistd::gettid;
 
 use super::ptrace::{self, Report, Request};
 use super::restart::preserve_wait;
-use crate::{Process, ThreadId};
 use crate::process::Status;
+use crate::{Process, ThreadId};
 
 thread_local! {
     static PENDING: RefCell<Vec<ThreadId>> = const { RefCell::new(Vec::new()) };
@@ -29,7 +29,7 @@ pub(super) fn take(is_wanted: impl Fn(ThreadId) -> bool) -> Vec<ThreadId> {
 
 /// Lets go of what this thread's earlier tracers had to leave, and says whether any is left. While one is, the thread
 /// must call this now and then, or end.
-pub fn release_stragglers() -> bool {
+pub fn detach_pending() -> bool {
     PENDING.with_borrow_mut(|left| {
         left.retain(|&thread| {
             match ptrace::peek(Some(thread)) {

@@ -2,10 +2,10 @@
 
 use libc::c_int;
 
-use super::stopping::interrupt;
 use super::ptrace::{self, Report, Request, SYSCALL_STOP, SignalInfo, signal_bit};
+use super::stopping::interrupt;
 use super::suspend::SuspendBlocker;
-use super::tracee::{ResumeMode, PtraceStop, Tracee};
+use super::tracee::{PtraceStop, ResumeMode, Tracee};
 use super::{Event, Tracer, TrapKind};
 use crate::arch::Context;
 use crate::process::Status;
@@ -212,7 +212,9 @@ impl Tracer {
             TrapKind::Write { .. } => !context.is_in_syscall() && is_unblocked(),
         });
         let has_hit = tracee.hits.len() > hits;
-        if let Some(mask_breakpoint) = self.chooser.mask_breakpoint().filter(|mask_breakpoint| tracee.hits.contains(mask_breakpoint)) {
+        if let Some(mask_breakpoint) =
+            self.chooser.mask_breakpoint().filter(|mask_breakpoint| tracee.hits.contains(mask_breakpoint))
+        {
             tracee.hits.retain(|&hit| hit != mask_breakpoint);
             tracee.is_setting_mask = true;
         }

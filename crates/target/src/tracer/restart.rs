@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+use super::Tracer;
 use super::ptrace::{self, signal_bit};
 use super::resume::FAULTS;
 use super::seccomp::{Filters, Policy, Seccomp};
-use super::Tracer;
 use crate::arch::Context;
 use crate::process::Status;
 use crate::{Address, Memory, ThreadId};
@@ -47,10 +47,13 @@ fn timeout_of(context: &Context, memory: &dyn Memory) -> Option<Timeout> {
     };
     // The kernel has written the time that is left, if the caller gave it a place.
     let sleep = |request: usize| timespec(request + usize::from(arguments[request + 1] != 0), 0);
-    let is_wall_clock = [libc::CLOCK_REALTIME, libc::CLOCK_MONOTONIC, libc::CLOCK_BOOTTIME].contains(&(arguments[0] as i32));
+    let is_wall_clock =
+        [libc::CLOCK_REALTIME, libc::CLOCK_MONOTONIC, libc::CLOCK_BOOTTIME].contains(&(arguments[0] as i32));
 
     Some(match context.syscall_number() as libc::c_long {
-        libc::SYS_futex if arguments[1] as i32 & libc::FUTEX_CMD_MASK == libc::FUTEX_WAIT => timespec(3, libc::ETIMEDOUT),
+        libc::SYS_futex if arguments[1] as i32 & libc::FUTEX_CMD_MASK == libc::FUTEX_WAIT => {
+            timespec(3, libc::ETIMEDOUT)
+        }
         libc::SYS_futex | libc::SYS_semop => Timeout::NotRelative,
         libc::SYS_poll => milliseconds(2),
         libc::SYS_nanosleep => sleep(0),
@@ -60,8 +63,19 @@ fn timeout_of(context: &Context, memory: &dyn Memory) -> Option<Timeout> {
         libc::SYS_rt_sigtimedwait => timespec(2, libc::EAGAIN),
         libc::SYS_semtimedop => timespec(3, libc::EAGAIN),
         libc::SYS_io_getevents => timespec(4, 0),
-        libc::SYS_clock_nanosleep | libc::SYS_read | libc::SYS_readv | libc::SYS_recvfrom | libc::SYS_recvmsg | libc::SYS_recvmmsg | libc::SYS_accept
-        | libc::SYS_accept4 | libc::SYS_write | libc::SYS_writev | libc::SYS_sendto | libc::SYS_sendmsg | libc::SYS_sendmmsg => Timeout::Hidden,
+        libc::SYS_clock_nanosleep
+        | libc::SYS_read
+        | libc::SYS_readv
+        | libc::SYS_recvfrom
+        | libc::SYS_recvmsg
+        | libc::SYS_recvmmsg
+        | libc::SYS_accept
+        | libc::SYS_accept4
+        | libc::SYS_write
+        | libc::SYS_writev
+        | libc::SYS_sendto
+        | libc::SYS_sendmsg
+        | libc::SYS_sendmmsg => Timeout::Hidden,
         _ => return None,
     })
 }
@@ -130,7 +144,8 @@ pub(super) fn preserve_wait(
             status.mask("SigCgt") & !status.mask("SigBlk") & !FAULTS & !LIBRARY_SIGNALS != 0
         } else {
             // No filter is taken on trust here, as there is a way that is safe under any.
-            Filters::of(thread, &status, &Policy::default()).judge(libc::SYS_restart_syscall, [None; 6]) == Seccomp::Allows
+            Filters::of(thread, &status, &Policy::default()).judge(libc::SYS_restart_syscall, [None; 6])
+                == Seccomp::Allows
         };
         match timeout {
             _ if can_be_left => return context,

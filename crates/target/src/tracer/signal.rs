@@ -136,7 +136,8 @@ impl StopSignal {
 
     /// The thread's mask, if it lacks the signal only because of us.
     fn altered_mask(&self, thread: ThreadId) -> Option<u64> {
-        (!self.altered_masks.is_empty()).then(|| ptrace::blocked_signals(thread).ok().filter(|it| self.altered_masks.contains(it)))?
+        (!self.altered_masks.is_empty())
+            .then(|| ptrace::blocked_signals(thread).ok().filter(|it| self.altered_masks.contains(it)))?
     }
 
     /// Gives way to a signal of the program's own that came only because we unblocked it. Passed on to a thread that

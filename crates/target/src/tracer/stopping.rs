@@ -22,7 +22,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 impl Tracer {
     /// Makes a pause give up after `limit` on a thread that has not stopped, since the others are stopped meanwhile.
-    pub fn limit_patience(&mut self, limit: Duration) {
+    pub fn set_max_pause(&mut self, limit: Duration) {
         self.max_pause = limit;
     }
 

@@ -153,7 +153,7 @@ impl Tracer {
             if ids.is_empty() {
                 return Ok(true);
             }
-            self.nudge(&ids)?;
+            self.run_briefly(&ids)?;
         }
         Ok(false)
     }

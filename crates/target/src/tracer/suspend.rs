@@ -1,8 +1,8 @@
 //! Ctrl-Z. A traced thread would stay stopped at its next signal or hit for as long as tospace is suspended, so tospace
 //! is suspended only while it traces no attached process. SIGSTOP cannot be deferred, so a timer undoes it.
 
-use std::sync::{Arc, LazyLock, Once};
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock, Once};
 use std::time::Duration;
 use std::{mem, ptr};
 
@@ -134,7 +134,9 @@ impl Tracer {
             self.suspend_blocker = None;
         }
         let is_free = || !self.is_paused && self.tracees.values().all(|tracee| tracee.stop.is_none());
-        if let Some(suspend_blocker) = self.suspend_blocker.as_mut().filter(|it| is_requested() && !it.has_reported && is_free()) {
+        if let Some(suspend_blocker) =
+            self.suspend_blocker.as_mut().filter(|it| is_requested() && !it.has_reported && is_free())
+        {
             suspend_blocker.has_reported = true;
             self.events.push_back(Event::Suspend);
         }

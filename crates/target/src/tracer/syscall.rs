@@ -45,7 +45,12 @@ impl Tracer {
     }
 
     /// Has a stopped thread open a descriptor, and takes it over. The target's own is closed even if tospace dies.
-    pub fn take_descriptor(&mut self, thread: ThreadId, number: c_long, arguments: [u64; 6]) -> Result<io::Result<OwnedFd>> {
+    pub fn take_descriptor(
+        &mut self,
+        thread: ThreadId,
+        number: c_long,
+        arguments: [u64; 6],
+    ) -> Result<io::Result<OwnedFd>> {
         let mut taken = Err(Errno::ESRCH);
         let mut duplicate = |tracer: &Self, result| {
             // SAFETY: the call takes no pointer. The descriptor is new, so nothing else owns it.
@@ -58,7 +63,13 @@ impl Tracer {
         Ok(taken.map_err(io::Error::from))
     }
 
-    fn inject(&mut self, thread: ThreadId, number: c_long, arguments: [u64; 6], close: Option<BeforeClose>) -> Result<i64> {
+    fn inject(
+        &mut self,
+        thread: ThreadId,
+        number: c_long,
+        arguments: [u64; 6],
+        close: Option<BeforeClose>,
+    ) -> Result<i64> {
         let stop = self.stop(thread)?;
         if stop.by_job_control {
             return Err(ProcessError::JobStopped(thread));
@@ -128,7 +139,13 @@ impl Tracer {
 
     /// Changes a stopped thread's registers and signal mask as one step: if tospace dies in between, a trampoline
     /// does the rest. `own_sp` is on the thread's own stack, where a handler may run.
-    pub(super) fn set_context_and_mask(&mut self, thread: ThreadId, next: Context, mask: u64, own_sp: Address) -> Result<()> {
+    pub(super) fn set_context_and_mask(
+        &mut self,
+        thread: ThreadId,
+        next: Context,
+        mask: u64,
+        own_sp: Address,
+    ) -> Result<()> {
         let mut trampoline = Trampoline::default();
         trampoline.set_signal_mask(mask);
         let installed = self.install_trampoline(&trampoline.finish(&next, thread))?;

@@ -115,7 +115,12 @@ impl Tracee {
     }
 
     /// Makes the debug registers hold `traps`, with one system call for each that changes.
-    pub fn load_debug_registers(&mut self, thread: ThreadId, traps: &[Trap], events: &mut VecDeque<Event>) -> Result<(), (Trap, Errno)> {
+    pub fn load_debug_registers(
+        &mut self,
+        thread: ThreadId,
+        traps: &[Trap],
+        events: &mut VecDeque<Event>,
+    ) -> Result<(), (Trap, Errno)> {
         let is_spare = |slot: &Slot| !slot.is_on || !traps.contains(&slot.trap);
         if self.stop.is_none() {
             for slot in self.slots.iter_mut().filter(|slot| slot.is_on && is_spare(slot)) {

@@ -43,7 +43,8 @@ impl Tracer {
     /// The loader and the program come first, since nothing unmaps them.
     fn find_slot(&self) -> Result<(Address, Vec<u8>)> {
         let mut mappings = self.process.mappings().map_err(ProcessError::system("list the target's mappings"))?;
-        let loader = self.process.auxv(libc::AT_BASE).and_then(|base| crate::Mapping::holding(&mappings, Address(base)));
+        let loader =
+            self.process.auxv(libc::AT_BASE).and_then(|base| crate::Mapping::holding(&mappings, Address(base)));
         let loader = loader.and_then(|mapping| mapping.path.clone());
         mappings.sort_by_key(|mapping| mapping.path != loader);
         let files = mappings.iter().filter_map(|mapping| Code::of(&self.process, mapping));
@@ -60,7 +61,9 @@ impl Tracer {
             }
         }
         let abandoned = left.into_iter().find(|&(slot, owner)| !self.may_be_in(owner, slot));
-        abandoned.map(|(slot, _)| (slot, vec![0; LENGTH])).ok_or(ProcessError::CannotCall("its code has no unused bytes"))
+        abandoned
+            .map(|(slot, _)| (slot, vec![0; LENGTH]))
+            .ok_or(ProcessError::CannotCall("its code has no unused bytes"))
     }
 
     fn may_be_in(&self, thread: ThreadId, slot: Address) -> bool {

@@ -78,7 +78,7 @@ fn a_pause_that_fails_ends_the_holds_before_it() {
     let idle: Vec<_> = subject.tracer.pause().unwrap().iter().map(|it| it.id).filter(|&id| id != main).collect();
     subject.tracer.resume_but(&idle).unwrap();
     assert_eq!(subject.ask("stick"), "stuck");
-    subject.tracer.limit_patience(Duration::from_millis(20));
+    subject.tracer.set_max_pause(Duration::from_millis(20));
     subject.tracer.pause().unwrap_err();
     eventually("every thread to run", || {
         subject.tracer.wait(Some(Duration::ZERO)).unwrap();
@@ -129,7 +129,7 @@ fn a_stopped_process_stays_stopped() {
     let trap = subject.breakpoint(0, None);
     for traps in [&[][..], &[trap], &[]] {
         let threads = subject.tracer.pause().unwrap();
-        assert_eq!(subject.tracer.nudge(&[threads[0].id]).unwrap(), threads);
+        assert_eq!(subject.tracer.run_briefly(&[threads[0].id]).unwrap(), threads);
         subject.tracer.set_traps(traps).unwrap();
         subject.tracer.resume().unwrap();
     }

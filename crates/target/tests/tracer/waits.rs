@@ -48,7 +48,8 @@ fn timed_waits_take_their_time_and_time_out() {
 
 #[test]
 fn a_filter_may_kill_for_restart_syscall() {
-    let test = || time_out_among_pauses(fatal_filter(libc::SYS_restart_syscall).arg(cc("test-vms/safety/waits.c", &[])));
+    let test =
+        || time_out_among_pauses(fatal_filter(libc::SYS_restart_syscall).arg(cc("test-vms/safety/waits.c", &[])));
     test();
     // A tracer with a filter of its own can read none.
     without_perf(test);
@@ -59,7 +60,9 @@ fn waits_that_the_kernel_never_restarts_do_not_fail() {
     let mut subject = Subject::ready(&mut Command::new(cc("test-vms/safety/waits.c", &[])));
     let mut tracer = Tracer::attach(Process::open(subject.pid()).unwrap()).unwrap();
     for (wait, result) in [("epoll-untimed", "2 "), ("socket", "1 ")] {
-        let threads_asleep = |pid, count| eventually("sleep", || (thread_statuses(pid, "State") == vec!["S (sleeping)"; count]).then_some(()));
+        let threads_asleep = |pid, count| {
+            eventually("sleep", || (thread_statuses(pid, "State") == vec!["S (sleeping)"; count]).then_some(()))
+        };
         threads_asleep(subject.pid(), 1);
         subject.send(wait);
         for _ in 0..3 {

@@ -138,7 +138,8 @@ impl Command for Track {
 
         cx.open(&self.target)?;
         require_live(cx)?;
-        let started = cx.call::<methods::NativeTrack>(TrackParams { mode, trust_seccomp: self.target.trust_seccomp })?;
+        let started =
+            cx.call::<methods::NativeTrack>(TrackParams { mode, trust_seccomp: self.target.trust_seccomp })?;
         let name = format!("native track {}", std::process::id());
         let mut record = || {
             cx.call::<methods::NativeBaseline>(BaselineParams {

@@ -206,6 +206,8 @@ results! {
         pub stale_forwarding_to: Option<Address>,
         /// The held object that once had this address.
         pub was: Option<Was>,
+        /// Outside the heap: the malloc block, stack or symbol.
+        pub native: Option<crate::NativeLocation>,
         /// Why `object` is `unknown`.
         pub reason: Option<String>,
     }

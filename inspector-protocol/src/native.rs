@@ -12,6 +12,15 @@ words! {
         Off,
     }
 
+    pub enum NativeKind {
+        #[default]
+        Malloc,
+        Stack,
+        Symbol,
+        /// A part of a program or library that no symbol covers.
+        Module,
+    }
+
     pub enum ProfileFormat {
         /// A gzipped `profile.proto`.
         #[default]
@@ -25,6 +34,9 @@ params! {
     pub struct SnapshotParams {
         /// Adds the region map and call sites. The default while tracking.
         pub detail: Option<bool>,
+        /// Adds the malloc blocks that nothing points to. The target is paused while all its memory is scanned.
+        #[serde(default)]
+        pub unreachable: bool,
     }
 
     pub struct TrackParams {
@@ -75,6 +87,8 @@ results! {
         #[serialize_always]
         pub classes: Option<i64>,
         pub malloc: MallocTotals,
+        /// If it was asked for, and the allocator can be walked.
+        pub unreachable: Option<Unreachable>,
         /// What the recorder has seen, while it runs.
         pub tracked: Option<Tracked>,
         pub lost_records: i64,
@@ -104,6 +118,33 @@ results! {
         pub arenas: Option<i64>,
         /// Blocks in use, smallest first.
         pub sizes: Option<Vec<SizeClass>>,
+    }
+
+    /// The blocks in use that no chain of pointers leads to from a register, a stack or any memory outside malloc's.
+    pub struct Unreachable {
+        /// False if some memory could not be scanned. The notes say why.
+        pub complete: bool,
+        pub bytes: i64,
+        pub count: i64,
+        /// Smallest first.
+        pub sizes: Vec<SizeClass>,
+        /// One block of each of `sizes`.
+        pub examples: Vec<Address>,
+    }
+
+    /// What an address outside the managed heap lies in.
+    pub struct NativeLocation {
+        pub kind: NativeKind,
+        /// The allocator, thread, symbol or module.
+        pub name: Option<String>,
+        pub start: Address,
+        pub offset: u64,
+        /// For a malloc block, the bytes that the program may use.
+        pub size: u64,
+        /// For a malloc block. A freed block may have been merged with its free neighbours.
+        pub free: Option<bool>,
+        /// For a stack, unless its thread has ended.
+        pub thread: Option<u32>,
     }
 
     /// Blocks whose size, with its header, is from `min` to `max`.

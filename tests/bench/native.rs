@@ -1,8 +1,9 @@
 //! What tracking adds to malloc, beside heaptrack and NMT, and the census beside jcmd.
 
+use std::path::Path;
 use std::process::Command;
 
-use tospace_testkit::bench::{at_most, beside, median, peak_memory, wall};
+use tospace_testkit::bench::{alone, at_most, beside, median, peak_memory, wall};
 use tospace_testkit::{Server, Subject, cc, java, jdk_tool, json, tempdir, tospace};
 
 /// Two runs differ by more than this, so a smaller cost cannot be told from it.
@@ -12,6 +13,7 @@ pub fn run() {
     malloc_pairs();
     java_pairs();
     census();
+    allocators();
 }
 
 /// Seconds for one malloc and free, by the subject's own clock. The first round makes its stacks known.
@@ -76,4 +78,34 @@ fn census() {
         let ours = wall(9, &mut tospace(["native", "summary", &subject.arg()]));
         beside(work, ours, "`jcmd VM.native_memory summary`", theirs, 1.0);
     }
+}
+
+/// Each may take twice as long as glibc's. In the second round a third of the blocks have been freed.
+fn allocators() {
+    const SOURCE: &str = "test-vms/native/heaps.c";
+    let times = |program: &Path, preload: &str| {
+        let mut subject = Subject::ready(Command::new(program).env("LD_PRELOAD", preload));
+        [&["keep 1000000 100"][..], &["keep 500000 100", "thin 3"]].map(|orders| {
+            for order in orders {
+                subject.ask(order);
+            }
+            wall(9, &mut tospace(["native", "summary", &subject.arg()]))
+        })
+    };
+    let (program, with_musl) = (cc(SOURCE, &[]), cc(SOURCE, &["-specs=/usr/lib/x86_64-linux-musl/musl-gcc.specs"]));
+    let glibc = times(&program, "");
+    for (name, ours) in [
+        ("jemalloc", times(&program, "libjemalloc.so.2")),
+        ("mimalloc", times(&program, "libmimalloc.so.2")),
+        ("tcmalloc", times(&program, "libtcmalloc_minimal.so.4")),
+        ("musl", times(&with_musl, "")),
+    ] {
+        for (index, state) in ["", " among 500,000 freed"].into_iter().enumerate() {
+            beside(&format!("Census of 1M blocks{state}, {name}"), ours[index], "under glibc", glibc[index], 0.5);
+        }
+    }
+    let mut subject = Subject::ready(&mut Command::new(&program));
+    subject.ask("keep 1000000 100");
+    let time = wall(5, &mut tospace(["native", "summary", "--unreachable", &subject.arg()]));
+    alone("Census of 1M blocks with `--unreachable`", time);
 }

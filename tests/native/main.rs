@@ -2,6 +2,7 @@
 
 mod allocators;
 mod baselines;
+mod blocks;
 mod census;
 mod injection;
 mod jvm;

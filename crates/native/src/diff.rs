@@ -40,6 +40,7 @@ pub(crate) fn diff(now: Census, before: &Census) -> Census {
         threads: now.threads.saturating_sub(before.threads),
         classes: known(now.classes, before.classes),
         malloc,
+        unreachable: None,
         tracked: now.tracked.map(|now| Tracked {
             bytes: now.bytes.saturating_sub(then.bytes),
             count: now.count.saturating_sub(then.count),

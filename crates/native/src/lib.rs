@@ -6,15 +6,19 @@ mod census;
 mod diff;
 mod export;
 mod facts;
+mod locate;
 mod malloc;
 mod module_data;
 mod residency;
 mod track;
+mod unreachable;
 
 pub use accounts::{Accounts, Kept};
 pub use facts::{Counter, Facts, Generated, GeneratedCode, Label, NativeFacts, category};
-pub use malloc::{Block, Blocks, malloc_blocks, malloc_blocks_around, malloc_blocks_at};
+pub use locate::{Locations, locate};
+pub use malloc::{Block, Blocks, malloc_blocks};
 pub use track::{Detect, Injector, Recording};
+pub use unreachable::unreachable_blocks;
 
 use tospace_target::{Mapping, PAGE};
 

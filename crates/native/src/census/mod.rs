@@ -1,7 +1,7 @@
 //! Splitting the resident set into categories, by reading alone.
 
 mod region_map;
-mod stacks;
+pub(crate) mod stacks;
 
 use std::collections::BTreeMap;
 
@@ -11,9 +11,10 @@ use tospace_symbols::Modules;
 use tospace_target::{Address, Mapping};
 
 use self::region_map::{RegionMap, UNACCOUNTED};
+use self::stacks::Stacks;
 use crate::diff::merged;
 use crate::facts::{Facts, Label, category};
-use crate::malloc::{Context, Flaw, Inventory, Keep, MUSL, Malloc};
+use crate::malloc::{Context, Flaw, Inventory, Keep, Malloc};
 pub(crate) use crate::mapped_parts;
 use crate::residency::Residency;
 use crate::{PAGE, length};
@@ -38,8 +39,7 @@ pub(crate) fn census(modules: &Modules, facts: Facts, job: &Job) -> Result<Censu
 
     let malloc = Malloc::find(modules, &mappings);
     let mut regions = RegionMap::new(&mappings);
-    let loader_words = stacks::loader_words(modules, &mappings);
-    let stacks = stacks::stacks(modules, &mappings, &loader_words, malloc.name == MUSL);
+    let Stacks { labels: stacks, loader_words } = Stacks::find(modules, &mappings, &malloc);
     for label in facts.labels.into_iter().chain(stacks).chain(images(modules, &mappings)) {
         regions.claim(label);
     }

@@ -5,6 +5,7 @@ use tospace_symbols::Modules;
 use tospace_target::{AT_BASE, AT_RANDOM, Address, Mapping, Memory};
 
 use crate::facts::{Label, category};
+use crate::malloc::{self, Malloc};
 use crate::module_data::ModuleData;
 use crate::{PAGE, Span};
 
@@ -23,8 +24,24 @@ const MUSL: Layout = Layout { links: 0x10, linked: 0, thread_id: 0x30 };
 const SEARCHED: usize = 256;
 const MOST_THREADS: usize = 1 << 17;
 
+pub(crate) struct Stacks {
+    /// Every stack with its guard, those that are kept for reuse too, in address order.
+    pub labels: Vec<Label>,
+    /// The pointers in the loader's data.
+    pub loader_words: Vec<Address>,
+}
+
+impl Stacks {
+    pub fn find(modules: &Modules, mappings: &[Mapping], malloc: &Malloc) -> Self {
+        let loader_words = loader_words(modules, mappings);
+        let mut labels = stacks(modules, mappings, &loader_words, malloc.name == malloc::MUSL);
+        labels.sort_by_key(|label| label.range.start);
+        Self { labels, loader_words }
+    }
+}
+
 /// The words in the writable data of the loader and the thread library, which hold the heads of the lists of stacks.
-pub(super) fn loader_words(modules: &Modules, mappings: &[Mapping]) -> Vec<Address> {
+fn loader_words(modules: &Modules, mappings: &[Mapping]) -> Vec<Address> {
     let target = modules.target();
     let loader = target.auxv(AT_BASE).and_then(|base| modules.at(Address(base)));
     let holders = loader.into_iter().chain(modules.named("libpthread"));
@@ -40,8 +57,7 @@ fn musl_control_blocks(modules: &Modules, mappings: &[Mapping]) -> Vec<Address> 
     (0..).zip(&data.words).filter(|&(index, word)| data.address_of(index).0 == *word).map(|it| Address(*it.1)).collect()
 }
 
-/// Every stack with its guard, those that are kept for reuse too.
-pub(super) fn stacks(modules: &Modules, mappings: &[Mapping], loader_words: &[Address], is_musl: bool) -> Vec<Label> {
+fn stacks(modules: &Modules, mappings: &[Mapping], loader_words: &[Address], is_musl: bool) -> Vec<Label> {
     let target = modules.target();
     let holding = |address: Address| Mapping::holding(mappings, address).filter(|it| it.writable);
     let main = target.auxv(AT_RANDOM).and_then(|address| holding(Address(address)));

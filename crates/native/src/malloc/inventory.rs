@@ -119,6 +119,10 @@ pub(crate) struct Inventory<'a> {
     pub(super) runs: Vec<Run>,
     /// The program's first byte in each kept block that is in a run of used ones, and yet is free.
     pub(super) cached: Vec<Address>,
+    /// Static data that points to free blocks, in a library whose other data may hold the program's pointers.
+    pub(super) static_state: Vec<Span>,
+    /// An address in each block that an allocator took for a cache of its own, and that keeps stale pointers.
+    pub(super) internal: Vec<Address>,
     /// Heaps are `malloc in use` as a whole.
     pub regions: Vec<Label>,
     pub sizes: Sizes,
@@ -144,6 +148,8 @@ impl<'a> Inventory<'a> {
             framing: Framing::NONE,
             runs: Vec::new(),
             cached: Vec::new(),
+            static_state: Vec::new(),
+            internal: Vec::new(),
             regions: Vec::new(),
             sizes: Sizes::default(),
             free: 0,

@@ -104,6 +104,7 @@ impl Allocator for Jemalloc {
         for &arena in self.pointers.iter().filter(|&&pointer| holding(&blocks, pointer, |it| it).is_some()) {
             context.job.check()?;
             for bins in thread_caches(context.memory, arena, &mut seen) {
+                out.internal.extend(context.memory.pointer(bins));
                 for (block, size) in self.cached(context.memory, bins) {
                     let is_active = |extent: &Extent<EDATA>| state(extent) == ACTIVE && self.size(extent) == Some(size);
                     if holding(&extents, block, |it| &it.span).is_some_and(is_active) && seen.insert(block) {

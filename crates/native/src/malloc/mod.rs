@@ -12,16 +12,16 @@ mod page_map;
 mod sizes;
 mod tcmalloc;
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use tospace_job::{Interrupted, Job};
 use tospace_symbols::{Module, Modules};
-use tospace_target::{Address, Mapping, is_glibc};
+use tospace_target::{Mapping, is_glibc};
 
 use self::allocator::{Allocator, Found};
 pub use self::blocks::{Block, Blocks};
 pub(crate) use self::inventory::{Context, Flaw, Inventory, Keep};
+pub(crate) use self::sizes::Sizes;
 use crate::residency::Residency;
 
 pub(crate) const MUSL: &str = "musl";
@@ -106,6 +106,20 @@ impl Malloc {
         }
         Ok(inventory)
     }
+
+    pub fn blocks(
+        &self,
+        modules: &Modules,
+        mappings: &[Mapping],
+        keep: Keep,
+        job: &Job,
+    ) -> Result<Blocks, Interrupted> {
+        let target = modules.target();
+        let residency = target.proc_dir().and_then(|dir| Residency::read(&dir).ok());
+        let unclaimed = mappings.iter().map(|mapping| mapping.range.clone()).collect();
+        let context = Context::new(&**target, mappings, unclaimed, residency.as_ref(), keep, job);
+        Ok(Blocks::new(&self.name, self.refusal.clone(), self.walk(&context)?))
+    }
 }
 
 pub(crate) fn is_libc(module: &Module) -> bool {
@@ -131,38 +145,9 @@ pub(crate) fn replacement(modules: &[Arc<Module>], libc_is_used: bool) -> Option
     })
 }
 
-/// Every block of every allocator. It costs one walk, and 32 bytes for each run of like blocks. Pause the target for
+/// Every block of every allocator. It costs one walk, and 40 bytes for each run of like blocks. Pause the target for
 /// an exact answer.
 pub fn malloc_blocks(modules: &Modules, job: &Job) -> Result<Blocks, Interrupted> {
-    read_blocks(modules, Keep::All, job)
-}
-
-/// As [`malloc_blocks`], but it keeps only the blocks near `addresses`.
-pub fn malloc_blocks_at(modules: &Modules, addresses: &[Address], job: &Job) -> Result<Blocks, Interrupted> {
-    if addresses.is_empty() {
-        return Ok(Blocks::default());
-    }
-    let mut sorted = addresses.to_vec();
-    sorted.sort_unstable();
-    read_blocks(modules, Keep::Near(sorted), job)
-}
-
-/// For each address, the [`Block::range`] of the block in use around it.
-pub fn malloc_blocks_around(
-    modules: &Modules,
-    addresses: &[Address],
-    job: &Job,
-) -> Result<Vec<Option<Range<Address>>>, Interrupted> {
-    let blocks = malloc_blocks_at(modules, addresses, job)?;
-    Ok(addresses.iter().map(|&address| Some(blocks.at(address).filter(|block| !block.is_free)?.range)).collect())
-}
-
-fn read_blocks(modules: &Modules, keep: Keep, job: &Job) -> Result<Blocks, Interrupted> {
-    let target = modules.target();
-    let mappings = target.mappings().unwrap_or_default();
-    let malloc = Malloc::find(modules, &mappings);
-    let residency = target.proc_dir().and_then(|dir| Residency::read(&dir).ok());
-    let unclaimed = mappings.iter().map(|mapping| mapping.range.clone()).collect();
-    let context = Context::new(&**target, &mappings, unclaimed, residency.as_ref(), keep, job);
-    Ok(Blocks::new(&malloc.name, malloc.refusal.clone(), malloc.walk(&context)?))
+    let mappings = modules.target().mappings().unwrap_or_default();
+    Malloc::find(modules, &mappings).blocks(modules, &mappings, Keep::All, job)
 }

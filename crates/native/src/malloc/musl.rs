@@ -135,7 +135,7 @@ impl Musl {
             areas.insert(area..area + PAGE);
             // A descriptor that is being filled in has no size yet.
             for meta in words[METAS..].as_chunks::<META>().0.iter().filter(|meta| meta[2] != 0 && meta[4] != 0) {
-                match Group::parse(meta) {
+                match Group::parse(meta).filter(|group| Mapping::holding(context.mappings, group.start).is_some()) {
                     Some(group) => groups.push(group),
                     None => out.flaws.push((area..area + PAGE, Flaw::Inconsistent)),
                 }

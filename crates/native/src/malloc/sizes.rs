@@ -16,7 +16,7 @@ impl Sizes {
     const EXACT: usize = 128;
 
     #[inline]
-    fn class(size: u64) -> usize {
+    pub fn class(size: u64) -> usize {
         if size < 1024 {
             return size as usize / 8;
         }

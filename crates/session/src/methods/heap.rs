@@ -1,8 +1,12 @@
 //! Questions that read a still heap.
 
+use tospace_heap::mapping_name;
+use tospace_job::Job;
 use tospace_protocol::*;
+use tospace_target::{Mapping, Target};
 
 use super::{invalid_params, refs, within};
+use crate::attachment::Standstill;
 use crate::request::Request;
 
 const DEFAULT_FIELDS: u64 = 100;
@@ -28,15 +32,59 @@ pub fn state(request: &Request, _: Empty) -> Result<At<HeapState>, Error> {
 }
 
 pub fn status_at(request: &Request, AddressesParams { addresses, gc }: AddressesParams) -> Result<At<Statuses>, Error> {
-    request.with_heap(gc, |still| {
+    let answer = request.with_heap(gc, |still| {
         let (starts, target) = (&still.paused.starts, &*still.paused.snapshot);
         let mut statuses = tospace_heap::status_at(&*still.view, starts, target, &addresses, &request.job)?;
+        add_native(&mut statuses, &still.paused, &request.job)?;
         if request.peer.made_handles.get() {
-            let tenants = refs::former_tenants(request, addresses)?;
+            let tenants = refs::former_tenants(request, addresses.clone())?;
             statuses.statuses.iter_mut().for_each(|status| status.was = tenants.get(&status.address).cloned());
         }
         Ok(statuses)
-    })
+    });
+    match answer {
+        Err(error) if error.kind == ErrorKind::NoRuntime => native_status_at(request, &addresses, error),
+        answer => answer,
+    }
+}
+
+/// With no runtime there are no objects to tell of. That stays the error unless some address is known to be native.
+fn native_status_at(request: &Request, addresses: &[Address], no_runtime: Error) -> Result<At<Statuses>, Error> {
+    let paused = request.paused()?;
+    let mappings = paused.snapshot.mappings().unwrap_or_default();
+    let status = |&address: &Address| {
+        let space = Mapping::holding(&mappings, address).map(mapping_name);
+        AddressStatus {
+            address,
+            object: ObjectStatus::Unknown,
+            memory: MemoryStatus::None,
+            space,
+            ..Default::default()
+        }
+    };
+    let mut answer =
+        Statuses { statuses: addresses.iter().map(status).collect(), completeness: Completeness::COMPLETE };
+    let added = add_native(&mut answer, &paused, &request.job);
+    let paused_ms = paused.finish()?;
+    added?;
+    if answer.statuses.iter().all(|status| status.native.is_none()) {
+        return Err(no_runtime);
+    }
+    for status in answer.statuses.iter_mut().filter(|status| status.native.is_none() && status.space.is_some()) {
+        status.reason = Some(no_runtime.message.clone());
+        answer.completeness.lack(&no_runtime.message);
+    }
+    Ok(At { answer, gc: 0, paused_ms })
+}
+
+/// Names what the addresses outside the heap lie in.
+fn add_native(answer: &mut Statuses, pause: &Standstill, job: &Job) -> Result<(), Error> {
+    let outside = answer.statuses.iter_mut().filter(|it| it.memory == MemoryStatus::None && it.space.is_some());
+    let (addresses, outside): (Vec<_>, Vec<_>) = outside.map(|status| (status.address, status)).unzip();
+    let locations = tospace_native::locate(&pause.modules, pause.snapshot.threads(), &addresses, job)?;
+    outside.into_iter().zip(locations.found).for_each(|(status, native)| status.native = native);
+    locations.reasons.into_iter().for_each(|reason| answer.completeness.lack(reason));
+    Ok(())
 }
 
 pub fn find(request: &Request, params: FindParams) -> Result<At<Found>, Error> {

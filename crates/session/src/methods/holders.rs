@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use tospace_heap::{Needle, mapping_name};
 use tospace_job::Job;
 use tospace_protocol::*;
-use tospace_symbols::{ManagedFrames, Modules, Stack, demangle, unwind};
+use tospace_symbols::{ManagedFrames, Modules, Stack, unwind};
 use tospace_target::{Mapping, Registers, Target, Thread};
 
 use crate::attachment::Standstill;
@@ -86,21 +86,24 @@ impl<'a> Native<'a> {
                 let stack = unwound.entry(thread.id).or_insert_with(|| unwind(modules, thread, self.managed));
                 (holder.kind, holder.thread) = (HolderKind::Stack, Some(thread.id.0));
                 holder.name = self.function_at(stack, slot).unwrap_or_else(|| "(no known frame)".into());
-            } else if let Some(module) = modules.at(slot) {
-                let nameless = || (module.name().to_owned(), module.range().start);
-                let (name, start) = module.symbol_at(slot).map_or_else(nameless, |it| (demangle(it.name), it.address));
-                holder.kind = HolderKind::Global;
-                holder.name = if slot == start { name } else { format!("{name}+{:#x}", slot - start) };
             } else {
                 rest.push((slot, holder));
             }
         }
         let (slots, rest): (Vec<_>, Vec<_>) = rest.into_iter().unzip();
-        let blocks = tospace_native::malloc_blocks_around(modules, &slots, job)?;
-        for ((holder, slot), block) in rest.into_iter().zip(slots).zip(blocks) {
-            if let Some(block) = block {
-                (holder.kind, holder.holder) = (HolderKind::Malloc, Some(block.start));
-                holder.name = format!("offset {} of {} bytes", slot - block.start, block.end - block.start);
+        for (holder, location) in rest.into_iter().zip(tospace_native::locate(modules, &[], &slots, job)?.found) {
+            let Some(NativeLocation { kind, name, start, offset, size, free, .. }) = location else { continue };
+            match kind {
+                NativeKind::Malloc if free == Some(false) => {
+                    (holder.kind, holder.holder) = (HolderKind::Malloc, Some(start));
+                    holder.name = format!("offset {offset} of {size} bytes");
+                }
+                NativeKind::Symbol | NativeKind::Module => {
+                    let name = name.unwrap_or_default();
+                    holder.kind = HolderKind::Global;
+                    holder.name = if offset == 0 { name } else { format!("{name}+{offset:#x}") };
+                }
+                NativeKind::Malloc | NativeKind::Stack => {}
             }
         }
         Ok(())

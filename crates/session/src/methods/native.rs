@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tospace_heap::Space;
-use tospace_native::{Detect, Facts, Injector, Kept, Label, NativeFacts, Recording, category};
+use tospace_native::{Detect, Facts, Injector, Kept, Label, NativeFacts, Recording, category, unreachable_blocks};
 use tospace_protocol::*;
 
 use super::invalid_params;
@@ -56,9 +56,16 @@ pub fn detector(description: Option<PathBuf>) -> Detect {
     Arc::new(move |modules| tospace_runtimes::detect(modules, description.as_deref()).ok()??.native())
 }
 
-pub fn snapshot(request: &Request, SnapshotParams { detail }: SnapshotParams) -> Result<Census, Error> {
+pub fn snapshot(request: &Request, params: SnapshotParams) -> Result<Census, Error> {
     let (attachment, facts) = subject(request)?;
-    attachment.native.snapshot(facts, detail, &request.job)
+    let mut census = attachment.native.snapshot(facts, params.detail, &request.job)?;
+    if params.unreachable {
+        let paused = request.paused()?;
+        let found = unreachable_blocks(&paused.modules, paused.snapshot.threads(), &mut census.notes, &request.job);
+        paused.finish()?;
+        census.unreachable = found?;
+    }
+    Ok(census)
 }
 
 pub fn baseline(request: &Request, params: BaselineParams) -> Result<BaselineInfo, Error> {

@@ -28,13 +28,17 @@ pub struct Summary {
     /// Add the map of regions
     #[arg(long)]
     detail: bool,
+    /// Add the malloc blocks that nothing points to. This pauses the process while all its memory is scanned
+    #[arg(long)]
+    unreachable: bool,
     #[command(flatten)]
     rows: Rows,
 }
 
 impl Command for Summary {
     fn run(self, cx: &mut Context) -> Result {
-        let answer = cx.ask::<methods::NativeSnapshot>(SnapshotParams { detail: self.detail.then_some(true) })?;
+        let params = SnapshotParams { detail: self.detail.then_some(true), unreachable: self.unreachable };
+        let answer = cx.ask::<methods::NativeSnapshot>(params)?;
         show(cx, &answer, self.rows, false, self.detail)
     }
 }

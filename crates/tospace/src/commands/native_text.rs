@@ -1,6 +1,6 @@
 //! A snapshot of native memory, or a diff, for people.
 
-use tospace_protocol::{Category, Census, MallocTotals, SizeClass, Tally};
+use tospace_protocol::{Category, Census, MallocTotals, NativeKind, NativeLocation, SizeClass, Tally, Unreachable};
 
 use super::first;
 use crate::text::{self, BOLD, DIM, PLAIN, Text, or_blank};
@@ -48,6 +48,7 @@ pub fn lay_out(text: &mut Text, snapshot: &Census, layout: Layout) {
     text.styled(BOLD, headline.into_iter().flatten().collect::<Vec<_>>().join(", "));
     categories(text, snapshot, layout);
     malloc(text, &snapshot.malloc, layout);
+    snapshot.unreachable.iter().for_each(|blocks| unreachable(text, blocks, layout));
     if let Some(map) = snapshot.map.as_ref().filter(|_| layout.with_map) {
         text.blank();
         text.table(
@@ -121,12 +122,42 @@ fn malloc(text: &mut Text, malloc: &MallocTotals, layout: Layout) {
     ));
     let mut sizes = malloc.sizes.clone().unwrap_or_default();
     sizes.sort_by_key(|class| std::cmp::Reverse(class.bytes.unsigned_abs()));
-    let row = |&SizeClass { min, max, bytes, count }: &SizeClass| {
-        let range = if min == max { text::count(min) } else { format!("{} to {}", text::count(min), text::count(max)) };
-        [range, layout.count(count), layout.size(bytes)]
-    };
     if !sizes.is_empty() {
-        text.table([">BLOCK SIZE", ">BLOCKS", ">BYTES"], sizes.iter().take(SIZES).map(row));
+        text.table([">BLOCK SIZE", ">BLOCKS", ">BYTES"], sizes.iter().take(SIZES).map(|it| size_row(it, layout)));
+    }
+}
+
+fn size_row(&SizeClass { min, max, bytes, count }: &SizeClass, layout: Layout) -> [String; 3] {
+    let range = if min == max { text::count(min) } else { format!("{} to {}", text::count(min), text::count(max)) };
+    [range, layout.count(count), layout.size(bytes)]
+}
+
+fn unreachable(text: &mut Text, blocks: &Unreachable, layout: Layout) {
+    text.blank();
+    if blocks.count == 0 {
+        return text.line("every block in use has a pointer to it");
+    }
+    text.line(format_args!("nothing points to {} in {} blocks", layout.size(blocks.bytes), layout.count(blocks.count)));
+    let mut classes: Vec<_> = blocks.sizes.iter().zip(&blocks.examples).collect();
+    classes.sort_by_key(|(class, _)| std::cmp::Reverse(class.bytes));
+    let rows = classes.into_iter().take(SIZES).map(|(class, example)| {
+        let [range, count, bytes] = size_row(class, layout);
+        [range, count, bytes, example.to_string()]
+    });
+    text.table([">BLOCK SIZE", ">BLOCKS", ">BYTES", "EXAMPLE"], rows);
+}
+
+/// What a native address lies in.
+pub fn location(&NativeLocation { kind, ref name, start, offset, size, free, thread }: &NativeLocation) -> String {
+    let (name, bytes) = (or_blank(name.as_ref()), text::count(size));
+    let within = |what: String| if offset == 0 { what } else { format!("+{offset} in {what} at {start}") };
+    match (kind, thread) {
+        (NativeKind::Malloc, _) if free == Some(true) => within(format!("a free {name} malloc block of {bytes} bytes")),
+        (NativeKind::Malloc, _) => within(format!("a {name} malloc block of {bytes} bytes")) + ", in use",
+        (NativeKind::Stack, Some(thread)) => format!("the stack of thread {thread} {name}").trim_end().into(),
+        (NativeKind::Stack, None) => "the stack of a thread that has ended".into(),
+        (NativeKind::Symbol | NativeKind::Module, _) if offset == 0 => name,
+        (NativeKind::Symbol | NativeKind::Module, _) => format!("{name}+{offset:#x}"),
     }
 }
 

@@ -27,9 +27,14 @@ impl Command for Status {
         let row = |status: &AddressStatus| {
             let style = match status.object {
                 ObjectStatus::Live | ObjectStatus::Dead => PLAIN,
+                _ if status.native.is_some() => PLAIN,
                 _ => WARNING,
             };
-            let (object, memory) = (status.object.to_string(), status.memory.to_string());
+            let (object, memory) = match status.native {
+                // "dead" would be misread beside a block that is in use.
+                Some(_) => ("none".into(), "native".into()),
+                None => (status.object.to_string(), status.memory.to_string()),
+            };
             let what = describe(status, answer.gc, &cx.names);
             (style, [at(status.address, answer.gc), object, memory, or_blank(status.space.as_ref()), what])
         };
@@ -55,6 +60,7 @@ fn describe(status: &AddressStatus, gc: u64, names: &crate::names::Names) -> Str
     });
     let parts = [
         object,
+        status.native.as_ref().map(super::native_text::location),
         status.forwarded_to.map(|to| format!("moved to {}", at(to, gc))),
         status.forwarding_word_to.map(|to| format!("as a forwarding word, leads to {}", at(to, gc))),
         status.stale_forwarding_to.map(|to| format!("an old forwarding word here leads to {to}")),

@@ -26,6 +26,8 @@ const MOST_HEAPS: usize = 1 << 16;
 #[derive(Debug, Default)]
 pub(super) struct Arenas {
     pub count: usize,
+    /// `main_arena` itself.
+    pub main_state: Span,
     pub heaps: Vec<Heap>,
     /// The main arena, if it is not one of `heaps`.
     pub segmented: Option<Segmented>,
@@ -82,11 +84,11 @@ impl Arenas {
             let header = base.0.checked_next_multiple_of(16).and_then(|it| memory.words(Address(it), 2).ok());
             header.is_some_and(|header| is_first_chunk((header[0], header[1])))
         };
-        let main_state = main..main + layout.system_mem + 16;
+        this.main_state = main..main + layout.system_mem + 16;
         let parameters = words.windows(5).enumerate().find(|&(index, it)| {
             let (counts, base) = (it[0] | it[1], Address(it[4]));
             let fits = it[2] <= it[3] && (it[2] | it[3]) % PAGE == 0 && !base.is_null();
-            let is_apart = || counts != 0 && !main_state.contains(&data.address_of(index + 4));
+            let is_apart = || counts != 0 && !this.main_state.contains(&data.address_of(index + 4));
             fits && heap_start.map_or_else(|| is_apart() && is_first(base), |start| start == base)
         });
         this.mapped_bytes = parameters.map(|(_, it)| it[2]);

@@ -88,6 +88,7 @@ impl Allocator for Glibc {
         out.mapped = Some(out.mapped.unwrap_or(0) + found + elsewhere);
         out.mapped_elsewhere += elsewhere;
         out.arenas = Some(out.arenas.unwrap_or(0) + self.0.iter().map(|arenas| arenas.count as u64).sum::<u64>());
+        out.static_state.extend(self.0.iter().map(|arenas| arenas.main_state.clone()));
         out.omissions.extend(self.0.iter().flat_map(|arenas| arenas.omissions.iter().cloned()));
         Ok(())
     }

@@ -22,6 +22,8 @@ interface Category { name: string; reserved: number; committed: number; resident
 interface Census {
   rss: number | null;
   unaccounted: number | null;
+  unaccountedReserved?: number;
+  unaccountedCommitted?: number;
   threads: number;
   classes: number | null;
   malloc: { allocator: string; inUse: number | null; free: number | null };

@@ -290,7 +290,8 @@ function nativeCaveats({ notes, lostRecords }) {
 function nativePart(snapshot) {
   const hue = palette();
   const weight = (/** @type {Category} */ it) => (snapshot.rss === null ? it.committed : (it.resident ?? 0));
-  const rest = snapshot.unaccounted ? [{ name: "unaccounted", reserved: 0, committed: 0, resident: snapshot.unaccounted }] : [];
+  const [reserved, committed] = [snapshot.unaccountedReserved ?? 0, snapshot.unaccountedCommitted ?? 0];
+  const rest = snapshot.unaccounted || reserved ? [{ name: "unaccounted", reserved, committed, resident: snapshot.unaccounted }] : [];
   const categories = [...snapshot.categories, ...rest].sort((a, b) => weight(b) - weight(a));
   const total = sum(categories.map(weight));
   const blocks = categories.filter((it) => weight(it) > 0).map((it) => {

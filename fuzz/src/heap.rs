@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use tospace_graph::Capture;
 use tospace_heap::*;
 use tospace_job::Job;
 use tospace_native::Accounts;

@@ -9,7 +9,7 @@ use crate::TypeId;
 const DENSE: usize = 4096;
 
 #[derive(Default)]
-pub(crate) struct ByType<T> {
+pub struct ByType<T> {
     dense: Vec<T>,
     sparse: FxHashMap<TypeId, T>,
 }

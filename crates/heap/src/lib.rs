@@ -1,4 +1,4 @@
-//! References, status, walks, verification and graphs over any moving heap.
+//! References, status, walks and verification over any moving heap.
 //!
 //! A runtime supplies facts through [`HeapScheme`] (collections) and [`HeapView`] (one snapshot).
 //! Everything else here is written once, and names no runtime.
@@ -7,7 +7,6 @@ mod by_type;
 mod decoder;
 mod error;
 mod extents;
-mod graph;
 mod histogram;
 mod holders;
 mod list;
@@ -18,18 +17,17 @@ mod roots;
 mod scheme;
 mod starts;
 mod status;
-#[cfg(test)]
-mod toy;
+pub mod toy;
 mod tracker;
 mod value;
 mod verify;
 mod view;
 pub mod walk;
 
+pub use by_type::ByType;
 pub use decoder::*;
 pub use error::HeapError;
 pub use extents::vet_extents;
-pub use graph::{Capture, Graph, Table, TableError};
 pub use histogram::{HISTOGRAM_FORMAT, find, growth, histogram};
 pub use holders::{Needle, holders};
 pub use list::{MOST_LINKS, follow_list, follow_ring};
@@ -40,6 +38,7 @@ pub use references::{
 };
 pub use roots::{find_root, roots};
 pub use scheme::*;
+pub use starts::{Run, Starts};
 pub use status::{mapping_name, read_object, status_at};
 pub use tracker::{Candidate, Cycle, Tracker};
 pub use value::{Field, Value};

@@ -9,14 +9,14 @@ use crate::walk::Entry;
 const RUN_GAP: u64 = 512;
 
 /// A set of cell starts.
-pub(crate) struct Starts {
+pub struct Starts {
     shift: u32,
     /// In address order, and disjoint.
     pub runs: Vec<Run>,
 }
 
 /// Words of the bitmap that follow each other.
-pub(crate) struct Run {
+pub struct Run {
     pub first: u64,
     pub words: Vec<u64>,
 }

@@ -19,7 +19,7 @@ pub const BYTES: TypeId = TypeId(1);
 pub const EPHEMERON: TypeId = TypeId(2);
 pub const UNDECODABLE: TypeId = TypeId(3);
 const NAMES: [&str; 4] = ["shop.Node", "Bytes", "Ephemeron", "Undecodable"];
-/// StartTable a weak pointer, in a heap that `decodes_slots`.
+/// Marks a weak pointer, in a heap that `decodes_slots`.
 pub const WEAK_TAG: u64 = 2;
 const OBJECT: u64 = 0xa0;
 const FORWARDER: u64 = 0xa2;
@@ -80,6 +80,7 @@ impl Toy {
     }
 
     /// A sound heap. Some of its cells are larger than a window, and some hold runs of words that look like cells.
+    #[cfg(test)]
     pub fn random(random: &mut fastrand::Rng) -> Self {
         let (mut toy, mut objects) = (Self::default(), vec![Address::NULL]);
         for _ in 0..random.usize(1..4) {
@@ -240,6 +241,7 @@ impl HeapView for Toy {
 }
 
 /// Runs `test` on many sound heaps, the same ones each time.
+#[cfg(test)]
 pub fn random_heaps(mut test: impl FnMut(Toy, &mut fastrand::Rng)) {
     for seed in 0..60 {
         let mut random = fastrand::Rng::with_seed(seed);

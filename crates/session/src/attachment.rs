@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use tospace_heap::{Cycle, Graph, HeapView, Spelling, StartTable};
+use tospace_graph::Graph;
+use tospace_heap::{Cycle, HeapView, Spelling, StartTable};
 use tospace_native::Accounts;
 use tospace_protocol::{Backtrace, Error, ErrorKind};
 use tospace_runtime::Runtime;

@@ -7,7 +7,9 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 use tospace_files::{write_failed, write_private};
-use tospace_heap::{Capture, Graph, HeapError, Table};
+use tospace_graph::{Capture, Graph};
+use tospace_heap::HeapError;
+use tospace_parquet::Table;
 use tospace_protocol::*;
 
 use super::{invalid_params, refs};
@@ -89,7 +91,7 @@ pub fn dump_tables(request: &Request, folder: &Path) -> Result<Dumped, Error> {
     let (graph, job) = (graph(request, request.still(None)?)?, &*request.job);
     let write = |table: Table| {
         let path = folder.join(table.file_name());
-        write_private(&path, |file| graph.write_table(table, file, job))?;
+        write_private(&path, |file| table.write(&graph, file, job))?;
         Ok(path.metadata().map_err(|error| write_failed(&path, &error))?.len())
     };
     let bytes = Table::ALL.into_par_iter().map(write).sum::<Result<_, Error>>()?;

@@ -7,15 +7,15 @@ use std::sync::Arc;
 use tospace_job::Job;
 use tospace_protocol::{Address, Completeness, Root};
 
-use super::column::Column;
-use super::ephemerons::Ephemerons;
-use super::numbering::Numbering;
-use super::{Graph, Label, NOWHERE, Node, Stride, WEAK};
-use crate::starts::Starts;
-use crate::walk::{Batch, Entry, walk};
-use crate::{CellKind, EdgeKind, HeapError, HeapView, Shape, TypeId, Types};
+use crate::column::Column;
+use crate::ephemerons::Ephemerons;
+use crate::numbering::Numbering;
+use crate::{Graph, Label, NOWHERE, Node, Stride, WEAK};
+use tospace_heap::Starts;
+use tospace_heap::walk::{Batch, Entry, walk};
+use tospace_heap::{CellKind, EdgeKind, HeapError, HeapView, Shape, TypeId, Types};
 
-/// StartTable a weak pointer's value. No address of user space has this bit.
+/// Marks a weak pointer's value. No address of user space has this bit.
 const WEAK_VALUE: u64 = 1 << 63;
 
 /// What must be read from the snapshot. [`finish`](Self::finish) it after the target has resumed.

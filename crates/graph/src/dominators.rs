@@ -7,20 +7,20 @@
 use rayon::prelude::*;
 use tospace_job::Job;
 
-use super::column::Column;
-use super::{Graph, Node, WEAK};
-use crate::HeapError;
+use crate::column::Column;
+use crate::{Graph, Node, WEAK};
+use tospace_heap::HeapError;
 
-pub(super) type Rank = u32;
+pub(crate) type Rank = u32;
 
 /// Two numbers for each rank, which every stage uses for its own ends.
-pub(super) type Scratch = Column<[u32; 2]>;
+pub(crate) type Scratch = Column<[u32; 2]>;
 
 const STAGE: &str = "finding dominators";
 /// Steps between two reports of progress.
 const STRIDE: usize = 1 << 16;
 
-pub(super) struct Dominators {
+pub(crate) struct Dominators {
     /// The number of ranks, which is one more than that of reachable nodes.
     pub len: usize,
     /// The node of each rank but 0.

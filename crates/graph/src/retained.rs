@@ -9,11 +9,11 @@ use rustc_hash::FxHashMap;
 use tospace_job::Job;
 use tospace_protocol::{Address, Retained, RetainedObject, RetainedType};
 
-use super::column::Column;
-use super::dominators::{Dominators, Rank, Scratch};
-use super::{Graph, Node};
-use crate::by_type::ByType;
-use crate::{HeapError, TypeId};
+use crate::column::Column;
+use crate::dominators::{Dominators, Rank, Scratch};
+use crate::{Graph, Node};
+use tospace_heap::ByType;
+use tospace_heap::{HeapError, TypeId};
 
 /// An object that this many of its own type dominate is not listed among the largest: else a list would fill the list.
 const NESTING: u32 = 4;
@@ -27,7 +27,7 @@ struct TypeTotals {
 }
 
 /// The dominator tree, with sizes.
-pub(super) struct Ownership {
+pub(crate) struct Ownership {
     pub tree: Dominators,
     /// Read it through [`Ownership::retained`].
     sizes: Scratch,
@@ -150,7 +150,7 @@ fn nesting(graph: &Graph, idom: &[Rank], node: &[Node], links: &mut [[Rank; 2]])
 }
 
 impl Graph {
-    pub(super) fn ownership(&self, job: &Job) -> Result<Arc<Ownership>, HeapError> {
+    pub(crate) fn ownership(&self, job: &Job) -> Result<Arc<Ownership>, HeapError> {
         let mut cached = self.ownership.lock();
         Ok(match &*cached {
             Some(ownership) => ownership.clone(),

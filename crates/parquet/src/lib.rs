@@ -11,12 +11,10 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::{SerializedFileWriter, SerializedRowGroupWriter};
 use parquet::schema::parser::parse_message_type;
 use rustc_hash::FxHashMap;
-use tospace_job::{Interrupted, Job};
+use tospace_graph::{Graph, ObjectRow, ReferenceRow};
+use tospace_heap::HeapError;
+use tospace_job::Job;
 use tospace_protocol::{Address, Error, ErrorKind};
-
-use super::column::Column;
-use super::{Graph, NOWHERE, Node, WEAK};
-use crate::{HeapError, Object};
 
 const ROW_GROUP: usize = 1 << 18;
 /// Stands in each file's metadata. It rises if a column's meaning changes.
@@ -28,8 +26,6 @@ pub enum TableError {
     Parquet(#[from] ParquetError),
     #[error(transparent)]
     Heap(#[from] HeapError),
-    #[error(transparent)]
-    Interrupted(#[from] Interrupted),
 }
 
 impl From<TableError> for Error {
@@ -37,7 +33,6 @@ impl From<TableError> for Error {
         match error {
             TableError::Parquet(_) => Self::new(ErrorKind::Io, error),
             TableError::Heap(error) => error.into(),
-            TableError::Interrupted(why) => why.into(),
         }
     }
 }
@@ -179,77 +174,38 @@ fn write_column<T: DataType, W: Write + Send>(
     column.close()
 }
 
-impl Graph {
+impl Table {
     /// Writes one table. None holds the contents of a string, an array or a number.
-    pub fn write_table(&self, table: Table, output: impl Write + Send, job: &Job) -> Result<(), TableError> {
-        let mut rows = Rows::new(table, output)?;
-        match table {
-            Table::Objects => self.write_objects(&mut rows, job)?,
-            Table::References => self.write_references(&mut rows, job)?,
-            Table::Roots => {
-                for (node, root) in &self.roots {
+    pub fn write(self, graph: &Graph, output: impl Write + Send, job: &Job) -> Result<(), TableError> {
+        let mut rows = Rows::new(self, output)?;
+        match self {
+            Self::Objects => write_objects(graph, &mut rows, job)?,
+            Self::References => write_references(graph, &mut rows, job)?,
+            Self::Roots => {
+                for root in graph.roots() {
                     let [kind, name] = [&root.kind, &root.name].map(|text| Value::Text((**text).into()));
-                    rows.push([kind, name, self.numbering.address(*node).into(), Value::Flag(root.conservative)])?;
+                    rows.push([kind, name, root.address.into(), Value::Flag(root.conservative)])?;
                 }
             }
         }
         Ok(rows.finish()?)
     }
+}
 
-    /// Every object's address. Tables look up too many for [`Numbering::address`](super::Numbering::address).
-    fn address_column(&self) -> Result<Column<u64>, HeapError> {
-        let mut addresses = Column::zeroed(self.len())?;
-        addresses.iter_mut().zip(self.numbering.addresses()).for_each(|(slot, address)| *slot = address.0);
-        Ok(addresses)
-    }
+fn write_objects(graph: &Graph, rows: &mut Rows<impl Write + Send>, job: &Job) -> Result<(), TableError> {
+    let (types, mut names) = (graph.types(), FxHashMap::<_, ByteArray>::default());
+    graph.for_each_object(job, |ObjectRow { object, retained, dominator }| {
+        let name = names.entry(object.type_id).or_insert_with(|| (*types.name(object.type_id)).into()).clone();
+        let reachable = Value::Flag(retained.is_some());
+        let [size, retained, dominator] = [object.size, retained.unwrap_or(0), dominator.0].map(Value::Number);
+        Ok(rows.push([object.address.into(), Value::Text(name), size, reachable, retained, dominator])?)
+    })
+}
 
-    /// Shows `each` every object in order.
-    fn for_objects(
-        &self,
-        addresses: &[u64],
-        (job, stage): (&Job, &str),
-        mut each: impl FnMut(Node, Object) -> Result<(), ParquetError>,
-    ) -> Result<(), TableError> {
-        for (node, &address) in (0..).zip(addresses) {
-            if node % (1 << 14) == 0 {
-                job.advance(stage, node.into(), addresses.len() as u64)?;
-            }
-            let (type_id, size) = self.type_and_size(node);
-            each(node, Object { address: Address(address), size, type_id })?;
-        }
-        Ok(())
-    }
-
-    fn write_objects(&self, rows: &mut Rows<impl Write + Send>, job: &Job) -> Result<(), TableError> {
-        let ownership = self.ownership(job)?;
-        let (ranks, addresses) = (ownership.ranks(self.len())?, self.address_column()?);
-        let mut names = FxHashMap::<_, ByteArray>::default();
-        self.for_objects(&addresses, (job, "writing objects"), |node, Object { address, size, type_id }| {
-            let name = names.entry(type_id).or_insert_with(|| (*self.types.name(type_id)).into()).clone();
-            let rank = ranks[node as usize] as usize;
-            let retained = if rank == 0 { 0 } else { ownership.retained()[rank] };
-            let idom = ownership.tree.idom[rank] as usize;
-            let dominator = if idom == 0 { 0 } else { addresses[ownership.tree.node[idom] as usize] };
-            let [size, retained, dominator] = [size, retained, dominator].map(Value::Number);
-            rows.push([address.into(), Value::Text(name), size, Value::Flag(rank != 0), retained, dominator])
-        })
-    }
-
-    fn write_references(&self, rows: &mut Rows<impl Write + Send>, job: &Job) -> Result<(), TableError> {
-        let addresses = self.address_column()?;
-        let mut names = FxHashMap::<String, ByteArray>::default();
-        self.for_objects(&addresses, (job, "writing references"), |node, object| {
-            for (target, offset) in self.slots(node).filter(|&(target, _)| target != NOWHERE) {
-                let mut name = self.field_name(&object, offset);
-                if name.starts_with('[') {
-                    // One name for every element, so that queries can group by field.
-                    name.replace_range(1.., "]");
-                }
-                let name = names.entry(name).or_insert_with_key(|name| name.as_str().into()).clone();
-                let address = Value::Number(addresses[(target & !WEAK) as usize]);
-                rows.push([object.address.into(), Value::Text(name), address, Value::Flag(target >= WEAK)])?;
-            }
-            Ok(())
-        })
-    }
+fn write_references(graph: &Graph, rows: &mut Rows<impl Write + Send>, job: &Job) -> Result<(), TableError> {
+    let mut names = FxHashMap::<String, ByteArray>::default();
+    graph.for_each_reference(job, |ReferenceRow { source, field, target, weak }| {
+        let name = names.entry(field).or_insert_with_key(|name| name.as_str().into()).clone();
+        Ok(rows.push([source.into(), Value::Text(name), target.into(), Value::Flag(weak)])?)
+    })
 }

@@ -10,7 +10,7 @@ mod ephemerons;
 mod numbering;
 mod paths;
 mod retained;
-mod tables;
+mod rows;
 #[cfg(test)]
 mod tests;
 
@@ -26,8 +26,8 @@ use self::column::Column;
 use self::numbering::Numbering;
 use self::paths::Search;
 use self::retained::Ownership;
-pub use self::tables::{Table, TableError};
-use crate::{HeapError, Object, TypeId, Types};
+pub use self::rows::{ObjectRow, ReferenceRow};
+use tospace_heap::{HeapError, Object, TypeId, Types};
 
 /// An object's number.
 type Node = u32;

@@ -8,9 +8,9 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tospace_job::Job;
 
-use super::*;
-use crate::toy::{BYTES, EPHEMERON, Toy, UNDECODABLE, WEAK_TAG};
-use crate::{CellKind, Role};
+use crate::*;
+use tospace_heap::toy::{BYTES, EPHEMERON, Toy, UNDECODABLE, WEAK_TAG};
+use tospace_heap::{CellKind, Role};
 
 fn graph_of(toy: &Toy) -> Graph {
     Capture::of(toy, &Job::default()).unwrap().finish().unwrap()
@@ -203,7 +203,7 @@ fn references_that_cannot_be_decoded_make_the_graph_and_the_verifier_incomplete(
     let holder = toy.cell(CellKind::Object(UNDECODABLE), &[held.0]);
     toy.root("holder", holder);
     let why = graph_of(&toy).path_to_root(held, &Job::default()).unwrap();
-    for completeness in [why.completeness, crate::verify(&toy, &Job::default()).unwrap().completeness] {
+    for completeness in [why.completeness, tospace_heap::verify(&toy, &Job::default()).unwrap().completeness] {
         assert!(matches!(completeness.gaps(), [gap] if gap.reason.ends_with("its pointer map is gone")));
     }
 }

@@ -5,13 +5,13 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 use tospace_protocol::Address;
 
-use super::column::Column;
-use super::{Graph, NOWHERE, Node, WEAK};
-use crate::walk::Pointer;
-use crate::{EdgeKind, HeapError};
+use crate::column::Column;
+use crate::{Graph, NOWHERE, Node, WEAK};
+use tospace_heap::walk::Pointer;
+use tospace_heap::{EdgeKind, HeapError};
 
 #[derive(Default)]
-pub(super) struct Ephemerons {
+pub(crate) struct Ephemerons {
     /// Each edge, with the addresses of its keys' slots.
     edges: Vec<(u32, Range<Address>)>,
     /// Every weak slot with its edge. The keys are among them.
@@ -37,7 +37,7 @@ impl Ephemerons {
         self.weak_slots.extend(later.weak_slots.into_iter().map(|(slot, edge)| (slot, first_edge + edge)));
     }
 
-    /// StartTable from the roots as a collector does, and makes weak the edges that it never gets to follow.
+    /// Marks from the roots as a collector does, and makes weak the edges that it never gets to follow.
     /// It costs one pass over the reachable graph, unless there is no ephemeron.
     pub fn resolve(mut self, graph: &mut Graph) -> Result<(), HeapError> {
         self.edges.retain(|&(edge, _)| graph.targets[edge as usize] != NOWHERE);

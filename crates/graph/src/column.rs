@@ -7,11 +7,11 @@ use bytemuck::Pod;
 use memmap2::{Advice, MmapMut};
 use rayon::prelude::*;
 
-use crate::HeapError;
+use tospace_heap::HeapError;
 
 /// A zeroed array on huge pages. First touching ordinary pages, and missing the TLB on them, would be most of the cost
 /// of a graph. Pages that are never touched take no memory.
-pub(super) struct Column<T> {
+pub(crate) struct Column<T> {
     pages: MmapMut,
     length: usize,
     element: PhantomData<T>,

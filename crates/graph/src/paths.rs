@@ -3,9 +3,9 @@
 use tospace_job::Job;
 use tospace_protocol::{Address, Link, RootPath};
 
-use super::column::Column;
-use super::{Graph, Node, WEAK};
-use crate::HeapError;
+use crate::column::Column;
+use crate::{Graph, Node, WEAK};
+use tospace_heap::HeapError;
 
 /// A pattern of up to this many links is recognised when it repeats.
 const LONGEST_PERIOD: usize = 8;
@@ -17,7 +17,7 @@ const MOST_LINKS: usize = 1000;
 /// A breadth-first search that goes only as far as it has been asked to.
 ///
 /// It exhausts the exact roots before it takes the conservative ones, so a doubtful root is named only if it must be.
-pub(super) struct Search {
+pub(crate) struct Search {
     /// For each node: 0 if not yet reached, [`WEAK`] plus the index of its root, or 1 plus the node that reached it.
     via: Column<u32>,
     queue: Column<Node>,
@@ -71,7 +71,7 @@ impl Graph {
         self.path_to(self.node(address)?, job)
     }
 
-    pub(super) fn path_to(&self, goal: Node, job: &Job) -> Result<RootPath, HeapError> {
+    pub(crate) fn path_to(&self, goal: Node, job: &Job) -> Result<RootPath, HeapError> {
         let mut search = self.search.lock();
         let search = match &mut *search {
             Some(search) => search,

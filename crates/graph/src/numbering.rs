@@ -2,10 +2,10 @@
 
 use tospace_protocol::Address;
 
-use super::Node;
-use super::column::Column;
-use crate::HeapError;
-use crate::starts::{Run, Starts};
+use crate::Node;
+use crate::column::Column;
+use tospace_heap::HeapError;
+use tospace_heap::{Run, Starts};
 
 /// Runs fewer words apart than this share a zone, so that most heaps have one or two.
 const ZONE_GAP: u64 = 1 << 16;
@@ -24,7 +24,7 @@ struct Zone {
     blocks: Column<Block>,
 }
 
-pub(super) struct Numbering {
+pub(crate) struct Numbering {
     shift: u32,
     header_before: u64,
     /// In address order. None is empty.

@@ -1,12 +1,14 @@
 //! What is particular to x86-64.
 
 mod context;
+mod prologue;
 pub(crate) mod relocate;
 pub(crate) mod signal_frame;
 pub(crate) mod stub;
 pub(crate) mod trampoline;
 
 pub(crate) use context::{AUDIT_ARCHITECTURE, BREAKPOINT, Context, DEBUG_REGISTERS};
+pub use prologue::Prologue;
 
 use crate::Address;
 

@@ -17,7 +17,7 @@ mod snapshot;
 mod target;
 mod tracer;
 
-pub use arch::{PAGE, Registers};
+pub use arch::{PAGE, Prologue, Registers};
 pub use core::{Core, CoreError, Flaw};
 pub use dump::{CarriedModule, Dump, DumpError, Written};
 pub use error::ProcessError;

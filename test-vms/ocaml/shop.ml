@@ -94,6 +94,16 @@ let sleepers spawn count job =
   done;
   while Atomic.get ready < count do Unix.sleepf 0.001 done
 
+(* Each value leads back to its key, which is the case that ephemerons exist for. *)
+let keys = Array.make 10 None
+let ephemerons = Array.init 10 (fun _ -> Obj.Ephemeron.create 1)
+
+let[@inline never] associate index ephemeron =
+  let key = Bytes.create 100_000 in
+  keys.(index) <- Some key;
+  Obj.Ephemeron.set_key ephemeron 0 (Obj.repr key);
+  Obj.Ephemeron.set_data ephemeron (Obj.repr (key, index))
+
 let[@inline never] restock id stock = match items.(id) with Item it -> it.stock <- stock | _ -> ()
 
 let rec obey = function
@@ -103,6 +113,7 @@ let rec obey = function
       Gc.full_major ();
       let { Gc.live_blocks; live_words; _ } = Gc.stat () in
       Printf.printf "%d %d\n%!" live_blocks (8 * live_words)
+  | [ "associated" ] -> print_addresses (Array.map (fun it -> Option.value (Obj.Ephemeron.get_data it) ~default:(Obj.repr 0)) ephemerons)
   | "elsewhere" :: order -> Parallel.spawn (fun () -> obey order) ()
   | [ "nest" ] -> with_c_local (fun () -> Parallel.suspend (Local (0, "suspended " ^ "fiber", 0, 0, Random.int 1)); serve ())
   | order ->
@@ -112,6 +123,8 @@ let rec obey = function
       | [ "threads"; count ] -> sleepers thread (int_of_string count) ignore
       | [ "drop"; step ] -> Array.iteri (fun id _ -> if id mod int_of_string step = 0 then items.(id) <- Gone) items
       | [ "stock"; "zoo" ] -> make_zoo (Array.length Sys.argv + 41)
+      | [ "associate" ] -> Array.iteri associate ephemerons
+      | [ "forget"; count ] -> Array.fill keys 0 (int_of_string count) None
       | [ "thin" ] -> Array.fill padding 0 (Array.length padding) Gone
       | [ "minor" ] -> Gc.minor ()
       | [ "major" ] -> Gc.major (); Gc.major (); Gc.major ()

@@ -1,10 +1,11 @@
 //! Descriptions as users write them: with mistakes, saved by any editor, or for a VM with no DWARF.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::process::Command;
 
 use tospace_testkit::vms::{Vm, generational, generational_with, semispace};
-use tospace_testkit::{RpcError, Server, Subject, json, output_of, tempdir};
+use tospace_testkit::{RpcError, Server, Subject, hex, json, output_of, tempdir};
 
 use crate::{census, hold, sorted, whereabouts};
 
@@ -215,4 +216,37 @@ fn with_no_phase_variable_a_collection_is_opaque_and_handles_still_follow() {
     server.call("target.resume", json!({}));
     vm.run("");
     assert_eq!(whereabouts(&mut server, &handles), vm.addresses_in("v"));
+}
+
+/// Each half of the semispace is emptied in turn, whatever the description says.
+#[test]
+fn a_handle_is_never_live_in_a_space_that_was_vacated() {
+    let (vm, condemned) = (semispace(), "condemned = \"HEAP.from == i\"");
+    let mut subject = vm.start(&["p = pair(1, 2)"]);
+    let mut server = attach(&subject, text_of(&vm).replace(condemned, "")).unwrap();
+    let refusal = server.refused("ref.make", json!({ "addresses": [hex(subject.address_of("p"))] }));
+    assert!(refusal.message.contains("give it `condemned`"), "{refusal:?}");
+    drop(server);
+
+    let mut server = attach(&subject, text_of(&vm).replace(condemned, "condemned = false")).unwrap();
+    let handles = hold(&mut server, &[subject.address_of("p")]);
+    subject.run("gc()");
+    let held = server.call("ref.get", json!({ "handles": handles }))["refs"][0].take();
+    assert_eq!(held["status"], "lost", "{held}");
+    assert!(held["reason"].as_str().unwrap().contains("does not call `condemned`"), "{held}");
+}
+
+/// With no `born_whole`, any missing header could be that of a new object, but here every thread waits for input.
+#[test]
+fn a_smashed_header_is_damage_while_no_thread_can_be_allocating() {
+    for index in [10, 98] {
+        let vm = semispace();
+        let mut subject = vm.start(&["v = nodes(100); gc()"]);
+        let node = subject.addresses_in("v")[index];
+        let memory = fs::File::options().write(true).open(format!("/proc/{}/mem", subject.pid())).unwrap();
+        memory.write_all_at(&0x4242u64.to_le_bytes(), node).unwrap();
+        let mut server = attach(&subject, text_of(&vm).replace("born_whole = true", "")).unwrap();
+        let found = server.call("heap.verify", json!({}))["findings"].take();
+        assert_eq!(json!([found[0]["kind"], found[0]["holder"]]), json!(["bad-header", hex(node)]), "{found}");
+    }
 }

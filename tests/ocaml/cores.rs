@@ -35,13 +35,23 @@ fn cores_of_a_busy_program_raise_no_false_alarm(version: &str) {
     let mut command = Command::new(tospace_testkit::ocaml::shop(version));
     let mut shop = Shop::of(command.env("OCAMLRUNPARAM", "d=2").env("MALLOC_ARENA_MAX", "1"));
     shop.order(&["make", "toil"]);
-    for _ in 0..rounds(2, 100) {
+    let (wanted, mut complete) = (rounds(2, 100), 0);
+    for _ in 0..30 + 5 * wanted {
         let path = folder.path().join("core");
         let save = format!("gcore {}", path.display());
         output_of(Command::new("gdb").args(["-nx", "-batch", "-readnever", "-p", &shop.subject.arg(), "-ex", &save]));
         let mut core = opened(&path);
         assert_eq!(core.call("heap.verify", json!({}))["findings"], json!([]));
         let histogram = core.call("heap.histogram", json!({}));
-        assert!(histogram["complete"] == false || count(&histogram, ITEM) == 1000);
+        // A thread that was stopped while it changed the heap's shape leaves a gap. Such a core does not count.
+        if histogram["complete"] == true {
+            assert_eq!(count(&histogram, ITEM), 1000);
+            complete += 1;
+        }
+        assert!(count(&histogram, ITEM) <= 1000);
+        if complete == wanted {
+            return;
+        }
     }
+    panic!("only {complete} cores gave a complete answer");
 }

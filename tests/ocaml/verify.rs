@@ -3,11 +3,16 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use tospace_testkit::{Value, address, hex, items, json, rounds, unhex};
+use tospace_testkit::{Server, Value, address, hex, items, json, rounds, tempdir, unhex};
 
 use crate::{ITEM, Shop, count, on_each_version};
 
-on_each_version!(random_stops_raise_no_false_alarm, planted_damage_is_found, a_smashed_header_and_a_bad_root_are_found);
+on_each_version!(
+    random_stops_raise_no_false_alarm,
+    planted_damage_is_found,
+    a_smashed_header_and_a_bad_root_are_found,
+    an_ephemeron_keeps_its_data_only_while_its_key_lives
+);
 
 /// Changes a word of the program without tospace's help, and gives what it was.
 fn change(shop: &Shop, word: u64, change: impl FnOnce(u64) -> u64) -> u64 {
@@ -25,24 +30,24 @@ fn findings(shop: &mut Shop) -> Vec<Value> {
 fn random_stops_raise_no_false_alarm(version: &str) {
     let mut shop = Shop::start(version);
     shop.order(&["make", "stock zoo", "toil", "toil thread"]);
-    let (mut calm, mut complete) = (0, 0);
-    while calm < rounds(25, 1000) {
+    let (mut mutating, mut complete) = (0, 0);
+    while mutating < rounds(25, 1000) {
         shop.ask("target.pause");
         let (phase, verified) = (shop.ask("heap.state")["phase"].take(), shop.ask("heap.verify"));
         assert_eq!(verified["findings"], json!([]), "while {phase}");
         let histogram = shop.ask("heap.histogram");
         assert!(histogram["complete"] == false || count(&histogram, ITEM) == 1000, "while {phase}");
-        if phase == "mutating" && verified["complete"] == true && calm % 8 == 0 {
+        if phase == "mutating" && verified["complete"] == true && mutating % 8 == 0 {
             let item = shop.server.call("heap.find", json!({ "type": ITEM, "limit": 1 }))["addresses"][0].take();
             let label = change(&shop, address(&item) + 16, |label| label + 2);
             assert_eq!(findings(&mut shop), [json!(["interior-pointer", item])]);
             change(&shop, address(&item) + 16, |_| label);
         }
         shop.ask("target.resume");
-        calm += usize::from(phase == "mutating");
+        mutating += usize::from(phase == "mutating");
         complete += usize::from(phase == "mutating" && verified["complete"] == true);
     }
-    assert!(complete * 100 >= calm * 95, "{complete} of {calm} were complete");
+    assert!(complete * 100 >= mutating * 95, "{complete} of {mutating} were complete");
 }
 
 fn planted_damage_is_found(version: &str) {
@@ -74,4 +79,44 @@ fn a_smashed_header_and_a_bad_root_are_found(version: &str) {
     change(&shop, address(&slot), |kept| kept + 8);
     change(&shop, unhex(&item) - 8, |header| header | 1 << 60);
     assert_eq!(findings(&mut shop), [json!(["bad-size", item]), json!(["bad-root", slot])]);
+}
+
+/// OCaml 4 allows a pointer to anything outside its heap.
+#[test]
+fn wild_pointers_and_roots_are_found_on_ocaml_5() {
+    let (mut shop, folder) = (Shop::start("5.3"), tempdir().unwrap());
+    shop.order(&["make", "keep", "major"]);
+    let (old, roots) = (shop.printed("addresses"), shop.ask("heap.roots")["roots"].take());
+    let slot = items(&roots).iter().find(|root| root["name"] == "shop_kept").unwrap()["slot"].clone();
+    change(&shop, address(&slot), |_| 0x4141_4141_4141_4140);
+    // One leads to no mapping, and one to a C variable, which has no header.
+    shop.order(&["poke 1 3 0xdeadbeef000", &format!("poke 2 3 {}", hex(address(&slot) + 8))]);
+    let mut expected = [json!(["bad-root", slot]), json!(["wild-pointer", old[1]]), json!(["wild-pointer", old[2]])];
+    expected.sort_by_key(Value::to_string);
+    let path = folder.path().join("core");
+    shop.server.call("heap.dump", json!({ "path": path }));
+    let mut core = Server::start();
+    core.call("target.openCore", json!({ "path": path }));
+    for server in [Server::attached(shop.subject.pid()), core] {
+        shop.server = server;
+        let mut found = findings(&mut shop);
+        found.sort_by_key(Value::to_string);
+        assert_eq!(found, expected);
+    }
+}
+
+fn an_ephemeron_keeps_its_data_only_while_its_key_lives(version: &str) {
+    let mut shop = Shop::start(version);
+    shop.order(&["associate", "major"]);
+    let data = shop.printed("associated");
+    shop.order(&["forget 6"]);
+    let is_alive = |address| {
+        let why = shop.server.call("heap.pathToRoot", json!({ "address": address }));
+        assert_eq!(why["complete"], true, "{why}");
+        !why["root"].is_null()
+    };
+    let alive: Vec<_> = data.iter().map(is_alive).collect();
+    shop.order(&["major"]);
+    assert_eq!(alive, Vec::from_iter(shop.printed("associated").iter().map(|data| data != "0x0")));
+    assert_eq!(alive.iter().filter(|&&alive| alive).count(), 4);
 }

@@ -36,6 +36,17 @@ pub trait HeapView: Send + Sync {
         Completeness::COMPLETE
     }
 
+    /// Whether a thread may have taken the memory at `cell`, in a [`Parse::OpenEnded`] extent, and not yet written a
+    /// header there. If not, a missing header is damage.
+    fn may_be_allocating(&self, _cell: Address) -> bool {
+        true
+    }
+
+    /// Under [`Shape::foreign_pointers`]: whether this pointer, which leads outside every space, is one that may.
+    fn allows_foreign(&self, _pointer: Address) -> bool {
+        true
+    }
+
     /// Where a header word leads, if it has the form of a forwarding word and the address is in the word itself.
     fn forwarding_word(&self, _word: u64) -> Option<Address> {
         None
@@ -214,6 +225,10 @@ pub trait Remembered: Sync {
 impl dyn HeapView + '_ {
     pub fn space_at(&self, address: Address) -> Option<&Space> {
         holding(self.spaces(), address, |space| &space.range)
+    }
+
+    pub(crate) fn is_valid_foreign(&self, pointer: Address) -> bool {
+        self.shape().foreign_pointers && self.allows_foreign(pointer)
     }
 
     /// The extents, unless the collector is rewriting the pointers in one.

@@ -94,7 +94,7 @@ impl<'a> Judge<'a> {
     fn fault(&self, value: Address, weak: bool) -> Option<(FindingKind, String)> {
         let start = value - self.shape.header_before;
         let Some(space) = self.view.space_at(start).or_else(|| self.view.space_at(value)) else {
-            return (!self.shape.foreign_pointers)
+            return (!self.view.is_valid_foreign(value))
                 .then(|| (FindingKind::WildPointer, "which is outside the heap".into()));
         };
         if holding(self.unparsed, start, |unparsed| &unparsed.range).is_some() {

@@ -114,7 +114,7 @@ impl Survey {
                 // Most pointers lead to a neighbour, which saves a write to shared memory.
                 let start = pointer.value - shape.header_before;
                 if !is_known(start) && !adder.add(start) {
-                    doubtful |= !shape.foreign_pointers || view.space_at(pointer.value).is_some();
+                    doubtful |= view.space_at(pointer.value).is_some() || !view.is_valid_foreign(pointer.value);
                 } else if is_unrecorded(remembered, &own, holder, pointer) {
                     doubtful = true;
                 }

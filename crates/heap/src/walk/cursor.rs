@@ -91,10 +91,10 @@ impl<'a> Cursor<'a> {
     fn skip(&mut self, extent: &Extent, start: Address, cause: Cause) -> Result<Unparsed, Interrupted> {
         let end = extent.range.end;
         let from = start + self.window.shape.alignment;
-        if extent.parse == Parse::OpenEnded && cause != Cause::Unreadable {
+        if extent.parse == Parse::OpenEnded && cause != Cause::Unreadable && self.view.may_be_allocating(start) {
             // What follows is either the new object's stale contents, or objects beyond damage. Nothing tells which.
             let cause = match self.search(extent, from..end, CONVINCING_RUN, false)? {
-                Some(_) => Cause::Unknown("a thread is allocating here, and a header is missing"),
+                Some(_) => Cause::Unknown("a header is missing here: either a thread is allocating, or it is damaged"),
                 None => Cause::Uninitialized,
             };
             return Ok(Unparsed { range: start..end, cause });

@@ -7,8 +7,8 @@ use tospace_heap::{Extent, Generation, Generations, HeapError, Parse, Role, Spac
 use tospace_protocol::Phase;
 use tospace_target::Address;
 
-use super::description::{Description, PERMANENT, SpaceRule};
-use super::expression::Context;
+use crate::description::{Description, PERMANENT, SpaceRule};
+use crate::expression::Context;
 
 const MOST_SPACES: u64 = 1 << 18;
 const MOST_BUFFERS: u64 = 1 << 18;
@@ -23,7 +23,7 @@ pub(super) enum Stage {
     Opening,
     Analyzing,
     /// At the reclaim stop.
-    Verdict,
+    Traced,
     Reclaiming,
 }
 
@@ -33,7 +33,7 @@ impl Stage {
             Self::Starting => Phase::Starting,
             Self::Mutating => Phase::Mutating,
             Self::Opening | Self::Analyzing => Phase::Analyzing,
-            Self::Verdict | Self::Reclaiming => Phase::Reclaiming,
+            Self::Traced | Self::Reclaiming => Phase::Reclaiming,
         }
     }
 }
@@ -78,12 +78,12 @@ impl Area {
             return Ok(None);
         }
         let top = rule.top.address(context)?;
-        let collecting = matches!(stage, Stage::Analyzing | Stage::Verdict | Stage::Reclaiming);
+        let collecting = matches!(stage, Stage::Analyzing | Stage::Traced | Stage::Reclaiming);
         let (used, opaque) = if top < range.start || top > range.end {
             (range.clone(), Some("the allocation mark that the description gives lies outside its space"))
         } else {
             let unsure = blind && collecting && rule.generation != PERMANENT;
-            let opaque = stage != Stage::Verdict && rule.opaque.as_ref().map_or(Ok(unsure), |it| it.holds(context))?;
+            let opaque = stage != Stage::Traced && rule.opaque.as_ref().map_or(Ok(unsure), |it| it.holds(context))?;
             let used = if rule.downward { top..range.end } else { range.start..top };
             (used, opaque.then_some("by its description, this space cannot be parsed now"))
         };
@@ -133,7 +133,7 @@ impl Areas {
         {
             let what = format!("the spaces {} and {} overlap", one.name, other.name);
             return Err(match stage {
-                Stage::Starting | Stage::Mutating | Stage::Verdict => {
+                Stage::Starting | Stage::Mutating | Stage::Traced => {
                     HeapError::Damaged { address: other.range.start, what: format!("by the description, {what}") }
                 }
                 _ => HeapError::InCollection(format!("the collector is changing its spaces, and {what}")),
@@ -145,6 +145,16 @@ impl Areas {
     pub fn at(&self, address: Address) -> Option<&Area> {
         let after = self.list.partition_point(|area| area.range.start <= address);
         self.list[..after].last().filter(|area| area.range.contains(&address))
+    }
+
+    /// The spaces that hold objects, and that the collection under way leaves where they are.
+    pub fn staying(&self) -> impl Iterator<Item = &Area> {
+        self.list.iter().filter(|area| !area.condemned && !area.used.is_empty())
+    }
+
+    /// Whether an address is in a space that is in use.
+    pub fn is_occupied(&self, address: Address) -> bool {
+        self.at(address).is_some_and(|area| !area.vacant)
     }
 
     /// The oldest generation that has a condemned space, and all that are younger.
@@ -160,7 +170,7 @@ impl Areas {
             // It may be half-way through a flip.
             Stage::Reclaiming if area.opaque.is_some() => Role::Settled,
             Stage::Analyzing if concerned && area.copies.is_none() => Role::Copies,
-            Stage::Verdict | Stage::Reclaiming if area.condemned && !area.keeps => Role::Vacated,
+            Stage::Traced | Stage::Reclaiming if area.condemned && !area.keeps => Role::Vacated,
             _ if area.vacant && !concerned => Role::Vacated,
             Stage::Opening if area.generation != PERMANENT => Role::Condemned,
             _ => Role::Settled,

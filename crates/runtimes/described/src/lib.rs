@@ -1,18 +1,12 @@
 //! Any VM, known from a TOML description whose expressions name its variables and functions.
 
 mod areas;
-mod decoder;
 mod description;
 mod expression;
-mod names;
-mod remembered;
-mod roots;
 mod scheme;
-mod sparse;
-mod stacks;
-mod tally;
 #[cfg(test)]
 mod tests;
+mod threads;
 mod view;
 
 use std::io::{self, Read};

@@ -10,9 +10,9 @@ use tospace_protocol::{FindingKind, Phase};
 use tospace_symbols::Modules;
 use tospace_target::{Address, FakeTarget, PageCache, Snapshot};
 
-use super::description::Description;
-use super::expression::{Compiler, Context, Formula, Macro, Program};
-use super::scheme::Scheme;
+use crate::description::Description;
+use crate::expression::{Compiler, Context, Formula, Macro, Program};
+use crate::scheme::Scheme;
 
 fn evaluate(text: &str) -> Result<u64, String> {
     let target = Arc::new(FakeTarget::default());

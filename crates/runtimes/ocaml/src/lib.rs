@@ -1,23 +1,11 @@
 //! Native executables of OCaml 4.13, 4.14 and 5.3.
 
-mod amd64;
-mod block;
-mod compaction;
-mod decoder;
-mod domain;
-mod fields;
-mod lists;
-mod major;
-mod names;
+mod collector;
+mod layout;
 mod native;
-mod position;
 mod probes;
 mod program;
-mod release;
-mod roots;
 mod scheme;
-mod stacks;
-mod stance;
 mod view;
 
 use std::sync::Arc;
@@ -38,7 +26,7 @@ struct Ocaml {
 pub fn detect(modules: &Arc<Modules>) -> Result<Option<Arc<dyn Runtime>>, HeapError> {
     let Some(module) = modules.executable().filter(|module| has_runtime(module)) else { return Ok(None) };
     let named = module.symbol("caml_alloc").is_some();
-    let version = if named { release::version(&module) } else { "unknown".into() };
+    let version = if named { layout::release::version(&module) } else { "unknown".into() };
     let identity = Identity { runtime: "ocaml".into(), version, collector: "generational".into() };
     let program = if !named {
         Err(program::stripped(&module, "caml_alloc"))

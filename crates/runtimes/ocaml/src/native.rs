@@ -3,11 +3,11 @@
 use tospace_native::{Facts, Label, NativeFacts, category};
 use tospace_target::Address;
 
-use super::block::WORD;
-use super::domain::Domain;
-use super::major;
-use super::program::Program;
-use super::release::v5;
+use crate::layout::block::WORD;
+use crate::layout::release::v5;
+use crate::program::Program;
+use crate::program::domain::Domain;
+use crate::program::major;
 
 /// The remembered set, the young ephemerons and the young custom blocks each have a table of this many bytes.
 const TABLE_BYTES: u64 = 7 * WORD;
@@ -24,7 +24,7 @@ impl Program {
         let mut labels: Vec<_> =
             bounds.map(|it| Label::new(Address(it[0])..Address(it[1]), category::GC, "remembered set")).collect();
         let fiber = self.series.is_multicore().then(|| domain.pointer(v5::CURRENT_STACK));
-        let stack = fiber.and_then(|fiber| Some(fiber..memory.pointer(fiber + super::stacks::HANDLER).ok()?));
+        let stack = fiber.and_then(|fiber| Some(fiber..memory.pointer(fiber + crate::program::frames::HANDLER).ok()?));
         labels.extend(stack.map(|stack| Label::new(stack, category::THREAD_STACKS, "OCaml stack")));
         labels
     }

@@ -50,6 +50,8 @@ pub(super) struct SpaceRule {
     pub generation: Generation,
     pub condemned: Formula,
     pub vacant: Formula,
+    /// True if it has `vacant`, and nothing says which collection empties it.
+    pub lacks_condemned: bool,
     pub opaque: Option<Formula>,
     pub copies: Option<Formula>,
     pub downward: bool,
@@ -164,7 +166,7 @@ impl SpaceRule {
         let keys = "name start top end generation condemned vacant opaque copies downward keeps sparse exact roots";
         section.allow(&format!("{keys} {}", Repeat::KEYS))?;
         let (repeat, scope) = Repeat::read(section, compiler, STATE)?;
-        let moves = ["condemned", "generation", "copies"].into_iter().any(|key| section.get(key).is_some());
+        let moves = ["condemned", "vacant", "generation", "copies"].into_iter().any(|key| section.get(key).is_some());
         if section.get("exact").is_some() && section.get("sparse").is_none() {
             return Err(section.need("exact")?.mistake("this is for a space that is `sparse`"));
         }
@@ -178,6 +180,7 @@ impl SpaceRule {
             generation: if moves { Generation(number as u8) } else { PERMANENT },
             condemned: section.formula_or("condemned", compiler, &scope, 0)?,
             vacant: section.formula_or("vacant", compiler, &scope, 0)?,
+            lacks_condemned: section.get("vacant").is_some() && section.get("condemned").is_none(),
             opaque: section.formula("opaque", compiler, &scope)?,
             copies: section.formula("copies", compiler, &scope)?,
             downward: section.flag("downward")?,

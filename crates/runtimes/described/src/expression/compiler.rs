@@ -8,7 +8,7 @@ use tospace_target::Address;
 use super::lexer::{self, Lexer};
 use super::typed::Value;
 use super::{Local, Node, Operator, Program};
-use crate::stacks::DEEPEST;
+use crate::threads::DEEPEST;
 
 /// The most steps that one expression may have, with its definitions written out. It bounds all recursion too.
 const STEPS: usize = 1000;

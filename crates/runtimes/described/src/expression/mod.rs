@@ -14,7 +14,7 @@ pub(super) use template::Template;
 use tospace_heap::HeapError;
 use tospace_target::{Address, PageCache, ReadError};
 
-use super::stacks::Stacks;
+use crate::threads::Stacks;
 
 /// A name whose value depends on where the expression is used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,10 +10,10 @@ use tospace_heap::HeapError;
 use tospace_target::{Address, PageCache};
 
 use super::call::Call;
-use crate::block::{self, Header, WORD, colour};
-use crate::domain::Domain;
+use crate::layout::block::{self, Header, WORD, colour};
 use crate::program::Program;
-use crate::roots::{C_GLOBALS, global_slots, local_slots};
+use crate::program::domain::Domain;
+use crate::view::roots::{C_GLOBALS, global_slots, local_slots};
 
 /// What is put where a new block's fields will be. It is an integer, so the collector leaves it alone.
 pub const UNSET: u64 = 0xd7d7_7057_ace0_d7d7;
@@ -48,7 +48,7 @@ pub enum Fault {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum SuspectSlot {
     /// The result, or the exception.
     Outcome,
     /// A registered variable.
@@ -59,7 +59,7 @@ pub enum Place {
 #[derive(Clone, Copy, Debug)]
 pub struct Suspect {
     pub fault: Fault,
-    pub place: Place,
+    pub place: SuspectSlot,
     pub value: Address,
 }
 
@@ -102,7 +102,7 @@ impl Audit<'_> {
     }
 
     /// Looks at a word that ought to be a value, and says whether it is a young one.
-    fn value(&mut self, word: u64, place: Place) -> bool {
+    fn value(&mut self, word: u64, place: SuspectSlot) -> bool {
         let Some(value) = block::pointer(word) else { return false };
         if self.at.domain.minor_heap().contains(&value) && !self.is_young(value) {
             self.suspects.push(Suspect { fault: Fault::Stale, place, value });
@@ -117,7 +117,7 @@ impl Audit<'_> {
         if let Point::Return(outcome) | Point::Raise(outcome) = self.at.point
             && outcome != call.leftover
         {
-            self.value(outcome, Place::Outcome);
+            self.value(outcome, SuspectSlot::Outcome);
         }
         if call.knows_its_blocks(self.program, domain) {
             let plausible = |it: &Address| !domain.minor_heap().contains(it) || self.is_young(*it);
@@ -127,7 +127,7 @@ impl Audit<'_> {
         if self.at.point == Point::Allocation {
             for slot in local_slots(&mut self.pages, domain.local_roots(), call.local_roots)? {
                 let word = self.pages.word(slot)?;
-                self.value(word, Place::Root(slot));
+                self.value(word, SuspectSlot::Root(slot));
             }
         }
         for index in self.remembered.len().saturating_sub(MOST_SLOTS)..self.remembered.len() {
@@ -135,7 +135,7 @@ impl Audit<'_> {
             let word = self.pages.word(slot)?;
             // What the barrier has seen is worth a look, and what that leads to is not the stub's.
             if block::pointer(word).is_some_and(|value| domain.minor_heap().contains(&value) && !self.is_young(value)) {
-                self.value(word, Place::Field(slot));
+                self.value(word, SuspectSlot::Field(slot));
             }
         }
         for list in C_GLOBALS.into_iter().filter(|_| self.at.point != Point::Allocation) {
@@ -143,10 +143,10 @@ impl Audit<'_> {
             let slots = global_slots(&mut self.pages, self.program.at(list)?, MOST_SLOTS).unwrap_or_default();
             for slot in slots {
                 let Ok(word) = self.pages.word(slot) else { continue };
-                if self.value(word, Place::Root(slot)) && list == C_GLOBALS[2] {
+                if self.value(word, SuspectSlot::Root(slot)) && list == C_GLOBALS[2] {
                     self.suspects.push(Suspect {
                         fault: Fault::Unremembered,
-                        place: Place::Root(slot),
+                        place: SuspectSlot::Root(slot),
                         value: Address(word),
                     });
                 }
@@ -170,7 +170,7 @@ impl Audit<'_> {
         };
         let count = (header.fields() - first).min(most);
         for slot in (first..first + count).map(|index| block + index * WORD) {
-            let (word, place) = (self.pages.word(slot).ok()?, Place::Field(slot));
+            let (word, place) = (self.pages.word(slot).ok()?, SuspectSlot::Field(slot));
             let fault = match made_at {
                 Some(site) if word == UNSET => Fault::Unset(site),
                 _ if self.value(word, place) && !young && self.remembered.binary_search(&slot.0).is_err() => {

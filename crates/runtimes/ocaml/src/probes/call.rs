@@ -6,12 +6,12 @@ use tospace_protocol::Error;
 use tospace_target::{Address, Memory, PageCache, Registers, Thread, ThreadId, Tracer};
 
 use super::audit::{Occasion, Point, UNSET};
-use crate::amd64;
-use crate::block::{self, Header, WORD};
-use crate::domain::Domain;
+use crate::layout::amd64;
+use crate::layout::block::{self, Header, WORD};
+use crate::layout::release::{v4, v5};
 use crate::program::Program;
-use crate::release::{v4, v5};
-use crate::stacks::Top;
+use crate::program::domain::Domain;
+use crate::program::frames::Top;
 
 /// In one call, a collection is forced so many times at one place. A loop's bugs show in its first rounds.
 const ROUNDS: u32 = 3;
@@ -112,7 +112,7 @@ impl Call {
         self.compactions == compactions(program, domain)
     }
 
-    pub fn stops(&self) -> impl Iterator<Item = Address> {
+    pub fn breakpoints(&self) -> impl Iterator<Item = Address> {
         [self.ends_at].into_iter().chain(self.awaits_block.then_some(self.site))
     }
 

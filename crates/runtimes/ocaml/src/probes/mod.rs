@@ -23,10 +23,10 @@ use self::call::Call;
 use self::quarantine::Quarantines;
 use self::report::Report;
 use self::stubs::Stubs;
-use super::amd64;
-use super::block::{WORD, tag};
-use super::domain::Domain;
-use super::program::Program;
+use crate::layout::amd64;
+use crate::layout::block::{WORD, tag};
+use crate::program::Program;
+use crate::program::domain::Domain;
 use tospace_runtime::{Probes, Subject};
 
 /// A verification costs about as much as the program spends on allocating this many words for each object in the heap,
@@ -258,13 +258,13 @@ impl Hook {
 
 impl Probes for StubProbes {
     fn stops(&self) -> Vec<Address> {
-        let mut stops: Vec<_> = self.stubs.armed().chain(self.armed.iter().copied()).collect();
-        for stop in self.calls.iter().flat_map(Call::stops) {
-            if !stops.contains(&stop) {
-                stops.push(stop);
+        let mut breakpoints: Vec<_> = self.stubs.armed().chain(self.armed.iter().copied()).collect();
+        for stop in self.calls.iter().flat_map(Call::breakpoints) {
+            if !breakpoints.contains(&stop) {
+                breakpoints.push(stop);
             }
         }
-        stops
+        breakpoints
     }
 
     fn hit(&mut self, subject: &mut dyn Subject, thread: &Thread) -> Result<Vec<Finding>, Error> {

@@ -11,11 +11,10 @@ use tospace_protocol::{Error, ErrorKind};
 use tospace_target::{Address, PAGE, ThreadId, Tracer};
 
 use super::audit::UNSET;
-use crate::block::{MOST_YOUNG_FIELDS, WORD};
-use crate::domain::{Ceiling, Domain};
-use crate::position::shares_collection;
+use crate::layout::block::{MOST_YOUNG_FIELDS, WORD};
+use crate::layout::release::v4;
 use crate::program::Program;
-use crate::release::v4;
+use crate::program::domain::{Ceiling, Domain, shares_collection};
 
 /// With less room than this below it, a quarantine ends.
 const LEAST_ROOM: u64 = 2 * PAGE;

@@ -5,13 +5,13 @@ use tospace_job::Job;
 use tospace_protocol::{Culprit, Error, Finding, FindingKind, Frame};
 use tospace_target::{Address, Thread};
 
-use super::audit::{Fault, Occasion, Place, Point, Suspect};
+use super::audit::{Fault, Occasion, Point, Suspect, SuspectSlot};
 use super::call::Call;
 use super::quarantine::Quarantines;
 use super::stubs::Stubs;
-use crate::block::WORD;
+use crate::layout::block::WORD;
 use crate::program::Program;
-use crate::stance::native_frames;
+use crate::program::threads::native_frames;
 
 pub const REGISTER_LOCAL: &str = "register every value that outlives an allocation, a callback or a blocking section \
     with CAMLparam or CAMLlocal, and take pointers into it (String_val, &Field) only afterwards";
@@ -140,26 +140,26 @@ impl Report<'_> {
 
     /// The suspects that the view bears out. One for each block is enough.
     pub fn confirmed(&self, view: &dyn HeapView, suspects: &[Suspect], at: &Occasion) -> Result<Vec<Finding>, Error> {
-        let slot = |suspect: &Suspect| if let Place::Field(slot) = suspect.place { slot } else { Address::NULL };
+        let slot = |suspect: &Suspect| if let SuspectSlot::Field(slot) = suspect.place { slot } else { Address::NULL };
         let located = locate(view, &suspects.iter().map(slot).collect::<Vec<_>>(), &Job::default())?;
         let (remembered, types) = (view.remembered()?, view.types());
-        // What is wrong at a stub's entry is not that stub's doing.
+        // What is wrong at a stub's entry is not that stub's activity.
         let report = Report { call: self.call.filter(|_| at.point != Point::Entry), ..*self };
         let mut findings: Vec<Finding> = Vec::new();
         for (suspect, located) in suspects.iter().zip(located) {
             let finding = match (suspect.place, located) {
-                (Place::Outcome, _) => {
+                (SuspectSlot::Outcome, _) => {
                     report.describe(suspect, if matches!(at.point, Point::Raise(_)) { "raises" } else { "returns" })
                 }
-                (Place::Root(slot), _) if view.memory().pointer(slot) == Ok(suspect.value) => {
+                (SuspectSlot::Root(slot), _) if view.memory().pointer(slot) == Ok(suspect.value) => {
                     let name = self.program.name_at(slot);
                     let finding =
                         report.describe(suspect, &format!("stores in {}", name.as_deref().unwrap_or("a root")));
                     Finding { holder: Some(slot), field: name, ..finding }
                 }
-                (Place::Field(slot), Located::Object { object, .. }) => {
+                (SuspectSlot::Field(slot), Located::Object { object, .. }) => {
                     let lacks = || remembered.as_ref().is_some_and(|it| it.lacks(&object, slot, suspect.value));
-                    let is_slot = crate::decoder::holds_value(view, &object, slot);
+                    let is_slot = crate::view::decoder::holds_value(view, &object, slot);
                     if !is_slot || suspect.fault == Fault::Unremembered && !lacks() {
                         continue;
                     }
@@ -189,7 +189,7 @@ impl Report<'_> {
                 self.about_call(FindingKind::UninitializedBlock, Some(site), &what, SET_FIELDS)
             }
             Fault::Unremembered => {
-                let remedy = if matches!(suspect.place, Place::Root(_)) { USE_ROOT_BARRIER } else { USE_BARRIER };
+                let remedy = if matches!(suspect.place, SuspectSlot::Root(_)) { USE_ROOT_BARRIER } else { USE_BARRIER };
                 let what = format!("{what} a young value without the write barrier");
                 Finding {
                     value: Some(suspect.value),

@@ -3,7 +3,7 @@
 use tospace_heap::HeapError;
 use tospace_target::Address;
 
-use crate::amd64::{Code, Operand};
+use crate::layout::amd64::{Code, Operand};
 use crate::program::Program;
 
 /// So many of a stub's first calls are probed.

@@ -101,21 +101,22 @@ impl Code<'_> {
     ///
     /// One step takes the room for several blocks. Straight-line code then makes them from the top down, each from
     /// its header to its last field.
-    pub fn unborn_bytes(&self, pc: Address, helpers: [Option<Address>; 4]) -> Option<u64> {
+    pub fn uninitialized_bytes(&self, pc: Address, helpers: [Option<Address>; 4]) -> Option<u64> {
         let mut before = (0..(pc - self.start) as usize).rev();
-        let Some((index, mut unborn)) = before.find_map(|index| Some((index, self.allocation(index, helpers)?))) else {
+        let Some((index, mut uninitialized)) = before.find_map(|index| Some((index, self.allocation(index, helpers)?)))
+        else {
             return Some(0);
         };
         let mut instructions = self.instructions(index);
-        while unborn > 0 {
+        while uninitialized > 0 {
             let header = Header(instructions.find(|it| store_offset(it) == Some(-8))?.try_immediate(1).ok()?);
             let last_field = (header.fields() as i64 - 1) * WORD as i64;
             if pc.0 <= instructions.find(|it| store_offset(it) == Some(last_field))?.ip() {
                 break;
             }
-            unborn = unborn.checked_sub(header.bytes())?;
+            uninitialized = uninitialized.checked_sub(header.bytes())?;
         }
-        Some(unborn)
+        Some(uninitialized)
     }
 
     /// The bytes that the instruction at `index` takes from the minor heap.
@@ -150,7 +151,7 @@ fn store_offset(instruction: &Instruction) -> Option<i64> {
 mod tests {
     use super::*;
 
-    /// `Some (a, b)`, by instruction, with the bytes that are unborn before each runs.
+    /// `Some (a, b)`, by instruction, with the bytes that are uninitialized before each runs.
     const NESTED: [(&[u8], u64); 11] = [
         (&[0x49, 0x83, 0xef, 40], 0),                      // sub $40, %r15
         (&[0x4d, 0x3b, 0x3e], 40),                         // cmp (%r14), %r15
@@ -170,8 +171,8 @@ mod tests {
         let bytes: Vec<u8> = NESTED.iter().flat_map(|(instruction, _)| instruction.iter().copied()).collect();
         let code = Code { start: Address(0x1000), bytes: &bytes };
         let mut pc = code.start;
-        for (instruction, unborn) in NESTED {
-            assert_eq!(code.unborn_bytes(pc, [None; 4]), Some(unborn), "at {pc}");
+        for (instruction, uninitialized) in NESTED {
+            assert_eq!(code.uninitialized_bytes(pc, [None; 4]), Some(uninitialized), "at {pc}");
             pc += instruction.len() as u64;
         }
     }
@@ -179,6 +180,6 @@ mod tests {
     #[test]
     fn an_allocation_that_is_not_understood_has_no_answer() {
         let code = Code { start: Address(0), bytes: &[0x49, 0x83, 0xef, 16, 0x4d, 0x3b, 0x3e, 0x90, 0x90] };
-        assert_eq!(code.unborn_bytes(Address(8), [None; 4]), None);
+        assert_eq!(code.uninitialized_bytes(Address(8), [None; 4]), None);
     }
 }

@@ -1,5 +1,11 @@
 //! A described heap in one snapshot.
 
+pub mod decoder;
+pub mod names;
+mod remembered;
+mod roots;
+mod sparse;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -9,17 +15,17 @@ use tospace_heap::{
 };
 use tospace_target::{Address, Memory, PageCache, Snapshot};
 
-use super::areas::Areas;
-use super::decoder::Cells;
-use super::description::{Description, Scalar};
-use super::expression::Context;
-use super::names::TypeNames;
-use super::stacks::Threads;
+use self::decoder::Cells;
+use self::names::TypeNames;
+use crate::areas::Areas;
+use crate::description::{Description, Scalar};
+use crate::expression::Context;
+use crate::threads::Threads;
 
 /// Decoders are given this much of each cell. They read the target for what lies further in.
 const HEAD_BYTES: usize = 64;
 
-pub(super) struct View {
+pub(crate) struct View {
     pub description: Arc<Description>,
     pub threads: Threads,
     snapshot: Arc<Snapshot>,
@@ -65,8 +71,8 @@ impl View {
         })
     }
 
-    fn field(&self, pages: &mut PageCache<'_>, object: &Object, place: Place) -> Result<Field, HeapError> {
-        let Place { name, offset, width, scalar } = place;
+    fn field(&self, pages: &mut PageCache<'_>, object: &Object, place: FieldLayout) -> Result<Field, HeapError> {
+        let FieldLayout { name, offset, width, scalar } = place;
         let bits = pages.uint(object.address + offset, width as usize)?;
         let spare = 64 - 8 * width;
         let signed = (bits << spare) as i64 >> spare;
@@ -100,7 +106,7 @@ impl View {
 }
 
 /// A field or an element.
-struct Place {
+struct FieldLayout {
     name: String,
     offset: u64,
     width: u64,
@@ -134,12 +140,16 @@ impl HeapView for View {
             return Ok(traced);
         }
         // Not under the cell's lock: a worker that waits for the walk may take up a task that asks again.
-        let traced = super::sparse::extents(self)?;
+        let traced = crate::view::sparse::extents(self)?;
         Ok(self.traced.get_or_init(|| traced))
     }
 
     fn decoder(&self) -> Box<dyn Scanner + '_> {
         Box::new(Cells::new(&self.description.objects, &self.names, self.memory()))
+    }
+
+    fn may_be_allocating(&self, cell: Address) -> bool {
+        self.busy || self.threads.may_write_to(&(cell..cell + self.description.objects.header_before + 1))
     }
 
     fn forwarding_word(&self, word: u64) -> Option<Address> {
@@ -164,7 +174,7 @@ impl HeapView for View {
         let total = named + count;
         let read = |index: u64| {
             let place = match (index.checked_sub(named), &kind.elements) {
-                (Some(index), Some(elements)) => Place {
+                (Some(index), Some(elements)) => FieldLayout {
                     name: format!("[{index}]"),
                     offset: first + index * elements.width,
                     width: elements.width,
@@ -172,7 +182,12 @@ impl HeapView for View {
                 },
                 _ => {
                     let field = &kind.fields[index as usize];
-                    Place { name: field.name.clone(), offset: field.offset, width: field.width, scalar: field.scalar }
+                    FieldLayout {
+                        name: field.name.clone(),
+                        offset: field.offset,
+                        width: field.width,
+                        scalar: field.scalar,
+                    }
                 }
             };
             self.field(context.pages, object, place)
@@ -189,11 +204,11 @@ impl HeapView for View {
     }
 
     fn roots(&self) -> Result<RootSet, HeapError> {
-        super::roots::all(self)
+        crate::view::roots::all(self)
     }
 
     fn remembered(&self) -> Result<Option<Box<dyn Remembered + '_>>, HeapError> {
-        Ok(super::remembered::Record::read(self)?.map(|record| Box::new(record) as _))
+        Ok(crate::view::remembered::Record::read(self)?.map(|record| Box::new(record) as _))
     }
 
     fn descriptors(&self) -> BTreeMap<String, Address> {

@@ -10,21 +10,21 @@ use tospace_job::Job;
 use tospace_protocol::{Completeness, Root};
 use tospace_target::{Address, Mapping, PageCache, Registers, Thread};
 
-use super::description::{MOST, RootRule};
-use super::expression::Context;
+use super::View;
 use super::sparse::is_in_cell;
-use super::view::View;
+use crate::description::{MOST, RootRule};
+use crate::expression::Context;
 
 const NAME_BYTES: usize = 200;
 
-pub(super) fn all(view: &View) -> Result<RootSet, HeapError> {
+pub(crate) fn all(view: &View) -> Result<RootSet, HeapError> {
     let mut set = listed(view, true)?;
     add_permanent(view, &mut set)?;
     Ok(set)
 }
 
 /// Those of `[[root]]`. Without `conservative`, the set is complete only if there is no such root to leave out.
-pub(super) fn listed(view: &View, conservative: bool) -> Result<RootSet, HeapError> {
+pub(crate) fn listed(view: &View, conservative: bool) -> Result<RootSet, HeapError> {
     let description = &view.description;
     let mut completeness = Completeness::COMPLETE;
     if description.roots.is_empty() {

@@ -1,5 +1,7 @@
 //! The collections of a described VM: its phase, where to stop, and the fate of an address.
 
+mod count;
+
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -10,31 +12,33 @@ use tospace_heap::{
 use tospace_symbols::Modules;
 use tospace_target::{Address, Memory, PageCache, Snapshot, Thread, ThreadId};
 
-use super::areas::{Areas, Stage};
-use super::decoder::HOPS;
-use super::description::{Call, Description, PERMANENT};
-use super::expression::Context;
-use super::names::TypeNames;
-use super::stacks::{DEEPEST, SHALLOW, Stacks, Threads};
-use super::tally::Tally;
-use super::view::View;
+use self::count::CollectionCount;
+use crate::areas::{Areas, Stage};
+use crate::description::{Call, Description, PERMANENT};
+use crate::expression::Context;
+use crate::threads::{DEEPEST, SHALLOW, Stacks, Threads};
+use crate::view::View;
+use crate::view::decoder::HOPS;
+use crate::view::names::TypeNames;
 
-pub(super) struct Scheme {
+pub(crate) struct Scheme {
     description: Arc<Description>,
     names: Arc<TypeNames>,
     /// Those of the last observation.
     threads: Threads,
     stage: Stage,
     areas: Option<Arc<Areas>>,
-    tally: Tally,
+    count: CollectionCount,
     /// The counter at the last observation.
     last_counter: Option<u64>,
     /// The counter at the last reclaim stop.
-    counter_at_verdict: Option<u64>,
+    counter_at_reclaim: Option<u64>,
     /// What the engine has been told to condemn, for the collection under way.
     condemned: Generations,
     /// Where the start function of the collection under way returns to, once that is known.
     exit: Option<Breakpoint>,
+    /// The spaces at the last reclaim breakpoint, until a later look has found those that were to stay still in use.
+    at_reclaim: Option<Arc<Areas>>,
     /// Whether stops are armed, so that no collection should pass unseen.
     armed: bool,
 }
@@ -47,11 +51,12 @@ impl Scheme {
             threads: Threads { modules, list: Vec::new(), entered: None },
             stage: Stage::Starting,
             areas: None,
-            tally: Tally::default(),
+            count: CollectionCount::default(),
             last_counter: None,
-            counter_at_verdict: None,
+            counter_at_reclaim: None,
             condemned: Generations::NONE,
             exit: None,
+            at_reclaim: None,
             armed: false,
         }
     }
@@ -70,8 +75,8 @@ impl Scheme {
         Ok(!self.under_way(&self.description.collector.start, &self.threads.stacks())?.is_empty())
     }
 
-    /// The stage, and the VM's count of collections.
-    fn bearings(&self, hit: Option<Address>) -> Result<(Stage, u64), HeapError> {
+    /// The stage, and the VM's count of collections, which was last read into `last_counter`.
+    fn read_stage(&self, hit: Option<Address>) -> Result<(Stage, u64), HeapError> {
         let (description, collector, stacks) = (&*self.description, &self.description.collector, self.threads.stacks());
         let mut pages = PageCache::new(self.memory());
         let context = &mut Context::new(&mut pages).with_stacks(&stacks);
@@ -82,18 +87,18 @@ impl Scheme {
         {
             return Ok((Stage::Starting, 0));
         }
-        let counter = collector.counter.number(context)?;
+        let counter = self.last_counter.map_or_else(|| collector.counter.number(context), Ok)?;
         let was_open = matches!(self.stage, Stage::Opening | Stage::Analyzing);
         let analyzing = |context: &mut Context<'_, '_>| match &collector.analyzing {
             Some(analyzing) => analyzing.holds(context),
             None => Call::any(&collector.start, context, |it| stacks.inside(it, DEEPEST)),
         };
         // A call that does not count is no sign that another collection has begun.
-        let is_aside = matches!(self.stage, Stage::Verdict | Stage::Reclaiming)
+        let is_aside = matches!(self.stage, Stage::Traced | Stage::Reclaiming)
             && collector.reclaim.iter().any(|call| is_hit(&call.function));
         let is_at_start = self.stage == Stage::Opening && hit.is_none() && self.threads.entered.is_some();
         let stage = if Call::any(&collector.reclaim, context, is_hit)? {
-            Stage::Verdict
+            Stage::Traced
         } else if is_at_start || Call::any(&collector.start, context, is_hit)? && !(was_open && analyzing(context)?) {
             Stage::Opening
         } else if Call::any(&collector.end, context, is_hit)? || self.exit.is_some_and(|exit| Some(exit.address) == hit)
@@ -103,7 +108,7 @@ impl Scheme {
             Stage::Reclaiming
         } else if analyzing(context)? {
             // The variables change some instructions after the reclaim stop.
-            let counted_nothing = !collector.counts_early && self.counter_at_verdict == Some(counter);
+            let counted_nothing = !collector.counts_early && self.counter_at_reclaim == Some(counter);
             let is_past = counted_nothing || Call::any(&collector.reclaim, context, |it| stacks.inside(it, SHALLOW))?;
             if is_past { Stage::Reclaiming } else { Stage::Analyzing }
         } else if self.stage == Stage::Opening && self.is_starting()? {
@@ -141,11 +146,19 @@ impl Scheme {
             steps.push(Step::Missed(movable(), "a collection passed its reclaim stop unobserved".into()));
             self.condemned = Generations::NONE;
         }
+        match self.stage {
+            Stage::Traced => self.at_reclaim = Some(self.areas()?),
+            Stage::Mutating if !missed => steps.extend(self.undeclared_evacuation()),
+            _ => {}
+        }
+        if missed {
+            self.at_reclaim = None;
+        }
         let due = match self.stage {
             Stage::Opening => movable(),
             // While the collector is changing its spaces nothing can be decided, and the reclaim stop will do it.
             Stage::Analyzing => self.areas().map_or(movable(), |areas| areas.condemned()),
-            Stage::Verdict => self.areas()?.condemned(),
+            Stage::Traced => self.areas()?.condemned(),
             _ => Generations::NONE,
         };
         if self.condemned.union(due) != self.condemned {
@@ -159,6 +172,14 @@ impl Scheme {
             _ => steps.extend((!std::mem::take(&mut self.condemned).is_empty()).then_some(Step::Reclaim)),
         }
         Ok(steps)
+    }
+
+    /// A space that the last collection emptied although it was not condemned. Its objects were taken to stay.
+    fn undeclared_evacuation(&mut self) -> Option<Step> {
+        let (before, now) = (self.at_reclaim.take()?, self.areas().ok()?);
+        let name = &before.staying().find(|area| !now.is_occupied(area.used.start))?.name;
+        let why = format!("the collector emptied the space {name}, which the description does not call `condemned`");
+        Some(Step::Missed(Generations::ALL, why))
     }
 
     /// Follows forwarding words for as long as they lead into condemned spaces.
@@ -182,12 +203,12 @@ impl Scheme {
             }
         }
         // Before the verdict, the collector may be half-way through writing the word.
-        if self.stage == Stage::Verdict { Fate::Unknowable } else { Fate::Undecided }
+        if self.stage == Stage::Traced { Fate::Unknowable } else { Fate::Undecided }
     }
 
     fn is_condemned(&self, areas: &Areas, object: Address) -> bool {
         let area = areas.at(object - self.description.objects.header_before);
-        area.is_some_and(|area| area.condemned && area.opaque.is_none_or(|_| self.stage == Stage::Verdict))
+        area.is_some_and(|area| area.condemned && area.opaque.is_none_or(|_| self.stage == Stage::Traced))
     }
 
     /// Where a collection ends: at the `end` functions, and where one of `returns` does.
@@ -220,6 +241,10 @@ impl HeapScheme for Scheme {
             let why = "the description names no place to stop: give [collector] a `reclaim` function";
             return Err(HeapError::Unsupported(why.into()));
         }
+        if self.description.spaces.iter().any(|space| space.lacks_condemned) {
+            let why = "a [[space]] has `vacant`, and does not say which collection empties it: give it `condemned`";
+            return Err(HeapError::Unsupported(why.into()));
+        }
         Ok(())
     }
 
@@ -245,7 +270,7 @@ impl HeapScheme for Scheme {
                 reclaim.chain(entries(collector.end.iter().filter(|end| end.when.is_some()))).collect()
             }
             // The reclaim stop stays, for a collector that goes straight on to a wider collection.
-            Stage::Verdict | Stage::Reclaiming => match self.ends()? {
+            Stage::Traced | Stage::Reclaiming => match self.ends()? {
                 ends if ends.is_empty() => reclaim.chain(start).collect(),
                 ends => reclaim.chain(ends).collect(),
             },
@@ -266,31 +291,31 @@ impl HeapScheme for Scheme {
         self.threads.entered = moment.hit.copied().or(self.threads.entered.filter(has_stayed));
         self.last_counter = counter;
         self.areas = None;
-        let (stage, counter) = self.bearings(moment.hit.map(|thread| thread.registers.pc()))?;
+        let (stage, counter) = self.read_stage(moment.hit.map(|thread| thread.registers.pc()))?;
         let before = std::mem::replace(&mut self.stage, stage);
         if stage == Stage::Starting {
             return Ok(Observation { phase: stage.phase(), ..Observation::default() });
         }
         let counts_early = self.description.collector.counts_early;
-        let missed = self.tally.advance(counter, counts_early, [before, stage], self.armed);
+        let missed = self.count.advance(counter, counts_early, [before, stage], self.armed);
         match stage {
-            Stage::Verdict => self.counter_at_verdict = Some(counter),
-            Stage::Mutating | Stage::Opening if before != stage => (self.exit, self.counter_at_verdict) = (None, None),
+            Stage::Traced => self.counter_at_reclaim = Some(counter),
+            Stage::Mutating | Stage::Opening if before != stage => (self.exit, self.counter_at_reclaim) = (None, None),
             _ if missed => self.exit = None,
             _ => {}
         }
-        let passed = self.tally.passed();
+        let passed = self.count.passed();
         Ok(Observation {
             phase: stage.phase(),
             started: passed.saturating_add(matches!(stage, Stage::Opening | Stage::Analyzing).into()),
-            completed: passed.saturating_sub(matches!(stage, Stage::Verdict | Stage::Reclaiming).into()),
+            completed: passed.saturating_sub(matches!(stage, Stage::Traced | Stage::Reclaiming).into()),
             steps: self.steps(missed)?,
         })
     }
 
     fn fates(&mut self, addresses: &[Address]) -> Result<Vec<Fate>, HeapError> {
         let areas = match self.stage {
-            Stage::Verdict => self.areas()?,
+            Stage::Traced => self.areas()?,
             Stage::Analyzing if self.areas.is_some() => self.areas()?,
             Stage::Opening | Stage::Analyzing => return Ok(vec![Fate::Undecided; addresses.len()]),
             _ => return Ok(vec![Fate::Stays; addresses.len()]),
@@ -310,7 +335,7 @@ impl HeapScheme for Scheme {
             match heads.next_if(|&(&start, _)| start == cell) {
                 Some((_, head)) => self.fate(&areas, context, address, head),
                 // A collection may yet widen to take in this space.
-                None if self.stage != Stage::Verdict => Fate::Undecided,
+                None if self.stage != Stage::Traced => Fate::Undecided,
                 None => areas.at(cell).map_or(Fate::Unknowable, |_| Fate::Stays),
             }
         };
@@ -330,7 +355,7 @@ impl HeapScheme for Scheme {
 
     fn view(&mut self, snapshot: &Arc<Snapshot>) -> Result<Arc<dyn HeapView>, HeapError> {
         let threads = snapshot.threads();
-        if self.stage == Stage::Verdict {
+        if self.stage == Stage::Traced {
             // The verdict's spaces were read for the fates alone, with only one thread at hand.
             (self.stage, self.areas) = (Stage::Reclaiming, None);
         }

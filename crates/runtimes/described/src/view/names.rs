@@ -6,7 +6,7 @@ use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 use tospace_heap::{Object, TypeId, Types};
 
-use super::description::{Description, Kind};
+use crate::description::{Description, Kind};
 
 /// Names that are read from the target stop here, so that damage cannot fill the memory with them.
 const MOST_NAMES: usize = 1 << 20;
@@ -18,7 +18,7 @@ struct Read {
 }
 
 /// The first ids are the indices of the description's types. Later ones have names that were read from the target.
-pub(super) struct TypeNames {
+pub(crate) struct TypeNames {
     description: Arc<Description>,
     read: RwLock<Read>,
 }

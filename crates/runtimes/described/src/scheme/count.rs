@@ -2,11 +2,11 @@
 
 use std::ops::RangeInclusive;
 
-use super::areas::Stage;
+use crate::areas::Stage;
 
 /// The VM's counter rises at some point of each collection, so in some stages it leaves a doubt of one.
 #[derive(Debug, Default)]
-pub(super) struct Tally {
+pub(crate) struct CollectionCount {
     /// In the counter's terms. `None` before the first look.
     passed: Option<u64>,
     /// Collections that reached the reclaim stop, and that the counter leaves out.
@@ -15,7 +15,7 @@ pub(super) struct Tally {
     guessed: bool,
 }
 
-impl Tally {
+impl CollectionCount {
     pub fn passed(&self) -> u64 {
         self.passed.unwrap_or(0).saturating_add(self.uncounted)
     }
@@ -23,7 +23,7 @@ impl Tally {
     /// What `counter` allows, not counting a reclaim stop that is being taken.
     fn allowed(counter: u64, counts_early: bool, stage: Stage) -> RangeInclusive<u64> {
         match stage {
-            Stage::Opening | Stage::Analyzing | Stage::Verdict if counts_early => counter.saturating_sub(1)..=counter,
+            Stage::Opening | Stage::Analyzing | Stage::Traced if counts_early => counter.saturating_sub(1)..=counter,
             Stage::Reclaiming => counter..=counter.saturating_add(1),
             _ => counter..=counter,
         }
@@ -36,9 +36,9 @@ impl Tally {
         // Most of each stage comes after an early counter has risen, and before a late one has.
         let guess = if stage == Stage::Reclaiming && !counts_early { high } else { low };
         let was_open = matches!(before, Stage::Opening | Stage::Analyzing);
-        let skipped_stop = stage == Stage::Reclaiming && !matches!(before, Stage::Verdict | Stage::Reclaiming);
+        let skipped_stop = stage == Stage::Reclaiming && !matches!(before, Stage::Traced | Stage::Reclaiming);
         // A guess may be one too low, which is no miss unless an analysis has ended with no verdict.
-        let excused = self.guessed && (!was_open || matches!(stage, Stage::Analyzing | Stage::Verdict));
+        let excused = self.guessed && (!was_open || matches!(stage, Stage::Analyzing | Stage::Traced));
         let (passed, missed) = match self.passed {
             None => (guess, false),
             Some(known) if skipped_stop => (known.saturating_add(1).clamp(guess, high), known < high),
@@ -50,7 +50,7 @@ impl Tally {
             Some(known) => (known, false),
         };
         self.guessed = low < high && (self.guessed || !armed || self.passed != Some(passed));
-        self.passed = Some(passed.saturating_add((stage == Stage::Verdict).into()));
+        self.passed = Some(passed.saturating_add((stage == Stage::Traced).into()));
         missed
     }
 }

@@ -7,14 +7,14 @@ use tospace_heap::{HeapError, HeapView, RootSet};
 use tospace_protocol::{Completeness, Root};
 use tospace_target::{Address, Memory, PageCache, Registers};
 
-use super::amd64;
-use super::block::{self, Header, WORD};
-use super::domain::Domain;
-use super::lists::{Lists, endless, follow};
-use super::release::{v4, v5};
-use super::stacks::{Top, Walk};
-use super::stance::{Doing, Stance};
-use super::view::View;
+use super::View;
+use crate::layout::amd64;
+use crate::layout::block::{self, Header, WORD};
+use crate::layout::lists::{Lists, endless, follow};
+use crate::layout::release::{v4, v5};
+use crate::program::domain::Domain;
+use crate::program::frames::{Top, Walk};
+use crate::program::threads::{Activity, ThreadState};
 use tospace_heap::MOST_LINKS;
 
 /// The skip lists of `caml_register_global_root`, and of generational roots that hold young and old values.
@@ -74,7 +74,7 @@ pub fn ephemerons(view: &View) -> Result<FxHashSet<Address>, HeapError> {
 pub fn all(view: &View) -> Result<RootSet, HeapError> {
     let set = RootSet { roots: Vec::new(), completeness: Completeness::COMPLETE };
     let mut found = Roots { view, pages: PageCache::new(view.memory()), set };
-    if !view.scene.has_heap {
+    if !view.gc_state.has_heap {
         return Ok(found.set);
     }
     found.globals()?;
@@ -82,7 +82,7 @@ pub fn all(view: &View) -> Result<RootSet, HeapError> {
         let why = "the program is stripped, so the roots of its finalisers, threads and plugins cannot be found";
         found.set.completeness.lack(why);
     }
-    if view.doing.any(Doing::SWITCHING) {
+    if view.activity.any(Activity::SWITCHING) {
         found.set.completeness.lack("a thread is switching stacks or changing the lists of roots");
     } else {
         found.c_globals()?;
@@ -158,8 +158,8 @@ impl Roots<'_> {
         let multicore = program.series.is_multicore();
         let stack = if multicore { domain.pointer(v5::CURRENT_STACK) } else { domain.address + v4::BOTTOM_OF_STACK };
         let (registers, local_roots) = (domain.pointer(layout.gc_regs), domain.local_roots());
-        let runs_here = |it: &&Stance| it.running.as_ref().is_some_and(|running| running.state == domain.address);
-        self.stack(&Saved { stack, registers, local_roots }, self.view.scene.stances.iter().find(runs_here))?;
+        let runs_here = |it: &&ThreadState| it.running.as_ref().is_some_and(|running| running.state == domain.address);
+        self.stack(&Saved { stack, registers, local_roots }, self.view.gc_state.states.iter().find(runs_here))?;
 
         let active = match program.find(if multicore { "thread_table" } else { "curr_thread" }) {
             Some(table) if multicore => match self.pages.pointer(table)? {
@@ -185,7 +185,7 @@ impl Roots<'_> {
         Ok(())
     }
 
-    fn stack(&mut self, saved: &Saved, running: Option<&Stance>) -> Result<(), HeapError> {
+    fn stack(&mut self, saved: &Saved, running: Option<&ThreadState>) -> Result<(), HeapError> {
         let (program, multicore) = (&self.view.program, self.view.program.series.is_multicore());
         if saved.stack.is_null() {
             return Ok(());
@@ -195,12 +195,12 @@ impl Roots<'_> {
             true => Top::saved_at(program, &mut self.pages, sp)?,
             false => Top { sp, pc: self.pages.pointer(saved.stack + WORD)? },
         };
-        let waits_here = |it: &&Stance| it.frame.as_ref().is_some_and(|frame| frame.sp == stated.sp);
-        let thread = running.or_else(|| self.view.scene.stances.iter().find(waits_here)).map(|it| it.thread.id.0);
+        let waits_here = |it: &&ThreadState| it.frame.as_ref().is_some_and(|frame| frame.sp == stated.sp);
+        let thread = running.or_else(|| self.view.gc_state.states.iter().find(waits_here)).map(|it| it.thread.id.0);
         for slot in local_slots(&mut self.pages, saved.local_roots, Address::NULL)? {
             self.slot(slot, || Root { thread, ..named("c-local", "a variable that C code has registered") })?;
         }
-        let top = match running.map(|stance| self.running_frame(stance)).transpose()? {
+        let top = match running.map(|state| self.running_frame(state)).transpose()? {
             Some(None) => {
                 self.set.completeness.lack("the stack of a running thread cannot be unwound from where it stopped");
                 return Ok(());
@@ -226,15 +226,15 @@ impl Roots<'_> {
     }
 
     /// Scans a frame that has no descriptor where it stands, with its registers, and gives its caller.
-    fn running_frame(&mut self, stance: &Stance) -> Result<Option<Top>, HeapError> {
-        let Some((frame, end)) = stance.frame.as_ref().and_then(|frame| Some((frame, frame.cfa?))) else {
+    fn running_frame(&mut self, state: &ThreadState) -> Result<Option<Top>, HeapError> {
+        let Some((frame, end)) = state.frame.as_ref().and_then(|frame| Some((frame, frame.cfa?))) else {
             return Ok(None);
         };
         let starts = [Some(frame.sp), frame.registers[amd64::OCAML_STACK].map(Address)];
         let Some(start) = starts.into_iter().flatten().find(|&start| end - start <= LARGEST_FRAME) else {
             return Ok(None);
         };
-        let thread = Some(stance.thread.id.0);
+        let thread = Some(state.thread.id.0);
         let like = Root { thread, conservative: true, ..named("stack", self.function(frame.site())) };
         (start.0..end.0).step_by(WORD as usize).try_for_each(|slot| self.slot(Address(slot), || like.clone()))?;
         let own = [amd64::STATE, amd64::YOUNG_PTR, Registers::STACK_POINTER, Registers::PC];

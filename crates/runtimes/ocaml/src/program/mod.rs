@@ -1,5 +1,10 @@
 //! What stays the same while an OCaml program runs: its symbols, its code and its static data.
 
+pub mod domain;
+pub mod frames;
+pub mod major;
+pub mod threads;
+
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
@@ -10,15 +15,15 @@ use tospace_protocol::Frame;
 use tospace_symbols::{ManagedFrames, Module, Modules, StackFrame, Step};
 use tospace_target::{Address, Memory, PageCache, holding};
 
-use super::amd64::Code;
-use super::block::WORD;
-use super::domain::Ceiling;
-use super::lists::Lists;
-use super::names::TypeNames;
-use super::release::{Series, v5};
-use super::stacks::Descriptors;
+use self::domain::Ceiling;
+use self::frames::Descriptors;
+use crate::layout::amd64::Code;
+use crate::layout::block::WORD;
+use crate::layout::lists::Lists;
+use crate::layout::names::TypeNames;
+use crate::layout::release::{Series, v5};
 
-/// What every question needs, beyond the stops.
+/// What every question needs, beyond the breakpoints.
 const NEEDED: [&str; 5] =
     ["caml_start_program", "caml_globals", "caml_data_segments", "caml_code_segments", "caml_global_roots"];
 const NEEDED_4: [&str; 4] = ["Caml_state", "caml_heap_start", "caml_gc_phase", "caml_frame_descriptors"];
@@ -157,7 +162,9 @@ impl Program {
             return holding(code, pc, |range| range).is_some();
         }
         let plugin = self.modules.at(pc).filter(|module| module.exported("caml_plugin_header").is_some());
-        plugin.is_some_and(|plugin| plugin.symbol_at(pc).is_some_and(|symbol| super::names::is_ocaml(symbol.name)))
+        plugin.is_some_and(|plugin| {
+            plugin.symbol_at(pc).is_some_and(|symbol| crate::layout::names::is_ocaml(symbol.name))
+        })
     }
 
     /// Whether `pc` is in the runtime's assembly code, which passes between OCaml and C.
@@ -183,7 +190,7 @@ impl Program {
     /// The readable name of the function or static block that starts at `address`, or holds it.
     pub fn name_at(&self, address: Address) -> Option<String> {
         let module = self.modules.at(address)?;
-        module.symbol_at(address).map(|symbol| super::names::demangle(symbol.name))
+        module.symbol_at(address).map(|symbol| crate::layout::names::demangle(symbol.name))
     }
 }
 

@@ -4,10 +4,13 @@ use rustc_hash::FxHashMap;
 use tospace_heap::{BadCell, Cell, CellKind, Decoder, EdgeKind, HeapError, HeapView, Object, Slots, TypeId, WalkHints};
 use tospace_target::{Address, PageCache};
 
-use super::block::{self, Header, MOST_YOUNG_FIELDS, WORD, colour, tag};
-use super::major::{Kind, Part};
-use super::view::View;
-use super::{fields, names, roots, stacks};
+use super::View;
+use super::fields;
+use super::roots;
+use crate::layout::block::{self, Header, MOST_YOUNG_FIELDS, WORD, colour, tag};
+use crate::layout::names;
+use crate::program::frames;
+use crate::program::major::{Kind, Part};
 
 /// A header and three fields, which reach to the code of a closure of several arguments.
 pub const HEAD: usize = 4 * WORD as usize;
@@ -64,7 +67,9 @@ impl<'a> Blocks<'a> {
             tag::LAZY => return Ok(names::LAZY),
             tag::FORWARD => return Ok(names::FORCED_LAZY),
             tag::CONTINUATION if self.multicore => return Ok(names::CONTINUATION),
-            tag::ABSTRACT if self.view.ephemerons().contains(&address) => return Ok(names::EPHEMERON),
+            tag::ABSTRACT if self.view.ephemerons().is_ok_and(|all| all.contains(&address)) => {
+                return Ok(names::EPHEMERON);
+            }
             tag::ABSTRACT => return Ok(names::ABSTRACT),
             tag::OBJECT if header.fields() != 2 => return Ok(names::OBJECT),
             tag::INFIX => return Err(BadCell::Header),
@@ -210,6 +215,9 @@ impl Decoder for Blocks<'_> {
             let kind = EdgeKind::Ephemeron { first_key: 1, keys: keys.try_into().unwrap_or(u32::MAX) };
             into.push(Slots { offset: EPHEMERON_DATA, count: 1, kind });
             into.push(Slots { offset: EPHEMERON_DATA + WORD, count: keys, kind: EdgeKind::Weak });
+        } else if object.type_id == names::ABSTRACT {
+            // Only the runtime's lists tell an ephemeron from any other abstract block.
+            self.view.ephemerons().map_err(Clone::clone)?;
         }
         Ok(())
     }
@@ -219,7 +227,7 @@ impl Decoder for Blocks<'_> {
             return Ok(());
         }
         let fiber = Address(block::word(head, 1) & !1);
-        let mut walk = stacks::Walk::new(&self.view.program, &mut self.pages);
+        let mut walk = frames::Walk::new(&self.view.program, &mut self.pages);
         let outcome = walk.fibers(fiber, None, Address::NULL);
         into.extend(walk.slots.iter().map(|slot| slot.value));
         outcome

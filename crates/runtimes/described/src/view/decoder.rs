@@ -4,17 +4,17 @@ use rustc_hash::FxHashMap;
 use tospace_heap::{BadCell, Cell, CellKind, Decoder, HeapError, Object, Slots, TypeId, WalkHints};
 use tospace_target::{Address, Memory, PageCache};
 
-use super::description::{Elements, Objects, Scalar};
-use super::expression::{Context, Local};
 use super::names::TypeNames;
+use crate::description::{Elements, Objects, Scalar};
+use crate::expression::{Context, Local};
 
 /// The longest chain of forwarders that is followed.
-pub(super) const HOPS: usize = 8;
+pub(crate) const HOPS: usize = 8;
 const NAME_BYTES: usize = 200;
 const MEMO_BITS: u32 = 7;
 
 /// Most cells are settled by their header alone, so the decoder remembers what each header that it has seen means.
-pub(super) struct Cells<'a> {
+pub(crate) struct Cells<'a> {
     parser: Parser<'a>,
     pages: PageCache<'a>,
     /// The bytes of a cell's first word that the `type` expression reads.
@@ -109,7 +109,7 @@ impl Parser<'_> {
 impl Objects {
     /// Gives `object`, `type` and `size` their values.
     #[inline]
-    pub(super) fn enter<'c>(&self, context: &mut Context<'c, '_>, object: &Object, head: &'c [u8]) {
+    pub(crate) fn enter<'c>(&self, context: &mut Context<'c, '_>, object: &Object, head: &'c [u8]) {
         context.look_at(object.address, self.header_before, head);
         let id = self.type_of.attempt(context).unwrap_or_default();
         context.set(Local::Type, id);
@@ -117,13 +117,13 @@ impl Objects {
     }
 
     /// Where the cell that `context` looks at leads, if it is a forwarder.
-    pub(super) fn forwarding(&self, context: &mut Context<'_, '_>) -> Option<Address> {
+    pub(crate) fn forwarding(&self, context: &mut Context<'_, '_>) -> Option<Address> {
         self.forwarded.attempt(context).filter(|&forwarded| forwarded != 0)?;
         self.forwardee.attempt(context).map(Address)
     }
 
     /// The offset and number of an entered object's elements. They never reach past its cell.
-    pub(super) fn span(
+    pub(crate) fn span(
         &self,
         context: &mut Context<'_, '_>,
         object: &Object,
@@ -137,7 +137,7 @@ impl Objects {
 
 impl Elements {
     /// What an entered object's element holds. A slot that `when` rules out is a plain number.
-    pub(super) fn scalar_at(&self, context: &mut Context<'_, '_>, index: u64) -> Scalar {
+    pub(crate) fn scalar_at(&self, context: &mut Context<'_, '_>, index: u64) -> Scalar {
         context.set(Local::Index, index);
         let ruled_out = self.when.as_ref().is_some_and(|when| when.attempt(context).is_none_or(|holds| holds == 0));
         if ruled_out { Scalar::Unsigned(self.width as u8) } else { self.scalar }

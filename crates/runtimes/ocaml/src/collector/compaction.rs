@@ -8,9 +8,9 @@ use std::ops::Range;
 use tospace_heap::{Fate, HeapError};
 use tospace_target::{Address, Memory, holding};
 
-use super::block::{self, Header, WORD, colour};
-use super::program::Program;
-use super::release::Series;
+use crate::layout::block::{self, Header, WORD, colour};
+use crate::layout::release::Series;
+use crate::program::Program;
 
 const WINDOW: u64 = 256 << 10;
 /// From 4.14.2 on, blocks of more bytes than this have a cursor of their own.

@@ -5,16 +5,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tospace_symbols::{Modules, StackFrame, Unwinder};
-use tospace_target::{Address, Thread};
+use tospace_target::{Address, Registers, Thread, words_in};
 
 /// Enough frames to find a function that has only just been called, or that calls little.
-pub(super) const SHALLOW: usize = 32;
+pub(crate) const SHALLOW: usize = 32;
 /// A damaged stack may never end.
-pub(super) const DEEPEST: usize = 100_000;
+pub(crate) const DEEPEST: usize = 100_000;
 
 /// The threads of one moment.
 #[derive(Clone)]
-pub(super) struct Threads {
+pub(crate) struct Threads {
     pub modules: Arc<Modules>,
     pub list: Vec<Thread>,
     /// The thread of the last hit, as it stood then.
@@ -22,13 +22,31 @@ pub(super) struct Threads {
 }
 
 impl Threads {
+    /// Whether some thread may be about to write to `range`: one that runs, or that waits with such an address in a
+    /// register or an inner frame.
+    pub fn may_write_to(&self, range: &Range<Address>) -> bool {
+        const INNER_FRAMES: usize = 16 << 10;
+        self.list.iter().any(|Thread { registers, .. }| {
+            let stack = || self.modules.target().bytes_up_to(registers.sp(), INNER_FRAMES);
+            !is_in_system_call(registers)
+                || words_in(&stack()).chain(registers.general).any(|word| range.contains(&Address(word)))
+        })
+    }
+
     pub fn stacks(&self) -> Stacks<'_> {
         Stacks::new(&self.modules, &self.list, self.entered)
     }
 }
 
-/// Threads that stand still. Each is unwound once, and only as far as the questions need.
-pub(super) struct Stacks<'a> {
+/// The `syscall` instruction leaves its own end in `rcx`, and the kernel moves the program counter back over it for a
+/// call that is to be restarted.
+fn is_in_system_call(registers: &Registers) -> bool {
+    const RCX: usize = 2;
+    matches!(registers.general[RCX].wrapping_sub(registers.pc().0), 0 | 2)
+}
+
+/// Stopped threads. Each is unwound once, and only as far as the questions need.
+pub(crate) struct Stacks<'a> {
     pid: u32,
     threads: &'a [Thread],
     /// A thread that has hit the stop at which it stands. Any other at a function's entry is not yet inside.

@@ -5,10 +5,10 @@ use std::ops::Range;
 use tospace_heap::HeapError;
 use tospace_target::{Address, Memory};
 
-use super::block::{self, WORD};
-use super::lists::endless;
-use super::program::Program;
-use super::release::{Series, v4, v5};
+use super::Program;
+use crate::layout::block::{self, WORD};
+use crate::layout::lists::endless;
+use crate::layout::release::{Series, v4, v5};
 use tospace_heap::MOST_LINKS;
 
 /// An entry of `all_domains`, and two offsets in it.
@@ -109,4 +109,9 @@ impl Domain {
         }
         Ok(memory.words(base, count as usize)?)
     }
+}
+
+/// Whether the domains of OCaml 5 are more than one in the collection under way.
+pub fn shares_collection(program: &Program) -> Result<bool, HeapError> {
+    Ok(program.series.is_multicore() && program.memory().u32(program.at("stw_request")? + v5::REQUEST_DOMAINS)? > 1)
 }

@@ -5,11 +5,11 @@ use std::ops::Range;
 use tospace_heap::HeapError;
 use tospace_target::Address;
 
-use super::block::{Header, WORD};
+use super::Program;
 use super::domain::Domain;
-use super::lists::follow;
-use super::program::Program;
-use super::release::{Series, v4, v5};
+use crate::layout::block::{Header, WORD};
+use crate::layout::lists::follow;
+use crate::layout::release::{Series, v4, v5};
 
 /// From `caml/sizeclasses.h`: the words of a cell in each class of pool.
 const CELL_WORDS: [u64; 32] = [

@@ -5,13 +5,13 @@
 use tospace_heap::HeapError;
 use tospace_target::Address;
 
-use super::domain::Domain;
-use super::program::Program;
-use super::release::{v4, v5};
-use super::stance::{Doing, Stance};
+use crate::layout::release::{v4, v5};
+use crate::program::Program;
+use crate::program::domain::{Domain, shares_collection};
+use crate::program::threads::{Activity, ThreadState};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Stops {
+pub struct Breakpoints {
     /// The heap has just come to exist.
     pub start: Address,
     /// No block has been touched yet.
@@ -21,7 +21,7 @@ pub struct Stops {
     /// The minor heaps are empty, and their forwarding words are still there.
     pub minor_end: Address,
     /// Marking has ended, and nothing has been swept. In OCaml 5 a compaction starts here.
-    pub verdict: Address,
+    pub marked: Address,
     /// OCaml 4 only: no block has been touched yet.
     pub compaction_start: Option<Address>,
     /// In OCaml 5, every block has been copied and no pool has been freed.
@@ -29,7 +29,7 @@ pub struct Stops {
     pub compaction_end: Address,
 }
 
-impl Stops {
+impl Breakpoints {
     pub fn of(program: &Program) -> Result<Self, HeapError> {
         let pick = |four, five| program.at(if program.series.is_multicore() { five } else { four });
         let compaction_start = (!program.series.is_multicore()).then(|| program.at("caml_fl_reset_and_switch_policy"));
@@ -38,7 +38,7 @@ impl Stops {
             minor_start: pick("caml_oldify_local_roots", "caml_empty_minor_heap_promote")?,
             minor_traced: pick("caml_final_update_minor_roots", "caml_final_update_last_minor")?,
             minor_end: pick("caml_memprof_renew_minor_sample", "caml_empty_minor_heap_domain_clear")?,
-            verdict: pick("caml_final_update_clean_phase", "caml_cycle_heap_from_stw_single")?,
+            marked: pick("caml_final_update_clean_phase", "caml_cycle_heap_from_stw_single")?,
             compaction_start: compaction_start.transpose()?,
             compaction_middle: pick("caml_final_invert_finalisable_values", "caml_memprof_scan_roots")?,
             compaction_end: pick("caml_shrink_mark_stack", "caml_collect_gc_stats_sample_stw")?,
@@ -47,7 +47,7 @@ impl Stops {
 
     /// The stops at which the heap's cells all parse.
     pub fn whole(&self) -> Vec<Address> {
-        let mut whole = vec![self.minor_start, self.minor_traced, self.minor_end, self.verdict, self.compaction_end];
+        let mut whole = vec![self.minor_start, self.minor_traced, self.minor_end, self.marked, self.compaction_end];
         whole.extend([self.start].into_iter().chain(self.compaction_start));
         whole
     }
@@ -76,15 +76,10 @@ pub struct Position {
     /// True if nothing has been allocated since the latest minor collection.
     pub forwarding_intact: bool,
     /// Major cycles whose marking has ended.
-    pub verdicts: u64,
+    pub markings: u64,
     /// True if the colours still give the latest verdict on every block.
     pub colours_intact: bool,
     pub compactions: u64,
-}
-
-/// Whether the domains of OCaml 5 are more than one in the collection under way.
-pub fn shares_collection(program: &Program) -> Result<bool, HeapError> {
-    Ok(program.series.is_multicore() && program.memory().u32(program.at("stw_request")? + v5::REQUEST_DOMAINS)? > 1)
 }
 
 /// Whether OCaml 5 compacts after the verdict at whose stop it stands. Only `Gc.compact` asks for that.
@@ -95,20 +90,25 @@ pub fn compaction_is_asked(program: &Program) -> Result<bool, HeapError> {
 }
 
 impl Position {
-    /// `hit` is the stop that a thread stands at. Without one, `stances` are those of every thread.
-    pub fn read(program: &Program, stops: &Stops, hit: Option<Address>, stances: &[Stance]) -> Result<Self, HeapError> {
+    /// `hit` is the stop that a thread stands at. Without one, `states` are those of every thread.
+    pub fn read(
+        program: &Program,
+        breakpoints: &Breakpoints,
+        hit: Option<Address>,
+        states: &[ThreadState],
+    ) -> Result<Self, HeapError> {
         let mut domains = Domain::all(program)?;
         domains.retain(|domain| domain.running);
         let emptied = domains.iter().all(Domain::is_emptied);
-        let forwarding_intact = emptied && stances.iter().all(|stance| stance.running.is_none());
+        let forwarding_intact = emptied && states.iter().all(|state| state.running.is_none());
         let at_hit = match hit {
-            Some(stop) if stop == stops.minor_start => Some(Stage::Tracing),
-            Some(stop) if stop == stops.minor_traced => Some(Stage::Traced),
+            Some(stop) if stop == breakpoints.minor_start => Some(Stage::Tracing),
+            Some(stop) if stop == breakpoints.minor_traced => Some(Stage::Traced),
             _ => None,
         };
         let mut position = match domains.first().filter(|_| !program.series.is_multicore()) {
             Some(domain) => Self::of_four(program, domain, at_hit)?,
-            None => Self::of_five(program, emptied, hit.map(|_| at_hit.unwrap_or(Stage::Ended)), stances)?,
+            None => Self::of_five(program, emptied, hit.map(|_| at_hit.unwrap_or(Stage::Ended)), states)?,
         };
         position.forwarding_intact = forwarding_intact || position.minor.stage == Stage::Traced;
         Ok(position)
@@ -127,16 +127,21 @@ impl Position {
         let marked = matches!(phase, v4::PHASE_CLEAN | v4::PHASE_SWEEP);
         Ok(Self {
             minor,
-            verdicts: domain.word(v4::MAJOR_COLLECTIONS).wrapping_add(marked.into()),
+            markings: domain.word(v4::MAJOR_COLLECTIONS).wrapping_add(marked.into()),
             colours_intact: phase == v4::PHASE_CLEAN,
             compactions: domain.word(v4::COMPACTIONS),
             ..Self::default()
         })
     }
 
-    fn of_five(program: &Program, emptied: bool, at_hit: Option<Stage>, stances: &[Stance]) -> Result<Self, HeapError> {
+    fn of_five(
+        program: &Program,
+        emptied: bool,
+        at_hit: Option<Stage>,
+        states: &[ThreadState],
+    ) -> Result<Self, HeapError> {
         let tracing = || -> Result<bool, HeapError> {
-            if !Doing::of_all(stances).any(Doing::COLLECTING_MINOR) {
+            if !Activity::of_all(states).any(Activity::COLLECTING_MINOR) {
                 return Ok(false);
             }
             let barrier_stands = || program.read("minor_gc_end_barrier").map(|futex| futex as u32 != 0);
@@ -152,7 +157,7 @@ impl Position {
         };
         Ok(Self {
             minor,
-            verdicts: program.read("caml_major_cycles_completed")?,
+            markings: program.read("caml_major_cycles_completed")?,
             compactions: program.read("caml_compactions_count")?,
             ..Self::default()
         })

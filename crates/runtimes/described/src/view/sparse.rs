@@ -11,15 +11,15 @@ use tospace_heap::{CellKind, Extent, HeapError, HeapView, Object, Parse, holding
 use tospace_job::Job;
 use tospace_target::{Address, PageCache};
 
-use super::areas::{Area, Gaps};
+use super::View;
 use super::roots;
-use super::view::View;
+use crate::areas::{Area, Gaps};
 
 /// Tracing ends here, and leaves the rest unknown.
 const MOST_CELLS: usize = 1 << 22;
 
 /// The view's extents, with the objects of its sparse spaces cut out of what is unknown there.
-pub(super) fn extents(view: &View) -> Result<Vec<Extent>, HeapError> {
+pub(crate) fn extents(view: &View) -> Result<Vec<Extent>, HeapError> {
     let sparse = |address| view.areas.at(address).filter(|area| area.gaps.is_some());
     let before = view.shape().header_before;
     let (mut pending, is_exact) = entrances(view, |object| sparse(object - before).is_some())?;
@@ -101,6 +101,6 @@ fn entrances(view: &View, wanted: impl Fn(Address) -> bool + Sync) -> Result<(Ve
 }
 
 /// Whether a word is part of a cell that the view knows.
-pub(super) fn is_in_cell(extents: &[Extent], word: Address) -> bool {
+pub(crate) fn is_in_cell(extents: &[Extent], word: Address) -> bool {
     holding(extents, word, |extent| &extent.range).is_some_and(|extent| !matches!(extent.parse, Parse::Unknown(_)))
 }

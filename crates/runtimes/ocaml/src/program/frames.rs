@@ -7,9 +7,9 @@ use rustc_hash::FxHashMap;
 use tospace_heap::HeapError;
 use tospace_target::{Address, PageCache};
 
-use super::block::{self, WORD};
-use super::lists::{endless, follow};
-use super::program::Program;
+use super::Program;
+use crate::layout::block::{self, WORD};
+use crate::layout::lists::{endless, follow};
 use tospace_heap::MOST_LINKS;
 
 /// The size of the frame by which C code called OCaml code.

@@ -1,5 +1,9 @@
 //! An OCaml heap in one snapshot.
 
+pub mod decoder;
+mod fields;
+pub mod roots;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -10,29 +14,29 @@ use tospace_heap::{
     TypeId, Types,
 };
 use tospace_protocol::Phase;
-use tospace_target::{Address, Memory, Snapshot, holding};
+use tospace_target::{Address, Mapping, Memory, Snapshot, Target, holding};
 
-use super::block::{self, Header, MOST_YOUNG_FIELDS, WORD, colour};
-use super::decoder::{self, Blocks};
-use super::domain::Domain;
-use super::major::{self, Kind, Part};
-use super::position::{Stage, shares_collection};
-use super::program::Program;
-use super::release::{v4, v5};
-use super::stance::{Doing, Stance};
-use super::{fields, names, roots};
+use self::decoder::Blocks;
+use crate::collector::position::Stage;
+use crate::layout::block::{self, Header, MOST_YOUNG_FIELDS, WORD, colour, tag};
+use crate::layout::names;
+use crate::layout::release::{v4, v5};
+use crate::program::Program;
+use crate::program::domain::{Domain, shares_collection};
+use crate::program::major::{self, Kind, Part};
+use crate::program::threads::{Activity, ThreadState};
 
 /// What the threads and the collector are in the middle of.
 #[derive(Default)]
-pub struct Scene {
+pub struct GcState {
     pub has_heap: bool,
-    pub stances: Arc<[Stance]>,
+    pub states: Arc<[ThreadState]>,
     pub minor: Stage,
     pub compaction: Option<Phase>,
     /// True if the collection under way has changed nothing yet.
     pub untouched: bool,
     /// The colour of the dead, if the runtime does not call it that yet.
-    pub doomed: Option<u64>,
+    pub dead_colour: Option<u64>,
 }
 
 /// Which blocks of the major heap have been found dead and not yet swept.
@@ -56,21 +60,22 @@ pub struct Map {
 pub struct View {
     pub program: Arc<Program>,
     snapshot: Arc<Snapshot>,
-    pub scene: Scene,
-    pub doing: Doing,
+    pub gc_state: GcState,
+    pub activity: Activity,
     pub domains: Vec<Domain>,
     pub garbage: Garbage,
     map: OnceLock<Map>,
-    ephemerons: OnceLock<FxHashSet<Address>>,
+    ephemerons: OnceLock<Result<FxHashSet<Address>, HeapError>>,
     exceptions: OnceLock<FxHashMap<Address, TypeId>>,
+    mappings: OnceLock<Option<Vec<Mapping>>>,
 }
 
 impl View {
-    pub fn new(program: &Program, scene: Scene, snapshot: &Arc<Snapshot>) -> Result<Self, HeapError> {
+    pub fn new(program: &Program, gc_state: GcState, snapshot: &Arc<Snapshot>) -> Result<Self, HeapError> {
         let program = program.over(program.modules.over(snapshot));
         let nowhere = Address(u64::MAX);
-        let garbage = match scene.doomed {
-            _ if !scene.has_heap => Garbage { colour: colour::WHITE, from: nowhere },
+        let garbage = match gc_state.dead_colour {
+            _ if !gc_state.has_heap => Garbage { colour: colour::WHITE, from: nowhere },
             Some(colour) => Garbage { colour, from: Address::NULL },
             None if program.series.is_multicore() => {
                 let colour = program.memory().u64(program.at("caml_global_heap_state")? + v5::GARBAGE)?;
@@ -86,22 +91,23 @@ impl View {
             }
         };
         Ok(Self {
-            domains: if scene.has_heap { Domain::all(&program)? } else { Vec::new() },
-            doing: Doing::of_all(&scene.stances),
+            domains: if gc_state.has_heap { Domain::all(&program)? } else { Vec::new() },
+            activity: Activity::of_all(&gc_state.states),
             program,
             snapshot: snapshot.clone(),
-            scene,
+            gc_state,
             garbage,
             map: OnceLock::new(),
             ephemerons: OnceLock::new(),
             exceptions: OnceLock::new(),
+            mappings: OnceLock::new(),
         })
     }
 
     pub fn map(&self) -> &Map {
         self.map.get_or_init(|| {
             let mut map = Map::default();
-            if self.scene.has_heap {
+            if self.gc_state.has_heap {
                 self.domains.iter().filter(|domain| domain.running).for_each(|domain| self.map_minor(domain, &mut map));
                 map.error = self.map_static(&mut map).and_then(|()| self.map_major(&mut map)).err();
             }
@@ -121,12 +127,12 @@ impl View {
     }
 
     pub fn is_promoting(&self) -> bool {
-        self.scene.minor == Stage::Tracing && !self.scene.untouched
+        self.gc_state.minor == Stage::Tracing && !self.gc_state.untouched
     }
 
     pub fn is_compacting(&self) -> bool {
-        self.scene.compaction.is_some() && !self.scene.untouched
-            || self.doing.any(Doing::COMPACTING) && self.doing.any(Doing::SHAPING_MAJOR)
+        self.gc_state.compaction.is_some() && !self.gc_state.untouched
+            || self.activity.any(Activity::COMPACTING) && self.activity.any(Activity::CHANGING_MAJOR)
     }
 
     /// How far fields can be trusted in a space whose cells parse.
@@ -134,17 +140,17 @@ impl View {
         match () {
             () if self.is_compacting() => Parse::Rewriting("the compactor is rewriting pointers"),
             () if old && self.is_promoting() => Parse::Rewriting("a minor collection is promoting blocks"),
-            () if self.doing.any(Doing::FILLING) => Parse::Rewriting("a thread is filling in a new block"),
+            () if self.activity.any(Activity::INITIALIZING) => Parse::Rewriting("a thread is filling in a new block"),
             () => Parse::Whole,
         }
     }
 
     fn map_minor(&self, domain: &Domain, map: &mut Map) {
         let range = domain.minor_heap();
-        let running = self.scene.stances.iter().filter_map(|stance| stance.running.as_ref());
+        let running = self.gc_state.states.iter().filter_map(|state| state.running.as_ref());
         let in_register = running.filter(|it| it.state == domain.address).find_map(|it| it.young_ptr);
         let mut top = in_register.unwrap_or(domain.young_ptr());
-        let (role, mut parse) = match self.scene.minor {
+        let (role, mut parse) = match self.gc_state.minor {
             Stage::Tracing => (Role::Condemned, self.fields_parse(false)),
             Stage::Traced => (Role::Vacated, Parse::Whole),
             Stage::Ended => (Role::Settled, self.fields_parse(false)),
@@ -153,13 +159,15 @@ impl View {
         let forgotten = self.is_promoting() && top == range.end && shares_collection(&self.program) != Ok(false);
         if role == Role::Vacated {
             top = range.end;
-        } else if forgotten || self.doing.any(Doing::SHAPING_MINOR) || !(range.start..=range.end).contains(&top) {
+        } else if forgotten || self.activity.any(Activity::CHANGING_MINOR) || !(range.start..=range.end).contains(&top)
+        {
             parse = Parse::Unknown("a thread is in the middle of making or moving a young block");
         }
         let top = top.max(range.start).min(domain.ceiling);
         let mut cells = if matches!(parse, Parse::Unknown(_)) { range.start } else { top }..domain.ceiling;
         map.parts.push(Part { kind: Kind::Minor, range: range.clone(), cells: cells.clone() });
-        if parse == Parse::Whole && self.doing.any(Doing::RUNNING_C) && in_register.is_none() && !cells.is_empty() {
+        if parse == Parse::Whole && self.activity.any(Activity::RUNNING_C) && in_register.is_none() && !cells.is_empty()
+        {
             let fields = self.memory().u64(top).map_or(0, |header| Header(header).fields().min(MOST_YOUNG_FIELDS));
             cells.start = cells.end.min(top + (fields + 1) * WORD);
             map.extents.push(Extent { range: top..cells.start, role, parse: Parse::OpenEnded });
@@ -183,10 +191,12 @@ impl View {
     }
 
     fn map_major(&self, map: &mut Map) -> Result<(), HeapError> {
-        let role = if self.scene.compaction == Some(Phase::Analyzing) { Role::Condemned } else { Role::Settled };
+        let role = if self.gc_state.compaction == Some(Phase::Analyzing) { Role::Condemned } else { Role::Settled };
         let parse = match () {
             () if self.is_compacting() => Parse::Unknown("the heap is being compacted"),
-            () if self.doing.any(Doing::SHAPING_MAJOR) => Parse::Unknown("a thread is changing the major heap's shape"),
+            () if self.activity.any(Activity::CHANGING_MAJOR) => {
+                Parse::Unknown("a thread is changing the major heap's shape")
+            }
             () => self.fields_parse(true),
         };
         let mut parts = major::parts(&self.program, &self.domains)?;
@@ -213,8 +223,12 @@ impl View {
         Ok(())
     }
 
-    pub fn ephemerons(&self) -> &FxHashSet<Address> {
-        self.ephemerons.get_or_init(|| roots::ephemerons(self).unwrap_or_default())
+    fn mappings(&self) -> Option<&[Mapping]> {
+        self.mappings.get_or_init(|| self.snapshot.mappings().ok()).as_deref()
+    }
+
+    pub fn ephemerons(&self) -> Result<&FxHashSet<Address>, &HeapError> {
+        self.ephemerons.get_or_init(|| roots::ephemerons(self)).as_ref()
     }
 
     /// The constructors of the exceptions that modules declare, each with the type of the values that it makes.
@@ -271,6 +285,27 @@ impl HeapView for View {
         Box::new(Blocks::new(self))
     }
 
+    /// OCaml 4 allows any pointer outside its heap. OCaml 5 reads the header, which must be one that is never marked.
+    fn allows_foreign(&self, pointer: Address) -> bool {
+        let (program, memory) = (&self.program, self.program.memory());
+        if !program.series.is_multicore() || program.read("caml_ephe_none") == Ok(pointer.0) {
+            return true;
+        }
+        match memory.u64(pointer - WORD).map(Header) {
+            _ if !pointer.0.is_multiple_of(WORD) => false,
+            // A pool that is moving from one list to another may be on neither.
+            Ok(header) => {
+                header.colour() == colour::BLACK
+                    || header.tag() == tag::INFIX
+                    || self.activity.any(Activity::CHANGING_MAJOR.and(Activity::CHANGING_MINOR))
+            }
+            // A core may lack a page that the process had.
+            Err(_) => {
+                self.mappings().is_none_or(|all| Mapping::holding(all, pointer - WORD).is_some_and(|it| it.readable))
+            }
+        }
+    }
+
     fn stale_forwarding(&self, object: Address) -> Option<Address> {
         self.domains.iter().find(|domain| domain.minor_heap().contains(&object))?;
         let head = self.memory().words(object - WORD, 2).ok().filter(|head| head[0] == 0)?;
@@ -297,7 +332,7 @@ impl HeapView for View {
     }
 
     fn remembered(&self) -> Result<Option<Box<dyn Remembered + '_>>, HeapError> {
-        if self.is_promoting() || self.doing.any(Doing::STORING) {
+        if self.is_promoting() || self.activity.any(Activity::STORING) {
             return Ok(None);
         }
         let mut tables =

@@ -5,9 +5,9 @@ use std::ops::Range;
 use tospace_heap::{Field, HeapError, HeapView, Object, Value};
 use tospace_target::Address;
 
-use super::block::{self, Header, WORD, tag};
-use super::names;
-use super::view::View;
+use super::View;
+use crate::layout::block::{self, Header, WORD, tag};
+use crate::layout::names;
 
 /// The name by which a custom block's table of operations goes, such as `_j` for `int64`.
 pub fn identifier(view: &View, operations: Address) -> Option<String> {

@@ -5,12 +5,12 @@ use rustc_hash::FxHashSet;
 use tospace_heap::{HeapError, HeapView, Object, Remembered};
 use tospace_target::{Address, PageCache};
 
-use super::areas::Stage;
-use super::description::{MOST, RememberedRule};
-use super::expression::{Context, Local};
-use super::view::View;
+use super::View;
+use crate::areas::Stage;
+use crate::description::{MOST, RememberedRule};
+use crate::expression::{Context, Local};
 
-pub(super) struct Record<'a> {
+pub(crate) struct Record<'a> {
     view: &'a View,
     slots: FxHashSet<Address>,
     objects: FxHashSet<Address>,

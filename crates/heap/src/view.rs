@@ -10,7 +10,7 @@ use tospace_protocol::{Address, Completeness, DumpFormat, Error, Root};
 use tospace_target::Memory;
 pub use tospace_target::holding;
 
-use crate::{Field, HeapError, Object, Scanner, TypeId};
+use crate::{Field, HeapError, Libraries, Object, Scanner, TypeId};
 
 /// The heap in one [`Snapshot`](tospace_target::Snapshot), through which alone it reads. Workers share it.
 ///
@@ -66,6 +66,11 @@ pub trait HeapView: Send + Sync {
     /// A string, a boxed value or the like, as the runtime's language would print it, in about `limit` characters.
     fn text(&self, _object: &Object, _limit: usize) -> Result<Option<String>, HeapError> {
         Ok(None)
+    }
+
+    /// What the runtime's libraries mean, if it knows. One for each worker.
+    fn libraries(&self) -> Option<Box<dyn Libraries + '_>> {
+        None
     }
 
     /// Every root that holds a pointer. The engine drops conservative ones that lead to no object.

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tospace_heap::{Extent, Field, HeapView, Object, Remembered, RootSet, Scanner, Shape, Space, Types};
+use tospace_heap::{Extent, Field, HeapView, Libraries, Object, Remembered, RootSet, Scanner, Shape, Space, Types};
 use tospace_job::Job;
 use tospace_protocol::{Address, Completeness, DumpFormat, Error};
 use tospace_target::Memory;
@@ -55,7 +55,11 @@ impl HeapView for View {
     }
 
     fn text(&self, object: &Object, limit: usize) -> Result<Option<String>> {
-        self.read_text(object, limit)
+        self.java().text(object, limit)
+    }
+
+    fn libraries(&self) -> Option<Box<dyn Libraries + '_>> {
+        Some(Box::new(self.java()))
     }
 
     fn roots(&self) -> Result<RootSet> {

@@ -6,6 +6,7 @@ mod heap_view;
 mod hprof;
 mod layout;
 mod native;
+mod objects;
 mod remembered;
 mod roots;
 mod scheme;

@@ -41,6 +41,12 @@ pub struct Layout {
     pub mirror_references: u64,
 }
 
+impl AsRef<Encoding> for Layout {
+    fn as_ref(&self) -> &Encoding {
+        &self.pointers
+    }
+}
+
 impl Layout {
     pub fn read(vm: &Vm) -> Result<Self> {
         let mut pointers = Encoding::PLAIN;

@@ -1,0 +1,151 @@
+//! A JVM's objects, for the reader of Java's libraries.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::sync::Arc;
+
+use tospace_heap::{CellKind, HeapView, Object, TypeId};
+use tospace_java::{Basic, Declared, Objects, Reader};
+use tospace_protocol::Address;
+use tospace_target::Memory;
+
+use crate::Result;
+use crate::layout::WORD;
+use crate::layout::classes::{Class, Classes, Form};
+use crate::view::View;
+use crate::view::decoder::CellDecoder;
+use crate::vm::uint_in;
+
+/// A class file has room for no more.
+const MOST_INTERFACES: u32 = 1 << 16;
+
+pub struct HeapObjects<'a> {
+    view: &'a View,
+    classes: &'a Classes,
+    memory: &'a dyn Memory,
+    decoder: RefCell<CellDecoder<'a>>,
+    /// The class that was asked for last, which spares most requests the lock of the table.
+    latest: RefCell<Option<Arc<Class>>>,
+}
+
+impl View {
+    pub fn java(&self) -> Reader<HeapObjects<'_>> {
+        let (classes, decoder) = (&*self.heap.classes, RefCell::new(CellDecoder::new(self)));
+        Reader::new(HeapObjects {
+            view: self,
+            classes,
+            memory: classes.vm.memory(),
+            decoder,
+            latest: RefCell::default(),
+        })
+    }
+}
+
+impl HeapObjects<'_> {
+    /// The bytes before an array's first element.
+    fn header_size(&self, array: &Object) -> u64 {
+        let mut latest = self.latest.borrow_mut();
+        latest.take_if(|class| class.id != array.type_id);
+        latest.get_or_insert_with(|| self.classes.by_id(array.type_id)).size
+    }
+
+    fn decoded(&self, basic: Basic, stored: u64) -> u64 {
+        if basic == Basic::Reference {
+            self.classes.layout.pointers.decode(stored).map_or(0, |it| it.0)
+        } else {
+            stored
+        }
+    }
+
+    fn bits_at(&self, owner: Address, field: &Declared) -> Result<u64> {
+        let stored = self.memory.uint(owner + field.offset, field.basic.size(&self.classes.layout) as usize)?;
+        Ok(self.decoded(field.basic, stored))
+    }
+
+    fn read_interfaces(&self, class: &Class) -> Result<Vec<Address>> {
+        let vm = &self.classes.vm;
+        let array = vm.pointer(class.klass, "Klass::_secondary_supers")?;
+        let length = vm.int(array, "Array<int>::_length")?.min(MOST_INTERFACES);
+        Ok(self.memory.words(array + WORD, length as usize)?.into_iter().map(Address).collect())
+    }
+}
+
+impl Objects for HeapObjects<'_> {
+    fn object_at(&self, address: Address) -> Option<Object> {
+        if !self.view.heap.reserved.contains(&address) {
+            return None;
+        }
+        let cell = self.decoder.borrow_mut().cell_at(address).ok()?;
+        let (address, type_id) = match cell.kind {
+            CellKind::Object(type_id) => (address, type_id),
+            CellKind::Forwarder(type_id) => (self.view.stale_forwarding(address)?, type_id),
+            CellKind::Filler | CellKind::Garbage => return None,
+        };
+        Some(Object { address, size: cell.size, type_id })
+    }
+
+    fn class_name(&self, class: TypeId) -> Arc<str> {
+        self.classes.by_id(class).name.clone()
+    }
+
+    fn superclass(&self, class: TypeId) -> Option<TypeId> {
+        Some(self.view.class_at(self.classes.by_id(class).superclass)?.id)
+    }
+
+    fn interfaces(&self, class: TypeId) -> Vec<Arc<str>> {
+        let interfaces = self.read_interfaces(&self.classes.by_id(class)).unwrap_or_default();
+        interfaces.into_iter().filter_map(|klass| Some(self.view.class_at(klass)?.name.clone())).collect()
+    }
+
+    fn element_type(&self, class: TypeId) -> Option<Basic> {
+        if let Form::Array(element) = self.classes.by_id(class).form { Some(element) } else { None }
+    }
+
+    fn fields(&self, class: TypeId) -> Result<Vec<Declared>> {
+        Ok(self.classes.fields(&self.classes.by_id(class))?.to_vec())
+    }
+
+    fn bits(&self, object: &Object, field: &Declared) -> Result<u64> {
+        self.bits_at(object.address, field)
+    }
+
+    fn array_length(&self, array: &Object, element: Basic) -> Result<u64> {
+        let layout = &self.classes.layout;
+        let room = array.size.saturating_sub(self.header_size(array)) / element.size(layout);
+        Ok(room.min(self.memory.u32(array.address + layout.length_offset)?.into()))
+    }
+
+    fn primitives(&self, array: &Object, element: Basic, indices: Range<u64>) -> Result<Vec<u8>> {
+        let size = element.size(&self.classes.layout);
+        let start = array.address + self.header_size(array) + indices.start * size;
+        Ok(self.memory.bytes(start, ((indices.end - indices.start) * size) as usize)?)
+    }
+
+    fn references(&self, array: &Object, indices: Range<u64>) -> Result<Vec<u64>> {
+        let (bytes, width) =
+            (self.primitives(array, Basic::Reference, indices)?, self.classes.layout.pointers.width.into());
+        Ok(bytes.chunks_exact(width).map(|slot| self.decoded(Basic::Reference, uint_in(slot, 0, width))).collect())
+    }
+
+    fn mirrored(&self, mirror: &Object) -> Result<Option<TypeId>> {
+        Ok(self.classes.mirrored(mirror.address)?.map(|class| class.id))
+    }
+
+    fn loader(&self, class: TypeId) -> Result<Option<Address>> {
+        let vm = &self.classes.vm;
+        let data = vm.pointer(self.classes.by_id(class).klass, "Klass::_class_loader_data")?;
+        let handle = vm.pointer(data, "ClassLoaderData::_class_loader")?;
+        Ok((!handle.is_null()).then(|| self.memory.pointer(handle)).transpose()?.filter(|it| !it.is_null()))
+    }
+
+    fn classes_named(&self, name: &str) -> Result<Vec<TypeId>> {
+        let classes = self.classes.loaded()?.into_iter().filter_map(|klass| self.view.class_at(klass));
+        Ok(classes.filter(|class| *class.name == *name).map(|class| class.id).collect())
+    }
+
+    fn static_field(&self, class: TypeId, name: &str) -> Result<Option<(Basic, u64)>> {
+        let Some(mirror) = self.classes.mirror(self.classes.by_id(class).klass)? else { return Ok(None) };
+        let field = self.classes.statics(mirror)?.into_iter().find(|field| *field.name == *name);
+        field.map(|field| Ok((field.basic, self.bits_at(mirror, &field)?))).transpose()
+    }
+}

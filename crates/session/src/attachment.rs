@@ -31,7 +31,7 @@ impl Attachment {
 }
 
 /// One pause of the target, or the one moment of a core. What is worked out about it is kept here.
-pub struct Standstill {
+pub struct TargetState {
     pub attachment: Arc<Attachment>,
     pub snapshot: Arc<Snapshot>,
     /// They read the snapshot.
@@ -45,7 +45,7 @@ pub struct Standstill {
     pub graph: Mutex<Option<Arc<Graph>>>,
 }
 
-impl Standstill {
+impl TargetState {
     pub fn new(attachment: Arc<Attachment>, threads: Vec<Thread>, cycle: Result<Cycle, Error>) -> Self {
         let snapshot = Snapshot::new(attachment.target.clone(), threads);
         let (modules, (view, frames, starts, graph)) = (attachment.modules.over(&snapshot), Default::default());
@@ -61,15 +61,15 @@ impl Standstill {
         self.frames.get_or_init(read).as_deref()
     }
 
-    /// The stack of one of the threads. The target may go on before the result is called.
+    /// The stack of one of the threads. The target may resume before the result is called.
     pub fn backtrace(&self, thread: &Thread) -> impl FnOnce() -> Backtrace + use<'_> {
         let (modules, managed) = (&self.modules, self.frames());
         unwind(modules, thread, managed).describe(modules, managed)
     }
 
-    /// Fails if the target has gone on.
+    /// Fails if the target has been resumed.
     pub fn check(&self) -> Result<(), Error> {
-        let message = "the target went on during the request: it was let go, or the pause budget ran out";
+        let message = "the target was resumed during the request: it was detached, or the pause budget ran out";
         if self.snapshot.is_expired() { Err(Error::new(ErrorKind::PauseBudget, message)) } else { Ok(()) }
     }
 }

@@ -1,13 +1,14 @@
 //! One target and its clients: the tospace method table.
 //!
 //! One engine thread owns the tracing, the maps and the handles, and never waits for anything but the target. Each
-//! client has a worker thread, which runs its requests in order, and borrows pauses from the engine.
+//! client has a worker thread, which runs its requests in order, and asks the engine for pauses.
 
 mod attachment;
 mod connection;
 mod engine;
 mod methods;
 mod outbox;
+mod pause;
 mod request;
 
 use std::io::{self, Read, Write};
@@ -18,7 +19,7 @@ use tospace_protocol::Client;
 
 use crate::engine::EngineHandle;
 
-/// The target is let go when the last clone is dropped and the last client has left.
+/// The target is detached when the last clone is dropped and the last client has left.
 #[derive(Clone)]
 pub struct Session {
     engine: EngineHandle,
@@ -44,7 +45,7 @@ impl Session {
         Client::over(near)
     }
 
-    /// Lets go of the target now, whoever is connected. Call it before the process exits.
+    /// Detaches from the target now, whoever is connected. Call it before the process exits.
     pub fn detach(&self) {
         let _ = self.engine.call(|engine| {
             engine.detach();

@@ -298,7 +298,7 @@ impl Context {
     }
 
     /// Runs requests that must describe one moment. Lay out and print their answers afterwards.
-    pub fn still<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    pub fn while_paused<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         if !self.is_live() || self.is_paused() {
             return work(self);
         }

@@ -14,8 +14,8 @@ use tospace_protocol::{Error, ErrorKind};
 use crate::commands::Command;
 use crate::commands::heap::headline;
 use crate::context::{Context, Frontend, Result, Wake};
+use crate::events::{Event, deaths};
 use crate::files::{self, cannot};
-use crate::news::{News, deaths};
 use crate::output::remark;
 use crate::prompt::{Vocabulary, execute};
 use crate::signals;
@@ -96,7 +96,7 @@ fn converse(cx: &mut Context) -> Result {
     Ok(())
 }
 
-/// A line editor on a thread of its own, so that news of the target is printed while a line is being typed.
+/// A line editor on a thread of its own, so that notifications are printed while a line is being typed.
 struct LineReader {
     prompts: Sender<(&'static str, Vocabulary)>,
     lines: Receiver<String>,
@@ -108,7 +108,7 @@ impl LineReader {
         let config = Config::builder().behavior(Behavior::PreferTerm).completion_type(CompletionType::List);
         let config = config.auto_add_history(true).max_history_size(2000)?.build();
         let mut editor = Editor::<Completion, FileHistory>::with_config(config)?;
-        // A dumb terminal has no printer, and gets its news as plain output.
+        // A dumb terminal has no printer, and gets notifications as plain output.
         let printer = editor.create_external_printer().ok().map(|printer| Box::new(printer) as _);
         let ((prompts, asked), (typed, lines)) = (bounded(1), bounded(1));
         std::thread::spawn(move || {
@@ -135,24 +135,24 @@ impl LineReader {
         let prompt = if said_paused { "(tospace, paused) " } else { "(tospace) " };
         let _ = self.prompts.send((prompt, Vocabulary::of(&cx.names)));
         loop {
-            let mut news = Text::new(cx.screen.has_colour());
+            let mut text = Text::new(cx.screen.has_colour());
             match cx.wait_for(&self.lines)? {
                 Wake::Input(line) => return Ok(line),
                 // Moves may come a hundred times a second, so only `follow` and `wait` print them.
-                Wake::Notice(notice) => match News::of(&notice) {
-                    Some(News::Collected(collected)) => deaths(&mut news, &cx.names, &collected),
-                    other => other.iter().for_each(|it| it.lay_out(&mut news, &cx.names)),
+                Wake::Notice(notice) => match Event::of(&notice) {
+                    Some(Event::Collected(collected)) => deaths(&mut text, &cx.names, &collected),
+                    other => other.iter().for_each(|it| it.lay_out(&mut text, &cx.names)),
                 },
                 Wake::Signal if cx.quitting => cx.close().map(|()| signals::die())?,
                 Wake::Signal => {}
             }
             if cx.is_paused() && !std::mem::replace(&mut said_paused, true) {
-                news.styled(DIM, "paused: `resume` goes on");
+                text.styled(DIM, "paused: `resume` goes on");
             }
-            match (news.finish(), &mut self.printer) {
-                (news, _) if news.is_empty() => {}
-                (news, Some(printer)) => printer.print(news).map_err(cannot("use the terminal"))?,
-                (news, None) => cx.screen.print(news)?,
+            match (text.finish(), &mut self.printer) {
+                (text, _) if text.is_empty() => {}
+                (text, Some(printer)) => printer.print(text).map_err(cannot("use the terminal"))?,
+                (text, None) => cx.screen.print(text)?,
             }
         }
     }

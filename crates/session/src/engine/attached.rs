@@ -1,4 +1,4 @@
-//! The engine's hold on one target.
+//! The engine's state for one target.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -10,10 +10,10 @@ use tospace_heap::{Owner, Spelling, Tracker};
 use tospace_protocol::{Capabilities, Error, ErrorKind, Exited, Phase, TargetInfo};
 use tospace_runtimes::{Launched, detect, launch};
 use tospace_symbols::Modules;
-use tospace_target::{Core, Process, Target, Tracer, Trap, Waker};
+use tospace_target::{Core, PauseGuard, Process, Target, Tracer, Trap, Waker};
 
 use super::watches::Watchpoint;
-use crate::attachment::{Attachment, Standstill};
+use crate::attachment::{Attachment, TargetState};
 
 /// A target that is yet to be opened.
 pub struct Source {
@@ -33,8 +33,10 @@ pub struct Attached {
     pub(super) tracer: Option<Tracer>,
     /// Or why heap questions have no answer.
     pub(super) tracker: Result<Tracker, Error>,
-    /// Present while every thread stands still.
-    pub(super) standstill: Option<Arc<Standstill>>,
+    /// Present while every thread is stopped.
+    pub(super) state: Option<Arc<TargetState>>,
+    /// Held with `state`, so that a guard which a request drops cannot end the pause.
+    pub(super) guard: Option<PauseGuard>,
     pub(super) paused_since: Instant,
     pub(super) max_pause: Option<Duration>,
     pub(super) armed: Vec<Trap>,
@@ -69,7 +71,7 @@ impl Attached {
                     attached.tracker = tracker.map_err(Error::from);
                 }
                 let cycle = attached.tracker.as_ref().map(Tracker::cycle).map_err(Error::clone);
-                attached.begin_standstill(threads, cycle);
+                attached.begin_pause(threads, cycle);
                 return Ok(attached);
             }
         };
@@ -86,7 +88,7 @@ impl Attached {
             {
                 error.message = format!("{lack}. As it is, {}", error.message);
             }
-            attached.observe_standstill(threads);
+            attached.observe_pause(threads);
         }
         Ok(attached)
     }
@@ -96,7 +98,8 @@ impl Attached {
             attachment: Arc::new(attachment),
             tracer,
             tracker: Err(no_runtime()),
-            standstill: None,
+            state: None,
+            guard: None,
             paused_since: Instant::now(),
             max_pause: None,
             armed: Vec::new(),
@@ -141,13 +144,13 @@ impl Attached {
         self.tracer.as_ref().map(Tracer::waker)
     }
 
-    /// Whether a live process stands still.
+    /// Whether a live process is stopped.
     pub(super) fn is_paused(&self) -> bool {
-        self.tracer.is_some() && self.standstill.is_some()
+        self.tracer.is_some() && self.state.is_some()
     }
 
     pub(super) fn is_running(&self) -> bool {
-        self.tracer.is_some() && self.standstill.is_none()
+        self.tracer.is_some() && self.state.is_none()
     }
 
     pub fn stops_armed(&self) -> usize {
@@ -199,17 +202,18 @@ impl Attached {
         self.may_disarm = true;
     }
 
-    /// Call it before any thread goes on, so that no worker trusts what it reads afterwards.
-    pub(super) fn end_standstill(&mut self) {
-        if let Some(standstill) = self.standstill.take() {
-            standstill.snapshot.expire();
+    /// Call it before any thread resumes, so that no worker trusts what it reads afterwards.
+    pub(super) fn end_pause(&mut self) {
+        if let Some(state) = self.state.take() {
+            state.snapshot.expire();
         }
+        self.guard = None;
     }
 }
 
 impl Drop for Attached {
     fn drop(&mut self) {
-        self.end_standstill();
+        self.end_pause();
     }
 }
 

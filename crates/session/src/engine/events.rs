@@ -20,7 +20,7 @@ impl Attached {
                     TrapKind::Write { .. } => self.on_write(clients, &thread, trap.address),
                 }
                 if self.is_running() {
-                    self.go_on(clients, |tracer| tracer.release(thread.id));
+                    self.resume(clients, |tracer| tracer.release(thread.id));
                 }
                 // The target does not wait for this, nor for the threads that it wakes.
                 self.publish(clients);
@@ -29,9 +29,9 @@ impl Attached {
             Ok(Some(Event::Suspend)) => self.suspend(clients),
             Ok(Some(Event::Exec)) if self.attachment.runtime.get().is_none() => {
                 self.attachment.modules.refresh();
-                // A launched child stands at its exec.
+                // A launched child is stopped at its exec.
                 if self.is_running() {
-                    self.go_on(clients, Tracer::resume);
+                    self.resume(clients, Tracer::resume);
                 }
             }
             Ok(Some(Event::Exec)) => self.end(clients, Exited { exec: Some(true), ..Exited::default() }),
@@ -43,12 +43,12 @@ impl Attached {
 
     /// Ctrl-Z. The pause before it ends a collection whose last stop has gone by; the one after it finds those missed.
     fn suspend(&mut self, clients: &mut Clients) {
-        let _ = self.stand_still(clients, None);
+        let _ = self.stop_all(clients, None);
         self.disarm(clients, &Error::new(ErrorKind::Cancelled, "tospace was suspended"));
-        self.end_standstill();
+        self.end_pause();
         self.tracer.iter_mut().for_each(Tracer::suspend);
-        let _ = self.stand_still(clients, None);
-        self.go_on(clients, Tracer::resume);
+        let _ = self.stop_all(clients, None);
+        self.resume(clients, Tracer::resume);
     }
 
     fn on_stop(&mut self, clients: &mut Clients, thread: &Thread) {
@@ -57,9 +57,9 @@ impl Attached {
         // A watchpoint is armed by its object's address.
         let cycle = if self.watchpoints.is_empty() { tracker.hit_briefly(thread) } else { tracker.hit(thread) };
         let Ok(cycle @ Cycle { phase, started, completed }) = cycle else { return };
-        let is_news = std::mem::replace(&mut self.announced, (phase, completed)) != (phase, completed);
+        let is_new_phase = std::mem::replace(&mut self.announced, (phase, completed)) != (phase, completed);
         let is_wanted = clients.values().any(|client| client.stop_at.contains(&phase));
-        if is_news && is_wanted && self.stand_still(clients, Some(cycle)).is_ok() {
+        if is_new_phase && is_wanted && self.stop_all(clients, Some(cycle)).is_ok() {
             for client in clients.values_mut().filter(|client| client.stop_at.contains(&phase)) {
                 client.pauses += 1;
                 let (reason, phase, gc) = (StopReason::Phase, Some(phase), Some(started));
@@ -68,24 +68,24 @@ impl Attached {
         }
     }
 
-    /// Makes the phase that the target is in no news to `target.stopAt`.
+    /// `target.stopAt` will stop for the next change of phase, and not for the present phase.
     pub fn start_announcing(&mut self, cycle: Cycle) {
         self.announced = (cycle.phase, cycle.completed);
     }
 
     /// Arms what is needed, and ends the pause or the hold on one thread.
-    pub(super) fn go_on(
+    pub(super) fn resume(
         &mut self,
         clients: &mut Clients,
-        let_go: impl FnOnce(&mut Tracer) -> Result<(), ProcessError>,
+        resume: impl FnOnce(&mut Tracer) -> Result<(), ProcessError>,
     ) {
         if let Err(error) = self.arm(clients) {
             self.disarm(clients, &error);
         }
-        self.end_standstill();
+        self.end_pause();
         if let Some(tracer) = &mut self.tracer {
             // It fails only if the process has gone, which the next wait reports.
-            let _ = let_go(tracer);
+            let _ = resume(tracer);
         }
     }
 
@@ -166,11 +166,11 @@ impl Attached {
     }
 
     fn end(&mut self, clients: &mut Clients, exited: Exited) {
-        self.end_standstill();
+        self.end_pause();
         self.tracer = None;
         self.armed.clear();
         for client in clients.values_mut() {
-            (client.pauses, client.borrower) = (0, None);
+            (client.pauses, client.pausing_request) = (0, None);
             client.outbox.notify(exited.clone());
         }
         self.ended = Some(exited);

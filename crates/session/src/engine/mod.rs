@@ -17,33 +17,33 @@ use tospace_protocol::{Error, ErrorKind, Phase};
 use tospace_target::Waker;
 
 pub use self::attached::{Attached, Origin, Source};
-pub use self::pauses::Loan;
+pub use self::pauses::PausedBy;
 use crate::outbox::Outbox;
 
 type Command = Box<dyn FnOnce(&mut Engine) + Send>;
 
 /// The way to the engine. The thread ends when the last clone is dropped.
 #[derive(Clone)]
-pub struct EngineHandle(Arc<Doorbell>);
+pub struct EngineHandle(Arc<Queue>);
 
-struct Doorbell {
+struct Queue {
     commands: Option<Sender<Command>>,
     /// Ends the engine's wait for a live target.
     waker: Arc<Mutex<Option<Waker>>>,
 }
 
-impl Doorbell {
-    fn ring(&self) {
+impl Queue {
+    fn wake(&self) {
         if let Some(waker) = &*self.waker.lock() {
             waker.wake();
         }
     }
 }
 
-impl Drop for Doorbell {
+impl Drop for Queue {
     fn drop(&mut self) {
         self.commands = None;
-        self.ring();
+        self.wake();
     }
 }
 
@@ -54,7 +54,7 @@ impl EngineHandle {
         let shared = waker.clone();
         let run = move || Engine { attached: None, clients: Clients::default(), targets: 0, waker: shared }.run(&queue);
         std::thread::Builder::new().name("engine".into()).spawn(run)?;
-        Ok(Self(Arc::new(Doorbell { commands: Some(commands), waker })))
+        Ok(Self(Arc::new(Queue { commands: Some(commands), waker })))
     }
 
     /// Runs `work` on the engine thread, and waits for it.
@@ -69,7 +69,7 @@ impl EngineHandle {
             let _ = reply.send(outcome);
         });
         let _ = self.0.commands.as_ref().map(|commands| commands.send(command));
-        self.0.ring();
+        self.0.wake();
         let died = |_| Error::new(ErrorKind::Internal, "tospace has a fault, and let the target go: please report it");
         result.recv().map_err(died)?
     }
@@ -80,8 +80,8 @@ pub struct Client {
     outbox: Arc<Outbox>,
     /// From `target.pause`, and from stops.
     pauses: u64,
-    /// The request that has borrowed a pause.
-    borrower: Option<Arc<Job>>,
+    /// The request for which the target is stopped.
+    pausing_request: Option<Arc<Job>>,
     pub stop_at: Vec<Phase>,
     /// Why its pauses were taken from it. Its next request fails with this.
     evicted: Option<Error>,
@@ -109,7 +109,7 @@ pub struct Scope<'a> {
 impl Engine {
     fn run(mut self, queue: &Receiver<Command>) {
         loop {
-            let timeout = self.patience();
+            let timeout = self.sleep_limit();
             let command = match &mut self.attached {
                 Some(attached) if attached.is_running() => match queue.try_recv() {
                     Err(TryRecvError::Empty) => {
@@ -130,7 +130,8 @@ impl Engine {
 
     pub fn join(&mut self, outbox: Arc<Outbox>) -> Owner {
         let owner = Owner::fresh();
-        let client = Client { outbox, pauses: 0, borrower: None, stop_at: Vec::new(), evicted: None, skipped: 0 };
+        let client =
+            Client { outbox, pauses: 0, pausing_request: None, stop_at: Vec::new(), evicted: None, skipped: 0 };
         self.clients.insert(owner, client);
         owner
     }
@@ -179,7 +180,7 @@ impl Engine {
         self.attached = None;
         *self.waker.lock() = None;
         for client in self.clients.values_mut() {
-            (client.pauses, client.borrower, client.evicted) = (0, None, None);
+            (client.pauses, client.pausing_request, client.evicted) = (0, None, None);
             client.stop_at.clear();
         }
     }

@@ -1,4 +1,4 @@
-//! Pauses: counted for each client, lent to requests, and taken away from whoever holds one too long.
+//! Pauses: counted for each client and request, and ended for whoever holds one too long.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -6,32 +6,41 @@ use std::time::{Duration, Instant};
 use tospace_heap::{Cycle, Owner, Tracker};
 use tospace_job::{Interrupted, Job};
 use tospace_protocol::{Error, ErrorKind};
-use tospace_target::{Thread, Tracer};
+use tospace_target::{PauseGuard, Thread, Tracer};
 
 use super::{Attached, Client, Clients, Engine, Scope};
-use crate::attachment::Standstill;
+use crate::attachment::TargetState;
 
 /// How often a paused target, and the clients that hold it, are looked at.
 const TICK: Duration = Duration::from_millis(100);
 /// A client that takes none of its replies for this long loses its pauses.
-const DEAF: Duration = Duration::from_secs(5);
+const READ_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A pause, as a request gets it.
-pub struct Loan {
-    pub standstill: Arc<Standstill>,
-    /// The client holds it anyway, or the target is a core, so there is nothing to give back.
-    pub own: bool,
-    /// The target was running until now.
-    pub fresh: bool,
+/// Who had stopped the target when a request needed it stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PausedBy {
+    /// Or the target is a core. There is nothing for the request to end.
+    ThisClient,
+    OtherClient,
+    /// The target was running.
+    ThisRequest,
+    OtherRequest,
+}
+
+impl PausedBy {
+    /// Whether the target resumes as soon as the requests in progress are done.
+    pub fn is_request(self) -> bool {
+        matches!(self, Self::ThisRequest | Self::OtherRequest)
+    }
 }
 
 impl Client {
     fn holds_pause(&self) -> bool {
-        self.pauses > 0 || self.borrower.is_some()
+        self.pauses > 0 || self.pausing_request.is_some()
     }
 
     fn evict(&mut self, why: &str) {
-        if let Some(job) = self.borrower.take() {
+        if let Some(job) = self.pausing_request.take() {
             job.interrupt(Interrupted::PauseBudget);
         }
         if std::mem::take(&mut self.pauses) > 0 {
@@ -41,44 +50,54 @@ impl Client {
 }
 
 impl Engine {
-    /// Holds the target still for one request, until [`take_back`](Self::take_back).
-    pub fn lend(&mut self, owner: Owner, job: Arc<Job>, with_view: bool) -> Result<Loan, Error> {
+    /// Keeps the target stopped for one request, until [`end_request_pause`](Self::end_request_pause).
+    pub fn begin_request_pause(
+        &mut self,
+        owner: Owner,
+        job: Arc<Job>,
+        with_view: bool,
+    ) -> Result<(Arc<TargetState>, PausedBy), Error> {
+        let is_paused_by_client = self.clients.values().any(|client| client.pauses > 0);
         let Scope { attached, client, .. } = self.scope(owner)?;
         if with_view {
             attached.tracker()?;
         }
-        let (own, fresh) = (client.pauses > 0 || attached.tracer.is_none(), attached.is_running());
-        let standstill = self.stand_still(owner)?;
+        let by = match () {
+            () if client.pauses > 0 || attached.tracer.is_none() => PausedBy::ThisClient,
+            () if is_paused_by_client => PausedBy::OtherClient,
+            () if attached.is_running() => PausedBy::ThisRequest,
+            () => PausedBy::OtherRequest,
+        };
+        let state = self.stop_all(owner)?;
         let Scope { attached, client, .. } = self.scope(owner)?;
         if with_view {
-            standstill.view.get_or_init(|| {
-                standstill.cycle.clone()?;
-                Ok(attached.tracker()?.view(&standstill.snapshot)?)
+            state.view.get_or_init(|| {
+                state.cycle.clone()?;
+                Ok(attached.tracker()?.view(&state.snapshot)?)
             });
         }
-        client.borrower = (!own).then_some(job);
-        Ok(Loan { standstill, own, fresh })
+        client.pausing_request = (by != PausedBy::ThisClient).then_some(job);
+        Ok((state, by))
     }
 
-    pub fn take_back(&mut self, owner: Owner) {
-        self.clients.entry(owner).and_modify(|client| client.borrower = None);
+    pub fn end_request_pause(&mut self, owner: Owner) {
+        self.clients.entry(owner).and_modify(|client| client.pausing_request = None);
     }
 
-    /// Ends a loan in mid-collection, and lets only the collector go on. The request must borrow again, which frees the
-    /// other threads when it ends.
-    pub fn let_collector_run(&mut self, owner: Owner) {
-        self.take_back(owner);
-        let Some(attached) = self.attached.as_mut().filter(|_| !self.clients.values().any(Client::holds_pause)) else {
-            return;
-        };
-        if let (Ok(tracker), Some(standstill)) = (&attached.tracker, &attached.standstill) {
-            let waiting = tracker.scheme().waiting(standstill.snapshot.threads()).unwrap_or_default();
-            attached.go_on(&mut self.clients, |tracer| tracer.resume_but(&waiting));
-        }
+    /// Ends a request's pause in mid-collection, and resumes only the collector. The threads that wait for it stay
+    /// stopped until the guard is dropped or the next pause ends, so that they cannot start another collection.
+    pub fn resume_collector(&mut self, owner: Owner) -> Option<PauseGuard> {
+        self.end_request_pause(owner);
+        let attached = self.attached.as_mut().filter(|_| !self.clients.values().any(Client::holds_pause))?;
+        let (tracker, state) = (attached.tracker.as_ref().ok()?, attached.state.as_ref()?);
+        let waiting = tracker.scheme().waiting(state.snapshot.threads()).unwrap_or_default();
+        let guard = attached.guard.clone();
+        attached.resume(&mut self.clients, |tracer| tracer.resume_but(&waiting));
+        guard
     }
 
     pub fn pause(&mut self, owner: Owner) -> Result<(), Error> {
-        self.stand_still(owner)?;
+        self.stop_all(owner)?;
         self.scope(owner)?.client.pauses += 1;
         Ok(())
     }
@@ -91,32 +110,32 @@ impl Engine {
     }
 
     /// Stops every thread. Unless a client then holds the pause, it ends with this command.
-    pub fn stand_still(&mut self, owner: Owner) -> Result<Arc<Standstill>, Error> {
+    pub fn stop_all(&mut self, owner: Owner) -> Result<Arc<TargetState>, Error> {
         self.scope(owner)?;
         let attached = self.attached.as_mut().expect("the scope has a target");
-        attached.stand_still(&mut self.clients, None)
+        attached.stop_all(&mut self.clients, None)
     }
 
-    /// Arms what is needed now, so that a request can fail if that cannot be done. The target must stand still.
+    /// Arms what is needed now, so that a request can fail if that cannot be done. The target must be paused.
     pub fn arm(&mut self) -> Result<(), Error> {
         self.attached.as_mut().map_or(Ok(()), |attached| attached.arm(&self.clients))
     }
 
-    /// Lets the target go on unless some client holds it, with no more armed than is needed.
-    fn settle(&mut self) {
+    /// Resumes the target unless some client holds it, with no more armed than is needed.
+    fn resume_unless_held(&mut self) {
         let Some(attached) = &mut self.attached else { return };
         let may_disarm = std::mem::take(&mut attached.may_disarm) && attached.is_running();
         if may_disarm && attached.must_rearm(&self.clients) {
             // On failure the traps stay, and the first hit disarms them.
-            let _ = attached.stand_still(&mut self.clients, None);
+            let _ = attached.stop_all(&mut self.clients, None);
         }
         if attached.is_paused() && !self.clients.values().any(Client::holds_pause) {
-            attached.go_on(&mut self.clients, Tracer::resume);
+            attached.resume(&mut self.clients, Tracer::resume);
         }
     }
 
     /// How long the engine may sleep while the target is not running.
-    pub(super) fn patience(&self) -> Option<Duration> {
+    pub(super) fn sleep_limit(&self) -> Option<Duration> {
         let has_pending_detach = tospace_target::detach_pending();
         let Some(attached) = self.attached.as_ref().filter(|attached| attached.is_paused()) else {
             return has_pending_detach.then_some(TICK);
@@ -139,23 +158,25 @@ impl Engine {
             for client in self.clients.values_mut() {
                 if overdue {
                     client.evict("the pause budget ran out, so the target was resumed: raise --max-pause");
-                } else if client.outbox.stalled_for() > DEAF {
+                } else if client.outbox.stalled_for() > READ_TIMEOUT {
                     client.evict("this client stopped reading its replies, so the target was resumed");
                 }
             }
         }
-        self.settle();
+        self.resume_unless_held();
     }
 }
 
 impl Attached {
     /// `seen` is the observation of a hit at which the collector's thread is held, which needs no other.
-    pub(super) fn stand_still(&mut self, clients: &mut Clients, seen: Option<Cycle>) -> Result<Arc<Standstill>, Error> {
-        if let Some(standstill) = &self.standstill {
-            return Ok(standstill.clone());
+    pub(super) fn stop_all(&mut self, clients: &mut Clients, seen: Option<Cycle>) -> Result<Arc<TargetState>, Error> {
+        if let Some(state) = &self.state {
+            return Ok(state.clone());
         }
         let _ = self.tracker();
-        let Some(tracer) = &mut self.tracer else { return Err(self.check_alive().expect_err("a core stands still")) };
+        let Some(tracer) = &mut self.tracer else {
+            return Err(self.check_alive().expect_err("a core is always stopped"));
+        };
         let since = Instant::now();
         let mut threads = match tracer.pause() {
             Ok(threads) => threads,
@@ -165,25 +186,26 @@ impl Attached {
             }
         };
         if let Ok(tracker) = &mut self.tracker {
-            // Threads that cannot be calmed leave gaps in the view, which says so.
+            // Threads that reach no safe point leave gaps in the view, which says so.
             let _ = tracker.run_to_safe_point(tracer, &mut threads);
         }
-        let standstill = match seen {
-            Some(cycle) => self.begin_standstill(threads, Ok(cycle)),
-            None => self.observe_standstill(threads),
+        let state = match seen {
+            Some(cycle) => self.begin_pause(threads, Ok(cycle)),
+            None => self.observe_pause(threads),
         };
         self.paused_since = since;
         self.publish(clients);
-        Ok(standstill)
+        Ok(state)
     }
 
-    pub(super) fn observe_standstill(&mut self, threads: Vec<Thread>) -> Arc<Standstill> {
+    pub(super) fn observe_pause(&mut self, threads: Vec<Thread>) -> Arc<TargetState> {
         let tracker = self.tracker.as_mut().map_err(|error| error.clone());
         let cycle = tracker.and_then(|tracker: &mut Tracker| Ok(tracker.observe_pause(&threads)?));
-        self.begin_standstill(threads, cycle)
+        self.begin_pause(threads, cycle)
     }
 
-    pub(super) fn begin_standstill(&mut self, threads: Vec<Thread>, cycle: Result<Cycle, Error>) -> Arc<Standstill> {
-        self.standstill.insert(Arc::new(Standstill::new(self.attachment.clone(), threads, cycle))).clone()
+    pub(super) fn begin_pause(&mut self, threads: Vec<Thread>, cycle: Result<Cycle, Error>) -> Arc<TargetState> {
+        self.guard = self.tracer.as_mut().map(Tracer::guard);
+        self.state.insert(Arc::new(TargetState::new(self.attachment.clone(), threads, cycle))).clone()
     }
 }

@@ -22,7 +22,7 @@ impl Watchpoint {
 }
 
 impl Engine {
-    /// The target must stand still, and `key` be a live handle of the owner's.
+    /// The target must be paused, and `key` be a live handle of the owner's.
     pub fn add_watchpoint(&mut self, owner: Owner, key: HandleKey, watch: Watch) -> Result<(), Error> {
         let Scope { attached, .. } = self.scope(owner)?;
         let room = attached.watchpoint_room()?;
@@ -77,8 +77,8 @@ impl Attached {
 
     /// The program has written at `address`.
     pub(super) fn on_write(&mut self, clients: &mut Clients, thread: &Thread, address: Address) {
-        let Ok(standstill) = self.stand_still(clients, None) else { return };
-        let (Ok(tracker), Ok(cycle)) = (&self.tracker, &standstill.cycle) else { return };
+        let Ok(state) = self.stop_all(clients, None) else { return };
+        let (Ok(tracker), Ok(cycle)) = (&self.tracker, &state.cycle) else { return };
         let is_hit = |it: &&Watchpoint| it.trap(&tracker.references).is_some_and(|trap| trap.address == address);
         let mut frames = None;
         for watchpoint in self.watchpoints.iter().filter(is_hit) {
@@ -90,7 +90,7 @@ impl Attached {
                 phase: Some(cycle.phase),
                 gc: Some(cycle.started),
                 watch: Some(watchpoint.watch.clone()),
-                frames: Some(frames.get_or_insert_with(|| standstill.backtrace(thread)().frames).clone()),
+                frames: Some(frames.get_or_insert_with(|| state.backtrace(thread)().frames).clone()),
             });
         }
     }

@@ -7,7 +7,8 @@ use tospace_protocol::*;
 use tospace_target::{Dump, DumpError};
 
 use super::graph;
-use crate::request::{Request, Still};
+use crate::pause::Pause;
+use crate::request::Request;
 
 /// A dump has no code but this much on each side of each thread, which tells a runtime what the thread was doing.
 const CODE_AROUND_THREADS: u64 = 8 << 10;
@@ -30,7 +31,7 @@ fn export(request: &Request, DumpParams { path, format, redact }: DumpParams) ->
     write_private(&path, |file| {
         let message = || format!("this runtime has no {format} format: dump it as core or parquet");
         let unsupported = || Err(Error::new(ErrorKind::Unsupported, message()));
-        let export = |still: &Still| still.view.export(format, file, redact, &request.job).unwrap_or_else(unsupported);
+        let export = |pause: &Pause| pause.view.export(format, file, redact, &request.job).unwrap_or_else(unsupported);
         let At { answer: completeness, paused_ms, .. } = request.with_heap(None, export)?;
         let bytes = file.metadata().map_err(|error| write_failed(&path, &error))?.len();
         Ok::<_, Error>(Dumped { path: path.clone(), format, bytes, paused_ms, completeness })
@@ -43,20 +44,19 @@ fn dump_core(request: &Request, path: &Path) -> Result<Dumped, Error> {
     let modules: Vec<_> = attachment.modules.all().iter().filter_map(|module| module.to_carried()).collect();
     write_private(path, |file| {
         // Any process can be dumped, whether or not its heap can be read.
-        let (paused, mut needed): (_, Vec<_>) = match request.still(None) {
-            Ok(still) => (still.paused, still.view.spaces().iter().map(|space| space.range.start..space.top).collect()),
-            Err(_) => (request.paused()?, Vec::new()),
+        let (pause, mut needed): (_, Vec<_>) = match request.pause_heap(None) {
+            Ok(pause) => {
+                let used = pause.view.spaces().iter().map(|space| space.range.start..space.top).collect();
+                (pause.with_view(()), used)
+            }
+            Err(_) => (request.pause()?, Vec::new()),
         };
-        let pcs = paused.snapshot.threads().iter().map(|thread| thread.registers.pc());
+        let pcs = pause.snapshot.threads().iter().map(|thread| thread.registers.pc());
         needed.extend(pcs.map(|pc| pc - CODE_AROUND_THREADS..pc + CODE_AROUND_THREADS));
-        let dump = Dump {
-            target: &*attachment.target,
-            threads: paused.snapshot.threads(),
-            modules: &modules,
-            needed: &needed,
-        };
+        let dump =
+            Dump { target: &*attachment.target, threads: pause.snapshot.threads(), modules: &modules, needed: &needed };
         let outcome = dump.write(file, &request.job);
-        let paused_ms = paused.finish()?;
+        let paused_ms = pause.finish()?;
         let written = outcome.map_err(|error| match error {
             DumpError::Interrupted(why) => why.into(),
             DumpError::Io(cause) => write_failed(path, &cause),

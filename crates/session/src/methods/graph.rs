@@ -1,4 +1,4 @@
-//! Questions about the object graph. The target stands still only while the graph is copied.
+//! Questions about the object graph. The target is stopped only while the graph is copied.
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
@@ -13,33 +13,34 @@ use tospace_parquet::Table;
 use tospace_protocol::*;
 
 use super::{invalid_params, refs};
-use crate::request::{Request, Still};
+use crate::pause::Pause;
+use crate::request::Request;
 
 const DEFAULT_LARGEST: u64 = 20;
 
 /// The graph of this pause or core, which is built once. A pause that the request took ends once it is copied.
-fn graph(request: &Request, still: Still<'_>) -> Result<At<Arc<Graph>>, Error> {
-    let standstill = still.paused.standstill();
-    let mut cached = standstill.graph.lock();
+fn graph(request: &Request, pause: Pause<'_>) -> Result<At<Arc<Graph>>, Error> {
+    let state = pause.state();
+    let mut cached = state.graph.lock();
     if let Some(graph) = &*cached {
-        return still.answer(graph.clone());
+        return pause.answer(graph.clone());
     }
-    let capture = Capture::of(&*still.view, &request.job);
-    still.answer(capture)?.try_map(|capture| Ok(cached.insert(Arc::new(capture?.finish()?)).clone()))
+    let capture = Capture::of(&*pause.view, &request.job);
+    pause.answer(capture)?.try_map(|capture| Ok(cached.insert(Arc::new(capture?.finish()?)).clone()))
 }
 
 /// The addresses of the objects that the params name.
-fn pick(request: &Request, still: &Still<'_>, params: RetainedParams) -> Result<Vec<Address>, Error> {
+fn pick(request: &Request, pause: &Pause<'_>, params: RetainedParams) -> Result<Vec<Address>, Error> {
     let RetainedParams { addresses, handles, type_name, root, limit, .. } = params;
     let mut addresses = addresses.unwrap_or_default();
     for handle in handles.into_iter().flatten() {
         addresses.push(refs::resolve(request, handle)?.1);
     }
-    let (view, job) = (&*still.view, &*request.job);
+    let (view, job) = (&*pause.view, &*request.job);
     let found = match (&type_name, &root) {
         (None, None) => return Ok(addresses),
         (Some(name), None) if addresses.is_empty() => tospace_heap::find(view, name, limit, job)?,
-        (None, Some(name)) if addresses.is_empty() => tospace_heap::find_root(view, &still.paused.starts, name, job)?,
+        (None, Some(name)) if addresses.is_empty() => tospace_heap::find_root(view, &pause.starts, name, job)?,
         _ => return Err(invalid_params("\"type\" and \"root\" stand alone, in place of addresses and handles")),
     };
     found.some(&FindParams { type_name, root, ..FindParams::default() })
@@ -50,11 +51,11 @@ fn ask<T>(
     params: RetainedParams,
     ask: impl FnOnce(&Graph, &[Address]) -> Result<T, HeapError>,
 ) -> Result<At<T>, Error> {
-    let still = request.still(params.gc)?;
-    match pick(request, &still, params) {
-        Ok(addresses) => graph(request, still)?.try_map(|graph| Ok(ask(&graph, &addresses)?)),
-        // If the target went on meanwhile, that is the error.
-        Err(error) => still.answer(()).and(Err(error)),
+    let pause = request.pause_heap(params.gc)?;
+    match pick(request, &pause, params) {
+        Ok(addresses) => graph(request, pause)?.try_map(|graph| Ok(ask(&graph, &addresses)?)),
+        // If the target was resumed meanwhile, that is the error.
+        Err(error) => pause.answer(()).and(Err(error)),
     }
 }
 
@@ -88,7 +89,7 @@ pub fn dump_tables(request: &Request, folder: &Path) -> Result<Dumped, Error> {
         let cause = |error| write_failed(folder, &format!("{error}: Parquet tables go into a folder"));
         DirBuilder::new().mode(0o700).create(folder).map_err(cause)?;
     }
-    let (graph, job) = (graph(request, request.still(None)?)?, &*request.job);
+    let (graph, job) = (graph(request, request.pause_heap(None)?)?, &*request.job);
     let write = |table: Table| {
         let path = folder.join(table.file_name());
         write_private(&path, |file| table.write(&graph, file, job))?;

@@ -1,4 +1,4 @@
-//! Questions that read a still heap.
+//! Questions that read the heap in a pause.
 
 use tospace_heap::mapping_name;
 use tospace_job::Job;
@@ -6,13 +6,13 @@ use tospace_protocol::*;
 use tospace_target::{Mapping, Target};
 
 use super::{invalid_params, refs, within};
-use crate::attachment::Standstill;
+use crate::attachment::TargetState;
 use crate::request::Request;
 
 const DEFAULT_FIELDS: u64 = 100;
 
 pub fn state(request: &Request, _: Empty) -> Result<At<HeapState>, Error> {
-    request.with_heap(None, |still| {
+    request.with_heap(None, |pause| {
         let info = |space: &tospace_heap::Space| SpaceInfo {
             name: space.name.clone(),
             start: space.range.start,
@@ -21,24 +21,24 @@ pub fn state(request: &Request, _: Empty) -> Result<At<HeapState>, Error> {
             used: space.used,
         };
         Ok(HeapState {
-            phase: still.cycle.phase,
-            gc_started: still.cycle.started,
-            gc_completed: still.cycle.completed,
-            spaces: still.view.spaces().iter().map(info).collect(),
-            descriptors: still.view.descriptors(),
-            completeness: still.view.completeness(),
+            phase: pause.cycle().phase,
+            gc_started: pause.cycle().started,
+            gc_completed: pause.cycle().completed,
+            spaces: pause.view.spaces().iter().map(info).collect(),
+            descriptors: pause.view.descriptors(),
+            completeness: pause.view.completeness(),
         })
     })
 }
 
 pub fn status_at(request: &Request, AddressesParams { addresses, gc }: AddressesParams) -> Result<At<Statuses>, Error> {
-    let answer = request.with_heap(gc, |still| {
-        let (starts, target) = (&still.paused.starts, &*still.paused.snapshot);
-        let mut statuses = tospace_heap::status_at(&*still.view, starts, target, &addresses, &request.job)?;
-        add_native(&mut statuses, &still.paused, &request.job)?;
+    let answer = request.with_heap(gc, |pause| {
+        let (starts, target) = (&pause.starts, &*pause.snapshot);
+        let mut statuses = tospace_heap::status_at(&*pause.view, starts, target, &addresses, &request.job)?;
+        add_native(&mut statuses, pause, &request.job)?;
         if request.peer.made_handles.get() {
-            let tenants = refs::former_tenants(request, addresses.clone())?;
-            statuses.statuses.iter_mut().for_each(|status| status.was = tenants.get(&status.address).cloned());
+            let occupants = refs::former_occupants(request, addresses.clone())?;
+            statuses.statuses.iter_mut().for_each(|status| status.was = occupants.get(&status.address).cloned());
         }
         Ok(statuses)
     });
@@ -50,8 +50,8 @@ pub fn status_at(request: &Request, AddressesParams { addresses, gc }: Addresses
 
 /// With no runtime there are no objects to tell of. That stays the error unless some address is known to be native.
 fn native_status_at(request: &Request, addresses: &[Address], no_runtime: Error) -> Result<At<Statuses>, Error> {
-    let paused = request.paused()?;
-    let mappings = paused.snapshot.mappings().unwrap_or_default();
+    let pause = request.pause()?;
+    let mappings = pause.snapshot.mappings().unwrap_or_default();
     let status = |&address: &Address| {
         let space = Mapping::holding(&mappings, address).map(mapping_name);
         AddressStatus {
@@ -64,8 +64,8 @@ fn native_status_at(request: &Request, addresses: &[Address], no_runtime: Error)
     };
     let mut answer =
         Statuses { statuses: addresses.iter().map(status).collect(), completeness: Completeness::COMPLETE };
-    let added = add_native(&mut answer, &paused, &request.job);
-    let paused_ms = paused.finish()?;
+    let added = add_native(&mut answer, &pause, &request.job);
+    let paused_ms = pause.finish()?;
     added?;
     if answer.statuses.iter().all(|status| status.native.is_none()) {
         return Err(no_runtime);
@@ -78,7 +78,7 @@ fn native_status_at(request: &Request, addresses: &[Address], no_runtime: Error)
 }
 
 /// Names what the addresses outside the heap lie in.
-fn add_native(answer: &mut Statuses, pause: &Standstill, job: &Job) -> Result<(), Error> {
+fn add_native(answer: &mut Statuses, pause: &TargetState, job: &Job) -> Result<(), Error> {
     let outside = answer.statuses.iter_mut().filter(|it| it.memory == MemoryStatus::None && it.space.is_some());
     let (addresses, outside): (Vec<_>, Vec<_>) = outside.map(|status| (status.address, status)).unzip();
     let locations = tospace_native::locate(&pause.modules, pause.snapshot.threads(), &addresses, job)?;
@@ -91,16 +91,16 @@ pub fn find(request: &Request, params: FindParams) -> Result<At<Found>, Error> {
     if params.type_name.is_some() == params.root.is_some() {
         return Err(invalid_params("heap.find takes either \"type\" or \"root\""));
     }
-    request.with_heap(None, |still| {
+    request.with_heap(None, |pause| {
         let mut found = match (&params.type_name, &params.root) {
-            (Some(name), _) => tospace_heap::find(&*still.view, name, params.limit, &request.job)?,
+            (Some(name), _) => tospace_heap::find(&*pause.view, name, params.limit, &request.job)?,
             (_, root) => {
                 let name = root.as_deref().unwrap_or_default();
-                tospace_heap::find_root(&*still.view, &still.paused.starts, name, &request.job)?
+                tospace_heap::find_root(&*pause.view, &pause.starts, name, &request.job)?
             }
         };
         if params.hold {
-            let handles = refs::hold(request, still, &found.addresses)?;
+            let handles = refs::hold(request, pause, &found.addresses)?;
             let mut handles = Vec::from_iter(std::mem::take(&mut found.addresses).into_iter().zip(handles));
             for (start, _) in handles.extract_if(.., |(_, handle)| handle.is_none()) {
                 found.completeness.add(Gap {
@@ -118,26 +118,26 @@ pub fn find(request: &Request, params: FindParams) -> Result<At<Found>, Error> {
 }
 
 pub fn histogram(request: &Request, _: Empty) -> Result<At<Histogram>, Error> {
-    request.with_heap(None, |still| Ok(tospace_heap::histogram(&*still.view, &request.job)?))
+    request.with_heap(None, |pause| Ok(tospace_heap::histogram(&*pause.view, &request.job)?))
 }
 
 pub fn verify(request: &Request, _: Empty) -> Result<At<Verified>, Error> {
-    request.with_heap(None, |still| Ok(tospace_heap::verify(&*still.view, &request.job)?))
+    request.with_heap(None, |pause| Ok(tospace_heap::verify(&*pause.view, &request.job)?))
 }
 
 pub fn roots(request: &Request, _: Empty) -> Result<At<Roots>, Error> {
-    request.with_heap(None, |still| Ok(tospace_heap::roots(&*still.view, &still.paused.starts, &request.job)?))
+    request.with_heap(None, |pause| Ok(tospace_heap::roots(&*pause.view, &pause.starts, &request.job)?))
 }
 
 pub fn read_object(request: &Request, params: ReadObjectParams) -> Result<At<Object>, Error> {
     let (start, count) = (params.start.unwrap_or(0), params.count.unwrap_or(DEFAULT_FIELDS));
     within(limits::FIELDS, count, "fields")?;
-    request.with_heap(params.gc, |still| {
+    request.with_heap(params.gc, |pause| {
         let address = match (params.handle, params.address) {
             (Some(handle), None) => refs::resolve(request, handle)?.1,
             (None, Some(address)) => address,
             _ => return Err(invalid_params("object.read takes either \"handle\" or \"address\"")),
         };
-        Ok(tospace_heap::read_object(&*still.view, &still.paused.starts, address, start, count, &request.job)?)
+        Ok(tospace_heap::read_object(&*pause.view, &pause.starts, address, start, count, &request.job)?)
     })
 }

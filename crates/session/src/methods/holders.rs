@@ -9,21 +9,20 @@ use tospace_protocol::*;
 use tospace_symbols::{ManagedFrames, Modules, Stack, unwind};
 use tospace_target::{Mapping, Registers, Target, Thread};
 
-use crate::attachment::Standstill;
+use crate::attachment::TargetState;
 use crate::request::Request;
 
 pub fn holders(request: &Request, AddressParams { address, gc }: AddressParams) -> Result<At<Holders>, Error> {
     if address.is_null() {
         return Err(super::invalid_params("every empty word holds 0x0: give the address of an object"));
     }
-    request.with_heap(gc, |still| {
-        let threads = still.paused.snapshot.threads();
+    request.with_heap(gc, |pause| {
+        let threads = pause.snapshot.threads();
         let unlisted = |error| Error::new(ErrorKind::Io, format!("cannot list the target's mappings: {error}"));
-        let mappings = still.paused.snapshot.mappings().map_err(unlisted)?;
-        let native = Native::new(&still.paused, &mappings);
-        let needle = Needle::new(address, still.view.shape().pointers);
-        let mut found =
-            tospace_heap::holders(&*still.view, &still.paused.starts, needle, &native.ranges(), &request.job)?;
+        let mappings = pause.snapshot.mappings().map_err(unlisted)?;
+        let native = Native::new(pause, &mappings);
+        let needle = Needle::new(address, pause.view.shape().pointers);
+        let mut found = tospace_heap::holders(&*pause.view, &pause.starts, needle, &native.ranges(), &request.job)?;
         native.name(&mut found.holders, &request.job)?;
         found.holders.extend(threads.iter().flat_map(|thread| registers(thread, needle)));
         found.holders.sort_by_key(|holder| holder.kind);
@@ -51,7 +50,7 @@ struct Native<'a> {
 }
 
 impl<'a> Native<'a> {
-    fn new(standstill: &'a Standstill, mappings: &'a [Mapping]) -> Self {
+    fn new(state: &'a TargetState, mappings: &'a [Mapping]) -> Self {
         // A thread may also run on a block from malloc, whose neighbours are no part of any stack.
         let own_stack = |thread: &'a Thread| {
             let (below, rest) = mappings.split_at(mappings.partition_point(|it| it.range.end <= thread.registers.sp()));
@@ -59,8 +58,8 @@ impl<'a> Native<'a> {
             let guarded = below.last().is_some_and(|guard| !guard.readable && guard.range.end == stack.range.start);
             (guarded || stack.label.as_deref() == Some("[stack]")).then_some((stack.range.start, thread))
         };
-        let stacks = standstill.snapshot.threads().iter().filter_map(own_stack).collect();
-        Self { modules: &standstill.modules, managed: standstill.frames(), mappings, stacks }
+        let stacks = state.snapshot.threads().iter().filter_map(own_stack).collect();
+        Self { modules: &state.modules, managed: state.frames(), mappings, stacks }
     }
 
     /// Where a program can keep an address. What lies below a stack pointer is left over from calls that have ended.

@@ -12,7 +12,7 @@ use super::invalid_params;
 use crate::attachment::Attachment;
 use crate::request::Request;
 
-/// How long the search for a thread to borrow goes on.
+/// How long the search for a thread to load the recorder in goes on.
 const SEARCH: Duration = Duration::from_secs(20);
 
 type Subject = (Arc<Attachment>, Option<Arc<dyn NativeFacts>>);
@@ -37,8 +37,8 @@ fn subject(request: &Request) -> Result<Subject, Error> {
     let attachment = last_target(request)?;
     let has_heap = if attachment.native.is_tracking() { has_heap.unwrap_or(false) } else { has_heap? };
     let spaces = || {
-        let still = has_heap.then(|| request.still(None).ok())??;
-        Some(Arc::new(Spaces(still.view.spaces().to_vec())) as _)
+        let pause = has_heap.then(|| request.pause_heap(None).ok())??;
+        Some(Arc::new(Spaces(pause.view.spaces().to_vec())) as _)
     };
     let facts = attachment.runtime.get().and_then(|runtime| runtime.native()).or_else(spaces);
     Ok((attachment, facts))
@@ -60,9 +60,9 @@ pub fn snapshot(request: &Request, params: SnapshotParams) -> Result<Census, Err
     let (attachment, facts) = subject(request)?;
     let mut census = attachment.native.snapshot(facts, params.detail, &request.job)?;
     if params.unreachable {
-        let paused = request.paused()?;
-        let found = unreachable_blocks(&paused.modules, paused.snapshot.threads(), &mut census.notes, &request.job);
-        paused.finish()?;
+        let pause = request.pause()?;
+        let found = unreachable_blocks(&pause.modules, pause.snapshot.threads(), &mut census.notes, &request.job);
+        pause.finish()?;
         census.unreachable = found?;
     }
     Ok(census)

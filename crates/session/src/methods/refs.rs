@@ -6,7 +6,8 @@ use tospace_protocol::*;
 
 use super::within;
 use crate::engine::Scope;
-use crate::request::{Request, Still};
+use crate::pause::Pause;
+use crate::request::Request;
 
 /// One client's handles.
 struct Table<'a> {
@@ -31,13 +32,13 @@ impl<'a> Table<'a> {
 }
 
 pub fn make(request: &Request, AddressesParams { addresses, gc }: AddressesParams) -> Result<At<Handles>, Error> {
-    request.with_heap(gc, |still| Ok(Handles { handles: hold(request, still, &addresses)? }))
+    request.with_heap(gc, |pause| Ok(Handles { handles: hold(request, pause, &addresses)? }))
 }
 
 /// A handle for the object around each address.
-pub fn hold(request: &Request, still: &Still, addresses: &[Address]) -> Result<Vec<Option<Handle>>, Error> {
+pub fn hold(request: &Request, pause: &Pause, addresses: &[Address]) -> Result<Vec<Option<Handle>>, Error> {
     within(limits::HANDLES as u64, addresses.len() as u64, "handles")?;
-    let located = still.paused.starts.locate(&*still.view, addresses, &request.job)?;
+    let located = pause.starts.locate(&*pause.view, addresses, &request.job)?;
     let candidate = |located: &Located| match *located {
         Located::Object { object, role } => Some(Candidate { object, role, forwarded_to: None }),
         Located::Forwarder { object, to: to @ Some(_) } => {
@@ -47,11 +48,11 @@ pub fn hold(request: &Request, still: &Still, addresses: &[Address]) -> Result<V
     };
     let is_object: Vec<_> = located.iter().map(|located| candidate(located).is_some()).collect();
     let candidates: Vec<_> = located.into_iter().filter_map(|located| candidate(&located)).collect();
-    let (standstill, lasts) = (still.paused.standstill(), still.paused.is_own());
+    let (state, lasts) = (pause.state(), pause.outlasts_request());
     request.peer.made_handles.set(true);
     let keys = request.engine(move |engine, owner| {
         let attached = engine.scope(owner)?.attached;
-        standstill.check()?;
+        state.check()?;
         // Within the client's own pause a handle is of use even where it cannot be followed.
         if !lasts {
             attached.check_follow()?;
@@ -66,7 +67,7 @@ pub fn hold(request: &Request, still: &Still, addresses: &[Address]) -> Result<V
         }
         Ok(keys)
     })?;
-    let mut handles = keys.into_iter().map(|key| still.paused.attachment.spelling.spell(key));
+    let mut handles = keys.into_iter().map(|key| pause.attachment.spelling.spell(key));
     Ok(is_object.into_iter().map(|is_object| is_object.then(|| handles.next()).flatten()).collect())
 }
 
@@ -95,7 +96,7 @@ pub fn resolve(request: &Request, handle: Handle) -> Result<(HandleKey, Address)
 }
 
 /// The client's held objects that once had these addresses.
-pub fn former_tenants(request: &Request, addresses: Vec<Address>) -> Result<FxHashMap<Address, Was>, Error> {
+pub fn former_occupants(request: &Request, addresses: Vec<Address>) -> Result<FxHashMap<Address, Was>, Error> {
     request.scope(move |scope| {
         let Table { references, owner, spelling } = Table::of(scope)?;
         let now = |key| references.get(owner, key).and_then(|held| held.address);
@@ -105,8 +106,8 @@ pub fn former_tenants(request: &Request, addresses: Vec<Address>) -> Result<FxHa
 }
 
 pub fn get(request: &Request, HandlesParams { handles }: HandlesParams) -> Result<At<Refs>, Error> {
-    request.with_heap(None, |still| {
-        let types = still.view.types();
+    request.with_heap(None, |pause| {
+        let types = pause.view.types();
         request.scope(move |scope| {
             let table = Table::of(scope)?;
             let mut names = FxHashMap::default();

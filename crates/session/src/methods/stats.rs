@@ -10,11 +10,11 @@ use crate::request::Request;
 
 pub fn stats(request: &Request, StatsParams { verbose }: StatsParams) -> Result<Stats, Error> {
     // The totals outlive the target, so that a frontend can print them when it has ended.
-    let still = match request.still(None) {
+    let pause = match request.pause_heap(None) {
         Err(error) if error.kind != ErrorKind::TargetExited => return Err(error),
-        still => still.ok(),
+        pause => pause.ok(),
     };
-    let spaces = still.as_ref().map(|still| still.view.spaces().to_vec()).unwrap_or_default();
+    let spaces = pause.as_ref().map(|pause| pause.view.spaces().to_vec()).unwrap_or_default();
     request.engine(move |engine, _| gather(engine.last_target()?, &spaces, verbose))
 }
 

@@ -58,13 +58,13 @@ pub fn open_core(request: &Request, params: OpenCoreParams) -> Result<TargetInfo
 
 pub fn pause(request: &Request, params: PauseParams) -> Result<Done, Error> {
     // The client's pause takes over from this one. With no heap to be had, any moment will do.
-    let _calm = params.between_collections.then(|| request.still(None));
+    let _between_collections = params.between_collections.then(|| request.pause_heap(None));
     request.job.check()?;
     request.engine(|engine, owner| engine.pause(owner)).map(|()| Done {})
 }
 
 pub fn resume(request: &Request, _: Empty) -> Result<Done, Error> {
-    request.peer.forget_pause();
+    request.peer.own_pause.take();
     request.engine(|engine, owner| engine.resume(owner)).map(|()| Done {})
 }
 
@@ -88,7 +88,7 @@ pub fn stop_at(request: &Request, StopAtParams { phases }: StopAtParams) -> Resu
             return Ok(Done {});
         }
         scope.attached.check_follow()?;
-        let cycle = engine.stand_still(owner)?.cycle.clone()?;
+        let cycle = engine.stop_all(owner)?.cycle.clone()?;
         let scope = engine.scope(owner)?;
         scope.attached.start_announcing(cycle);
         let before = std::mem::replace(&mut scope.client.stop_at, phases);
@@ -109,12 +109,12 @@ pub fn threads(request: &Request, _: Empty) -> Result<Threads, Error> {
 }
 
 pub fn backtrace(request: &Request, ThreadParams { thread: id }: ThreadParams) -> Result<Backtrace, Error> {
-    let paused = request.paused()?;
+    let pause = request.pause()?;
     let missing = || Error::new(ErrorKind::NoSuchThread, format!("there is no thread {id}: see target.threads"));
-    let thread = paused.snapshot.threads().iter().find(|thread| thread.id.0 == id).ok_or_else(missing)?;
-    let standstill = paused.standstill();
-    let backtrace = standstill.backtrace(thread);
-    paused.finish()?;
+    let thread = pause.snapshot.threads().iter().find(|thread| thread.id.0 == id).ok_or_else(missing)?;
+    let state = pause.state();
+    let backtrace = state.backtrace(thread);
+    pause.finish()?;
     Ok(backtrace())
 }
 

@@ -7,8 +7,8 @@ use tospace_protocol::*;
 use super::heap::{gaps, paused};
 use super::{Command, Rows, first};
 use crate::context::{Context, Result};
+use crate::events::ending;
 use crate::files::{self, absolute};
-use crate::news::ending;
 use crate::text::{BAD, GOOD, Text, WARNING, counted, json_line, or_blank, source};
 
 /// Report all damage to the heap

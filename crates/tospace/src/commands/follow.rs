@@ -8,8 +8,8 @@ use super::heap::statistics;
 use super::held::references;
 use super::pick::{Pick, PickOne, hold};
 use crate::context::{Answer, Context, Frontend, Result};
-use crate::news::{News, show_notice, watched};
-use crate::place::Place;
+use crate::events::{Event, show_notice, watched};
+use crate::object_arg::ObjectArg;
 use crate::text::{DIM, Text, counted};
 
 /// Print moves and deaths as they happen, then the session statistics
@@ -59,8 +59,8 @@ impl Command for Follow {
         while !alive.is_empty() && left > 0 {
             let Some(notice) = cx.wait()? else { break };
             let collected = match show_notice(cx, &notice)? {
-                Some(News::Collected(collected)) => collected,
-                Some(News::WatchEnded(_)) => continue,
+                Some(Event::Collected(collected)) => collected,
+                Some(Event::WatchEnded(_)) => continue,
                 _ => break,
             };
             let moved = collected.moved.iter().any(|it| alive.contains(&it.handle));
@@ -111,8 +111,8 @@ impl Command for Watch {
             let Some(notice) = cx.wait()? else { break };
             cx.resume()?;
             match show_notice(cx, &notice)? {
-                Some(News::Stopped(_)) => left -= 1,
-                Some(News::Collected(_)) => {}
+                Some(Event::Stopped(_)) => left -= 1,
+                Some(Event::Collected(_)) => {}
                 _ => break,
             }
         }
@@ -125,7 +125,7 @@ impl Command for Watch {
 #[command(after_help = "Example:\n  unwatch $1 total")]
 pub struct Unwatch {
     #[arg(value_name = "$N")]
-    object: Place,
+    object: ObjectArg,
     /// A field's name, or + and its offset
     field: String,
 }

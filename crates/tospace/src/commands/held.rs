@@ -5,14 +5,14 @@ use tospace_protocol::*;
 use super::Command;
 use super::pick::{Pick, hold};
 use crate::context::{Answer, Context, Result};
-use crate::place::Place;
+use crate::object_arg::ObjectArg;
 use crate::target::invalid;
 use crate::text::{BAD, BOLD, DIM, PLAIN, WARNING, at, or_blank};
 
-pub fn handle(cx: &Context, place: Place) -> Result<Handle> {
-    match place {
-        Place::Held(number) => cx.names.handle(number),
-        Place::Address(..) => Err(invalid("name a held object, such as $1: `held` lists them")),
+pub fn handle(cx: &Context, object: ObjectArg) -> Result<Handle> {
+    match object {
+        ObjectArg::Held(number) => cx.names.handle(number),
+        ObjectArg::Address(..) => Err(invalid("name a held object, such as $1: `held` lists them")),
     }
 }
 
@@ -20,12 +20,12 @@ pub fn handle(cx: &Context, place: Place) -> Result<Handle> {
 struct Chosen {
     /// Held objects [default: all]
     #[arg(value_name = "$N")]
-    objects: Vec<Place>,
+    objects: Vec<ObjectArg>,
 }
 
 impl Chosen {
     fn handles(self, cx: &Context) -> Result<HandlesParams> {
-        let named = self.objects.iter().map(|&place| handle(cx, place)).collect::<Result<Vec<_>>>()?;
+        let named = self.objects.iter().map(|&object| handle(cx, object)).collect::<Result<Vec<_>>>()?;
         Ok(HandlesParams { handles: if named.is_empty() { cx.names.all() } else { named } })
     }
 }
@@ -112,8 +112,8 @@ impl Command for History {
                     if entry.gap {
                         text.styled(DIM, "  … moves not on record");
                     }
-                    let place = entry.address.map_or_else(|| history.status.to_string(), |it| it.to_string());
-                    text.line(format_args!("  gc {}: {place}", entry.gc));
+                    let location = entry.address.map_or_else(|| history.status.to_string(), |it| it.to_string());
+                    text.line(format_args!("  gc {}: {location}", entry.gc));
                 }
             }
         })

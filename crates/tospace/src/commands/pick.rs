@@ -3,8 +3,8 @@
 use tospace_protocol::*;
 
 use crate::context::{Context, Result};
+use crate::object_arg::ObjectArg;
 use crate::output::remark;
-use crate::place::Place;
 use crate::target::invalid;
 use crate::text::count;
 
@@ -26,7 +26,7 @@ pub struct Search {
 pub struct Pick {
     /// An address as gdb or a crash log prints it; 0x…@gc is refused if objects may have moved since
     #[arg(value_name = "ADDR", group = "choice")]
-    pub places: Vec<Place>,
+    pub objects: Vec<ObjectArg>,
     #[command(flatten)]
     pub search: Search,
     /// Take at most this many instances of the type [default: 1000]
@@ -39,14 +39,14 @@ pub struct Pick {
 pub struct PickOne {
     /// An address as gdb or a crash log prints it; 0x…@gc is refused if objects may have moved since
     #[arg(value_name = "ADDR", group = "choice")]
-    place: Option<Place>,
+    object: Option<ObjectArg>,
     #[command(flatten)]
     search: Search,
 }
 
 impl From<PickOne> for Pick {
     fn from(one: PickOne) -> Self {
-        Self { places: one.place.into_iter().collect(), search: one.search, limit: Some(1) }
+        Self { objects: one.object.into_iter().collect(), search: one.search, limit: Some(1) }
     }
 }
 
@@ -70,19 +70,19 @@ impl Pick {
     }
 
     fn require_some(&self) -> Result {
-        let is_empty = self.places.is_empty() && !self.is_search();
+        let is_empty = self.objects.is_empty() && !self.is_search();
         if is_empty { Err(invalid("say which object: give an address, --type TYPE or --root NAME")) } else { Ok(()) }
     }
 
     /// Gives `ask` the addresses, at least one, within the pause in which they were picked.
     pub fn ask<T>(&self, cx: &mut Context, ask: impl FnOnce(&mut Context, AddressesParams) -> Result<T>) -> Result<T> {
         self.require_some()?;
-        let is_lookup = self.is_search() || self.places.iter().any(|place| matches!(place, Place::Held(_)));
+        let is_lookup = self.is_search() || self.objects.iter().any(|object| matches!(object, ObjectArg::Held(_)));
         let pick_and_ask = |cx: &mut Context| {
             let picked = if self.is_search() { self.find(cx)? } else { self.addresses(cx)? };
             Ok((picked.addresses.len(), ask(cx, picked)?))
         };
-        let (picked, answer) = if is_lookup { cx.still(pick_and_ask) } else { pick_and_ask(cx) }?;
+        let (picked, answer) = if is_lookup { cx.while_paused(pick_and_ask) } else { pick_and_ask(cx) }?;
         self.note_cut(picked);
         Ok(answer)
     }
@@ -96,17 +96,17 @@ impl Pick {
     }
 
     fn addresses(&self, cx: &mut Context) -> Result<AddressesParams> {
-        let address = |&place: &Place| match place {
-            Place::Held(number) => address_of(cx, number),
-            Place::Address(address, _) => Ok(address),
+        let address = |&object: &ObjectArg| match object {
+            ObjectArg::Held(number) => address_of(cx, number),
+            ObjectArg::Address(address, _) => Ok(address),
         };
-        Ok(AddressesParams { gc: self.gc()?, addresses: self.places.iter().map(address).collect::<Result<_>>()? })
+        Ok(AddressesParams { gc: self.gc()?, addresses: self.objects.iter().map(address).collect::<Result<_>>()? })
     }
 
     /// The collection that the addresses say they are from.
     fn gc(&self) -> Result<Option<u64>> {
         let mut counts =
-            self.places.iter().filter_map(|&place| if let Place::Address(_, gc) = place { gc } else { None });
+            self.objects.iter().filter_map(|&object| if let ObjectArg::Address(_, gc) = object { gc } else { None });
         let first = counts.next();
         if counts.any(|gc| Some(gc) != first) {
             let message = "these addresses are from different collections, so some are stale: find them again";
@@ -118,10 +118,10 @@ impl Pick {
     /// For the graph's methods, which find the objects themselves so that their pause can end before the analysis.
     pub fn for_graph(&self, cx: &Context) -> Result<RetainedParams> {
         let (mut addresses, mut handles) = (Vec::new(), Vec::new());
-        for &place in &self.places {
-            match place {
-                Place::Held(number) => handles.push(cx.names.handle(number)?),
-                Place::Address(address, _) => addresses.push(address),
+        for &object in &self.objects {
+            match object {
+                ObjectArg::Held(number) => handles.push(cx.names.handle(number)?),
+                ObjectArg::Address(address, _) => addresses.push(address),
             }
         }
         let Search { type_name, root } = self.search.clone();
@@ -154,7 +154,7 @@ fn address_of(cx: &mut Context, number: usize) -> Result<Address> {
 
 /// Takes hold of the picked objects and names them. If an address has no object, none is newly held.
 pub fn hold(cx: &mut Context, pick: &Pick) -> Result<At<Refs>> {
-    cx.still(|cx| {
+    cx.while_paused(|cx| {
         pick.ask(cx, |cx, picked| {
             let made = cx.call::<methods::RefMake>(picked.clone())?.answer.handles;
             let missing = made.iter().position(Option::is_none).map(|index| picked.addresses[index]);

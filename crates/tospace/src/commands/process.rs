@@ -51,7 +51,7 @@ impl Command for Backtrace {
             let answer = cx.ask::<methods::TargetBacktrace>(ThreadParams { thread })?;
             return cx.show(&answer, stack);
         }
-        let threads = cx.still(|cx| {
+        let threads = cx.while_paused(|cx| {
             let threads = cx.call::<methods::TargetThreads>(Empty {})?.threads;
             let unwind = |thread: ThreadInfo| {
                 Ok(Stack {
@@ -98,7 +98,7 @@ impl Command for Read {
                 cx.ask::<methods::HeapStatusAt>(AddressesParams { addresses: Vec::new(), gc })?;
                 read(cx)
             };
-            Ok((address, if gc.is_some() { cx.still(checked) } else { read(cx) }?))
+            Ok((address, if gc.is_some() { cx.while_paused(checked) } else { read(cx) }?))
         })?;
         cx.show(&answer, |text, memory| {
             for (index, line) in hex::decode(memory.hex).unwrap_or_default().chunks(16).enumerate() {

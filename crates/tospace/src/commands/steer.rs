@@ -7,8 +7,8 @@ use tospace_protocol::*;
 use super::Command;
 use super::heap::{headline, target_info, word};
 use crate::context::{Answer, Context, Frontend, Result};
+use crate::events::show_notice;
 use crate::files::absolute;
-use crate::news::show_notice;
 use crate::target::{TargetArgs, invalid};
 
 fn done(cx: &mut Context) -> Result {

@@ -90,11 +90,11 @@ impl Adapter<'_> {
     pub(super) fn data_breakpoint_info(&mut self, query: DataQuery) -> Value {
         let mut find = || -> Result<Value> {
             crate::commands::follow::require_live(self.cx)?;
-            let (place, field) = match query.variables_reference.filter(|&reference| reference > 0) {
+            let (arg, field) = match query.variables_reference.filter(|&reference| reference > 0) {
                 Some(reference) => (self.nodes.object(reference)?, &*query.name),
                 None => self.owner_and_field(&query.name)?,
             };
-            let pick = Pick { places: vec![place], ..Default::default() };
+            let pick = Pick { objects: vec![arg], ..Default::default() };
             let handle = hold(self.cx, &pick)?.answer.refs.pop().unwrap_or_default().handle;
             let id = format!("{}.{field}", self.cx.names.name(&handle));
             let description = Safe(format_args!("{field} of {}", self.cx.names.label(&handle))).to_string();

@@ -6,7 +6,7 @@ use tospace_protocol::*;
 use super::{Adapter, arguments};
 use crate::commands::pick::{Pick, Search};
 use crate::context::Result;
-use crate::place::Place;
+use crate::object_arg::ObjectArg;
 use crate::prompt::{Vocabulary, execute, is_command};
 use crate::target::invalid;
 
@@ -40,7 +40,7 @@ impl Adapter<'_> {
             return outcome.map(|()| json!({ "result": printed.trim_end(), "variablesReference": 0 }));
         }
         let mut variable = match self.start_of(line) {
-            Ok(place) => self.object_variable("", place)?,
+            Ok(arg) => self.object_variable("", arg)?,
             Err(error) if split_last(line).is_none() => return Err(error),
             Err(_) => {
                 let (owner, name) = self.owner_and_field(line)?;
@@ -54,21 +54,21 @@ impl Adapter<'_> {
     }
 
     /// The object that an address, a `$N` or the name of a root stands for.
-    fn start_of(&mut self, name: &str) -> Result<Place> {
+    fn start_of(&mut self, name: &str) -> Result<ObjectArg> {
         if name.starts_with(['$', '0']) && split_last(name).is_none() {
             return name.parse().map_err(invalid);
         }
         let pick = Pick { search: Search { root: Some(name.into()), type_name: None }, ..Default::default() };
-        pick.ask(self.cx, |_, picked| Ok(Place::Address(picked.addresses[0], picked.gc)))
+        pick.ask(self.cx, |_, picked| Ok(ObjectArg::Address(picked.addresses[0], picked.gc)))
     }
 
     /// Follows a path up to its last step. The name of a root may have dots of its own, so the longest is tried first.
-    pub(super) fn owner_and_field<'a>(&mut self, path: &'a str) -> Result<(Place, &'a str)> {
+    pub(super) fn owner_and_field<'a>(&mut self, path: &'a str) -> Result<(ObjectArg, &'a str)> {
         let (mut start, last) = split_last(path).ok_or_else(|| invalid("name a field, as in $1.total"))?;
         let mut steps = Vec::new();
-        let mut place = loop {
+        let mut arg = loop {
             match (split_last(start), start.starts_with(['$', '0'])) {
-                (Some((owner, step)), is_place) if is_place || self.start_of(start).is_err() => {
+                (Some((owner, step)), is_object) if is_object || self.start_of(start).is_err() => {
                     steps.push(step);
                     start = owner;
                 }
@@ -76,15 +76,15 @@ impl Adapter<'_> {
             }
         };
         for step in steps.into_iter().rev() {
-            let (field, gc) = self.field(place, step)?;
+            let (field, gc) = self.field(arg, step)?;
             let pointee = super::variables::pointee(&field, gc);
-            place = pointee
+            arg = pointee
                 .ok_or_else(|| Error::new(ErrorKind::NoObject, format!("{step} is {}, not an object", field.value)))?;
         }
-        Ok((place, last))
+        Ok((arg, last))
     }
 
-    fn field(&mut self, owner: Place, name: &str) -> Result<(Field, u64)> {
+    fn field(&mut self, owner: ObjectArg, name: &str) -> Result<(Field, u64)> {
         // An element comes at its index or, after a few named fields, a little later.
         let index = name.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')?.parse().ok());
         let At { answer: object, gc, .. } = self.read(owner, index.unwrap_or(0), 1000)?;

@@ -139,11 +139,11 @@ impl Adapter<'_> {
     /// Tells the editor if a request, perhaps a command in the console, has paused or resumed the target.
     pub(super) fn show_run_state(&mut self, command: &str) {
         let Some(target) = self.cx.target.as_ref().filter(|_| !self.cx.has_exited) else { return };
-        let (pid, is_still) = (target.pid, self.cx.is_paused() || !target.live);
-        if is_still && !self.session.shown_stopped && self.session.is_configured {
+        let (pid, is_stopped) = (target.pid, self.cx.is_paused() || !target.live);
+        if is_stopped && !self.session.shown_stopped && self.session.is_configured {
             let reason = if ["attach", "launch", "configurationDone"].contains(&command) { "entry" } else { "pause" };
             self.stopped(reason, self.session.focus, json!({}));
-        } else if !is_still && self.session.shown_stopped {
+        } else if !is_stopped && self.session.shown_stopped {
             self.running();
             self.wire.event("continued", json!({ "threadId": pid, "allThreadsContinued": true }));
         }

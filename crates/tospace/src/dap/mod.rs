@@ -17,8 +17,8 @@ use self::wire::{Request, Wire};
 use crate::commands::Command;
 use crate::commands::process::call_by_name;
 use crate::context::{Context, Frontend, Result, Wake};
-use crate::news::{News, stop_cause};
-use crate::place::Place;
+use crate::events::{Event, stop_cause};
+use crate::object_arg::ObjectArg;
 use crate::target::invalid;
 use crate::text::{Safe, Text};
 
@@ -131,12 +131,12 @@ impl Adapter<'_> {
     }
 
     fn announce(&mut self, notice: &Notice) {
-        let (Some(news), mut text) = (News::of(notice), Text::new(false)) else { return };
-        news.lay_out(&mut text, &self.cx.names);
+        let (Some(event), mut text) = (Event::of(notice), Text::new(false)) else { return };
+        event.lay_out(&mut text, &self.cx.names);
         self.wire.output("console", &text.finish());
-        match news {
-            News::Collected(collected) => self.invalidate(&collected),
-            News::Stopped(stopped) => {
+        match event {
+            Event::Collected(collected) => self.invalidate(&collected),
+            Event::Stopped(stopped) => {
                 let (reason, description) = match stopped.reason {
                     StopReason::Phase => ("exception", "Paused in a collection"),
                     StopReason::Watch => ("data breakpoint", "Paused on a write"),
@@ -146,8 +146,8 @@ impl Adapter<'_> {
                 let details = json!({ "description": description, "text": text, "hitBreakpointIds": hit });
                 self.stopped(reason, Some(stopped.thread.into()), details);
             }
-            News::WatchEnded(ended) => self.watch_ended(&ended),
-            News::Exited(Exited { status, signal, .. }) => {
+            Event::WatchEnded(ended) => self.watch_ended(&ended),
+            Event::Exited(Exited { status, signal, .. }) => {
                 if let Some(code) = status.or(signal.map(|number| 128 + number)) {
                     self.wire.event("exited", json!({ "exitCode": code }));
                 }
@@ -192,7 +192,7 @@ impl Adapter<'_> {
     /// Gives the bytes up to the first page that cannot be read.
     fn read_memory(&mut self, arguments: MemoryArguments) -> Result<Value> {
         const PAGE: u64 = 4096;
-        let Place::Address(base, _) = arguments.memory_reference.parse().map_err(invalid)? else {
+        let ObjectArg::Address(base, _) = arguments.memory_reference.parse().map_err(invalid)? else {
             return Err(invalid("a memory reference is an address, such as 0x7f3a1c000010"));
         };
         let start = base.offset(arguments.offset.unwrap_or(0));

@@ -13,7 +13,7 @@ use crate::commands::heap::{Group, groups};
 use crate::commands::objects::field_value;
 use crate::commands::pick::Pick;
 use crate::context::Result;
-use crate::place::Place;
+use crate::object_arg::ObjectArg;
 use crate::target::invalid;
 use crate::text::{Safe, at, brief, counted, cycle, or_blank, share, size};
 
@@ -28,8 +28,8 @@ enum Node {
     Held,
     Facts(Rc<[(String, String)]>),
     Instances(Arc<str>),
-    Objects(Rc<[(String, Place)]>),
-    Object(Place),
+    Objects(Rc<[(String, ObjectArg)]>),
+    Object(ObjectArg),
 }
 
 /// A node with the count of its children, where that is known, less the first `skip` of them.
@@ -68,9 +68,9 @@ impl Nodes {
         self.views.get(&reference).cloned().ok_or_else(|| invalid("the target has run since this variable was shown"))
     }
 
-    pub fn object(&self, reference: i64) -> Result<Place> {
+    pub fn object(&self, reference: i64) -> Result<ObjectArg> {
         match self.get(reference)?.node {
-            Node::Object(place) => Ok(place),
+            Node::Object(arg) => Ok(arg),
             _ => Err(invalid("only a field of an object can be watched")),
         }
     }
@@ -95,9 +95,9 @@ fn page<'a, T>(items: &'a [T], range: &Range<u64>) -> (impl Iterator<Item = &'a 
 }
 
 /// The object that a field points to.
-pub fn pointee(field: &Field, gc: u64) -> Option<Place> {
+pub fn pointee(field: &Field, gc: u64) -> Option<ObjectArg> {
     let address = field.value.as_str().filter(|_| field.pointer)?.parse().ok()?;
-    Some(Place::Address(address, Some(gc)))
+    Some(ObjectArg::Address(address, Some(gc)))
 }
 
 arguments! {
@@ -165,7 +165,7 @@ impl Adapter<'_> {
                 })?;
                 let (addresses, total) = page(&found.addresses, &range);
                 let variable =
-                    |(&address, index)| self.child(&format!("[{index}]"), Place::Address(address, Some(found.gc)));
+                    |(&address, index)| self.child(&format!("[{index}]"), ObjectArg::Address(address, Some(found.gc)));
                 Ok((addresses.zip(range.clone()).map(variable).collect(), total))
             }
             Node::Facts(facts) => {
@@ -173,10 +173,10 @@ impl Adapter<'_> {
             }
             Node::Objects(objects) => {
                 let (objects, total) = page(objects, &range);
-                Ok((objects.map(|(name, place)| self.child(name, *place)).collect(), total))
+                Ok((objects.map(|(name, arg)| self.child(name, *arg)).collect(), total))
             }
-            Node::Object(place) => {
-                let object = self.read(*place, range.start, range.end - range.start)?;
+            Node::Object(arg) => {
+                let object = self.read(*arg, range.start, range.end - range.start)?;
                 Ok((object.fields.iter().map(|field| self.field_variable(field, object.gc)).collect(), object.total))
             }
         }
@@ -203,9 +203,9 @@ impl Adapter<'_> {
         let mut kinds: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for root in &found.roots {
             let name = format!("{}{}", root.name, crate::commands::graph::caveat(root));
-            kinds.entry(&root.kind).or_default().push((name, Place::Address(root.address, Some(found.gc))));
+            kinds.entry(&root.kind).or_default().push((name, ObjectArg::Address(root.address, Some(found.gc))));
         }
-        let group = |(kind, mut roots): (&Arc<str>, Vec<(String, Place)>)| {
+        let group = |(kind, mut roots): (&Arc<str>, Vec<(String, ObjectArg)>)| {
             roots.sort_by(|one, other| one.0.cmp(&other.0));
             let total = roots.len() as u64;
             self.nodes.parent(kind, counted(total, "root"), Node::Objects(roots.into()), total)
@@ -220,7 +220,7 @@ impl Adapter<'_> {
         let variable = |it: &Ref| {
             let name = self.cx.names.name(&it.handle);
             let mut variable = match name.parse() {
-                Ok(place) if it.status == ObjectStatus::Live => self.child(&name, place),
+                Ok(arg) if it.status == ObjectStatus::Live => self.child(&name, arg),
                 _ => leaf(&name, format_args!("{}, {}", it.type_name, it.status)),
             };
             variable["evaluateName"] = name.into();
@@ -229,8 +229,8 @@ impl Adapter<'_> {
         Ok((held.refs.iter().map(variable).collect(), total))
     }
 
-    pub(super) fn read(&mut self, place: Place, start: u64, count: u64) -> Result<At<Object>> {
-        Pick { places: vec![place], ..Default::default() }.ask(self.cx, |cx, AddressesParams { addresses, gc }| {
+    pub(super) fn read(&mut self, arg: ObjectArg, start: u64, count: u64) -> Result<At<Object>> {
+        Pick { objects: vec![arg], ..Default::default() }.ask(self.cx, |cx, AddressesParams { addresses, gc }| {
             let address = addresses.first().copied();
             cx.call::<methods::ObjectRead>(ReadObjectParams {
                 handle: None,
@@ -242,24 +242,24 @@ impl Adapter<'_> {
         })
     }
 
-    pub(super) fn object_variable(&mut self, name: &str, place: Place) -> Result<Value> {
-        let object = self.read(place, 0, 0)?;
+    pub(super) fn object_variable(&mut self, name: &str, arg: ObjectArg) -> Result<Value> {
+        let object = self.read(arg, 0, 0)?;
         let text = or_blank(object.text.as_ref().map(|text| format!(" {}", brief(text))));
         let value = format!("{} {}{text}", object.type_name, at(object.address, object.gc));
-        let place = if let Place::Held(_) = place { place } else { Place::Address(object.address, Some(object.gc)) };
-        let mut variable = self.nodes.parent(name, value, Node::Object(place), object.total);
+        let arg = if let ObjectArg::Held(_) = arg { arg } else { ObjectArg::Address(object.address, Some(object.gc)) };
+        let mut variable = self.nodes.parent(name, value, Node::Object(arg), object.total);
         variable["type"] = Safe(&object.type_name).to_string().into();
         variable["memoryReference"] = json!(object.address);
         Ok(variable)
     }
 
     /// An object that cannot be read says so itself, and its siblings are still shown.
-    fn child(&mut self, name: &str, place: Place) -> Value {
-        self.object_variable(name, place).unwrap_or_else(|error| leaf(name, format_args!("<{error}>")))
+    fn child(&mut self, name: &str, arg: ObjectArg) -> Value {
+        self.object_variable(name, arg).unwrap_or_else(|error| leaf(name, format_args!("<{error}>")))
     }
 
     pub(super) fn field_variable(&mut self, field: &Field, gc: u64) -> Value {
-        pointee(field, gc).and_then(|place| self.object_variable(&field.name, place).ok()).unwrap_or_else(|| {
+        pointee(field, gc).and_then(|arg| self.object_variable(&field.name, arg).ok()).unwrap_or_else(|| {
             let mut variable = leaf(&field.name, field_value(field, gc));
             variable["type"] = json!(field.type_name.as_ref().map(|name| Safe(name).to_string()));
             variable

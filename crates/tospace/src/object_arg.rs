@@ -6,14 +6,14 @@ use tospace_protocol::Address;
 
 /// An ADDR argument.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum ObjectArg {
     /// `0x…`, or `0x…@gc`.
     Address(Address, Option<u64>),
     /// `$1`: an object held at the prompt.
     Held(usize),
 }
 
-impl FromStr for Place {
+impl FromStr for ObjectArg {
     type Err = String;
 
     /// Takes the one `0x…` word out of such text as `$1 = (Obj *) 0x7f00 <heap+8>`, `RAX=0x7f00,` or `{0x7f00}`.
@@ -79,10 +79,10 @@ mod tests {
             "\"0x7f3a1c000010\",",
         ];
         for text in pasted {
-            assert_eq!(text.parse(), Ok(Place::Address(Address(0x7f3a1c000010), None)), "{text}");
+            assert_eq!(text.parse(), Ok(ObjectArg::Address(Address(0x7f3a1c000010), None)), "{text}");
         }
-        assert_eq!("0x10@3".parse(), Ok(Place::Address(Address(16), Some(3))));
-        assert_eq!("$2".parse(), Ok(Place::Held(2)));
+        assert_eq!("0x10@3".parse(), Ok(ObjectArg::Address(Address(16), Some(3))));
+        assert_eq!("$2".parse(), Ok(ObjectArg::Held(2)));
     }
 
     #[test]
@@ -90,10 +90,10 @@ mod tests {
         for text in
             ["", "0x", "0x10 0x20", "0x10+8", "-0x10", "0x10@", "0x10@x", "0x1g", "Order", "0x10000000000000000"]
         {
-            assert!(text.parse::<Place>().is_err(), "{text}");
+            assert!(text.parse::<ObjectArg>().is_err(), "{text}");
         }
         assert_eq!(
-            "4096".parse::<Place>().unwrap_err(),
+            "4096".parse::<ObjectArg>().unwrap_err(),
             "write 0x4096 if it is hexadecimal, or 0x1000 if it is decimal"
         );
     }

@@ -10,17 +10,17 @@ use crate::text::{BAD, BOLD, Text, WARNING, counted, or_blank};
 const MOST_UNREAD: usize = 64 << 20;
 
 /// A notification, parsed once: one collection may move a million held objects.
-pub enum News {
+pub enum Event {
     Collected(Collected),
     Stopped(Stopped),
     WatchEnded(WatchEnded),
     Exited(Exited),
 }
 
-impl News {
+impl Event {
     pub fn of(notice: &Notice) -> Option<Self> {
-        let news = notice.get().map(Self::Collected).or_else(|| notice.get().map(Self::Stopped));
-        news.or_else(|| notice.get().map(Self::WatchEnded)).or_else(|| notice.get().map(Self::Exited))
+        let event = notice.get().map(Self::Collected).or_else(|| notice.get().map(Self::Stopped));
+        event.or_else(|| notice.get().map(Self::WatchEnded)).or_else(|| notice.get().map(Self::Exited))
     }
 
     pub fn lay_out(&self, text: &mut Text, names: &Names) {
@@ -45,23 +45,23 @@ impl News {
 }
 
 /// Prints a notification, and gives what it says.
-pub fn show_notice(cx: &mut Context, notice: &Notice) -> Result<Option<News>> {
-    let news = News::of(notice);
+pub fn show_notice(cx: &mut Context, notice: &Notice) -> Result<Option<Event>> {
+    let event = Event::of(notice);
     if cx.json {
         cx.print_json(&notice.params)?;
     } else {
         // Moves take longer to print than to make, and what waits would fill the memory. Deaths are always printed.
         let (mut text, is_behind) = (Text::new(cx.screen.has_colour()), cx.unread_bytes() > MOST_UNREAD);
-        match &news {
-            Some(News::Collected(collected)) if is_behind => {
+        match &event {
+            Some(Event::Collected(collected)) if is_behind => {
                 text.note(format_args!("the moves of gc {} went by too fast to print", collected.gc));
                 deaths(&mut text, &cx.names, collected);
             }
-            _ => news.iter().for_each(|news| news.lay_out(&mut text, &cx.names)),
+            _ => event.iter().for_each(|event| event.lay_out(&mut text, &cx.names)),
         }
         cx.screen.print(text.finish())?;
     }
-    Ok(news)
+    Ok(event)
 }
 
 pub fn watched(names: &Names, watch: &Watch) -> String {

@@ -245,7 +245,8 @@ fn every_way_past_the_reclaim_stop_unseen_is_a_miss() {
 #[test]
 fn spaces_that_overlap_or_never_end_are_refused() {
     let circle = "first = 0x10100, next = 'u64(item)', name = \"old\"";
-    for (description, cause) in [(CLASSES.into(), "overlap"), (CLASSES.replace("name = \"old\"", circle), "circle")] {
+    for (description, cause) in [(CLASSES.into(), "overlap"), (CLASSES.replace("name = \"old\"", circle), "has no end")]
+    {
         let mut vm = Classes::new(&description);
         vm.memory.write_words(STATE + 32, &[YOUNG.0 + 0x800, YOUNG.0 + 0x800]);
         vm.memory.write_words(STATE + 0x100, &[STATE.0 + 0x108, STATE.0 + 0x110, STATE.0 + 0x108]);

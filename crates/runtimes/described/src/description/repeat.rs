@@ -1,6 +1,6 @@
 //! Tables that stand for many things: one for each index of an array, or for each item of a list.
 
-use tospace_heap::HeapError;
+use tospace_heap::{HeapError, follow_ring};
 use tospace_target::Address;
 
 use super::section::{Outcome, Section};
@@ -43,29 +43,26 @@ impl Repeat {
             turns if turns > most => Err(count.damaged(Address::NULL, &format!("counts {turns}, more than {most}"))),
             turns => Ok(turns),
         })?;
-        let mut items = 0;
+        let (mut items, what) =
+            (0, self.list.as_ref().map(|(_, next)| format!("the list whose `next` is on line {}", next.line)));
         for index in 0..turns {
             context.set(Local::Index, index);
-            let Some((first, next)) = &self.list else {
+            let (Some((first, next)), Some(what)) = (&self.list, &what) else {
                 turn(context)?;
                 continue;
             };
             let head = first.address(context)?;
-            // Brent's way of finding a circle: compare with the item at the last power of two.
-            let (mut item, mut landmark, mut place) = (head, Address::NULL, 0u64);
-            while !item.is_null() && (item != head || place == 0) {
-                if item == landmark {
-                    return Err(next.damaged(item, "follows a list that runs in a circle"));
-                } else if items == most {
+            let mut place = 0;
+            follow_ring(what, head, |item| {
+                if items == most {
                     return Err(next.damaged(head, &format!("follows a list of more than {most} items")));
-                } else if place.is_power_of_two() {
-                    landmark = item;
                 }
                 context.set(Local::Index, if self.count.is_some() { index } else { place });
                 context.set(Local::Item, item.0);
                 turn(context)?;
-                (item, place, items) = (next.address(context)?, place + 1, items + 1);
-            }
+                (place, items) = (place + 1, items + 1);
+                next.address(context)
+            })?;
         }
         Ok(())
     }

@@ -208,4 +208,69 @@ mod tests {
         assert_eq!(steps((4, Stage::Ended), (6, Stage::Ended), true), "M");
         assert_eq!(steps((5, Stage::Tracing), (6, Stage::Tracing), false), "MC");
     }
+
+    /// Minor collections, ended markings, whether the colours still tell the dead, compactions, and the hit.
+    type Recorded = (u64, u64, bool, u64, Option<MajorHit>);
+
+    /// What was read of OCaml 4.14 in a pause, and at each breakpoint of `Gc.minor (); Gc.compact ()`.
+    const FOUR: [Recorded; 6] = [
+        (0, 0, false, 0, None),
+        (1, 0, false, 0, None),
+        (2, 1, true, 0, None),
+        (2, 2, true, 0, None),
+        (2, 2, false, 0, Some(MajorHit::CompactionStart)),
+        (2, 2, false, 1, Some(MajorHit::CompactionEnd)),
+    ];
+    /// The same of OCaml 5.3.
+    const FIVE: [Recorded; 7] = [
+        (0, 0, false, 0, None),
+        (1, 0, false, 0, None),
+        (3, 0, false, 0, Some(MajorHit::Marked { dead: 256, compacts: false })),
+        (5, 1, false, 0, Some(MajorHit::Marked { dead: 0, compacts: false })),
+        (7, 2, false, 0, Some(MajorHit::Marked { dead: 512, compacts: true })),
+        (7, 3, false, 0, Some(MajorHit::Evacuated { moved: 0 })),
+        (7, 3, false, 1, Some(MajorHit::CompactionEnd)),
+    ];
+
+    fn replay<'a>(series: Series, recorded: impl IntoIterator<Item = &'a Recorded>) -> Vec<(Observation, Evidence)> {
+        let mut collections = Collections::default();
+        let advance = |&(number, markings, colours_intact, compactions, hit): &Recorded| {
+            let minor = Minor { number, stage: Stage::Ended };
+            let position = Position { minor, forwarding_intact: number > 0, markings, colours_intact, compactions };
+            let reading = Reading { position, hit, activity: Activity::NOTHING, is_at_breakpoint: false };
+            (collections.advance(series, reading), collections.evidence)
+        };
+        recorded.into_iter().map(advance).collect()
+    }
+
+    fn misses_old(observation: &Observation) -> bool {
+        observation.steps.iter().any(|step| matches!(step, Step::Missed(missed, _) if missed.contains(OLD)))
+    }
+
+    #[test]
+    fn each_recorded_collection_is_reclaimed_once_by_its_own_evidence() {
+        let marked = |dead| Evidence::Marked { dead, others: Fate::Stays };
+        let white = marked(colour::WHITE);
+        for (series, recorded, expected) in [
+            (Series::V4_14, &FOUR[..], [Evidence::Promoted, white, white, Evidence::Planned]),
+            (Series::V5_3, &FIVE[..], [Evidence::Promoted, marked(256), marked(0), Evidence::Evacuated(0)]),
+        ] {
+            let seen = replay(series, recorded);
+            let reclaims = seen.iter().filter(|(observation, _)| observation.steps.contains(&Step::Reclaim));
+            assert_eq!(Vec::from_iter(reclaims.map(|&(_, evidence)| evidence)), expected);
+            assert!(!seen.iter().any(|(observation, _)| misses_old(observation)));
+            let (last, _) = seen.last().unwrap();
+            assert_eq!((last.phase, last.started), (Phase::Mutating, last.completed));
+        }
+    }
+
+    #[test]
+    fn leaving_out_any_breakpoint_that_decides_old_blocks_is_a_miss() {
+        for (series, recorded, deciding) in [(Series::V4_14, &FOUR[..], 2..5), (Series::V5_3, &FIVE[..], 2..6)] {
+            for left_out in deciding {
+                let seen = replay(series, recorded[..left_out].iter().chain(&recorded[left_out + 1..]));
+                assert!(seen.iter().any(|(observation, _)| misses_old(observation)), "{series:?} {left_out}");
+            }
+        }
+    }
 }

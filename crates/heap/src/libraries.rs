@@ -92,6 +92,32 @@ pub trait Libraries {
         Ok(false)
     }
 
+    /// Whether a class loader is that of an application which is known to be running.
+    fn is_serving(&self, _loader: &Object) -> Result<bool, HeapError> {
+        Ok(false)
+    }
+
+    /// The name that a generated type shares with others of its template, if it is one.
+    fn base_name(&self, _type_name: &str) -> Option<String> {
+        None
+    }
+
+    /// Whether a type is part of the runtime's own library, so that its fields mean little to an application's author.
+    fn is_library(&self, _type_name: &str) -> bool {
+        false
+    }
+
+    /// The name of the supertype that declares a field, if the type inherits it.
+    fn declaring_type(&self, _type_id: TypeId, _field: &str) -> Option<Arc<str>> {
+        None
+    }
+
+    /// A name for the reference at an offset that takes the snapshot to find, such as that of a captured variable.
+    /// It replaces [`Types::field_at`](crate::Types::field_at). One in brackets is taken for the heap's contents.
+    fn link_name(&self, _holder: &Object, _offset: u64) -> Option<String> {
+        None
+    }
+
     /// The field that the program's source would mean by this name; `None` if the object has none.
     fn field(&self, object: &Object, name: &str) -> Result<Option<Value>, HeapError>;
 

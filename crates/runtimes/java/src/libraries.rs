@@ -10,6 +10,7 @@ use crate::reader::clamp;
 use crate::{Basic, Objects, Reader, Result, value};
 
 const LONGEST_NAME: usize = 1000;
+const JDK_PACKAGES: [&str; 5] = ["java.", "javax.", "jdk.", "sun.", "com.sun."];
 const TOMCAT_LOADER: &str = "org.apache.catalina.loader.WebappClassLoaderBase";
 
 impl<O: Objects> Reader<O> {
@@ -64,6 +65,27 @@ impl<O: Objects> Libraries for Reader<O> {
         }
         let closed = self.follow_optional(loader, "ucp")?.map(|path| self.field(&path, "closed")).transpose()?;
         Ok(closed.flatten() == Some(Value::Bool(true)))
+    }
+
+    fn is_serving(&self, loader: &Object) -> Result<bool> {
+        Ok(self.is_instance(loader, TOMCAT_LOADER) && !self.is_closed(loader)?)
+    }
+
+    /// A hidden class has `/0x…` after the name in its class file.
+    fn base_name(&self, type_name: &str) -> Option<String> {
+        let (base, suffix) = type_name.split_once("/0x")?;
+        Some(base.to_owned() + suffix.trim_start_matches(|digit: char| digit.is_ascii_hexdigit()))
+    }
+
+    fn is_library(&self, type_name: &str) -> bool {
+        JDK_PACKAGES.iter().any(|package| type_name.starts_with(package))
+    }
+
+    fn declaring_type(&self, type_id: TypeId, field: &str) -> Option<Arc<str>> {
+        let class = self.class(type_id).ok()?;
+        let index = class.fields.iter().rposition(|it| *it.name == *field)?;
+        let has_it = |(id, _): &&(TypeId, Arc<str>)| self.class(*id).is_ok_and(|it| it.fields.len() > index);
+        class.ancestors[1..].iter().take_while(has_it).last().map(|(_, name)| name.clone())
     }
 
     fn field(&self, object: &Object, name: &str) -> Result<Option<Value>> {

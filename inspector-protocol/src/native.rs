@@ -197,6 +197,8 @@ results! {
         pub count: i64,
         /// Innermost first.
         pub frames: Vec<Frame>,
+        /// The index in `frames` of the innermost that is of the application, and not of the system or the runtime.
+        pub application_frame: Option<u32>,
     }
 
     pub struct RegionSite {
@@ -204,6 +206,8 @@ results! {
         pub reserved: i64,
         pub committed: i64,
         pub frames: Vec<Frame>,
+        /// As in a site of blocks.
+        pub application_frame: Option<u32>,
     }
 
     pub struct Tracking {

@@ -1,13 +1,21 @@
+mod harmless;
+mod labels;
+mod libcs;
+
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tospace_testkit::{Run, TempDir, eventually, is_suspended, output_of, repo, rounds, tempdir, tospace};
 
 use crate::*;
 
-/// `tospace native track -- books`, and the folder that it runs in.
-fn launched(options: &[&str], before: &[&str]) -> (Subject, TempDir) {
+fn observer() -> Command {
+    Command::new(cc("test-vms/native/observer.c", &["-mno-red-zone"]))
+}
+
+/// `tospace native track -- PROGRAM`, and the folder that it runs in.
+fn launched(options: &[&str], before: &[&str], program: &Command) -> (Subject, TempDir) {
     let (folder, mut command) = (tempdir().unwrap(), tospace(["native", "track", "-o", "result.json"]));
-    command.args(options).arg("--").args(before).arg(books().get_program()).current_dir(&folder);
+    command.args(options).arg("--").args(before).arg(program.get_program()).current_dir(&folder);
     (Subject::ready(command.stderr(std::process::Stdio::null())), folder)
 }
 
@@ -107,9 +115,18 @@ fn a_forked_child_and_ended_threads_change_nothing() {
 }
 
 #[test]
+fn threads_share_rings_when_there_are_more_of_them() {
+    let mut subject = Subject::ready(&mut observer());
+    let mut server = tracking(&subject, "exact");
+    subject.ask("crowd 100");
+    let snapshot = snapshot(&mut server);
+    assert_eq!((held_under(&snapshot, "leak"), number(&snapshot["lostRecords"])), ([40_000_000, 40_000], 0));
+}
+
+#[test]
 fn a_launched_program_is_followed_through_execs_and_sees_its_own_environment() {
     let preload = format!("LD_PRELOAD={JEMALLOC}");
-    let mut run = launched(&["--exact"], &["env", &preload, "sh", "-c", "exec \"$0\""]);
+    let mut run = launched(&["--exact"], &["env", &preload, "sh", "-c", "exec \"$0\""], &books());
     run.0.ask("leak 10 1111");
     assert_eq!(run.0.ask("exec"), "ready 8");
     assert_eq!(["LD_PRELOAD", "TOSPACE_RECORDER"].map(|it| run.0.ask(&format!("variable {it}"))), [JEMALLOC, "unset"]);
@@ -120,7 +137,7 @@ fn a_launched_program_is_followed_through_execs_and_sees_its_own_environment() {
 
 #[test]
 fn a_program_that_is_killed_still_has_its_sites() {
-    let mut run = launched(&["--exact"], &[]);
+    let mut run = launched(&["--exact"], &[], &books());
     run.0.ask("leak 20 3000");
     run.0.send("abort");
     let result = result(run);
@@ -130,7 +147,7 @@ fn a_program_that_is_killed_still_has_its_sites() {
 #[test]
 fn sites_are_written_for_other_tools() {
     let (mut subject, folder) =
-        launched(&["--exact", "--folded", "folded", "--pprof", "pprof.gz", "--html", "page.html"], &[]);
+        launched(&["--exact", "--folded", "folded", "--pprof", "pprof.gz", "--html", "page.html"], &[], &books());
     subject.ask("leak 20 3000");
     assert!(subject.finish().0.success());
     let read = |name| fs::read_to_string(folder.path().join(name)).unwrap();
@@ -160,7 +177,7 @@ fn ctrl_c_reports_the_growth_and_leaves_the_process_running() {
 }
 
 #[test]
-fn a_stopped_tospace_holds_nobody_up_and_owns_to_the_loss() {
+fn a_stopped_tospace_holds_nobody_up_and_reports_the_loss() {
     let mut subject = Subject::ready(&mut books());
     let mut server = tracking(&subject, "exact");
     let pid = Pid::from_raw(server.pid() as i32);

@@ -1,17 +1,20 @@
-//! The recorder's hold on the shared memory, and its waits for tospace.
+//! The recorder's mapping of the shared memory, and its requests to tospace.
 
+use core::hint::spin_loop;
 use core::ptr::{NonNull, null_mut};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
-use crate::layout::{self, AREA_WORDS, DOORBELL, MODE, OWNER, OWNER_DIED, RING_WORDS, RINGS, STALLED, control};
+use crate::layout::{
+    self, FEW_RINGS, HAS_WORK, MAX_RINGS, MODE, OWNER, OWNER_DIED, PAGE_WORDS, RING_WORDS, RINGS, STALLED,
+    WINDOW_WORDS, control, mode, state,
+};
 use crate::sys::{self, Call, PAGE};
 
-const BYTES: usize = AREA_WORDS * 8;
-/// The longest that a thread waits for a tospace that is alive and does not answer, in nanoseconds.
-const PATIENCE: u64 = 2_000_000_000;
-/// How often a waiting thread looks whether tospace has died.
-const GLANCE: u64 = 10_000_000;
+/// The longest that a thread waits for a tospace that is alive and does not reply, in nanoseconds.
+const TIMEOUT: u64 = 2_000_000_000;
+/// A longer step of the clock means that the thread itself was stopped, and counts as this much.
+const MAX_STEP: u64 = 200_000_000;
 
 /// A page that a forked child finds zeroed, so that it never writes to its parent's rings.
 #[repr(C, align(4096))]
@@ -19,18 +22,42 @@ struct Current(AtomicPtr<AtomicU64>);
 
 static CURRENT: Current = Current(AtomicPtr::new(null_mut()));
 static RUNS: AtomicU64 = AtomicU64::new(0);
-/// An area is never unmapped, as a thread may still be inside a hook. Runs take turns at two addresses.
-static PLACES: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
+/// An area is never unmapped, as a thread may still be inside a hook. Runs alternate between two addresses.
+static ADDRESSES: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
+/// It is the same for every run.
+static RING_COUNT: AtomicUsize = AtomicUsize::new(0);
+
+type ControlBlock = [AtomicU64; PAGE_WORDS];
+
+#[repr(C)]
+pub struct Ring {
+    pub control: ControlBlock,
+    pub window: [AtomicU64; WINDOW_WORDS],
+    records: [AtomicU64; RING_WORDS],
+}
+
+impl Ring {
+    #[inline(always)]
+    pub fn control(&self, index: usize) -> &AtomicU64 {
+        &self.control[index % PAGE_WORDS]
+    }
+
+    #[inline(always)]
+    pub fn record(&self, position: u64) -> &AtomicU64 {
+        &self.records[position as usize % RING_WORDS]
+    }
+}
 
 /// The shared memory of one run.
 #[derive(Clone, Copy)]
 pub struct Area(NonNull<AtomicU64>);
 
 impl Area {
-    /// `None` where calls are to pass through.
+    /// The area and its mode, or `None` where calls are to pass through.
     #[inline(always)]
-    pub fn current() -> Option<Self> {
-        NonNull::new(CURRENT.0.load(Acquire)).map(Self)
+    pub fn active() -> Option<(Self, u64)> {
+        let area = Self(NonNull::new(CURRENT.0.load(Acquire))?);
+        Some((area, area.mode())).filter(|&(_, mode)| mode != mode::OFF)
     }
 
     #[inline(always)]
@@ -38,36 +65,41 @@ impl Area {
         self.word(layout::RUN).load(Relaxed)
     }
 
+    pub fn ring_count() -> usize {
+        RING_COUNT.load(Relaxed)
+    }
+
     /// Maps a file that tospace has prepared. The error is a value for [`layout::STATUS`].
     pub fn map(descriptor: usize) -> Result<Self, u64> {
-        if Self::current().is_some_and(|area| area.mode() != 0 && area.has_owner()) {
+        if Self::active().is_some_and(|(area, _)| area.has_owner()) {
             return Err(layout::status::TAKEN);
         }
-        let checked = |result: isize| usize::try_from(result).map_err(|_| result.unsigned_abs() as u64);
-        let place = &PLACES[RUNS.load(Relaxed) as usize % 2];
-        let earlier = place.load(Relaxed);
-        // SAFETY: the calls concern only the recorder's own page and mappings. An earlier area is replaced in one step
-        // by one that is all accessible.
+        if Self::ring_count() == 0 {
+            RING_COUNT.store(if sys::soft_limit(sys::RLIMIT_AS).is_some() { FEW_RINGS } else { MAX_RINGS }, Relaxed);
+        }
+        let bytes = layout::ring_start(Self::ring_count()) * 8;
+        let address = &ADDRESSES[RUNS.load(Relaxed) as usize % 2];
+        let earlier = address.load(Relaxed);
+        // SAFETY: the calls concern only the recorder's own page and mappings. An earlier area is replaced in one step.
         let start = unsafe {
-            checked(Call::Madvise.make([&raw const CURRENT as usize, PAGE, sys::MADV_WIPEONFORK]))?;
-            // Rings stay inaccessible until they are used, or `mlockall` would fill them all.
-            let start = checked(Call::Mmap.make([0, BYTES, 0, sys::MAP_SHARED, descriptor, 0]))?;
-            Call::Munlock.make([start, BYTES]);
-            Call::Madvise.make([start, BYTES, sys::MADV_DONTDUMP]);
-            let open = if earlier == 0 { RINGS * 8 } else { BYTES };
-            let opened = checked(Call::Mprotect.make([start, open, sys::READ | sys::WRITE]));
-            let placed = opened.and_then(|_| match earlier {
+            Call::Madvise.checked([&raw const CURRENT as usize, PAGE, sys::MADV_WIPEONFORK])?;
+            // It is inaccessible until it is unlocked, or `mlockall` would fill it.
+            let start = Call::Mmap.checked([0, bytes, 0, sys::MAP_SHARED, descriptor, 0])?;
+            Call::Munlock.make([start, bytes]);
+            Call::Madvise.make([start, bytes, sys::MADV_DONTDUMP]);
+            let placed = Call::Mprotect.checked([start, bytes, sys::READ | sys::WRITE]).and_then(|_| match earlier {
                 0 => Ok(start),
-                _ => checked(Call::Mremap.make([start, BYTES, BYTES, sys::MREMAP_FIXED, earlier])),
+                _ => Call::Mremap.checked([start, bytes, bytes, sys::MREMAP_FIXED, earlier]),
             });
-            placed.inspect_err(|_| _ = Call::Munmap.make([start, BYTES]))?
+            placed.inspect_err(|_| _ = Call::Munmap.make([start, bytes]))?
         };
-        place.store(start, Relaxed);
+        address.store(start, Relaxed);
         NonNull::new(start as *mut AtomicU64).map(Self).ok_or(0)
     }
 
     /// Makes the hooks record here.
     pub fn activate(self) {
+        self.word(layout::AREA_POINTER).store(&raw const CURRENT as u64, Relaxed);
         self.word(layout::RUN).store(RUNS.fetch_add(1, Relaxed) + 1, Relaxed);
         CURRENT.0.store(self.0.as_ptr(), Release);
     }
@@ -75,69 +107,76 @@ impl Area {
     /// A word before the rings.
     #[inline(always)]
     pub fn word(self, index: usize) -> &'static AtomicU64 {
-        // SAFETY: that part is accessible for good, and the index is kept inside it.
+        // SAFETY: the area is never unmapped, and the index is kept inside it.
         unsafe { self.0.add(index.min(RINGS - 1)).as_ref() }
     }
 
-    /// Makes a ring accessible.
-    pub fn open_ring(self, index: usize) -> Option<&'static [AtomicU64; RING_WORDS]> {
-        // SAFETY: the ring lies inside the mapping, and is lent only once it can be written.
-        unsafe {
-            let ring = self.0.add(RINGS + index % layout::MOST_RINGS * RING_WORDS);
-            let opened = Call::Mprotect.make([ring.as_ptr() as usize, RING_WORDS * 8, sys::READ | sys::WRITE]) == 0;
-            opened.then(|| ring.cast().as_ref())
-        }
+    pub fn ring(self, index: usize) -> &'static Ring {
+        // SAFETY: as above.
+        unsafe { self.0.add(layout::ring_start(index.min(Self::ring_count() - 1))).cast().as_ref() }
     }
 
     #[inline(always)]
-    pub fn mode(self) -> u64 {
+    fn mode(self) -> u64 {
         self.word(MODE).load(Relaxed)
     }
 
-    /// If tospace has died, this switches the recorder off and gives the memory back.
+    /// If tospace has died, this switches the recorder off.
     #[inline(always)]
     pub fn has_owner(self) -> bool {
-        let alive = self.word(OWNER).load(Relaxed) & OWNER_DIED == 0;
-        if !alive {
-            self.abandon();
+        let is_alive = self.word(OWNER).load(Relaxed) & OWNER_DIED == 0;
+        if !is_alive {
+            self.word(MODE).store(mode::OFF, Relaxed);
         }
-        alive
+        is_alive
     }
 
-    #[cold]
-    fn abandon(self) {
-        self.word(MODE).store(0, Relaxed);
-        // SAFETY: it only zeroes the area, which every reader allows for. The first page goes on saying "off".
-        unsafe { Call::Madvise.make([self.0.as_ptr() as usize + PAGE, BYTES - PAGE, sys::MADV_REMOVE]) };
+    pub fn notify(self) {
+        self.word(HAS_WORK).store(1, SeqCst);
     }
 
-    pub fn ring_doorbell(self) {
-        if self.word(DOORBELL).swap(1, SeqCst) == 0 {
-            sys::wake(self.word(DOORBELL));
-        }
-    }
-
-    /// Puts a question in a control block, and waits a limited time. True if it was answered.
-    #[cold]
-    pub fn ask(self, block: usize, question: u64) -> bool {
-        let pending = self.word(block + control::PENDING);
-        let may_wait = || self.mode() != 0 && self.has_owner() && self.word(STALLED).load(Relaxed) == 0;
-        if !may_wait() {
-            return false;
-        }
-        self.word(block + control::QUESTION).store(question, Relaxed);
-        pending.store(1, Release);
-        self.ring_doorbell();
-        // A process that was stopped finds the time used up, so it is counted in glances too.
-        let (deadline, mut glances) = (sys::now() + PATIENCE, 0);
-        while pending.load(Acquire) != 0 && may_wait() {
-            if glances > 10 && sys::now() > deadline {
+    /// Spins, as sleeping is a system call. It gives up if tospace has gone, or is late.
+    #[inline(always)]
+    pub fn wait_until(self, mut is_done: impl FnMut() -> bool) {
+        let (mut last, mut waited) = (None, 0);
+        while !is_done() && self.may_wait() {
+            let now = sys::now();
+            waited += now.saturating_sub(last.replace(now).unwrap_or(now)).min(MAX_STEP);
+            if waited > TIMEOUT {
                 self.word(STALLED).store(1, Relaxed);
-                return false;
             }
-            sys::sleep_on(pending, GLANCE);
-            glances += 1;
+            (0..4).for_each(|_| spin_loop());
         }
-        may_wait()
+    }
+
+    fn may_wait(self) -> bool {
+        self.mode() != mode::OFF && self.has_owner() && self.word(STALLED).load(Relaxed) == 0
+    }
+
+    /// A request about the whole process. Only one thread makes any.
+    pub fn process_request(self, request: u64) -> Option<u64> {
+        // SAFETY: the words lie before the rings.
+        self.request(unsafe { self.0.add(layout::PROCESS).cast().as_ref() }, request, 0)
+    }
+
+    /// Gives tospace's reply, if it comes in time.
+    #[cold]
+    pub fn request(self, block: &ControlBlock, request: u64, argument: u64) -> Option<u64> {
+        if !self.may_wait() {
+            return None;
+        }
+        let state = &block[control::STATE];
+        block[control::REQUEST].store(request, Relaxed);
+        block[control::ARGUMENT].store(argument, Relaxed);
+        state.store(state::PENDING, Release);
+        self.notify();
+        self.wait_until(|| state.load(Acquire) == state::IDLE);
+        loop {
+            match state.compare_exchange(state::PENDING, state::IDLE, SeqCst, SeqCst) {
+                Err(state::PATCHING) if self.has_owner() => spin_loop(),
+                Err(state::IDLE) if self.mode() != mode::OFF => return Some(block[control::REPLY].load(Relaxed)),
+                _ => return None,
+            }
+        }
     }
 }

@@ -1,128 +1,35 @@
-//! The functions that stand in for malloc's and mmap's families.
+//! The hooks of malloc's and mmap's families. A hooked function jumps to a stub, and the stub to one of these.
 //!
 //! Each passes its integer arguments on as they came, so one hook serves functions with more or fewer of them.
 
 use core::ffi::CStr;
-use core::mem::transmute;
-use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use crate::area::Area;
-use crate::layout::{self, mode, question, record};
-use crate::sys::{self, Caller, HookFrame, PAGE};
-use crate::thread::Writer;
+use crate::layout::{self, Hook, mode, record, request, rule};
+use crate::local::Local;
+use crate::ring::Writer;
+use crate::sys::{self, Caller, HookFrame, Original, PAGE};
+use crate::unwind::SKIPPED;
 
-/// When a function is hooked.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum When {
-    Always,
-    /// Only in an allocator that replaces the C library's. Elsewhere the function calls one that is hooked.
-    InReplacement,
-    Preloaded,
-}
-
-pub struct Hook {
-    pub name: &'static CStr,
-    pub when: When,
-    pub address: usize,
-}
-
-macro_rules! hooks {
-    ($($when:ident $name:literal $function:expr;)*) => {
-        pub const COUNT: usize = [$($name),*].len();
-        const NAMES: [&CStr; COUNT] = [$($name),*];
-
-        /// Each function is given its own place in the list as `ME`.
-        pub fn all() -> [Hook; COUNT] {
-            [$({
-                #[allow(dead_code)]
-                const ME: usize = place($name);
-                Hook { name: $name, when: When::$when, address: $function as *const () as usize }
-            }),*]
-        }
-    };
-}
-
-hooks! {
-    // Frees come first, so that no block is recorded whose end would be missed. Patching begins with the first malloc.
-    Always c"free" release::<ME>;
-    InReplacement c"free_sized" release::<ME>;
-    InReplacement c"free_aligned_sized" release::<ME>;
-    InReplacement c"dallocx" release::<ME>;
-    InReplacement c"sdallocx" release::<ME>;
-    InReplacement c"_ZdlPv" release::<ME>;
-    InReplacement c"_ZdaPv" release::<ME>;
-    InReplacement c"_ZdlPvm" release::<ME>;
-    InReplacement c"_ZdaPvm" release::<ME>;
-    InReplacement c"_ZdlPvRKSt9nothrow_t" release::<ME>;
-    InReplacement c"_ZdaPvRKSt9nothrow_t" release::<ME>;
-    InReplacement c"_ZdlPvSt11align_val_t" release::<ME>;
-    InReplacement c"_ZdaPvSt11align_val_t" release::<ME>;
-    InReplacement c"_ZdlPvmSt11align_val_t" release::<ME>;
-    InReplacement c"_ZdaPvmSt11align_val_t" release::<ME>;
-    InReplacement c"_ZdlPvSt11align_val_tRKSt9nothrow_t" release::<ME>;
-    InReplacement c"_ZdaPvSt11align_val_tRKSt9nothrow_t" release::<ME>;
-    Always c"realloc" reallocate::<ME, SECOND>;
-    InReplacement c"rallocx" reallocate::<ME, SECOND>;
-    InReplacement c"reallocarray" reallocate::<ME, LAST_TWO>;
-    Always c"malloc" allocate::<ME, FIRST>;
-    Always c"calloc" allocate::<ME, FIRST_TWO>;
-    Always c"memalign" allocate::<ME, SECOND>;
-    Always c"aligned_alloc" allocate::<ME, SECOND>;
-    Always c"posix_memalign" allocate_into::<ME>;
-    Always c"valloc" allocate::<ME, FIRST>;
-    Always c"pvalloc" allocate::<ME, FIRST>;
-    InReplacement c"mallocx" allocate::<ME, FIRST>;
-    InReplacement c"_Znwm" allocate::<ME, FIRST>;
-    InReplacement c"_Znam" allocate::<ME, FIRST>;
-    InReplacement c"_ZnwmRKSt9nothrow_t" allocate::<ME, FIRST>;
-    InReplacement c"_ZnamRKSt9nothrow_t" allocate::<ME, FIRST>;
-    InReplacement c"_ZnwmSt11align_val_t" allocate::<ME, FIRST>;
-    InReplacement c"_ZnamSt11align_val_t" allocate::<ME, FIRST>;
-    InReplacement c"_ZnwmSt11align_val_tRKSt9nothrow_t" allocate::<ME, FIRST>;
-    InReplacement c"_ZnamSt11align_val_tRKSt9nothrow_t" allocate::<ME, FIRST>;
-    InReplacement c"strdup" duplicate::<ME>;
-    InReplacement c"strndup" duplicate::<ME>;
-    Always c"munmap" unmap::<ME>;
-    Always c"mremap" remap::<ME>;
-    Always c"mprotect" protect::<ME>;
-    Always c"mmap" map::<ME>;
-    Always c"mmap64" map::<ME>;
-    Always c"posix_madvise" advise::<ME>;
-    Always c"dlclose" unload::<ME>;
-    Preloaded c"execve" crate::preload::exec_with::<ME>;
-    Preloaded c"execvpe" crate::preload::exec_with::<ME>;
-    Preloaded c"fexecve" crate::preload::exec_with::<ME>;
-    Preloaded c"execv" crate::preload::execv;
-    Preloaded c"execvp" crate::preload::execvp;
-    Preloaded c"execl" crate::preload::execl;
-    Preloaded c"execlp" crate::preload::execlp;
-}
-
-/// The function that each hook stands in for. It is set before anything can call the hook.
-pub static REAL: [AtomicUsize; COUNT] = [const { AtomicUsize::new(0) }; COUNT];
-
-pub const fn place(name: &CStr) -> usize {
-    let mut index = 0;
-    loop {
-        let (ours, theirs) = (name.to_bytes_with_nul(), NAMES[index].to_bytes_with_nul());
-        let mut at = 0;
-        while ours[at] == theirs[at] {
-            if ours[at] == 0 {
-                return index;
-            }
-            at += 1;
-        }
-        index += 1;
-    }
-}
-
-/// # Safety
-/// The arguments must be right for the real function.
-#[inline(always)]
-pub unsafe fn real<const ME: usize>(first: u64, second: u64, third: u64) -> u64 {
-    // SAFETY: a function ignores the argument registers that it has no use for.
-    unsafe { transmute::<usize, extern "C" fn(u64, u64, u64) -> u64>(REAL[ME].load(Relaxed))(first, second, third) }
+pub fn addresses() -> [(Hook, *const ()); 15] {
+    [
+        (Hook::Free, free as _),
+        (Hook::Malloc, allocate::<FIRST> as _),
+        (Hook::Calloc, allocate::<FIRST_TWO> as _),
+        (Hook::Memalign, allocate::<SECOND> as _),
+        (Hook::PosixMemalign, allocate_into as _),
+        (Hook::Realloc, reallocate::<SECOND> as _),
+        (Hook::Reallocarray, reallocate::<LAST_TWO> as _),
+        (Hook::Strdup, duplicate as _),
+        (Hook::Mmap, map as _),
+        (Hook::Munmap, unmap as _),
+        (Hook::Mprotect, protect as _),
+        (Hook::Mremap, remap as _),
+        (Hook::Tag, tag as _),
+        (Hook::Loader, libraries_changed as _),
+        (Hook::Execve, crate::preload::exec as _),
+    ]
 }
 
 /// Which arguments give the size.
@@ -141,26 +48,21 @@ fn size<const SIZE: u8>(first: u64, second: u64, third: u64) -> u64 {
     }
 }
 
-#[inline(always)]
-fn active() -> Option<(Area, u64)> {
-    Area::current().map(|area| (area, area.mode())).filter(|&(_, mode)| mode != 0)
-}
-
 fn writer() -> Option<Writer> {
-    Writer::open(active()?.0)
+    Writer::open(Area::active()?.0)
 }
 
 /// # Safety
 /// `frame` is that of the hook into which this is inlined.
 #[inline(always)]
 unsafe fn allocated(block: u64, size: u64, frame: HookFrame) {
-    if let Some((area, mode)) = active()
+    if let Some((area, mode)) = Area::active()
         && block != 0
-        && (mode & mode::SAMPLED == 0 || sys::local().samples(size))
+        && (mode == mode::EXACT || Local::get().samples(size))
     {
         // SAFETY: by the caller's promise.
         let Caller { pc, sp, fp } = unsafe { frame.caller() };
-        record_block(area, block, size | (mode & mode::SAMPLED) << 62, pc, sp, fp);
+        record_block(area, block, size | u64::from(mode != mode::EXACT) << 63, pc, sp, fp);
     }
 }
 
@@ -169,55 +71,58 @@ unsafe fn allocated(block: u64, size: u64, frame: HookFrame) {
 fn record_block(area: Area, block: u64, size: u64, pc: u64, sp: u64, fp: u64) {
     let Some(writer) = Writer::open(area) else { return };
     let is_sample = size >> 63 != 0;
-    if is_sample {
-        add_to_filter(area, block);
-    }
     // A locked instruction waits for all that comes before it, and the program need not wait for the walk.
     let first = writer.number(if is_sample { record::SAMPLE } else { record::BLOCK }, block);
-    writer.send_numbered(first, [block, size << 1 >> 1, writer.stack(Caller { pc, sp, fp })]);
+    let stack = writer.stack::<{ rule::IN_ALLOCATOR }>(Caller { pc, sp, fp });
+    if stack != SKIPPED {
+        if is_sample {
+            add_to_filter(area, block);
+        }
+        writer.send_numbered(first, [block, size << 1 >> 1, stack]);
+    }
 }
 
-/// tospace takes it out again when the block ends.
+/// tospace takes it out again when the block is freed.
 fn add_to_filter(area: Area, block: u64) {
     let (word, shift) = layout::lane(block);
     area.word(word).fetch_add(1 << shift, SeqCst);
 }
 
-/// The area, if this block may be on record.
+/// The area, if this block may have been recorded.
 #[inline(always)]
-fn on_record(block: u64) -> Option<Area> {
-    let (area, mode) = active().filter(|_| block != 0)?;
+fn if_recorded(block: u64) -> Option<Area> {
+    let (area, mode) = Area::active().filter(|_| block != 0)?;
     let (word, shift) = layout::lane(block);
-    (mode & mode::FILTERED == 0 || (area.word(word).load(Relaxed) >> shift) as u16 != 0).then_some(area)
+    (mode != mode::SAMPLED || (area.word(word).load(Relaxed) >> shift) as u16 != 0).then_some(area)
 }
 
 #[inline(never)]
-fn record_address<const KIND: u64>(area: Area, address: u64) -> bool {
-    Writer::open(area).is_some_and(|writer| writer.send(KIND, [address]))
+fn record_move<const KIND: u64>(area: Area, address: u64) -> bool {
+    Writer::open(area).is_some_and(|writer| writer.send(KIND, [address, sys::thread_pointer()]))
 }
 
-unsafe extern "C" fn allocate<const ME: usize, const SIZE: u8>(first: u64, second: u64, third: u64) -> u64 {
+unsafe extern "C" fn allocate<const SIZE: u8>(first: u64, second: u64, third: u64, original: Original) -> u64 {
     // SAFETY: the arguments are the program's, and the frame is this hook's.
     unsafe {
-        let block = real::<ME>(first, second, third);
+        let block = original.call(first, second, third);
         allocated(block, size::<SIZE>(first, second, third), HookFrame::here());
         block
     }
 }
 
-unsafe extern "C" fn allocate_into<const ME: usize>(result: *mut u64, alignment: u64, size: u64) -> i32 {
-    // SAFETY: as in `allocate`. On success the real function has written `result`.
+unsafe extern "C" fn allocate_into(result: *mut u64, alignment: u64, size: u64, original: Original) -> i32 {
+    // SAFETY: as in `allocate`. On success the function has written `result`.
     unsafe {
-        let error = real::<ME>(result as u64, alignment, size) as i32;
+        let error = original.call(result as u64, alignment, size) as i32;
         allocated(if error == 0 { *result } else { 0 }, size, HookFrame::here());
         error
     }
 }
 
-unsafe extern "C" fn duplicate<const ME: usize>(text: u64, limit: u64) -> u64 {
+unsafe extern "C" fn duplicate(text: u64, limit: u64, original: Original) -> u64 {
     // SAFETY: as in `allocate`. A copy ends with a NUL.
     unsafe {
-        let copy = real::<ME>(text, limit, 0);
+        let copy = original.call(text, limit, 0);
         if copy != 0 {
             allocated(copy, CStr::from_ptr(copy as _).count_bytes() as u64 + 1, HookFrame::here());
         }
@@ -225,22 +130,23 @@ unsafe extern "C" fn duplicate<const ME: usize>(text: u64, limit: u64) -> u64 {
     }
 }
 
-unsafe extern "C" fn release<const ME: usize>(block: u64, second: u64, third: u64) -> u64 {
-    if let Some(area) = on_record(block) {
-        record_address::<{ record::FREE }>(area, block);
+/// A free that is nested in another is recorded twice, which changes nothing.
+unsafe extern "C" fn free(block: u64, second: u64, third: u64, original: Original) -> u64 {
+    if let Some(writer) = if_recorded(block).and_then(Writer::open) {
+        writer.send(record::FREE, [block]);
     }
     // SAFETY: the arguments are the program's.
-    unsafe { real::<ME>(block, second, third) }
+    unsafe { original.call(block, second, third) }
 }
 
-unsafe extern "C" fn reallocate<const ME: usize, const SIZE: u8>(old: u64, second: u64, third: u64) -> u64 {
-    let moving = on_record(old).filter(|&area| record_address::<{ record::MOVING }>(area, old));
+unsafe extern "C" fn reallocate<const SIZE: u8>(old: u64, second: u64, third: u64, original: Original) -> u64 {
+    let moving = if_recorded(old).filter(|&area| record_move::<{ record::MOVING }>(area, old));
     // SAFETY: the arguments are the program's.
-    let (new, size) = (unsafe { real::<ME>(old, second, third) }, size::<SIZE>(old, second, third));
+    let (new, size) = (unsafe { original.call(old, second, third) }, size::<SIZE>(old, second, third));
     // Null for a size of zero means that the block was freed.
     if let Some(area) = moving.filter(|_| new == 0 && size != 0) {
         add_to_filter(area, old);
-        record_address::<{ record::UNMOVED }>(area, old);
+        record_move::<{ record::UNMOVED }>(area, old);
     }
     // SAFETY: the frame is this hook's.
     unsafe { allocated(new, size, HookFrame::here()) };
@@ -249,36 +155,32 @@ unsafe extern "C" fn reallocate<const ME: usize, const SIZE: u8>(old: u64, secon
 
 const FAILED: u64 = u64::MAX;
 
-/// # Safety
-/// As for [`real`].
-unsafe fn real_with_six<const ME: usize>(arguments: [u64; 6]) -> u64 {
-    let [a, b, c, d, e, f] = arguments;
-    // SAFETY: as in `real`.
-    unsafe {
-        transmute::<usize, extern "C" fn(u64, u64, u64, u64, u64, u64) -> u64>(REAL[ME].load(Relaxed))(a, b, c, d, e, f)
-    }
-}
-
 fn is_accessible(protection: u64) -> u64 {
     u64::from(protection as usize & (sys::READ | sys::WRITE | sys::EXECUTE) != 0)
 }
 
-unsafe extern "C" fn map<const ME: usize>(
+/// The C library's own mappings are malloc's heaps and the threads' stacks, which the census names.
+fn writer_unless_libc(caller: Caller) -> Option<Writer> {
+    writer().filter(|writer| writer.rule(caller.pc) & rule::IN_LIBC == 0)
+}
+
+unsafe extern "C" fn map(
     at: u64,
     length: u64,
     protection: u64,
     flags: u64,
     file: u64,
     offset: u64,
+    original: Original,
 ) -> u64 {
     // SAFETY: as in `allocate`.
     let (start, caller) =
-        unsafe { (real_with_six::<ME>([at, length, protection, flags, file, offset]), HookFrame::here().caller()) };
+        unsafe { (original.call_with_six([at, length, protection, flags, file, offset]), HookFrame::here().caller()) };
     if start != FAILED
-        && let Some(writer) = writer()
+        && let Some(writer) = writer_unless_libc(caller)
     {
-        let is_fixed = u64::from(flags as usize & sys::MAP_FIXED != 0);
-        writer.send(record::MAP, [start, length, writer.stack(caller), is_accessible(protection), is_fixed]);
+        let kind = if flags as usize & sys::MAP_FIXED == 0 { record::MAP } else { record::MAP_FIXED };
+        writer.send(kind, [start, length, writer.stack::<0>(caller), is_accessible(protection)]);
     }
     start
 }
@@ -288,46 +190,44 @@ fn is_range(start: u64, length: u64) -> bool {
     start.is_multiple_of(PAGE as u64) && length != 0 && start.saturating_add(length) >> 56 == 0
 }
 
-unsafe extern "C" fn unmap<const ME: usize>(start: u64, length: u64) -> u64 {
+unsafe extern "C" fn unmap(start: u64, length: u64, original: Original) -> u64 {
     if let Some(writer) = writer().filter(|_| is_range(start, length)) {
         writer.send(record::UNMAP, [start, length]);
     }
     // SAFETY: the arguments are the program's.
-    unsafe { real::<ME>(start, length, 0) }
+    unsafe { original.call(start, length, 0) }
 }
 
-unsafe extern "C" fn protect<const ME: usize>(start: u64, length: u64, protection: u64) -> i32 {
+unsafe extern "C" fn protect(start: u64, length: u64, protection: u64, original: Original) -> i32 {
     // SAFETY: the arguments are the program's.
-    let result = unsafe { real::<ME>(start, length, protection) } as i32;
+    let result = unsafe { original.call(start, length, protection) } as i32;
     if let Some(writer) = writer().filter(|_| result == 0) {
         writer.send(record::PROTECT, [start, length, is_accessible(protection)]);
     }
     result
 }
 
-unsafe extern "C" fn remap<const ME: usize>(old: u64, old_length: u64, length: u64, flags: u64, at: u64) -> u64 {
-    const KEEPS_OLD: u64 = 4;
-    let given_up = if flags & KEEPS_OLD == 0 && is_range(old, old_length) { old_length } else { 0 };
-    let told = writer().is_some_and(|writer| writer.send(record::REMAPPING, [old, given_up]));
-    // SAFETY: as in `allocate`.
-    let (new, caller) =
-        unsafe { (real_with_six::<ME>([old, old_length, length, flags, at, 0]), HookFrame::here().caller()) };
-    if let Some(writer) = writer().filter(|_| told) {
-        writer.send(
-            record::REMAPPED,
-            if new == FAILED { [old, given_up, 0] } else { [new, length, writer.stack(caller)] },
-        );
+unsafe extern "C" fn remap(old: u64, old_length: u64, length: u64, flags: u64, at: u64, original: Original) -> u64 {
+    const MREMAP_DONTUNMAP: u64 = 4;
+    let unmapped = if flags & MREMAP_DONTUNMAP == 0 && is_range(old, old_length) { old_length } else { 0 };
+    // SAFETY: the frame is this hook's.
+    let (caller, thread) = (unsafe { HookFrame::here().caller() }, sys::thread_pointer());
+    let is_sent = writer_unless_libc(caller).is_some_and(|it| it.send(record::REMAPPING, [old, unmapped, thread]));
+    // SAFETY: the arguments are the program's.
+    let new = unsafe { original.call_with_six([old, old_length, length, flags, at, 0]) };
+    if let Some(writer) = writer().filter(|_| is_sent) {
+        let words =
+            if new == FAILED { [old, unmapped, thread, 0] } else { [new, length, thread, writer.stack::<0>(caller)] };
+        writer.send(record::REMAPPED, words);
     }
     new
 }
 
-unsafe extern "C" fn unload<const ME: usize>(library: u64) -> u64 {
-    // SAFETY: the argument is the program's.
-    let result = unsafe { real::<ME>(library, 0, 0) };
+/// The function is empty, so it is not called.
+extern "C" fn libraries_changed() {
     if let Some(writer) = writer() {
-        writer.ask(question::UNLOADED);
+        writer.request(request::LIBRARIES, 0);
     }
-    result
 }
 
 /// `struct tospace_note` of `tospace.h`.
@@ -339,17 +239,17 @@ struct Note {
     category: *const u8,
 }
 
-unsafe extern "C" fn advise<const ME: usize>(note: *const Note, length: u64, advice: i32) -> i32 {
+unsafe extern "C" fn tag(note: *const Note, length: u64, advice: i32, original: Original) -> i32 {
     const NOTE_LENGTH: u64 = 0x746f_7370_6163;
     const DONTNEED: i32 = 4;
     if (length, advice) != (NOTE_LENGTH, DONTNEED) {
         // SAFETY: the arguments are the program's.
-        return unsafe { real::<ME>(note as u64, length, advice as u64) } as i32;
+        return unsafe { original.call(note as u64, length, advice as u64) } as i32;
     }
     // SAFETY: only `tospace.h` passes that length, with a note whose category is null or a C string.
     let (&Note { kind, address, size, category }, caller) = unsafe { (&*note, HookFrame::here().caller()) };
     let is_about_block = kind == 1 || kind == 3;
-    let Some(writer) = writer().filter(|_| !is_about_block || on_record(address).is_some()) else { return 0 };
+    let Some(writer) = writer().filter(|_| !is_about_block || if_recorded(address).is_some()) else { return 0 };
     let mut name = [0; record::NAME_WORDS];
     // SAFETY: as above; no byte past the NUL is read.
     let bytes =
@@ -360,7 +260,7 @@ unsafe extern "C" fn advise<const ME: usize>(note: *const Note, length: u64, adv
     let [a, b, c, d] = name;
     match kind {
         1 => writer.send(record::BLOCK_TAG, [address, a, b, c, d]),
-        2 => writer.send(record::REGION_TAG, [address, size, writer.stack(caller), a, b, c, d]),
+        2 => writer.send(record::REGION_TAG, [address, size, writer.stack::<0>(caller), a, b, c, d]),
         3 => writer.send(record::CHUNK_TAG, [address]),
         4 => writer.send(record::ARENA, [address, a, b, c, d]),
         5 => writer.send(record::ARENA_SIZE, [address, size]),

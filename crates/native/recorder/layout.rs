@@ -1,15 +1,15 @@
-//! The memory that the recorder and tospace share. Both compile this file. Places are indices of 64-bit words.
+//! The memory that the recorder and tospace share. Both compile this file. Positions are indices of 64-bit words.
 
 /// Loading the recorder with this variable set starts it, on the area that the path names.
 pub const AREA_VARIABLE: &str = "TOSPACE_RECORDER";
 
 pub const PAGE_WORDS: usize = 512;
 
-/// [`mode`] bits. Zero switches the recorder off.
+/// A [`mode`].
 pub const MODE: usize = 0;
 /// A robust futex that tospace holds. The kernel sets [`OWNER_DIED`] in it, however tospace ends.
 pub const OWNER: usize = 1;
-/// Not zero once a wait for tospace has run out. Nobody waits again until tospace clears it.
+/// Not zero once a wait for tospace has timed out. Nobody waits again until tospace clears it.
 pub const STALLED: usize = 2;
 /// Not zero once the table of rules is full.
 pub const NO_MORE_RULES: usize = 3;
@@ -17,22 +17,38 @@ pub const NO_MORE_RULES: usize = 3;
 pub const INTERPRETER: usize = 4;
 /// The recorder's count of runs, by which a thread knows that its ring is of an earlier one.
 pub const RUN: usize = 7;
-/// A futex on which tospace sleeps while it is zero.
-pub const DOORBELL: usize = 8;
+/// Not zero if a ring is filling up, or a request is pending. tospace polls it, since a wake-up is a system call.
+pub const HAS_WORK: usize = 8;
+/// A bit for each ring that has been used.
 pub const RINGS_USED: usize = 16;
 /// Records that were dropped.
 pub const LOST: usize = 17;
-/// Stacks that were cut short for want of a rule.
-pub const CUT: usize = 18;
+/// Stacks that were truncated because tospace did not reply.
+pub const TRUNCATED: usize = 18;
 /// tospace's id. Only its own child may start on this area by preloading, and leaves its id in the next word.
 pub const PARENT: usize = 19;
 pub const CHILD: usize = 20;
 /// A [`status`], or an error number.
 pub const STATUS: usize = 21;
-/// Not zero if a library that defines a hooked function could not be changed.
-pub const UNPATCHED: usize = 22;
-/// The control block for questions about the whole process.
-pub const LIFE: usize = 32;
+/// The [`control`] block for requests about the whole process.
+pub const PROCESS: usize = 32;
+
+/// From tospace: the address of the vDSO's `clock_gettime`, or zero.
+pub const CLOCK: usize = 48;
+/// From tospace: addresses of code, each of which needs a stub region within [`STUB_REACH`]. Zero ends the list.
+pub const CODE_TO_HOOK: usize = 64;
+/// From the recorder: the address of its pointer to the area.
+pub const AREA_POINTER: usize = 49;
+/// From the recorder: the offset from the thread pointer of the count of bytes until the next sample.
+pub const COUNTDOWN_OFFSET: usize = 50;
+/// From the recorder: the address of each [`Hook`].
+pub const HOOKS: usize = 128;
+/// From the recorder: the addresses of the executable regions in which tospace writes stubs, or zeros.
+pub const STUB_REGIONS: usize = 96;
+pub const MAX_STUB_REGIONS: usize = 24;
+pub const STUB_REGION_BYTES: usize = 64 << 10;
+/// Half the range of a jump, which leaves the other half for the size of a library.
+pub const STUB_REACH: u64 = 1 << 30;
 
 pub const OWNER_DIED: u64 = 0x4000_0000;
 
@@ -42,31 +58,64 @@ pub const STRIPES: usize = 32;
 /// 16-bit counts of the sampled blocks whose address falls in each lane. A free whose lane is zero is not recorded.
 pub const FILTER: usize = SEQUENCES + PAGE_WORDS;
 pub const FILTER_LANES: usize = 1 << 16;
+pub const FILTER_MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
 /// The hashes of stacks that have been sent, direct-mapped.
 pub const SEEN: usize = FILTER + FILTER_LANES / 4;
 pub const SEEN_SLOTS: usize = 1 << 16;
 /// A [`slot`] for each return address, with linear probing. Only tospace writes them.
 pub const RULES: usize = SEEN + SEEN_SLOTS;
 pub const RULE_SLOTS: usize = 1 << 17;
-pub const MOST_PROBES: usize = 64;
-/// A [`control`] block for each ring.
-pub const CONTROLS: usize = RULES + RULE_SLOTS * slot::WORDS;
-pub const MOST_RINGS: usize = 4096;
-pub const RINGS: usize = CONTROLS + MOST_RINGS * control::WORDS;
+pub const MAX_PROBES: usize = 64;
+/// Each ring is a page with its [`control`] block, then a window, then its records.
+pub const RINGS: usize = RULES + RULE_SLOTS * slot::WORDS;
+pub const MAX_RINGS: usize = 64;
+/// The rings that a process maps if its address space is limited.
+pub const FEW_RINGS: usize = 8;
+/// A window holds tospace's copy of a part of a stack whose bounds the recorder does not know.
+pub const WINDOW_WORDS: usize = 2 * PAGE_WORDS;
 pub const RING_WORDS: usize = 32 << 10;
-pub const AREA_WORDS: usize = RINGS + MOST_RINGS * RING_WORDS;
+pub const AREA_WORDS: usize = ring_start(MAX_RINGS);
+
+pub const fn ring_start(ring: usize) -> usize {
+    RINGS + ring * (PAGE_WORDS + WINDOW_WORDS + RING_WORDS)
+}
 
 /// The mean number of bytes between samples.
 pub const SAMPLE_INTERVAL: f64 = (128 << 10) as f64;
 
+/// Stubs compare the mode with `SAMPLED`, so the order matters.
 pub mod mode {
-    pub const ON: u64 = 1;
-    pub const SAMPLED: u64 = 2;
-    /// Every block on record is in the filter.
-    pub const FILTERED: u64 = 4;
+    pub const OFF: u64 = 0;
+    /// Every recorded block is in the filter.
+    pub const SAMPLED: u64 = 1;
+    /// Sampled after being exact, so every free is recorded.
+    pub const SAMPLED_UNFILTERED: u64 = 2;
+    pub const EXACT: u64 = 3;
 }
 
-/// A counter above the ring that owns it, which spares most records a locked instruction.
+/// What a hooked function does, and which of its arguments give the size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hook {
+    Free,
+    Malloc,
+    Calloc,
+    Memalign,
+    PosixMemalign,
+    Realloc,
+    Reallocarray,
+    Strdup,
+    Mmap,
+    Munmap,
+    Mprotect,
+    Mremap,
+    /// `posix_madvise`, which carries the tags of `tospace.h`.
+    Tag,
+    /// `_dl_debug_state`, which the loader calls when its list of libraries changes.
+    Loader,
+    Execve,
+}
+
+/// A counter above the ring that owns it, so that most records need no locked instruction.
 ///
 /// The owner's records all have twice the count as their number, and keep the order of their ring. Another thread makes
 /// the counter shared, and tospace takes it from any owner at each pass; both advance it. While it is shared, a record
@@ -92,30 +141,53 @@ pub mod status {
     pub const TAKEN: u64 = 2 << 16;
 }
 
-/// Places in a control block. The thread writes the first cache line and tospace the second.
+/// Positions in a control block. Threads write the first cache line and tospace the second.
 pub mod control {
     /// The count of words published.
     pub const HEAD: usize = 0;
-    pub const THREAD: usize = 1;
-    /// A [`question`](super::question), or a return address that needs a rule.
-    pub const QUESTION: usize = 2;
-    /// A futex that is not zero until the question is answered.
-    pub const PENDING: usize = 3;
+    /// How far `HEAD` may go before `TAIL` is read again.
+    pub const LIMIT: usize = 1;
+    /// Not zero while a thread writes to the ring.
+    pub const LOCK: usize = 2;
+    /// The ring's index plus one, which names it in a [`sequence`](super::sequence) word.
+    pub const ID: usize = 3;
+    /// The thread pointer of the thread that has the ring to itself.
+    pub const THREAD: usize = 4;
+    /// A [`request`](super::request), its argument, and its [`state`](super::state).
+    pub const REQUEST: usize = 5;
+    pub const ARGUMENT: usize = 6;
+    pub const STATE: usize = 7;
     /// The count of words that may be overwritten.
     pub const TAIL: usize = 8;
-    pub const WORDS: usize = 16;
+    pub const REPLY: usize = 9;
 }
 
-pub mod question {
+pub mod request {
+    /// The ring is full.
     pub const ROOM: u64 = 1;
-    /// A library may be gone, and its rules with it.
-    pub const UNLOADED: u64 = 2;
+    /// The return address in the argument needs a rule. The reply is one that was not put in the table, or zero.
+    pub const RULE: u64 = 2;
+    /// Copy memory from the argument on to the window. The reply is the number of bytes that were readable.
+    pub const WINDOW: u64 = 3;
+    /// A library has been loaded or unloaded.
+    pub const LIBRARIES: u64 = 4;
+    /// The reply is 1 if the recorder may make the system calls that preload it into the next program.
+    pub const EXEC: u64 = 5;
     /// A program has been preloaded with the recorder, and all that came before it is void.
-    pub const BEGINNING: u64 = 3;
-    pub const ENDING: u64 = 4;
+    pub const BEGIN: u64 = 6;
+    /// The preloaded recorder has mapped its stub regions.
+    pub const HOOK: u64 = 7;
+    pub const EXIT: u64 = 8;
 }
 
-/// Places in an entry of the table of rules.
+pub mod state {
+    pub const IDLE: u64 = 0;
+    pub const PENDING: u64 = 1;
+    /// tospace is writing code that the thread is about to run, so the thread must not time out.
+    pub const PATCHING: u64 = 2;
+}
+
+/// Positions in an entry of the table of rules.
 pub mod slot {
     pub const PC: usize = 0;
     /// A [`rule`](super::rule), or zero if it has been withdrawn.
@@ -123,7 +195,7 @@ pub mod slot {
     /// The rule's [`mix`](super::mix).
     pub const MIXED: usize = 2;
     /// For generated code, the eight bytes before the return address.
-    pub const WITNESS: usize = 3;
+    pub const CODE: usize = 3;
     pub const WORDS: usize = 4;
 }
 
@@ -135,12 +207,15 @@ pub mod rule {
     pub const FROM_FRAME_POINTER: u64 = 1 << 24;
     pub const LAST: u64 = 1 << 25;
     pub const INTERPRETED: u64 = 1 << 26;
-    /// The rule holds only while its witness does.
-    pub const WITNESSED: u64 = 1 << 27;
-    /// No other flag is set, and the saved frame pointer, if any, is inside the frame.
+    /// The rule is valid only while the code matches its slot's.
+    pub const CHECK_CODE: u64 = 1 << 27;
+    /// No flag above is set, and the saved frame pointer, if any, is inside the frame.
     pub const PLAIN: u64 = 1 << 28;
-    /// The frame pointer leads to the caller's, and the return address follows. There is no witness.
+    /// The frame pointer leads to the caller's, and the return address follows. The code is not checked.
     pub const LINKED: u64 = 1 << 29;
+    /// An allocation from here is nested in another that is recorded. Neither `PLAIN` nor `LINKED` is set.
+    pub const IN_ALLOCATOR: u64 = 1 << 30;
+    pub const IN_LIBC: u64 = 1 << 31;
     pub const NUMBER_SHIFT: u32 = 32;
 }
 
@@ -161,8 +236,9 @@ pub mod record {
     pub const SAMPLE: u64 = 3;
     /// Address.
     pub const FREE: u64 = 4;
-    /// Address: freed, unless the same thread's `UNMOVED` follows.
+    /// Address, thread: freed, unless the same thread's `UNMOVED` follows.
     pub const MOVING: u64 = 5;
+    /// Address, thread.
     pub const UNMOVED: u64 = 6;
     /// Address, name.
     pub const BLOCK_TAG: u64 = 7;
@@ -175,17 +251,19 @@ pub mod record {
     /// Address.
     pub const ARENA_END: u64 = 11;
 
-    /// From here on records are about regions, and begin with a start and a length. Then stack, accessible, fixed.
+    /// From here on records are about regions, and begin with a start and a length. Then stack, accessible.
     pub const MAP: u64 = 16;
     pub const UNMAP: u64 = 17;
     /// Accessible.
     pub const PROTECT: u64 = 18;
-    /// Unmapped, and then the same thread's `REMAPPED` says where the pages are.
+    /// Thread: unmapped, and then the same thread's `REMAPPED` says where the pages are.
     pub const REMAPPING: u64 = 19;
-    /// Stack, or zero if they did not move.
+    /// Thread, and stack, or zero if they did not move.
     pub const REMAPPED: u64 = 20;
     /// Stack, name.
     pub const REGION_TAG: u64 = 21;
+    /// As `MAP`.
+    pub const MAP_FIXED: u64 = 22;
 }
 
 /// Threads tend to have heaps of their own, so they seldom share a counter.
@@ -197,7 +275,7 @@ pub fn stripe(kind: u64, address: u64) -> usize {
 /// The word of an address's lane in the filter, and the lane's lowest bit.
 #[inline]
 pub fn lane(address: u64) -> (usize, u32) {
-    let lane = (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - FILTER_LANES.ilog2())) as usize;
+    let lane = (address.wrapping_mul(FILTER_MULTIPLIER) >> (64 - FILTER_LANES.ilog2())) as usize;
     (FILTER + lane / 4, lane as u32 % 4 * 16)
 }
 

@@ -10,9 +10,9 @@ use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::Relaxed;
 
 use crate::area::Area;
-use crate::hooks::{place, real};
-use crate::layout::{AREA_VARIABLE, CHILD};
-use crate::sys::{self, Call, gather_arguments};
+use crate::layout::{AREA_VARIABLE, CHILD, request};
+use crate::ring::Writer;
+use crate::sys::{self, Call, Original};
 
 pub type Environment = *mut *mut c_char;
 
@@ -23,6 +23,14 @@ static ENTRY: AtomicPtr<c_char> = AtomicPtr::new(null_mut());
 
 unsafe extern "C" {
     static environ: Environment;
+}
+
+/// The environment on the initial stack, if the loader is still relocating the libraries that a program starts with.
+pub fn initial_environment() -> Option<Environment> {
+    let (top, local) = (sys::initial_stack_pointer(), 0u8);
+    let is_on_initial_stack = top.wrapping_sub(&raw const local as u64) < 1 << 20;
+    // SAFETY: the C library's constructor sets `environ`. The stack has `argc`, the arguments, a null and the variables.
+    unsafe { (is_on_initial_stack && environ.is_null()).then(|| (top as Environment).add(*(top as *const usize) + 2)) }
 }
 
 /// # Safety
@@ -90,26 +98,31 @@ pub unsafe fn take(environment: Environment) -> Option<usize> {
     }
 }
 
-/// Stands in for the forms of exec that take an environment.
-pub unsafe extern "C" fn exec_with<const ME: usize>(program: u64, arguments: u64, environment: Environment) -> u64 {
-    let is_tracked =
-        |area: Area| area.mode() != 0 && area.has_owner() && area.word(CHILD).load(Relaxed) == sys::process_id();
+/// The hook of `execve` and `fexecve`. The other forms of exec call the first.
+pub unsafe extern "C" fn exec(program: u64, arguments: u64, environment: Environment, original: Original) -> u64 {
+    // The child of a vfork sees its parent's area.
+    let is_tracked = |(area, _): (Area, u64)| {
+        Writer::open(area).is_some_and(|writer| writer.request(request::EXEC, 0) == Some(1))
+            && area.word(CHILD).load(Relaxed) == sys::process_id()
+    };
     // A process that has changed its user can no longer reach the files.
     // SAFETY: the descriptor is the one just opened.
     let is_reachable = |path: &[u8]| open(path, 0).map(|it| unsafe { Call::Close.make([it]) }).is_some();
-    let recorder =
-        paths().map(|paths| paths.1).filter(|it| Area::current().is_some_and(is_tracked) && is_reachable(it));
+    let recorder = paths().map(|paths| paths.1).filter(|it| Area::active().is_some_and(is_tracked) && is_reachable(it));
     // SAFETY: the arguments are the program's. The scratch mapping has room for the entries, two more, the null and
     // the new value of LD_PRELOAD, and starts as zeros.
     unsafe {
-        let Some(recorder) = recorder else { return real::<ME>(program, arguments, environment as u64) };
+        let Some(recorder) = recorder else { return original.call(program, arguments, environment as u64) };
         let given = entries(environment);
+        if given.iter().any(|&entry| value(entry, AREA_VARIABLE).is_some()) {
+            return original.call(program, arguments, environment as u64);
+        }
         let others = given.iter().find_map(|&entry| value(entry, PRELOAD)).unwrap_or_default();
         let parts = [PRELOAD.as_bytes(), b"=", recorder, if others.is_empty() { b"" } else { b":" }, others];
         let size = (given.len() + 3) * 8 + parts.iter().map(|part| part.len()).sum::<usize>() + 1;
         let scratch = Call::Mmap.make([0, size, sys::READ | sys::WRITE, sys::MAP_PRIVATE_ANONYMOUS, usize::MAX]);
         if scratch < 0 {
-            return real::<ME>(program, arguments, environment as u64);
+            return original.call(program, arguments, environment as u64);
         }
         let list = scratch as *mut *const c_char;
         let text = list.add(given.len() + 3).cast::<u8>();
@@ -117,21 +130,8 @@ pub unsafe extern "C" fn exec_with<const ME: usize>(program: u64, arguments: u64
         let kept = given.iter().map(|it| it.cast_const()).filter(|&entry| value(entry, PRELOAD).is_none());
         let added = [text.cast_const().cast(), ENTRY.load(Relaxed).cast_const(), null()];
         kept.chain(added).enumerate().for_each(|(at, entry)| *list.add(at) = entry);
-        let failure = real::<ME>(program, arguments, list as u64);
+        let failure = original.call(program, arguments, list as u64);
         Call::Munmap.make([scratch as usize, size]);
         failure
     }
 }
-
-pub unsafe extern "C" fn execv(program: u64, arguments: u64) -> u64 {
-    // SAFETY: this is what execv does.
-    unsafe { exec_with::<{ place(c"execve") }>(program, arguments, environ) }
-}
-
-pub unsafe extern "C" fn execvp(program: u64, arguments: u64) -> u64 {
-    // SAFETY: this is what execvp does.
-    unsafe { exec_with::<{ place(c"execvpe") }>(program, arguments, environ) }
-}
-
-gather_arguments!(execl, execv);
-gather_arguments!(execlp, execvp);

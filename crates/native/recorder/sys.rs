@@ -1,9 +1,12 @@
-//! What is particular to Linux on x86-64. System calls are made directly, so `errno` never changes.
+//! What is particular to Linux and glibc on x86-64.
+//!
+//! System calls are made directly, so `errno` never changes. Only start-up and an exec that tospace has approved make
+//! any: a program may install a seccomp filter at any time.
 
-use core::arch::{asm, global_asm};
-use core::sync::atomic::AtomicU64;
-
-use crate::thread::Local;
+use core::arch::asm;
+use core::mem::transmute;
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicU64, AtomicUsize};
 
 pub const PAGE: usize = 4096;
 pub const READ: usize = 1;
@@ -14,14 +17,13 @@ pub const MAP_PRIVATE_ANONYMOUS: usize = 0x22;
 pub const MAP_FIXED: usize = 0x10;
 /// With `MREMAP_MAYMOVE`, which it needs.
 pub const MREMAP_FIXED: usize = 3;
-pub const MADV_REMOVE: usize = 9;
 pub const MADV_DONTDUMP: usize = 16;
 pub const MADV_WIPEONFORK: usize = 18;
-/// The relocations that put a function's address in a word: `R_X86_64_64`, `GLOB_DAT` and `JUMP_SLOT`.
-pub const ADDRESS_RELOCATIONS: [u32; 3] = [1, 6, 7];
+pub const RLIMIT_STACK: usize = 3;
+pub const RLIMIT_AS: usize = 9;
 
-const ESRCH: isize = -3;
-const EFAULT: isize = -14;
+/// The vDSO's `clock_gettime`, or zero if the process has none.
+pub static CLOCK: AtomicUsize = AtomicUsize::new(0);
 
 #[repr(usize)]
 pub enum Call {
@@ -30,17 +32,14 @@ pub enum Call {
     Mmap = 9,
     Mprotect = 10,
     Munmap = 11,
-    Sigprocmask = 14,
     Pwrite = 18,
     Mremap = 25,
     Madvise = 28,
     Getpid = 39,
     Getppid = 110,
     Munlock = 150,
-    Gettid = 186,
-    Futex = 202,
     ClockGettime = 228,
-    Tgkill = 234,
+    Prlimit = 302,
 }
 
 impl Call {
@@ -64,6 +63,16 @@ impl Call {
         }
         result
     }
+
+    /// Gives the result, or an error number.
+    ///
+    /// # Safety
+    /// As for [`make`](Self::make).
+    pub unsafe fn checked<const N: usize>(self, given: [usize; N]) -> Result<usize, u64> {
+        // SAFETY: by the caller's promise.
+        let result = unsafe { self.make(given) };
+        usize::try_from(result).map_err(|_| result.unsigned_abs() as u64)
+    }
 }
 
 pub fn process_id() -> u64 {
@@ -76,14 +85,12 @@ pub fn parent_id() -> u64 {
     unsafe { Call::Getppid.make([]) as u64 }
 }
 
-pub fn thread_id() -> u64 {
-    // SAFETY: it takes no argument.
-    unsafe { Call::Gettid.make([]) as u64 }
-}
-
-pub fn has_ended(thread: u64) -> bool {
-    // SAFETY: signal zero is never sent.
-    unsafe { Call::Tgkill.make([process_id() as usize, thread as usize, 0]) == ESRCH }
+/// `None` if there is no limit.
+pub fn soft_limit(resource: usize) -> Option<u64> {
+    let mut limits = [0u64; 2];
+    // SAFETY: the kernel writes one `struct rlimit64`.
+    unsafe { Call::Prlimit.make([0, resource, 0, &raw mut limits as usize]) };
+    Some(limits[0]).filter(|&limit| limit != u64::MAX)
 }
 
 #[cfg(embedded)]
@@ -92,37 +99,18 @@ pub fn trap() -> ! {
     unsafe { asm!("ud2", options(noreturn)) }
 }
 
-/// The monotonic clock, in nanoseconds.
+/// The monotonic clock, in nanoseconds. The vDSO reads the coarse one with no system call and no `rdtsc`.
 pub fn now() -> u64 {
+    const CLOCK_MONOTONIC_COARSE: usize = 6;
     let mut time = [0u64; 2];
-    // SAFETY: the kernel writes one timespec.
-    unsafe { Call::ClockGettime.make([1, &raw mut time as usize]) };
+    // SAFETY: either writes one timespec.
+    unsafe {
+        match transmute::<usize, Option<extern "C" fn(usize, *mut [u64; 2]) -> i32>>(CLOCK.load(Relaxed)) {
+            Some(clock_gettime) => _ = clock_gettime(CLOCK_MONOTONIC_COARSE, &raw mut time),
+            None => _ = Call::ClockGettime.make([CLOCK_MONOTONIC_COARSE, &raw mut time as usize]),
+        }
+    }
     time[0] * 1_000_000_000 + time[1]
-}
-
-pub fn wake(futex: &AtomicU64) {
-    // SAFETY: FUTEX_WAKE touches no memory.
-    unsafe { Call::Futex.make([futex.as_ptr() as usize, 1, 1]) };
-}
-
-/// Sleeps while the word is 1, for less than a second.
-pub fn sleep_on(futex: &AtomicU64, nanoseconds: u64) {
-    // SAFETY: FUTEX_WAIT reads the word and the timespec.
-    unsafe { Call::Futex.make([futex.as_ptr() as usize, 0, 1, [0, nanoseconds].as_ptr() as usize]) };
-}
-
-/// The kernel reads the set before it rejects the operation.
-pub fn is_readable(address: u64) -> bool {
-    // SAFETY: with no valid operation the mask stays as it is.
-    address != 0 && unsafe { Call::Sigprocmask.make([usize::MAX, address as usize, 0, 8]) } != EFAULT
-}
-
-/// The kernel adds zero to the word, atomically.
-pub fn is_writable(address: usize) -> bool {
-    const WAKE_OP_PRIVATE: usize = 5 | 128;
-    const ADD_ZERO: usize = 1 << 28;
-    // SAFETY: the word keeps its value, and nobody waits on it.
-    unsafe { Call::Futex.make([address, WAKE_OP_PRIVATE, 0, 0, address, ADD_ZERO]) != EFAULT }
 }
 
 /// Keeps the compiler from using an equal value in its place.
@@ -140,32 +128,24 @@ pub fn prepare_to_write(word: &AtomicU64) {
     unsafe { asm!("prefetchw [{}]", in(reg) word, options(nostack, preserves_flags, readonly)) };
 }
 
-// Initial-exec storage: every other kind may call malloc at its first use.
-global_asm!(
-    ".pushsection .tbss,\"awT\",@nobits",
-    ".balign 8",
-    ".globl tospace_local",
-    ".hidden tospace_local",
-    "tospace_local: .zero {size}",
-    ".popsection",
-    size = const size_of::<Local>(),
-);
-
-/// The calling thread's own state.
+/// The address of the thread's `struct pthread`. No two live threads have the same.
 #[inline(always)]
-pub fn local() -> &'static Local {
-    let address: *const Local;
-    // SAFETY: this is the ABI's sequence for the variable above. Zeros are a valid `Local`, and as it is not `Sync` the
-    // reference cannot leave its thread.
-    unsafe {
-        asm!(
-            "mov {0}, qword ptr fs:[0]",
-            "add {0}, qword ptr [rip + tospace_local@GOTTPOFF]",
-            out(reg) address,
-            options(pure, nomem, nostack),
-        );
-        &*address
-    }
+pub fn thread_pointer() -> u64 {
+    let pointer;
+    // SAFETY: the ABI keeps the pointer in the first word that it points to.
+    unsafe { asm!("mov {}, qword ptr fs:[0]", out(reg) pointer, options(pure, nomem, nostack, preserves_flags)) };
+    pointer
+}
+
+unsafe extern "C" {
+    static __libc_stack_end: u64;
+}
+
+/// The address of `argc` on the main thread's stack. It is zero while a program that has its own copy of the variable
+/// is not yet relocated.
+pub fn initial_stack_pointer() -> u64 {
+    // SAFETY: only the loader writes it, before any thread is created.
+    unsafe { __libc_stack_end }
 }
 
 /// The frame of a hook, which holds its caller's frame pointer and then the return address.
@@ -200,25 +180,29 @@ impl HookFrame {
     }
 }
 
-/// Defines a function that takes a path and then a list of arguments, and passes them to `$vector` as an array.
-macro_rules! gather_arguments {
-    ($name:ident, $vector:path) => {
-        #[unsafe(naked)]
-        pub unsafe extern "C" fn $name() {
-            // With the return address out of the way, the arguments in registers join those on the stack.
-            core::arch::naked_asm!(
-                "pop rax",
-                "push r9", "push r8", "push rcx", "push rdx", "push rsi",
-                "mov rsi, rsp",
-                "push rax",
-                "call {}",
-                "pop rcx",
-                "add rsp, 40",
-                "push rcx",
-                "ret",
-                sym $vector,
-            )
+/// The address at which a hooked function runs without its hook.
+///
+/// A stub passes it in `xmm0`, so the integer arguments stay where they are, however many the function has.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Original(f64);
+
+impl Original {
+    /// # Safety
+    /// The arguments must be right for the function.
+    #[inline(always)]
+    pub unsafe fn call(self, first: u64, second: u64, third: u64) -> u64 {
+        // SAFETY: a function ignores the argument registers that it has no use for.
+        unsafe { transmute::<u64, extern "C" fn(u64, u64, u64) -> u64>(self.0.to_bits())(first, second, third) }
+    }
+
+    /// # Safety
+    /// As for [`call`](Self::call).
+    #[inline(always)]
+    pub unsafe fn call_with_six(self, [a, b, c, d, e, f]: [u64; 6]) -> u64 {
+        // SAFETY: as above.
+        unsafe {
+            transmute::<u64, extern "C" fn(u64, u64, u64, u64, u64, u64) -> u64>(self.0.to_bits())(a, b, c, d, e, f)
         }
-    };
+    }
 }
-pub(crate) use gather_arguments;

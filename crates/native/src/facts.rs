@@ -33,6 +33,11 @@ pub trait NativeFacts: Send + Sync {
         None
     }
 
+    /// Whether a frame is of the runtime or its standard library, and so no label for a call site.
+    fn is_library_frame(&self, _frame: &Frame) -> bool {
+        false
+    }
+
     /// Lets the recorder's stacks go on through the code that the runtime generates. A runtime that is still
     /// starting is asked again.
     fn generated_code(&self) -> Option<&dyn GeneratedCode> {

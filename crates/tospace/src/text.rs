@@ -144,7 +144,12 @@ impl Text {
 
     /// A stack, innermost first.
     pub fn frames(&mut self, frames: &[Frame]) {
-        for (depth, each) in frames.iter().enumerate() {
+        self.frames_from(0, frames);
+    }
+
+    /// A part of a stack, which begins at `depth`.
+    pub fn frames_from(&mut self, depth: usize, frames: &[Frame]) {
+        for (depth, each) in (depth..).zip(frames) {
             self.line(format_args!("  {:<4}{}", format!("#{depth}"), frame(each)));
         }
     }

@@ -15,7 +15,6 @@ use self::stacks::Stacks;
 use crate::diff::merged;
 use crate::facts::{Facts, Label, category};
 use crate::malloc::{Context, Flaw, Inventory, Keep, Malloc};
-pub(crate) use crate::mapped_parts;
 use crate::residency::Residency;
 use crate::{PAGE, length};
 

@@ -8,24 +8,30 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use tospace_protocol::{Address, Frame};
 use tospace_symbols::{FrameLayout, Module, Modules};
+use tospace_target::Mapping;
 
-use super::Detect;
-use super::layout::{self, INTERPRETER, MOST_PROBES, NO_MORE_RULES, RULE_SLOTS, RULES, rule, slot};
+use super::hooked::Hooked;
+use super::layout::{self, INTERPRETER, MAX_PROBES, NO_MORE_RULES, RULE_SLOTS, RULES, rule, slot};
 use crate::facts::{Generated, NativeFacts};
+use crate::malloc::is_libc;
+
+/// Finds the runtime in a program. The recorder may ask about its code before anyone else has looked.
+pub type Detect = Arc<dyn Fn(&Arc<Modules>) -> Option<Arc<dyn NativeFacts>> + Send + Sync>;
 
 /// Bounds what a target can make tospace keep.
-const MOST_PLACES: usize = 1 << 22;
-const MOST_FRAMES: usize = 64 << 20;
-const REVIEW: Duration = Duration::from_millis(5);
+const MAX_CALL_SITES: usize = 1 << 22;
+const MAX_FRAMES: usize = 64 << 20;
+const MAX_NOT_CODE: usize = 4096;
+const RETRY: Duration = Duration::from_millis(5);
 
 /// A return address, with all that is needed to name it once its code, or the whole process, is gone.
 #[derive(Clone)]
-pub(super) enum Place {
+pub(super) enum CallSite {
     Native(Arc<Module>, Address),
     Named(Arc<[Frame]>),
 }
 
-impl Place {
+impl CallSite {
     pub fn frames(&self) -> Vec<Frame> {
         match self {
             Self::Native(module, pc) => {
@@ -39,27 +45,43 @@ impl Place {
 /// What is known of one program's code.
 pub(super) struct Code {
     pub modules: Arc<Modules>,
+    pub hooked: Hooked,
     detect: Detect,
     pub runtime: Option<Arc<dyn NativeFacts>>,
-    /// By number. The first stands for the rest of a stack that was cut short.
-    pub places: Vec<Place>,
-    /// The return address in each slot of the table that is taken, and its module while its rule holds.
+    /// By number. The first stands for the rest of a truncated stack.
+    pub call_sites: Vec<CallSite>,
+    /// The return address in each slot of the table that is taken, and its module while its rule is valid.
     slots: FxHashMap<usize, (Address, Option<Arc<Module>>)>,
+    /// The slots whose address was not code.
+    not_code: Vec<usize>,
     /// Return addresses that were met before the runtime could say what they are, and when it was last asked.
     early: (Vec<Address>, Instant),
     interpreted: FxHashMap<[u64; 2], u32>,
-    /// Numbers of places, innermost first.
+    /// Numbers of call_sites, innermost first.
     pub stacks: FxHashMap<u64, Arc<[u32]>>,
     frames: usize,
     pub is_full: bool,
 }
 
 impl Code {
-    pub fn new(modules: Arc<Modules>, detect: Detect) -> Self {
-        let (slots, interpreted, stacks) = Default::default();
-        let places = vec![Place::Named(Arc::new([]))];
+    pub fn new(modules: Arc<Modules>, hooked: Hooked, detect: Detect) -> Self {
+        let (slots, not_code, interpreted, stacks) = Default::default();
+        let call_sites = vec![CallSite::Named(Arc::new([]))];
         let early = (Vec::new(), Instant::now());
-        Self { modules, detect, runtime: None, places, slots, early, interpreted, stacks, frames: 0, is_full: false }
+        Self {
+            modules,
+            hooked,
+            detect,
+            runtime: None,
+            call_sites,
+            slots,
+            not_code,
+            early,
+            interpreted,
+            stacks,
+            frames: 0,
+            is_full: false,
+        }
     }
 
     pub fn runtime(&mut self) -> Option<Arc<dyn NativeFacts>> {
@@ -67,58 +89,73 @@ impl Code {
         self.runtime.clone()
     }
 
-    /// Replaces the rules that end at a runtime's code, once it has started and can describe that.
-    pub fn review(&mut self, words: &[AtomicU64]) {
-        if !self.early.0.is_empty() && self.early.1.elapsed() > REVIEW {
+    /// Recall_sites the rules that end at a runtime's code, once it has started and can describe that.
+    pub fn retry_early(&mut self, words: &[AtomicU64]) {
+        if !self.early.0.is_empty() && self.early.1.elapsed() > RETRY {
             if self.runtime.as_ref().is_some_and(|runtime| runtime.generated_code().is_some()) {
-                std::mem::take(&mut self.early.0).into_iter().for_each(|pc| self.teach(words, pc));
+                std::mem::take(&mut self.early.0).into_iter().for_each(|pc| _ = self.add_rule(words, pc));
             }
             self.early.1 = Instant::now();
         }
     }
 
-    /// Puts the rule for a return address in the table.
-    pub fn teach(&mut self, words: &[AtomicU64], pc: Address) {
-        let mut probes = (layout::first_rule_slot(pc.0)..).take(MOST_PROBES).map(|slot| slot % RULE_SLOTS);
+    /// Puts the rule for a return address in the table, or gives it.
+    pub fn add_rule(&mut self, words: &[AtomicU64], pc: Address) -> Option<u64> {
+        let mut probes = (layout::first_rule_slot(pc.0)..).take(MAX_PROBES).map(|slot| slot % RULE_SLOTS);
         let slot = probes.find(|slot| self.slots.get(slot).is_none_or(|(held, _)| *held == pc));
-        let Some(slot) = slot.filter(|_| self.places.len() < MOST_PLACES) else {
+        let Some(slot) = slot.filter(|_| self.call_sites.len() < MAX_CALL_SITES) else {
             self.is_full = true;
-            return words[NO_MORE_RULES].store(1, Relaxed);
+            words[NO_MORE_RULES].store(1, Relaxed);
+            return None;
         };
-        let (place, bits) = self
-            .study(words, pc)
-            .or_else(|| {
-                self.modules.refresh();
-                self.runtime();
-                self.study(words, pc)
-            })
-            .unwrap_or_else(|| (Place::Named(Arc::new([Frame { pc: Some(pc), ..Frame::default() }])), rule::LAST));
-        self.slots.insert(slot, (pc, if let Place::Native(module, _) = &place { Some(module.clone()) } else { None }));
-        let (entry, rule) =
-            (&words[RULES + slot * slot::WORDS..], bits | (self.places.len() as u64) << rule::NUMBER_SHIFT);
-        let witness = if bits & rule::WITNESSED == 0 { 0 } else { self.modules.target().u64(pc - 8).unwrap_or(0) };
+        let (bits, number, module) = match self.find_rule(words, pc).or_else(|| self.find_in_new_code(words, pc)) {
+            Some((call_site, bits)) => {
+                let module = if let CallSite::Native(module, _) = &call_site { Some(module.clone()) } else { None };
+                self.call_sites.push(call_site);
+                (bits, self.call_sites.len() as u64 - 1, module)
+            }
+            None if self.not_code.len() == MAX_NOT_CODE => return Some(rule::LAST),
+            None => {
+                self.not_code.push(slot);
+                (rule::LAST, 0, None)
+            }
+        };
+        self.slots.insert(slot, (pc, module));
+        let (entry, rule) = (&words[RULES + slot * slot::WORDS..], bits | number << rule::NUMBER_SHIFT);
+        let code = if bits & rule::CHECK_CODE == 0 { 0 } else { self.modules.target().u64(pc - 8).unwrap_or(0) };
         for (word, value) in [
             (slot::RULE, 0),
-            (slot::WITNESS, witness),
+            (slot::CODE, code),
             (slot::MIXED, layout::mix(rule)),
             (slot::RULE, rule),
             (slot::PC, pc.0),
         ] {
             entry[word].store(value, Release);
         }
-        self.places.push(place);
+        None
     }
 
-    fn study(&mut self, words: &[AtomicU64], pc: Address) -> Option<(Place, u64)> {
+    /// `None` if the address is not code, as the word above the top of a coroutine's stack may not be.
+    fn find_in_new_code(&mut self, words: &[AtomicU64], pc: Address) -> Option<(CallSite, u64)> {
+        Mapping::holding(&self.modules.target().mappings().ok()?, pc - 1).filter(|mapping| mapping.executable)?;
+        self.modules.refresh();
+        self.runtime();
+        let unnamed = || (CallSite::Named(Arc::new([Frame { pc: Some(pc), ..Frame::default() }])), rule::LAST);
+        Some(self.find_rule(words, pc).unwrap_or_else(unnamed))
+    }
+
+    fn find_rule(&mut self, words: &[AtomicU64], pc: Address) -> Option<(CallSite, u64)> {
         if let Some(module) = self.modules.at(pc - 1) {
             module.open_files();
             let layout = module.frame_layout(pc - 1);
-            let shortcut = match (layout, encode(layout)) {
+            let flags = match (layout, encode(layout)) {
+                _ if self.hooked.is_in_allocator(&module, pc - 1) => rule::IN_ALLOCATOR,
                 (Some(FrameLayout::LINKED), _) => rule::LINKED,
                 (_, bits) if bits & (rule::LAST | rule::FROM_FRAME_POINTER) == 0 => rule::PLAIN,
                 _ => 0,
             };
-            return Some((Place::Native(module, pc), encode(layout) | shortcut));
+            let in_libc = if is_libc(&module) { rule::IN_LIBC } else { 0 };
+            return Some((CallSite::Native(module, pc), encode(layout) | flags | in_libc));
         }
         let Some(generated) = self.runtime.as_ref()?.generated_code() else {
             self.early.0.extend((self.early.0.last() != Some(&pc)).then_some(pc));
@@ -126,51 +163,53 @@ impl Code {
         };
         Some(match generated.returning_to(pc)? {
             Generated::Compiled(frames, layout) => {
-                (Place::Named(frames.into()), encode(Some(layout)) | rule::WITNESSED)
+                (CallSite::Named(frames.into()), encode(Some(layout)) | rule::CHECK_CODE)
             }
             Generated::Interpreted => {
                 for (word, slot) in words[INTERPRETER..].iter().zip(generated.interpreter_slots()) {
                     word.store(slot as u64, Relaxed);
                 }
-                (self.places[0].clone(), encode(Some(FrameLayout::LINKED)) | rule::INTERPRETED)
+                (self.call_sites[0].clone(), encode(Some(FrameLayout::LINKED)) | rule::INTERPRETED)
             }
         })
     }
 
-    /// Withdraws the rules of libraries that are gone, as others may come to have their addresses.
+    /// Withdraws the rules of libraries that are gone, and of what was not code: a new library may have those addresses.
     pub fn forget_unloaded(&mut self, words: &[AtomicU64]) {
         self.modules.refresh();
+        let withdraw = |slot: usize| words[RULES + slot * slot::WORDS + slot::RULE].store(0, Release);
         for (slot, (pc, module)) in &mut self.slots {
             let is_gone = |old: &mut Arc<Module>| self.modules.at(*pc - 1).is_none_or(|now| !Arc::ptr_eq(old, &now));
             if module.take_if(is_gone).is_some() {
-                words[RULES + slot * slot::WORDS + slot::RULE].store(0, Release);
+                withdraw(*slot);
             }
         }
+        self.not_code.drain(..).for_each(withdraw);
     }
 
-    /// Takes in the body of a stack's record. Interpreted frames are named now, while their methods are there.
-    pub fn learn_stack(&mut self, body: &[u64]) {
+    /// Takes the body of a stack's record. Interpreted frames are named now, while their methods are there.
+    pub fn add_stack(&mut self, body: &[u64]) {
         let Some((&hash, rules)) = body.split_last().filter(|(hash, _)| !self.stacks.contains_key(hash)) else {
             return;
         };
-        self.is_full |= self.frames > MOST_FRAMES || self.places.len() >= MOST_PLACES;
+        self.is_full |= self.frames > MAX_FRAMES || self.call_sites.len() >= MAX_CALL_SITES;
         let (mut stack, mut words) = (Vec::new(), rules.iter().copied());
-        while let Some(word) = words.next().filter(|_| self.frames <= MOST_FRAMES) {
+        while let Some(word) = words.next().filter(|_| self.frames <= MAX_FRAMES) {
             let number = match word & rule::INTERPRETED {
                 0 => Some((word >> rule::NUMBER_SHIFT) as u32),
                 _ => self.interpreted([(); 2].map(|()| words.next().unwrap_or(0))),
             };
-            stack.extend(number.filter(|&number| (number as usize) < self.places.len()));
+            stack.extend(number.filter(|&number| (number as usize) < self.call_sites.len()));
         }
         self.frames += stack.len();
         self.stacks.insert(hash, stack.into());
     }
 
     fn interpreted(&mut self, words: [u64; 2]) -> Option<u32> {
-        let generated = self.runtime.as_ref()?.generated_code().filter(|_| self.places.len() < MOST_PLACES)?;
+        let generated = self.runtime.as_ref()?.generated_code().filter(|_| self.call_sites.len() < MAX_CALL_SITES)?;
         Some(*self.interpreted.entry(words).or_insert_with(|| {
-            self.places.push(Place::Named(Arc::new([generated.interpreted(words)])));
-            self.places.len() as u32 - 1
+            self.call_sites.push(CallSite::Named(Arc::new([generated.interpreted(words)])));
+            self.call_sites.len() as u32 - 1
         }))
     }
 }

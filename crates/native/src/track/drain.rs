@@ -1,4 +1,4 @@
-//! Emptying the threads' rings, and answering their questions. Every word that is read here is the target's.
+//! Emptying the threads' rings, and replying to their requests. Every word that is read here is the target's.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -6,18 +6,19 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use tospace_protocol::Address;
-use tospace_target::SharedMemory;
+use tospace_target::{SharedMemory, words_in};
 
 use super::code::Code;
 use super::layout::{
-    self, CONTROLS, MOST_RINGS, PAGE_WORDS, RING_WORDS, RINGS, RINGS_USED, SEQUENCES, control, question, record,
-    sequence,
+    self, MAX_RINGS, PAGE_WORDS, RING_WORDS, RINGS_USED, SEQUENCES, WINDOW_WORDS, control, record, request, sequence,
 };
+use super::request::Request;
 use super::staging::{Event, Staging, Tag};
+use super::{patch, sandbox};
 
-/// A ring that takes longer than this to fill a page is given no memory to keep.
+/// A ring that takes longer than this to fill a page has its pages freed as they are read.
 const SLOW_PAGE: Duration = Duration::from_millis(2);
-const MOST_TAGS: usize = 4096;
+const MAX_TAGS: usize = 4096;
 
 #[derive(Clone, Copy)]
 struct Cursor {
@@ -26,26 +27,38 @@ struct Cursor {
     since: Instant,
 }
 
-/// All that one run of the recorder has reported.
-pub(super) struct Ledger {
+/// The reader of one program's rings, and all that they have reported.
+pub(super) struct Drain {
     pub code: Code,
     pub staging: Staging,
     /// By [`Tag`].
     pub tags: Vec<String>,
     tag_numbers: FxHashMap<[u64; record::NAME_WORDS], Tag>,
-    cursors: Vec<Cursor>,
+    cursors: [Cursor; MAX_RINGS],
+    /// The seccomp state that the program started with.
+    sandbox: Option<sandbox::State>,
     /// Rings whose contents made no sense.
     pub damaged: u64,
 }
 
-impl Ledger {
+impl Drain {
     pub fn new(code: Code) -> Self {
-        let (staging, tag_numbers, cursors, damaged) = Default::default();
-        Self { code, staging, tags: vec![String::new(), "arena chunks".into()], tag_numbers, cursors, damaged }
+        let (staging, tag_numbers, damaged) = Default::default();
+        let (tags, cursors) =
+            (vec![String::new(), "arena chunks".into()], [Cursor { read: 0, since: Instant::now() }; _]);
+        Self {
+            sandbox: sandbox::State::of(&**code.modules.target()),
+            code,
+            staging,
+            tags,
+            tag_numbers,
+            cursors,
+            damaged,
+        }
     }
 
-    /// Afterwards the ledger holds every call that had returned before this began.
-    pub fn drain(&mut self, area: &SharedMemory) {
+    /// Afterwards staging holds every call that had returned before this began. True if a thread had a request.
+    pub fn pass(&mut self, area: &SharedMemory) -> bool {
         let (words, now) = (area.words(), Instant::now());
         // Advancing each counter puts every number given so far below its mark, and every later one above.
         let marks = std::array::from_fn(|stripe| {
@@ -53,33 +66,59 @@ impl Ledger {
             let (Ok(old) | Err(old)) = words[SEQUENCES + stripe * 16].fetch_update(SeqCst, SeqCst, advance);
             sequence::number(old) + 1
         });
-        let rings = (words[RINGS_USED].load(SeqCst) as usize).min(MOST_RINGS);
-        self.cursors.resize(rings.max(self.cursors.len()), Cursor { read: 0, since: now });
-        self.code.review(words);
-        for ring in 0..rings {
-            let block = CONTROLS + ring * control::WORDS;
-            let asked = asked(words, block);
+        let (used, mut has_replied) = (words[RINGS_USED].load(SeqCst), false);
+        self.code.retry_early(words);
+        for ring in (0..MAX_RINGS).filter(|ring| used >> ring & 1 != 0) {
+            let request = Request::pending(words, layout::ring_start(ring));
             self.empty(area, ring, now);
-            match asked {
-                None => continue,
-                Some(question::ROOM) => {}
-                Some(question::UNLOADED) => self.code.forget_unloaded(words),
-                Some(pc) => self.code.teach(words, Address(pc)),
+            if let Some(request) = request {
+                let reply = self.serve(words, ring, &request);
+                has_replied |= request.kind != request::ROOM;
+                request.reply(reply);
             }
-            answer(area, block);
         }
-        self.staging.settle(&marks);
+        self.staging.apply_below(&marks);
         for (word, shift) in self.staging.unfiltered.drain(..).map(layout::lane) {
             words[word].fetch_sub(1 << shift, SeqCst);
         }
+        has_replied
+    }
+
+    fn serve(&mut self, words: &[AtomicU64], ring: usize, request: &Request) -> u64 {
+        let (code, address) = (&mut self.code, Address(request.argument));
+        match request.kind {
+            request::RULE => return code.add_rule(words, address).unwrap_or(0),
+            request::WINDOW => {
+                let bytes = code.modules.target().bytes_up_to(address, WINDOW_WORDS * 8);
+                let window = &words[layout::ring_start(ring) + PAGE_WORDS..];
+                window.iter().zip(words_in(&bytes)).for_each(|(to, word)| to.store(word, Relaxed));
+                return bytes.len() as u64 & !7;
+            }
+            request::LIBRARIES => {
+                code.forget_unloaded(words);
+                code.hooked.refresh(&code.modules);
+                // A report says what is left unhooked.
+                let _ = patch::hook_unstarted(
+                    &**code.modules.target(),
+                    words,
+                    code.hooked.unstarted(&code.modules),
+                    request,
+                );
+            }
+            request::EXEC => {
+                return (self.sandbox.is_some() && sandbox::State::of(&**code.modules.target()) == self.sandbox).into();
+            }
+            _ => {}
+        }
+        0
     }
 
     fn empty(&mut self, area: &SharedMemory, ring: usize, now: Instant) {
-        let (words, first) = (area.words(), RINGS + ring * RING_WORDS);
-        let block = &words[CONTROLS + ring * control::WORDS..];
+        let (words, first) = (area.words(), layout::ring_start(ring) + PAGE_WORDS + WINDOW_WORDS);
+        let block = &words[layout::ring_start(ring)..];
         let (Cursor { read, since }, head) = (self.cursors[ring], block[control::HEAD].load(Acquire));
         let Some(records) = words[first..].first_chunk().filter(|_| head != read) else { return };
-        let is_sound = head.wrapping_sub(read) <= RING_WORDS as u64 && self.decode(records, ring as u16, read..head);
+        let is_sound = head.wrapping_sub(read) <= RING_WORDS as u64 && self.decode(records, read..head);
         self.damaged += u64::from(!is_sound);
         self.cursors[ring].read = head;
 
@@ -94,7 +133,7 @@ impl Ledger {
         }
     }
 
-    fn decode(&mut self, records: &[AtomicU64; RING_WORDS], ring: u16, span: std::ops::Range<u64>) -> bool {
+    fn decode(&mut self, records: &[AtomicU64; RING_WORDS], span: std::ops::Range<u64>) -> bool {
         let mut at = span.start;
         while at < span.end {
             let word = move |index: u64| records[at.wrapping_add(index) as usize % RING_WORDS].load(Relaxed);
@@ -106,21 +145,26 @@ impl Ledger {
             }
             at += length;
             let sequence = first >> record::SEQUENCE_SHIFT;
-            let bare = Event { sequence, address: word(1), ring, kind: kind as u8, ..Event::default() };
+            let bare = Event { sequence, address: word(1), kind: kind as u8, ..Event::default() };
+            // Thread pointers are aligned to 64 bytes.
+            let thread = |index: u64| (word(index) >> 6) as u32;
             let mut tag = |from: u64| self.tag(std::array::from_fn(|index| word(from + index as u64)));
             let event = match kind {
-                record::FREE | record::MOVING | record::UNMOVED | record::ARENA_END => bare,
-                record::BLOCK | record::SAMPLE | record::REMAPPED => Event { size: word(2), stack: word(3), ..bare },
-                record::ARENA_SIZE | record::UNMAP | record::REMAPPING => Event { size: word(2), ..bare },
+                record::FREE | record::ARENA_END => bare,
+                record::BLOCK | record::SAMPLE => Event { size: word(2), stack: word(3), ..bare },
+                record::MOVING | record::UNMOVED => Event { thread: thread(2), ..bare },
+                record::ARENA_SIZE | record::UNMAP => Event { size: word(2), ..bare },
+                record::REMAPPING => Event { size: word(2), thread: thread(3), ..bare },
+                record::REMAPPED => Event { size: word(2), thread: thread(3), stack: word(4), ..bare },
                 record::BLOCK_TAG | record::ARENA => Event { tag: tag(2), ..bare },
                 record::CHUNK_TAG => Event { tag: Tag::CHUNK, ..bare },
                 record::PROTECT => Event { size: word(2), accessible: word(3) != 0, ..bare },
                 record::REGION_TAG => Event { size: word(2), stack: word(3), tag: tag(4), ..bare },
-                record::MAP => {
-                    Event { size: word(2), stack: word(3), accessible: word(4) != 0, is_fixed: word(5) != 0, ..bare }
+                record::MAP | record::MAP_FIXED => {
+                    Event { size: word(2), stack: word(3), accessible: word(4) != 0, ..bare }
                 }
                 record::STACK => {
-                    self.code.learn_stack(&(1..length).map(word).collect::<Vec<_>>());
+                    self.code.add_stack(&(1..length).map(word).collect::<Vec<_>>());
                     continue;
                 }
                 _ => return false,
@@ -131,7 +175,7 @@ impl Ledger {
     }
 
     fn tag(&mut self, name: [u64; record::NAME_WORDS]) -> Tag {
-        if name[0] == 0 || (self.tags.len() >= MOST_TAGS && !self.tag_numbers.contains_key(&name)) {
+        if name[0] == 0 || (self.tags.len() >= MAX_TAGS && !self.tag_numbers.contains_key(&name)) {
             self.code.is_full |= name[0] != 0;
             return Tag::default();
         }
@@ -141,14 +185,4 @@ impl Ledger {
             Tag(self.tags.len() as u16 - 1)
         })
     }
-}
-
-/// The question that waits in a control block.
-pub(super) fn asked(words: &[AtomicU64], block: usize) -> Option<u64> {
-    (words[block + control::PENDING].load(Acquire) != 0).then(|| words[block + control::QUESTION].load(Relaxed))
-}
-
-pub(super) fn answer(area: &SharedMemory, block: usize) {
-    area.words()[block + control::PENDING].store(0, Release);
-    area.wake(block + control::PENDING);
 }

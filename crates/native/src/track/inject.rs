@@ -11,24 +11,22 @@ use std::sync::Arc;
 use nix::libc;
 use tospace_protocol::{Address, Error, ErrorKind, TrackParams};
 use tospace_symbols::{ManagedFrames, Module, Modules, StackFrame, unwind};
-use tospace_target::{AT_BASE, AT_RANDOM, Argument, CallStubs, Thread, ThreadId, Tracer};
+use tospace_target::{Argument, CallStubs, Thread, ThreadId, Tracer};
 
-use super::{Detect, MEMORY_FILE, RECORDER, Recording, failed};
+use super::hooked::{Hooked, check_program, refusal};
+use super::{Detect, MEMORY_FILE, RECORDER, Recording, failed, patch, sandbox};
 use crate::census::RECORDER_FILE;
 use crate::malloc::{is_libc, replacement};
 
-/// The stack that `dlopen` and the signal frames may take.
-const STACK_NEEDED: u64 = 64 << 10;
-/// What loading and running the recorder asks of the kernel.
+/// The system calls that load and start the recorder. It makes none afterwards.
 #[rustfmt::skip]
 const SYSTEM_CALLS: &[i64] = &[
     libc::SYS_memfd_create, libc::SYS_openat, libc::SYS_read, libc::SYS_pread64, libc::SYS_pwrite64, libc::SYS_fstat,
     libc::SYS_newfstatat, libc::SYS_close, libc::SYS_mmap, libc::SYS_mprotect, libc::SYS_madvise, libc::SYS_munlock,
-    libc::SYS_futex, libc::SYS_getpid, libc::SYS_gettid, libc::SYS_tgkill, libc::SYS_clock_gettime,
-    libc::SYS_rt_sigprocmask, libc::SYS_rt_sigreturn, libc::SYS_mremap,
+    libc::SYS_munmap, libc::SYS_mremap, libc::SYS_prlimit64, libc::SYS_futex, libc::SYS_rt_sigreturn,
 ];
-/// Waits that any stop ends with `EINTR`. A thread in one is the last choice.
-const FRAGILE_WAITS: [i64; 6] = [
+/// Waits that a stop ends with `EINTR` if they have a timeout. A thread in one is the last choice.
+const INTERRUPTED_WAITS: [i64; 6] = [
     libc::SYS_epoll_wait,
     libc::SYS_epoll_pwait,
     libc::SYS_epoll_pwait2,
@@ -37,31 +35,7 @@ const FRAGILE_WAITS: [i64; 6] = [
     libc::SYS_io_getevents,
 ];
 
-pub(super) fn refusal(modules: &Modules, why: &str) -> Error {
-    let pid = modules.target().pid();
-    Error::new(ErrorKind::Unsupported, format!("cannot track process {pid}, as {why}. The census still works"))
-}
-
-/// Gives the C library of a program whose allocations all pass through the loader's tables.
-pub(super) fn check_program(modules: &Modules) -> Result<Arc<Module>, Error> {
-    modules.refresh();
-    let (all, program) = (modules.all(), modules.executable());
-    let Some(libc) = all.iter().find(|module| is_libc(module)) else {
-        let is_static = modules.target().auxv(AT_BASE).unwrap_or(0) == 0;
-        let why = if is_static {
-            "it is statically linked, so no library can be loaded into it"
-        } else {
-            "it does not use glibc"
-        };
-        return Err(refusal(modules, why));
-    };
-    if program.is_some_and(|program| program.exported("malloc").is_some_and(|symbol| symbol.size > 0)) {
-        return Err(refusal(modules, "its allocator is linked into the program, whose own calls cannot be hooked"));
-    }
-    Ok(libc.clone())
-}
-
-/// One effort to start the recorder in a process.
+/// One attempt to start the recorder in a process.
 pub struct Injector {
     modules: Arc<Modules>,
     frames: Option<Arc<dyn ManagedFrames>>,
@@ -84,6 +58,9 @@ impl Injector {
         if let Some(cause) = libc.file_error() {
             return Err(refusal(&modules, &cause.to_string()));
         }
+        if let Some(why) = sandbox::lack_of_address_space(&**modules.target()) {
+            return Err(refusal(&modules, &why));
+        }
         let find = || {
             let (text, address) = (libc.section(".text")?, |name| Some(libc.exported(name)?.address));
             CallStubs::find(
@@ -98,13 +75,13 @@ impl Injector {
         Ok(Self { modules, frames, detect, params, libc, allocator, stubs })
     }
 
-    /// The threads to try in one round: those that sleep and will not notice, then those that run. Fragile ones are
-    /// spared for some rounds.
+    /// The threads to try in one round: those that sleep and will not notice, then those that run. Those whose wait a
+    /// stop would end are left out for some rounds.
     pub fn candidates(&self, round: usize) -> Vec<ThreadId> {
         let rank = |thread: &ThreadId| {
             let state = fs::read_to_string(format!("/proc/{thread}/syscall")).unwrap_or_default();
             let call = state.split(' ').next().and_then(|number| number.parse().ok()).filter(|&call| call >= 0);
-            call.map_or(1, |call| if FRAGILE_WAITS.contains(&call) { 2 } else { 0 })
+            call.map_or(1, |call| if INTERRUPTED_WAITS.contains(&call) { 2 } else { 0 })
         };
         let threads = self.modules.target().thread_ids().unwrap_or_default();
         let mut ranked: Vec<_> = threads.into_iter().map(|thread| (rank(&thread), thread)).collect();
@@ -115,22 +92,41 @@ impl Injector {
 
     /// `None` if the thread is not at a safe place just now.
     pub fn attempt(&self, tracer: &mut Tracer, id: ThreadId) -> Result<Option<Recording>, Error> {
+        let trusted = tracer.trust_seccomp(self.params.trust_seccomp);
+        let outcome = self.start(tracer, id);
+        tracer.trust_seccomp(trusted);
+        outcome
+    }
+
+    fn start(&self, tracer: &mut Tracer, id: ThreadId) -> Result<Option<Recording>, Error> {
         if tracer.is_paused() {
             let threads = tracer.pause()?;
-            let lender = threads.iter().find(|thread| self.can_borrow(tracer, thread));
-            return match lender.filter(|_| threads.iter().all(|thread| self.holds_no_lock(tracer, thread))) {
-                Some(lender) => self.load(tracer, lender.id).map(Some),
+            let borrowed = threads.iter().find(|thread| tracer.can_call(thread.id));
+            return match borrowed.filter(|_| threads.iter().all(|thread| self.holds_no_lock(tracer, thread))) {
+                Some(borrowed) => self.load(tracer, borrowed.id).and_then(|it| self.hook(tracer, it)).map(Some),
                 None => Err(refusal(&self.modules, "it is paused where a thread may hold a lock: resume it first")),
             };
         }
-        let thread = match tracer.hold(id) {
+        let mut held = match tracer.held(id) {
             Err(tospace_target::ProcessError::NoSuchThread(_)) => return Ok(None),
             held => held?,
         };
-        let is_safe = self.can_borrow(tracer, &thread) && self.holds_no_lock(tracer, &thread);
-        let outcome = is_safe.then(|| self.load(tracer, id)).transpose();
-        tracer.release(id)?;
-        outcome
+        if !held.can_call(id) || !self.holds_no_lock(&held, &held.thread) {
+            return Ok(None);
+        }
+        let recording = self.load(&mut held, id)?;
+        drop(held);
+        match self.hook(tracer, recording) {
+            // A pause fails until the caller has taken the event of an earlier exec.
+            Err(error) if error.kind == ErrorKind::TargetExited && !tracer.process().has_exited() => Ok(None),
+            hooked => hooked.map(Some),
+        }
+    }
+
+    fn hook(&self, tracer: &mut Tracer, recording: Recording) -> Result<Recording, Error> {
+        let (hooked, words) = (Hooked::new(&self.modules, false), recording.shared.area.words());
+        let patches = patch::write_stubs(&**self.modules.target(), words, &hooked.functions);
+        patches.map_err(|why| refusal(&self.modules, &why))?.apply_in_pause(tracer).map(|()| recording)
     }
 
     pub fn give_up(&self) -> Error {
@@ -139,29 +135,17 @@ impl Injector {
         refusal(&self.modules, why)
     }
 
-    /// A coroutine's stack may be too small, and nothing says where it ends.
-    fn can_borrow(&self, tracer: &Tracer, thread: &Thread) -> bool {
-        let (target, sp) = (self.modules.target(), thread.registers.sp());
-        let tops = [thread.registers.thread_pointer, Address(target.auxv(AT_RANDOM).unwrap_or(0))];
-        let has_room = |stack: &std::ops::Range<Address>| {
-            let grows = stack.contains(&tops[1]);
-            let is_own = tops.iter().any(|top| stack.contains(top) && *top > sp);
-            stack.contains(&sp) && is_own && sp - stack.start >= if grows { STACK_NEEDED / 4 } else { STACK_NEEDED }
-        };
-        tracer.can_call(thread.id) && target.mappings().unwrap_or_default().iter().any(|it| has_room(&it.range))
-    }
-
     fn holds_no_lock(&self, tracer: &Tracer, thread: &Thread) -> bool {
         let module = |frame: &StackFrame| self.modules.at(frame.site());
         let in_libc =
             |frame: &StackFrame| module(frame).is_some_and(|it| is_libc(&it) || it.name().starts_with("libpthread"));
-        let in_delicate_code = |frame: &StackFrame| {
+        let may_hold_lock = |frame: &StackFrame| {
             let is_allocator =
                 |module: &Arc<Module>| self.allocator.as_ref().is_some_and(|it| it.range() == module.range());
-            let is_delicate = |it: Arc<Module>| {
+            let has_locks = |it: Arc<Module>| {
                 it.name().starts_with("ld-") || it.name().contains(RECORDER_FILE) || is_allocator(&it)
             };
-            in_libc(frame) || module(frame).is_some_and(is_delicate)
+            in_libc(frame) || module(frame).is_some_and(has_locks)
         };
         // The C library's own locks are futexes that are waited for while they hold 2.
         let waits_for_lock = |call: u64| {
@@ -178,12 +162,12 @@ impl Injector {
             // The C library starts every thread.
             frames = &inner[..inner.len() - inner.iter().rev().take_while(|frame| in_libc(frame)).count()];
         }
-        !frames.iter().any(in_delicate_code)
+        !frames.iter().any(may_hold_lock)
     }
 
     /// The target makes both memory files itself, so no path need be visible to another user or in a container.
     fn load(&self, tracer: &mut Tracer, thread: ThreadId) -> Result<Recording, Error> {
-        if !self.params.trust_seccomp && !tracer.survives(thread, SYSTEM_CALLS) {
+        if !tracer.survives(thread, SYSTEM_CALLS) {
             let why = "its seccomp filter may end it for a system call of the recorder's: if you know that it does not, \
                        pass --trust-seccomp";
             return Err(refusal(&self.modules, why));

@@ -1,14 +1,20 @@
 //! Tracking: the recorder's threads → staging → a snapshot with call sites.
 
+mod application;
 mod code;
 mod drain;
+mod hooked;
 mod inject;
 #[allow(dead_code, reason = "the recorder uses the rest")]
 #[path = "../../recorder/layout.rs"]
 mod layout;
+mod patch;
 mod regions;
 mod report;
+mod request;
+mod sandbox;
 mod staging;
+mod stub;
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -16,11 +22,11 @@ use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::process::{self, Command};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use parking_lot::Mutex;
@@ -30,22 +36,24 @@ use tospace_symbols::Modules;
 use tospace_target::{Process, SharedMemory};
 
 use self::code::Code;
-use self::drain::Ledger;
+pub use self::code::Detect;
+use self::drain::Drain;
+use self::hooked::Hooked;
 pub use self::inject::Injector;
-use self::layout::{
-    AREA_WORDS, CHILD, DOORBELL, LIFE, MODE, OWNER, PAGE_WORDS, STALLED, STATUS, mode, question, status,
-};
-use self::report::{Extract, Reading};
+use self::layout::{AREA_WORDS, CHILD, HAS_WORK, MODE, OWNER, PAGE_WORDS, PROCESS, STALLED, STATUS, mode, status};
+use self::report::{Reading, Totals};
+use self::request::Request;
 use crate::census::RECORDER_FILE;
 use crate::facts::NativeFacts;
 
 const RECORDER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/recorder.so"));
 const MEMORY_FILE: MFdFlags = MFdFlags::MFD_CLOEXEC.union(MFdFlags::MFD_ALLOW_SEALING);
 /// How often the rings are emptied when no thread asks for it.
-const ROUND: Duration = Duration::from_millis(50);
-
-/// Finds the runtime in a program. The recorder may ask about its code before anyone else has looked.
-pub type Detect = Arc<dyn Fn(&Arc<Modules>) -> Option<Arc<dyn NativeFacts>> + Send + Sync>;
+const PASS_INTERVAL: Duration = Duration::from_millis(50);
+/// The time between two polls for work grows with the time since there was any, between these bounds.
+const POLL: [Duration; 2] = [Duration::from_micros(20), Duration::from_millis(1)];
+/// How long the worker spins after a reply, as the frames of one stack are asked for one by one.
+const SPIN: Duration = Duration::from_micros(40);
 
 /// One run of the recorder, and the worker that drains it. Dropping it switches the recorder off.
 pub struct Recording {
@@ -59,7 +67,9 @@ struct Shared {
     area: SharedMemory,
     detect: Detect,
     /// There is none until a preloaded program begins.
-    ledger: Mutex<Option<Ledger>>,
+    drain: Mutex<Option<Drain>>,
+    /// Why the functions of a preloaded program could not be hooked.
+    failure: Mutex<Option<String>>,
     /// Taken as the program exited.
     last: Mutex<Option<Arc<Reading>>>,
     /// Whether the recorder has sampled, and whether it has been exact, in this run.
@@ -71,6 +81,18 @@ struct Shared {
 
 fn failed(cause: impl Into<io::Error>) -> Error {
     Error::new(ErrorKind::Io, format!("cannot share memory with the recorder: {}", cause.into()))
+}
+
+/// Tells the recorder what it needs to know before it starts in a program.
+fn prepare(words: &[AtomicU64], modules: Arc<Modules>, follows_exec: bool, detect: &Detect) -> Drain {
+    let hooked = Hooked::new(&modules, follows_exec);
+    let clock = modules.named("[vdso]").and_then(|vdso| Some(vdso.exported("__vdso_clock_gettime")?.address.0));
+    words[layout::CLOCK].store(clock.unwrap_or(0), SeqCst);
+    let mut starts: Vec<_> = hooked.functions.iter().map(|function| function.module.range().start.0).collect();
+    starts.dedup();
+    let list = &words[layout::CODE_TO_HOOK..][..layout::MAX_STUB_REGIONS];
+    list.iter().zip(starts.into_iter().chain([0])).for_each(|(word, start)| word.store(start, SeqCst));
+    Drain::new(Code::new(modules, hooked, detect.clone()))
 }
 
 impl Recording {
@@ -98,10 +120,11 @@ impl Recording {
 
     /// The worker owns the area before the recorder sees it, so the recorder learns of tospace's death at any moment.
     fn start(file: File, modules: Option<Arc<Modules>>, mode: TrackMode, detect: Detect) -> Result<Self, Error> {
-        let ledger = Mutex::new(modules.map(|modules| Ledger::new(Code::new(modules, detect.clone()))));
-        let (last, sampled, exact, is_over) = Default::default();
+        let (failure, last, sampled, exact, is_over) = Default::default();
         let area = SharedMemory::new(file, AREA_WORDS).map_err(failed)?;
-        let shared = Arc::new(Shared { area, detect, ledger, last, sampled, exact, is_over, began: SystemTime::now() });
+        let drain = Mutex::new(modules.map(|modules| prepare(area.words(), modules, false, &detect)));
+        let shared =
+            Arc::new(Shared { area, detect, drain, failure, last, sampled, exact, is_over, began: SystemTime::now() });
         let (theirs, (started, has_started)) = (shared.clone(), mpsc::channel());
         let work = move || {
             let owned = theirs.area.owning(OWNER, || started.send(Ok(())).map(|()| theirs.work()));
@@ -114,18 +137,20 @@ impl Recording {
         Ok(recording)
     }
 
-    /// Whether the recorder took up the area, and sees all of the program's calls; if not, why.
+    /// Whether the recorder has mapped the area, and sees all of the program's calls; if not, why.
     pub(crate) fn check(&self, modules: &Modules) -> Result<(), Error> {
         let words = self.shared.area.words();
-        inject::check_program(modules)?;
+        hooked::check_program(modules)?;
         let why = match words[STATUS].load(SeqCst) {
-            status::STARTED if words[layout::UNPATCHED].load(SeqCst) == 0 => return Ok(()),
-            status::STARTED => "a security policy keeps the recorder from changing the tables of its libraries".into(),
+            status::STARTED => match self.shared.failure.lock().clone() {
+                Some(why) => why,
+                None => return Ok(()),
+            },
             status::TAKEN => "another tospace is tracking it: ask that one, or end it".into(),
             0 => "its loader did not load the recorder, as happens in a set-user-ID program".into(),
             errno => format!("the recorder could not map its rings: {}", io::Error::from_raw_os_error(errno as i32)),
         };
-        Err(inject::refusal(modules, &why))
+        Err(hooked::refusal(modules, &why))
     }
 
     pub(crate) fn set_mode(&self, mode: TrackMode) {
@@ -133,8 +158,8 @@ impl Recording {
         let is_exact = mode == TrackMode::Exact;
         sampled.fetch_or(!is_exact, Relaxed);
         // Blocks that were recorded exactly are not in the filter.
-        let filtered = if exact.fetch_or(is_exact, Relaxed) { 0 } else { mode::FILTERED };
-        area.words()[MODE].store(mode::ON | if is_exact { 0 } else { mode::SAMPLED | filtered }, SeqCst);
+        let sampling = if exact.fetch_or(is_exact, Relaxed) { mode::SAMPLED_UNFILTERED } else { mode::SAMPLED };
+        area.words()[MODE].store(if is_exact { mode::EXACT } else { sampling }, SeqCst);
     }
 
     /// Whether the process lives on without the recorder, as after an exec that it could not follow.
@@ -160,55 +185,68 @@ impl Recording {
 
 impl Shared {
     fn work(&self) {
-        let words = self.area.words();
+        let (words, mut last_work) = (self.area.words(), Instant::now());
         while !self.is_over.load(SeqCst) {
-            words[DOORBELL].store(0, SeqCst);
-            if let Some(question) = drain::asked(words, LIFE) {
-                match question {
-                    question::BEGINNING => self.begin(),
+            let had_work = words[HAS_WORK].swap(0, SeqCst) != 0;
+            if let Some(request) = Request::pending(words, PROCESS) {
+                match request.kind {
+                    layout::request::BEGIN => self.begin(),
+                    layout::request::HOOK => *self.failure.lock() = self.hook_preloaded(&request).err(),
                     _ => *self.last.lock() = self.read(None, &Job::default()).ok(),
                 }
-                drain::answer(&self.area, LIFE);
+                request.reply(0);
             }
-            self.ledger.lock().iter_mut().for_each(|ledger| ledger.drain(&self.area));
+            let has_replied = self.drain.lock().as_mut().is_some_and(|drain| drain.pass(&self.area));
             // A store would take the line that every hook reads.
             if words[STALLED].load(Relaxed) != 0 {
                 words[STALLED].store(0, Relaxed);
             }
-            self.area.sleep_on(DOORBELL, ROUND);
+            let passed = Instant::now();
+            last_work = if had_work { passed } else { last_work };
+            while words[HAS_WORK].load(Relaxed) == 0 && passed.elapsed() < PASS_INTERVAL {
+                if !has_replied || passed.elapsed() > SPIN {
+                    self.area.sleep_on(HAS_WORK, (last_work.elapsed() / 16).clamp(POLL[0], POLL[1]));
+                }
+            }
         }
+    }
+
+    fn hook_preloaded(&self, request: &Request) -> Result<(), String> {
+        let drain = self.drain.lock();
+        let Code { modules, hooked, .. } = &drain.as_ref().ok_or("its memory cannot be read")?.code;
+        patch::hook_unstarted(&**modules.target(), self.area.words(), &hooked.functions, request)
     }
 
     /// A preloaded program starts, or an exec has replaced the last one and all its memory.
     fn begin(&self) {
-        let (words, mut ledger) = (self.area.words(), self.ledger.lock());
+        let (words, mut drain) = (self.area.words(), self.drain.lock());
         self.area.discard(PAGE_WORDS..AREA_WORDS);
-        for word in [layout::RINGS_USED, layout::LOST, layout::CUT, layout::NO_MORE_RULES] {
+        for word in [layout::RINGS_USED, layout::LOST, layout::TRUNCATED, layout::NO_MORE_RULES] {
             words[word].store(0, SeqCst);
         }
         let process = Process::open(words[CHILD].load(SeqCst) as u32).ok();
-        *ledger = process.map(|process| Ledger::new(Code::new(Modules::new(process), self.detect.clone())));
+        *drain = process.map(|process| prepare(words, Modules::new(process), true, &self.detect));
     }
 
     fn read(&self, runtime: Option<Arc<dyn NativeFacts>>, job: &Job) -> Result<Arc<Reading>, Error> {
         let mode = if self.sampled.load(Relaxed) { TrackMode::Sampled } else { TrackMode::Exact };
-        let extract = self.ledger.lock().as_mut().map(|ledger| {
-            ledger.code.runtime = runtime.or_else(|| ledger.code.runtime());
-            ledger.drain(&self.area);
-            Extract::of(ledger, self.area.words(), mode)
+        let totals = self.drain.lock().as_mut().map(|drain| {
+            drain.code.runtime = runtime.or_else(|| drain.code.runtime());
+            drain.pass(&self.area);
+            Totals::of(drain, self.area.words(), mode)
         });
         let unloaded = || Error::new(ErrorKind::Unsupported, "the program has not loaded the recorder");
-        extract.ok_or_else(unloaded)?.with_census(job).map(Arc::new)
+        totals.ok_or_else(unloaded)?.with_census(job).map(Arc::new)
     }
 }
 
 impl Drop for Recording {
     fn drop(&mut self) {
         let Shared { area, is_over, .. } = &*self.shared;
-        area.words()[MODE].store(0, SeqCst);
+        area.words()[MODE].store(mode::OFF, SeqCst);
         is_over.store(true, SeqCst);
-        area.words()[DOORBELL].store(1, SeqCst);
-        area.wake(DOORBELL);
+        area.words()[HAS_WORK].store(1, SeqCst);
+        area.wake(HAS_WORK);
         if let Some(worker) = self.worker.take() {
             let _ = worker.join();
         }

@@ -18,8 +18,8 @@ pub(super) struct Piece {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Regions {
     pub pieces: RangeMap<u64, Piece>,
-    /// For each ring, what its thread is remapping.
-    moving: FxHashMap<u16, Vec<(Pages, Piece)>>,
+    /// What each thread is remapping.
+    moving: FxHashMap<u32, Vec<(Pages, Piece)>>,
 }
 
 /// The pages that the kernel takes a range to mean.
@@ -44,7 +44,7 @@ impl Regions {
         self.pieces.extend(self.within(&pages).into_iter().map(|(part, old)| (part, Piece { committed, ..old })));
     }
 
-    /// Pages that were reserved before tracking began come on record here, with the tag's own stack.
+    /// Pages that were reserved before tracking began are first recorded here, with the tag's own stack.
     pub fn tag(&mut self, pages: Pages, site: SiteKey) {
         let covered = self.within(&pages);
         self.pieces.insert(pages, Piece { site, committed: true });
@@ -52,14 +52,14 @@ impl Regions {
         self.pieces.extend(covered.into_iter().map(|(part, old)| (part, tagged(old))));
     }
 
-    pub fn begin_move(&mut self, ring: u16, pages: Option<Pages>) {
-        self.moving.insert(ring, pages.as_ref().map(|pages| self.within(pages)).unwrap_or_default());
+    pub fn begin_move(&mut self, thread: u32, pages: Option<Pages>) {
+        self.moving.insert(thread, pages.as_ref().map(|pages| self.within(pages)).unwrap_or_default());
         pages.into_iter().for_each(|pages| self.unmap(pages));
     }
 
     /// With no destination the move failed.
-    pub fn end_move(&mut self, ring: u16, destination: Option<(Pages, SiteKey)>) {
-        let moved = self.moving.remove(&ring).unwrap_or_default();
+    pub fn end_move(&mut self, thread: u32, destination: Option<(Pages, SiteKey)>) {
+        let moved = self.moving.remove(&thread).unwrap_or_default();
         match destination {
             Some((pages, site)) => {
                 self.pieces.insert(pages, moved.first().map_or(Piece { site, committed: true }, |it| it.1))

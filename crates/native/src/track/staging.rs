@@ -27,10 +27,10 @@ pub(super) struct Event {
     pub size: u64,
     pub stack: u64,
     pub tag: Tag,
-    pub ring: u16,
+    /// For the two halves of a realloc or an mremap.
+    pub thread: u32,
     pub kind: u8,
     pub accessible: bool,
-    pub is_fixed: bool,
 }
 
 /// What a site holds. A sample stands for a fraction of a block, so counts have ten binary places.
@@ -69,10 +69,10 @@ impl Block {
 
 #[derive(Debug, Default)]
 struct Stripe {
-    waiting: Vec<Event>,
+    pending: Vec<Event>,
     blocks: FxHashMap<u64, Block>,
-    /// For each ring, the block that its thread last passed to realloc.
-    moving: FxHashMap<u16, Block>,
+    /// The block that each thread last passed to realloc, and its address.
+    moving: FxHashMap<u32, (u64, Block)>,
 }
 
 #[derive(Debug, Default)]
@@ -91,7 +91,7 @@ impl Sites {
         })
     }
 
-    /// Sizes are the target's word, so sums wrap.
+    /// Sizes come from the target, so sums wrap.
     #[inline]
     fn count(&mut self, block: Block, sign: i64) {
         let (total, Weight { bytes, count }) = (&mut self.totals[block.site as usize].1, block.weight());
@@ -117,28 +117,28 @@ pub(super) struct Staging {
 impl Staging {
     #[inline]
     pub fn stage(&mut self, event: Event) {
-        self.stripes[layout::stripe(event.kind.into(), event.address)].waiting.push(event);
+        self.stripes[layout::stripe(event.kind.into(), event.address)].pending.push(event);
     }
 
     /// Applies, in order, the records whose numbers are below their stripe's mark. So at each address the highest wins.
     ///
     /// Marks are read before the rings are. A record below one has all that must precede it staged by then, and one
     /// that comes late has nothing after it yet: no freed address needs remembering.
-    pub fn settle(&mut self, marks: &[u64; STRIPES]) {
+    pub fn apply_below(&mut self, marks: &[u64; STRIPES]) {
         for (index, &mark) in marks.iter().enumerate() {
-            let mut waiting = std::mem::take(&mut self.stripes[index].waiting);
+            let mut pending = std::mem::take(&mut self.stripes[index].pending);
             // Each thread's records are one sorted run, which this sort merges. Equal numbers must keep their order.
-            waiting.sort_by_key(|event| event.sequence);
-            let due = waiting.partition_point(|event| event.sequence < mark);
-            waiting.drain(..due).for_each(|event| self.apply(index, event));
-            self.stripes[index].waiting = waiting;
+            pending.sort_by_key(|event| event.sequence);
+            let due = pending.partition_point(|event| event.sequence < mark);
+            pending.drain(..due).for_each(|event| self.apply(index, event));
+            self.stripes[index].pending = pending;
         }
         self.peak_bytes = self.peak_bytes.max(self.sites.bytes);
     }
 
     #[inline]
     fn apply(&mut self, stripe: usize, event: Event) {
-        let Event { address, size, ring, tag, .. } = event;
+        let Event { address, size, thread, tag, .. } = event;
         let (Stripe { blocks, moving, .. }, sites) = (&mut self.stripes[stripe], &mut self.sites);
         let kind = u64::from(event.kind);
         let (added, ended) = match kind {
@@ -148,11 +148,11 @@ impl Staging {
             }
             record::FREE => (None, blocks.remove(&address)),
             record::MOVING => {
-                moving.remove(&ring);
-                (None, blocks.remove(&address).inspect(|&block| moving.extend([(ring, block)])))
+                (None, blocks.remove(&address).inspect(|&block| moving.extend([(thread, (address, block))])))
             }
             record::UNMOVED => {
-                let restored = moving.remove(&ring).map(|block| Block { in_filter: true, ..block });
+                let restored = moving.remove(&thread).filter(|moved| moved.0 == address);
+                let restored = restored.map(|(_, block)| Block { in_filter: true, ..block });
                 self.unfiltered.extend(restored.is_none().then_some(address));
                 (restored, None)
             }
@@ -177,18 +177,20 @@ impl Staging {
     }
 
     #[inline(never)]
-    fn apply_rare(&mut self, Event { address, size, stack, tag, ring, kind, accessible, is_fixed, .. }: Event) {
+    fn apply_rare(&mut self, Event { address, size, stack, tag, thread, kind, accessible, .. }: Event) {
         let site = SiteKey { stack, tag };
         match (u64::from(kind), pages(address, size)) {
             (record::ARENA, _) => drop(self.arenas.insert(address, (tag, 0))),
             (record::ARENA_SIZE, _) => self.arenas.get_mut(&address).into_iter().for_each(|arena| arena.1 = size),
             (record::ARENA_END, _) => drop(self.arenas.remove(&address)),
-            (record::MAP, Some(pages)) => self.regions.map(pages, Piece { site, committed: accessible }, is_fixed),
+            (kind @ (record::MAP | record::MAP_FIXED), Some(pages)) => {
+                self.regions.map(pages, Piece { site, committed: accessible }, kind == record::MAP_FIXED)
+            }
             (record::UNMAP, Some(pages)) => self.regions.unmap(pages),
             (record::PROTECT, Some(pages)) => self.regions.protect(pages, accessible),
             (record::REGION_TAG, Some(pages)) => self.regions.tag(pages, site),
-            (record::REMAPPING, pages) => self.regions.begin_move(ring, pages),
-            (record::REMAPPED, pages) => self.regions.end_move(ring, pages.zip((stack != 0).then_some(site))),
+            (record::REMAPPING, pages) => self.regions.begin_move(thread, pages),
+            (record::REMAPPED, pages) => self.regions.end_move(thread, pages.zip((stack != 0).then_some(site))),
             _ => {}
         }
     }
@@ -202,10 +204,10 @@ mod tests {
         Event { sequence, kind: kind as u8, address: 0x1000, size, stack: 7, ..Event::default() }
     }
 
-    fn settled(events: &[Event], mark: u64) -> Staging {
+    fn applied(events: &[Event], mark: u64) -> Staging {
         let mut staging = Staging::default();
         events.iter().for_each(|&event| staging.stage(event));
-        staging.settle(&[mark; STRIPES]);
+        staging.apply_below(&[mark; STRIPES]);
         staging
     }
 
@@ -220,19 +222,19 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(6);
         for _ in 0..20 {
             random.shuffle(&mut events);
-            assert_eq!([5, 4, 3].map(|mark| settled(&events, mark).sites.bytes), [30, 0, 20]);
+            assert_eq!([5, 4, 3].map(|mark| applied(&events, mark).sites.bytes), [30, 0, 20]);
         }
     }
 
     #[test]
     fn a_failed_realloc_keeps_its_block() {
         let events = [event(0, record::BLOCK, 10), event(1, record::MOVING, 0), event(2, record::UNMOVED, 0)];
-        assert_eq!(settled(&events, 3).sites.totals[0].1, Weight { bytes: 10, count: 1 << 10 });
+        assert_eq!(applied(&events, 3).sites.totals[0].1, Weight { bytes: 10, count: 1 << 10 });
     }
 
     #[test]
     fn a_size_that_is_older_than_its_arena_is_ignored() {
         let events = [event(1, record::ARENA, 0), event(0, record::ARENA_SIZE, 99)];
-        assert_eq!(settled(&events, 2).arenas[&0x1000].1, 0);
+        assert_eq!(applied(&events, 2).arenas[&0x1000].1, 0);
     }
 }

@@ -1,18 +1,22 @@
 //! A snapshot of native memory, or a diff, for people.
 
-use tospace_protocol::{Category, Census, MallocTotals, NativeKind, NativeLocation, SizeClass, Tally, Unreachable};
+use tospace_protocol::{
+    Category, Census, Frame, MallocTotals, NativeKind, NativeLocation, SizeClass, Tally, Unreachable,
+};
 
 use super::first;
 use crate::text::{self, BOLD, DIM, PLAIN, Text, or_blank};
 
 /// The classes of block sizes that are listed, largest share first.
 const SIZES: usize = 6;
+/// How many innermost frames of a stack are listed, and how many callers of the application's first.
+const STACK_PART: usize = 3;
 
 #[derive(Clone, Copy)]
 pub struct Layout {
     pub is_diff: bool,
     pub with_map: bool,
-    /// How many call sites of each kind to list.
+    /// How many call sites of each kind to list. With a limit, stacks are shortened too.
     pub sites: Option<usize>,
 }
 
@@ -168,19 +172,40 @@ fn sites(text: &mut Text, snapshot: &Census, layout: Layout) {
     text.blank();
     text.line(format_args!("tracked, {}: {total} blocks; peak {}", tracked.mode, layout.size(tracked.peak_bytes)));
     let blocks = snapshot.sites.iter().flatten().map(|site| {
-        (format!("{} in {} blocks, {}", layout.size(site.bytes), layout.count(site.count), site.category), &site.frames)
+        let figures = format!("{} in {} blocks, {}", layout.size(site.bytes), layout.count(site.count), site.category);
+        (figures, &site.frames, site.application_frame)
     });
     let regions = snapshot.region_sites.iter().flatten().map(|site| {
         let (committed, reserved) = (layout.size(site.committed), layout.size(site.reserved));
-        (format!("{committed} committed of {reserved} reserved, {}", site.category), &site.frames)
+        (
+            format!("{committed} committed of {reserved} reserved, {}", site.category),
+            &site.frames,
+            site.application_frame,
+        )
     });
     for sites in [blocks.collect::<Vec<_>>(), regions.collect()] {
         first(text, &sites, layout.sites, |text, shown| {
-            for (heading, frames) in shown {
+            for (figures, frames, application) in shown {
+                let application = application.map(|index| index as usize).filter(|&index| index < frames.len());
+                let label = or_blank(application.map(|index| format!(", from {}", text::frame(&frames[index]))));
                 text.blank();
-                text.styled(BOLD, heading);
-                text.frames(frames);
+                text.styled(BOLD, format_args!("{figures}{label}"));
+                if layout.sites.is_some() { short_stack(text, frames, application) } else { text.frames(frames) }
             }
         });
+    }
+}
+
+/// The innermost frames, and those around the application's first.
+fn short_stack(text: &mut Text, frames: &[Frame], application: Option<usize>) {
+    let around = application.map_or(0..2 * STACK_PART, |index| index.saturating_sub(2)..index + 1 + STACK_PART);
+    let depths: Vec<_> = (0..frames.len()).collect();
+    let is_shown = |depth: &usize| *depth < STACK_PART || around.contains(depth);
+    for run in depths.chunk_by(|one, next| is_shown(one) == is_shown(next)) {
+        if is_shown(&run[0]) || run.len() == 1 {
+            text.frames_from(run[0], &frames[run[0]..][..run.len()]);
+        } else {
+            text.styled(DIM, format_args!("  …   {} frames: --all lists them", run.len()));
+        }
     }
 }

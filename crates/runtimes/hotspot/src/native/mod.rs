@@ -21,6 +21,9 @@ const SHARED_CLASSES: &str = "shared class space";
 /// The class space follows the archive, at an alignment of at most this.
 const CLASS_SPACE_ALIGNMENT: u64 = 16 << 20;
 
+/// The JDK's own, and Netty, which allocates buffers for its callers as NIO does.
+const LIBRARY_PACKAGES: [&str; 6] = ["java.", "javax.", "jdk.", "sun.", "com.sun.", "io.netty."];
+
 /// The start of a function's name in the JVM, and the category of what is allocated under it.
 #[rustfmt::skip]
 const ALLOCATORS: &[(&[&str], &str)] = &[
@@ -96,6 +99,15 @@ impl NativeFacts for Native {
         frames[..in_jvm].iter().filter_map(|frame| frame.function.as_deref()).find_map(|function| {
             ALLOCATORS.iter().find(|(starts, _)| starts.iter().any(|start| function.starts_with(start))).map(|it| it.1)
         })
+    }
+
+    fn is_library_frame(&self, frame: &Frame) -> bool {
+        let is_application =
+            |method: &str| method.contains('.') && !LIBRARY_PACKAGES.iter().any(|package| method.starts_with(package));
+        match frame.module.as_deref() {
+            Some(module) => [self.hotspot.library.name(), "libjli.so", "java"].contains(&module),
+            None => !frame.function.as_deref().is_some_and(is_application),
+        }
     }
 
     fn generated_code(&self) -> Option<&dyn GeneratedCode> {

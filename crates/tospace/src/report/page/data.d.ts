@@ -16,7 +16,7 @@ interface Finding { kind: string; message: string; holder?: string; holderType?:
 interface Verified extends Partly { findings: Finding[]; objects: number }
 
 interface Frame { pc?: string; function?: string; module?: string; file?: string; line?: number }
-interface Site { bytes: number; count?: number; frames: Frame[] }
+interface Site { bytes: number; count?: number; frames: Frame[]; applicationFrame?: number | null }
 interface Category { name: string; reserved: number; committed: number; resident: number | null }
 
 interface Census {
@@ -30,7 +30,7 @@ interface Census {
   lostRecords: number;
   categories: Category[];
   sites?: Site[];
-  regionSites?: { reserved: number; committed: number; frames: Frame[] }[];
+  regionSites?: { reserved: number; committed: number; frames: Frame[]; applicationFrame?: number | null }[];
   notes: string[];
 }
 

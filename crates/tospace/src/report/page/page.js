@@ -349,17 +349,17 @@ function callTree(sites) {
 function sitesPart(all, what) {
   const sites = all.filter((site) => site.bytes !== 0).sort((a, b) => b.bytes - a.bytes);
   if (!sites.length) return [h("p", "No call site has changed.")];
-  const stack = (/** @type {Frame[]} */ frames) => h("details",
-    h("summary", h("code", frames.slice(0, 3).map(shortName).join(" ← ") || "unknown")),
+  const stack = (/** @type {Site} */ { frames, applicationFrame }) => h("details",
+    h("summary", h("code", frames.slice(applicationFrame ?? 0).slice(0, 3).map(shortName).join(" ← ") || "unknown")),
     ...frames.map((frame) => h("div", h("code", frameName(frame)), " ", h("small", `${frameSource(frame)} ${frame.module ?? ""}`))));
-  const rows = table(["Stack, innermost first", ">", ">Growth", ""], sites, (it) => [
-    stack(it.frames), it.count !== undefined && signed(it.count, (blocks) => counted(blocks, "block")), signed(it.bytes), bar(it.bytes, sites[0].bytes),
+  const rows = table(["Call site, and its callers", ">", ">Growth", ""], sites, (it) => [
+    stack(it), it.count !== undefined && signed(it.count, (blocks) => counted(blocks, "block")), signed(it.bytes), bar(it.bytes, sites[0].bytes),
   ], 8);
   const lead = h("p", `A frame's width is the growth in ${what} beneath it, and its colour is its module. Callers are on top. Click to zoom.`);
   return sites[0].bytes > 0 ? [lead, flameGraph(callTree(sites)), rows] : [rows];
 }
 
-const regionsOf = (/** @type {Census} */ { regionSites = [] }) => regionSites.map(({ committed, frames }) => ({ bytes: committed, frames }));
+const regionsOf = (/** @type {Census} */ { regionSites = [] }) => regionSites.map((site) => ({ ...site, bytes: site.committed }));
 
 const hasChanged = (/** @type {Category} */ it) => Boolean(it.reserved || it.committed || it.resident);
 

@@ -1,0 +1,154 @@
+//! Putting a jump to a stub at the entry of each hooked function, once and for good.
+//!
+//! No pointer to a function changes, and calls through any are seen. tospace may be killed after any step: a stub is
+//! whole before a thread is moved to it, and each jump is one write within a page.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use rustc_hash::FxHashMap;
+use tospace_protocol::{Address, Error};
+use tospace_target::{Memory, Prologue, Registers, Target, Thread, Tracer, words_in};
+
+use super::hooked::Function;
+use super::layout::{
+    AREA_POINTER, COUNTDOWN_OFFSET, HOOKS, MAX_STUB_REGIONS, STUB_REACH, STUB_REGION_BYTES, STUB_REGIONS,
+};
+use super::request::Request;
+use super::stub::{Recorder, Stub};
+use crate::length;
+
+/// A slot of a stub region holds one stub, and in its last word the address of the function.
+const SLOT_BYTES: usize = 192;
+const MAX_FUNCTION_BYTES: u64 = 1 << 20;
+/// How much of a stack is searched for the frames of signal handlers that are running.
+const HANDLER_STACK_BYTES: usize = 128 << 10;
+
+/// Jumps whose stubs have been written.
+#[derive(Default)]
+pub(super) struct Patches {
+    jumps: Vec<(Address, Vec<u8>)>,
+    /// Each instruction that a jump will overwrite, and its copy.
+    moves: FxHashMap<Address, Address>,
+}
+
+fn regions(words: &[AtomicU64]) -> impl Iterator<Item = Address> {
+    let listed = words[STUB_REGIONS..][..MAX_STUB_REGIONS].iter().map(|word| Address(word.load(SeqCst)));
+    listed.filter(|&region| region != Address::NULL)
+}
+
+/// `None` if the function is gone.
+pub(super) fn is_hooked(target: &dyn Target, words: &[AtomicU64], function: &Function) -> Option<bool> {
+    let entry = function.code.start;
+    let to = Prologue::jump_target(&target.bytes(entry, Prologue::JUMP_LENGTH).ok()?, entry);
+    Some(to.is_some_and(|to| regions(words).any(|region| to - region < STUB_REGION_BYTES as u64)))
+}
+
+fn write_code(target: &dyn Target, pieces: &[(Address, Vec<u8>)]) -> Result<(), String> {
+    let write = || {
+        let memory = File::options().write(true).open(target.proc_dir().unwrap_or_default().join("mem"))?;
+        pieces.iter().try_for_each(|(address, bytes)| memory.write_all_at(bytes, address.0))
+    };
+    write().map_err(|error| format!("its code cannot be written through /proc ({error})"))
+}
+
+/// Writes a stub for each of the functions that is not hooked yet. No thread runs any of them afterwards.
+pub(super) fn write_stubs<'a>(
+    target: &dyn Target,
+    words: &[AtomicU64],
+    functions: impl IntoIterator<Item = &'a Function>,
+) -> Result<Patches, String> {
+    let missing: Vec<_> = functions.into_iter().filter(|it| is_hooked(target, words, it) != Some(true)).collect();
+    let (mut patches, mut stubs, mut slots) = (Patches::default(), Vec::new(), Vec::new());
+    if missing.is_empty() {
+        return Ok(patches);
+    }
+    for region in regions(words) {
+        let bytes = target.bytes_up_to(region, STUB_REGION_BYTES);
+        let owners = words_in(&bytes).skip(SLOT_BYTES / 8 - 1).step_by(SLOT_BYTES / 8).map(Address);
+        slots.extend((0..).step_by(SLOT_BYTES).map(|offset| region + offset).zip(owners));
+    }
+    for function in missing {
+        let entry = function.code.start;
+        let failed = |why: &str| format!("{} in {} cannot be hooked: {why}", function.name, function.module.name());
+        // A slot is used again for a library that was unloaded, or whose hooking was interrupted.
+        let usable = slots.iter_mut().filter(|(slot, owner)| {
+            slot.0.abs_diff(entry.0) < STUB_REACH / 2 * 3 && [entry, Address::NULL].contains(owner)
+        });
+        let slot = usable.min_by_key(|(_, owner)| *owner != entry);
+        let &mut (slot, ref mut owner) = slot.ok_or_else(|| failed("no free memory is within reach of it"))?;
+        *owner = entry;
+
+        let recorder = Recorder {
+            hook: Address(words[HOOKS + function.hook as usize].load(SeqCst)),
+            area_pointer: words[AREA_POINTER].load(SeqCst),
+            countdown_offset: words[COUNTDOWN_OFFSET].load(SeqCst) as i32,
+        };
+        let Stub { mut code, entry: stub } = Stub::new(slot, function, &recorder);
+        let body = target.bytes_up_to(entry, length(&function.code).clamp(20, MAX_FUNCTION_BYTES) as usize);
+        let prologue = Prologue::copied_to(slot + code.len() as u64, &body, entry).map_err(failed)?;
+        code.extend(prologue.copy);
+        code.resize(SLOT_BYTES - 8, 0);
+        code.extend(entry.0.to_le_bytes());
+        stubs.push((slot, code));
+        patches.jumps.push((entry, Prologue::jump(entry, stub).map_err(failed)?));
+        patches.moves.extend(prologue.moves);
+    }
+    write_code(target, &stubs).map(|()| patches)
+}
+
+/// Hooks functions that no thread can run until `request` has its reply.
+pub(super) fn hook_unstarted<'a>(
+    target: &dyn Target,
+    words: &[AtomicU64],
+    functions: impl IntoIterator<Item = &'a Function>,
+    request: &Request,
+) -> Result<(), String> {
+    match write_stubs(target, words, functions)?.jumps {
+        jumps if jumps.is_empty() => Ok(()),
+        jumps if request.hold_for_patching() => write_code(target, &jumps),
+        _ => Err("tospace took too long to hook its functions".into()),
+    }
+}
+
+impl Patches {
+    /// Stops every thread for the writes, unless there are none.
+    pub fn apply_in_pause(&self, tracer: &mut Tracer) -> Result<(), Error> {
+        if self.jumps.is_empty() {
+            return Ok(());
+        }
+        let was_paused = tracer.is_paused();
+        let outcome = tracer
+            .pause()?
+            .iter()
+            .try_for_each(|thread| self.move_out(tracer, thread))
+            .and_then(|()| Ok(self.jumps.iter().try_for_each(|(entry, jump)| tracer.write(*entry, jump))?));
+        if !was_paused {
+            tracer.resume()?;
+        }
+        outcome
+    }
+
+    /// Keeps a thread from going on in the middle of a jump: now, or when a signal handler returns.
+    fn move_out(&self, tracer: &mut Tracer, thread: &Thread) -> Result<(), Error> {
+        /// In a `struct sigcontext` the flags and then this code segment selector follow the program counter.
+        const USER_CS: u16 = 0x33;
+        let mut registers = thread.registers;
+        if let Some(copy) = self.moves.get(&registers.pc()) {
+            registers.general[Registers::PC] = copy.0;
+            tracer.set_registers(thread.id, &registers)?;
+        }
+        // A thread's stack ends at its thread pointer.
+        let bottom = Address(registers.sp().0 & !7);
+        let bytes = (registers.thread_pointer - bottom).min(HANDLER_STACK_BYTES as u64);
+        let stack: Vec<_> = words_in(&tracer.process().bytes_up_to(bottom, bytes as usize)).collect();
+        for (index, saved) in stack.windows(3).enumerate().filter(|(_, saved)| saved[2] as u16 == USER_CS) {
+            if let Some(copy) = self.moves.get(&Address(saved[0])) {
+                tracer.write(bottom + index as u64 * 8, &copy.0.to_le_bytes())?;
+            }
+        }
+        Ok(())
+    }
+}

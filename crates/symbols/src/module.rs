@@ -11,7 +11,7 @@ use object::read::elf::{SectionHeader, Sym};
 use object::{LittleEndian as LE, elf};
 use parking_lot::Mutex;
 use tospace_protocol::Frame;
-use tospace_target::{Address, CarriedModule, Mapping, Memory, Target};
+use tospace_target::{Address, CarriedModule, MappedFile, Mapping, Memory, Target};
 
 use crate::FrameLayout;
 use crate::cfi::{FrameTable, Unwound};
@@ -180,6 +180,14 @@ impl Module {
         let section = file.section(name)?;
         let address = Address(section.sh_addr(LE)) + self.bias;
         Some(Section { address, size: section.sh_size(LE), data: section.data(LE, &*file.0).ok()? })
+    }
+
+    /// The address and bytes of `.text`. Once it has been asked for, a dump carries the module's code and relocations.
+    pub fn code(&self) -> Option<(Address, MappedFile)> {
+        self.needs.code.store(true, Ordering::Relaxed);
+        let file = self.file()?;
+        let section = file.section(".text")?;
+        Some((Address(section.sh_addr(LE)) + self.bias, file.contents(section)?))
     }
 
     /// The debug information, from the file or its debug file. Its addresses lack the [`bias`](Self::bias).

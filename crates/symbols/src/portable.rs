@@ -19,10 +19,11 @@ const INCIDENTAL_DATA: u64 = 512 << 10;
 pub(crate) struct Needs {
     pub data: AtomicBool,
     pub dwarf: AtomicBool,
+    pub code: AtomicBool,
 }
 
-/// An ELF file with the sections of `file` that tospace reads, so without code, relocations or initial values. What
-/// only `debug_file` has is merged in. It has no program headers.
+/// An ELF file with the sections of `file` that tospace reads, so without initial values, and as a rule without code
+/// or relocations. What only `debug_file` has is merged in. It has no program headers.
 pub(crate) fn copy(file: &Elf, debug_file: Option<&Elf>, needs: &Needs) -> Option<Vec<u8>> {
     let header = *Header::parse(&*file.0).ok()?;
     let mut image = Image::new();
@@ -44,10 +45,9 @@ pub(crate) fn copy(file: &Elf, debug_file: Option<&Elf>, needs: &Needs) -> Optio
 
     // Sections keep their indices, by which they refer to each other.
     for (name, section) in named_sections(file) {
-        let is_code = section.sh_flags(LE).contains(elf::SHF_EXECINSTR);
+        let is_code = section.sh_flags(LE).contains(elf::SHF_EXECINSTR) || section.sh_type(LE) == elf::SHT_RELA;
         let is_bulk = name.starts_with(b".rodata") && !with_data && section.sh_size(LE) > INCIDENTAL_DATA;
-        let kept =
-            wanted(name) && !is_code && !is_bulk && !name.starts_with(b".data") && section.sh_type(LE) != elf::SHT_RELA;
+        let kept = wanted(name) && (!is_code || needs.code.load(Relaxed)) && !is_bulk && !name.starts_with(b".data");
         image.add(name, *section, file.contents(section).filter(|_| kept).as_deref());
     }
     if let Some(debug) = debug_file {

@@ -20,6 +20,8 @@ fn capped(bytes: usize, seconds: u32, args: &[&str]) -> Command {
     let mut command = under(&caps, &tospace(args));
     // Each worker's stack counts, so there must be as many on every machine.
     command.env("RAYON_NUM_THREADS", "2");
+    // Scratch files would get round the cap, and none is made in a tmpfs.
+    command.env("TMPDIR", "/dev/shm");
     command
 }
 

@@ -6,5 +6,6 @@ mod deployed;
 mod kills;
 mod limits;
 mod permissions;
+mod resources;
 mod terminal;
 mod world;

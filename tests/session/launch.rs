@@ -38,3 +38,34 @@ fn any_program_gets_its_arguments_and_environment_and_gives_its_status() {
     server.call("target.resume", json!({}));
     assert_eq!(server.notification("target.exited"), json!({ "status": 7 }));
 }
+
+#[test]
+fn a_launch_that_blocks_before_its_heap_exists_holds_up_nobody_and_can_be_ended() {
+    let (folder, library) = (tempdir().unwrap(), cc("test-vms/safety/blocked.c", &["-shared", "-fPIC"]));
+    let socket = folder.path().join("socket");
+    let mut server = Subject::spawn(tospace(["serve", "--socket"]).arg(&socket));
+    let (mut client, mut other) = (Server::connect(&socket), Server::connect(&socket));
+    let params = json!({ "program": vms::semispace().executable, "env": { "LD_PRELOAD": library } });
+    let blocked = |server: &mut Subject| std::path::Path::new("/proc").join(&server.skip_to("blocked")[8..]);
+
+    for method in ["target.launch", "check.run"] {
+        let (id, program) = (client.send(method, params.clone()), blocked(&mut server));
+        assert_eq!(other.refused("heap.state", json!({})).kind, "no-target");
+        client
+            .write_frame(&json!({ "jsonrpc": "2.0", "method": "$/cancelRequest", "params": { "id": id } }).to_string());
+        assert_eq!(client.response().unwrap_err().kind, "cancelled");
+        assert!(!program.exists());
+    }
+
+    client.send("target.launch", params.clone());
+    let program = blocked(&mut server);
+    assert_eq!(other.refused("target.launch", params.clone()).kind, "already-attached");
+    other.call("target.detach", json!({}));
+    assert_eq!(client.response().unwrap_err().kind, "cancelled");
+    assert!(!program.exists());
+
+    client.send("target.launch", params);
+    let program = blocked(&mut server);
+    server.signal(nix::sys::signal::Signal::SIGTERM);
+    assert!(server.finish().0.success() && !program.exists());
+}

@@ -13,14 +13,15 @@ use tospace_runtime::{Probes, Subject};
 use tospace_runtimes::{Launched, launch};
 use tospace_target::{Event, Snapshot, Thread, Tracer, Trap, TrapKind};
 
-/// How soon a cancellation is noticed while the program runs undisturbed.
-const POLL: Duration = Duration::from_millis(100);
+/// How long after a failed step the program may take to report that it has ended.
+const EXIT_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// Runs the program to its end, or kills it at the first finding. The calling thread traces it.
 pub fn check(params: &CheckParams, job: &Job) -> Result<Checked, Error> {
     let mut command = Command::new(&params.program);
     command.args(&params.args).envs(&params.env);
-    let Launched { mut tracer, runtime, tracker, .. } = launch(command, params.description.as_deref())?;
+    let Launched { mut tracer, runtime, tracker, .. } =
+        launch(command, params.description.as_deref(), &mut |tracer| Ok(tracer.wait_for_event(job)?))?;
     let outcome = runtime.zip(tracker).ok_or_else(|| no_runtime(params)).and_then(|(runtime, tracker)| {
         let (tracker, probes) = (tracker?, runtime.probes(params.every_call)?);
         tracer.catch_faults(probes.is_some());
@@ -76,7 +77,7 @@ impl Run<'_> {
         let mut is_same_program = true;
         while self.checked.findings.is_empty() && self.checked.exit.is_none() {
             self.job.advance("checking collections", self.checked.collections, 0)?;
-            match self.go_on(is_same_program) {
+            match self.step(is_same_program) {
                 // Another thread may end the program while one is held. The next event tells how.
                 Err(_) if self.has_ended() => {}
                 outcome => is_same_program &= outcome?,
@@ -86,36 +87,35 @@ impl Run<'_> {
     }
 
     fn has_ended(&mut self) -> bool {
-        if let Ok(Some(Event::Exited(exit))) = self.child.tracer.wait(Some(POLL)) {
+        if let Ok(Some(Event::Exited(exit))) = self.child.tracer.wait(Some(EXIT_TIMEOUT)) {
             self.checked.exit = Some(exit);
         }
         self.checked.exit.is_some()
     }
 
     /// Lets the program run to its next event, and deals with that. False if it has become another program.
-    fn go_on(&mut self, is_same_program: bool) -> Result<bool, Error> {
+    fn step(&mut self, is_same_program: bool) -> Result<bool, Error> {
         if is_same_program {
             self.arm()?;
         }
         self.child.tracer.resume()?;
-        match self.child.tracer.wait(Some(POLL))? {
-            Some(Event::Hit { thread, trap }) => self.hit(&thread, trap)?,
-            Some(Event::Fault { thread, address, .. }) => {
+        match self.child.tracer.wait_for_event(self.job)? {
+            Event::Hit { thread, trap } => self.hit(&thread, trap)?,
+            Event::Fault { thread, address, .. } => {
                 self.checked.findings.extend(self.probes.as_mut().and_then(|probes| probes.fault(&thread, address)));
             }
-            Some(Event::Missed { .. } | Event::Suspend) => {
+            Event::Missed { .. } | Event::Suspend => {
                 self.checked.completeness.lack(
                     "a collection may have gone by unchecked, as a breakpoint was missed or tospace was suspended",
                 );
                 self.was_sound = false;
             }
-            Some(Event::Exec) => {
+            Event::Exec => {
                 self.probes = None;
                 self.checked.completeness.lack("the program called exec, and the new program was not checked");
                 return Ok(false);
             }
-            Some(Event::Exited(exit)) => self.checked.exit = Some(exit),
-            None => {}
+            Event::Exited(exit) => self.checked.exit = Some(exit),
         }
         Ok(true)
     }

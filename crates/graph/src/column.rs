@@ -4,28 +4,20 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
-use memmap2::{Advice, MmapMut};
 use rayon::prelude::*;
 
 use tospace_heap::HeapError;
+use tospace_target::own_memory::Pages;
 
-/// A zeroed array on huge pages. First touching ordinary pages, and missing the TLB on them, would be most of the cost
-/// of a graph. Pages that are never touched take no memory.
+/// A zeroed array, which is in a scratch file if the memory budget has no room for it.
 pub(crate) struct Column<T> {
-    pages: MmapMut,
-    length: usize,
+    pages: Pages,
     element: PhantomData<T>,
 }
 
 impl<T: Pod + Send + Sync> Column<T> {
     pub fn zeroed(length: usize) -> Result<Self, HeapError> {
-        let bytes = length * size_of::<T>();
-        let pages = MmapMut::map_anon(bytes.max(1)).map_err(|error| {
-            HeapError::Unsupported(format!("cannot get {bytes} bytes for the graph ({error}): use a larger machine"))
-        })?;
-        // Only advice: a kernel without huge pages is slower, and as right.
-        let _ = pages.advise(Advice::HugePage);
-        Ok(Self { pages, length, element: PhantomData })
+        Ok(Self { pages: Pages::zeroed(length * size_of::<T>())?, element: PhantomData })
     }
 
     /// The parts end to end, each changed by `adjust` with its index. A part is freed as soon as it is copied.
@@ -44,13 +36,13 @@ impl<T: Pod> Deref for Column<T> {
     type Target = [T];
     #[inline]
     fn deref(&self) -> &[T] {
-        bytemuck::cast_slice(&self.pages[..self.length * size_of::<T>()])
+        bytemuck::cast_slice(&self.pages)
     }
 }
 
 impl<T: Pod> DerefMut for Column<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
-        bytemuck::cast_slice_mut(&mut self.pages[..self.length * size_of::<T>()])
+        bytemuck::cast_slice_mut(&mut self.pages)
     }
 }

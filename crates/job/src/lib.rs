@@ -1,6 +1,7 @@
 //! Progress and interruption of long work.
 
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tospace_protocol::{Error, ErrorKind};
 
@@ -13,6 +14,19 @@ pub enum Interrupted {
         "the pause budget ran out, so the target was resumed before the answer was ready: raise --max-pause, or ask a core"
     )]
     PauseBudget,
+    #[error(
+        "tospace is out of memory: set TMPDIR to a folder on a disk with room for scratch files, raise --max-memory, \
+         the cgroup's limit or `ulimit -v`, or ask a core on another machine"
+    )]
+    OutOfMemory,
+}
+
+/// How often memory has run out.
+static SHORTAGES: AtomicU64 = AtomicU64::new(0);
+
+/// Interrupts every job that exists now. It does not allocate.
+pub fn interrupt_all_for_memory() {
+    SHORTAGES.fetch_add(1, Relaxed);
 }
 
 impl From<Interrupted> for Error {
@@ -20,6 +34,7 @@ impl From<Interrupted> for Error {
         let kind = match why {
             Interrupted::Cancelled => ErrorKind::Cancelled,
             Interrupted::PauseBudget => ErrorKind::PauseBudget,
+            Interrupted::OutOfMemory => ErrorKind::LimitExceeded,
         };
         Self::new(kind, why)
     }
@@ -28,16 +43,23 @@ impl From<Interrupted> for Error {
 type Report = dyn Fn(&str, u64, u64) + Send + Sync;
 
 /// One request's link to whoever waits for it. The default reports to nobody.
-#[derive(Default)]
 pub struct Job {
+    /// The count when the job was made.
+    shortages: u64,
     interrupted: OnceLock<Interrupted>,
     report: Option<Box<Report>>,
+}
+
+impl Default for Job {
+    fn default() -> Self {
+        Self { shortages: SHORTAGES.load(Relaxed), interrupted: OnceLock::new(), report: None }
+    }
 }
 
 impl Job {
     /// `report` is given the stage, the work done and the total. It is called often, from any thread.
     pub fn new(report: impl Fn(&str, u64, u64) + Send + Sync + 'static) -> Self {
-        Self { interrupted: OnceLock::new(), report: Some(Box::new(report)) }
+        Self { report: Some(Box::new(report)), ..Self::default() }
     }
 
     /// The first reason stands.
@@ -46,6 +68,9 @@ impl Job {
     }
 
     pub fn check(&self) -> Result<(), Interrupted> {
+        if SHORTAGES.load(Relaxed) != self.shortages {
+            self.interrupt(Interrupted::OutOfMemory);
+        }
         self.interrupted.get().map_or(Ok(()), |&why| Err(why))
     }
 

@@ -1,12 +1,11 @@
 //! One client's connection: a thread that reads, one that writes notifications, and the worker that answers.
 
-use std::io::{self, BufReader, Read, Write};
+use std::io::{BufReader, Read, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
-use std::thread::Builder;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Sender, bounded};
+use crossbeam_channel::{Receiver, Sender, bounded};
 use parking_lot::Mutex;
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -18,6 +17,7 @@ use tospace_protocol::{CancelParams, Error, ErrorKind, Progress, decode, limits}
 
 use crate::outbox::Outbox;
 use crate::request::{Peer, Request};
+use crate::resources::{check_descriptors, spawn};
 use crate::{Session, methods};
 
 /// Requests read ahead of the worker. Past this the client's writes block.
@@ -58,25 +58,42 @@ impl Unanswered {
     }
 }
 
-pub fn serve(session: &Session, input: impl Read + Send + 'static, output: Box<dyn Write + Send>) -> io::Result<()> {
+pub fn start(
+    session: &Session,
+    input: impl Read + Send + 'static,
+    output: Box<dyn Write + Send>,
+    on_end: impl FnOnce() + Send + 'static,
+) -> Result<(), Error> {
     let outbox = Arc::new(Outbox::new(output));
-    let peer = Peer::join(session, outbox.clone()).map_err(io::Error::other)?;
     let unanswered = Arc::new(Unanswered::default());
     let (tasks, queue) = bounded(READ_AHEAD);
+    let start_threads = || {
+        check_descriptors()?;
+        let (pumped, abandoned, leave) = (outbox.clone(), unanswered.clone(), tasks.clone());
+        spawn("notifier", move || {
+            pumped.pump();
+            abandoned.cancel(|_| true);
+            let _ = leave.send(Task::Leave);
+        })?;
+        let (peer, answers) = (Peer::join(session, outbox.clone())?, outbox.clone());
+        spawn("worker", move || {
+            answer_requests(peer, &queue, &answers);
+            on_end();
+        })?;
+        let reporter = Arc::downgrade(&outbox);
+        spawn("reader", move || {
+            read_requests(input, &tasks, &unanswered, &reporter);
+            let _ = tasks.send(Task::Leave);
+        })
+    };
+    start_threads().map(drop).inspect_err(|error| {
+        let _ = outbox.send(Some(&message::failure(&Value::Null, error.clone())));
+        outbox.close();
+    })
+}
 
-    let (pumped, abandoned, leave) = (outbox.clone(), unanswered.clone(), tasks.clone());
-    Builder::new().name("notifier".into()).spawn(move || {
-        pumped.pump();
-        abandoned.cancel(|_| true);
-        let _ = leave.send(Task::Leave);
-    })?;
-    let reporter = Arc::downgrade(&outbox);
-    let reader = Builder::new().name("reader".into()).spawn(move || {
-        read_requests(input, &tasks, &unanswered, &reporter);
-        let _ = tasks.send(Task::Leave);
-    });
-
-    for task in queue.iter().take_while(|_| reader.is_ok()) {
+fn answer_requests(peer: Peer, queue: &Receiver<Task>, outbox: &Outbox) {
+    for task in queue {
         let body = match task {
             Task::Call { id, method, params, job } => {
                 let request = Request::new(&peer, job);
@@ -96,7 +113,6 @@ pub fn serve(session: &Session, input: impl Read + Send + 'static, output: Box<d
     }
     drop(peer);
     outbox.close();
-    reader.map(drop)
 }
 
 fn read_requests(input: impl Read, tasks: &Sender<Task>, unanswered: &Unanswered, outbox: &Weak<Outbox>) {

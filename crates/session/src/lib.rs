@@ -10,14 +10,17 @@ mod methods;
 mod outbox;
 mod pause;
 mod request;
+mod resources;
 
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
 pub use tospace_files::write_private;
-use tospace_protocol::Client;
+use tospace_protocol::{Client, Error};
 
 use crate::engine::EngineHandle;
+pub use crate::resources::spawn;
+use crate::resources::{check_descriptors, no_descriptor, no_thread};
 
 /// The target is detached when the last clone is dropped and the last client has left.
 #[derive(Clone)]
@@ -26,27 +29,34 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new() -> io::Result<Self> {
-        tospace_target::return_large_buffers();
+    pub fn new() -> Result<Self, Error> {
+        tospace_target::own_memory::tune_malloc();
         Ok(Self { engine: EngineHandle::spawn()? })
     }
 
-    /// Serves one client until its input ends and its requests are answered, or its output breaks.
-    /// Its pauses, handles and watchpoints end with it.
-    pub fn serve(&self, input: impl Read + Send + 'static, output: impl Write + Send + 'static) -> io::Result<()> {
-        connection::serve(self, input, Box::new(output))
+    /// Serves one client until its input ends and its requests are answered, or its output breaks. Its pauses, handles
+    /// and watchpoints end with it, and then `on_end` is called. A client that cannot be served is told why.
+    pub fn serve(
+        &self,
+        input: impl Read + Send + 'static,
+        output: impl Write + Send + 'static,
+        on_end: impl FnOnce() + Send + 'static,
+    ) -> Result<(), Error> {
+        connection::start(self, input, Box::new(output), on_end)
     }
 
     /// A client in this process.
-    pub fn client(&self) -> io::Result<Client> {
-        let (near, far) = UnixStream::pair()?;
-        let (session, input) = (self.clone(), far.try_clone()?);
-        std::thread::Builder::new().name("worker".into()).spawn(move || session.serve(input, far))?;
-        Client::over(near)
+    pub fn client(&self) -> Result<Client, Error> {
+        check_descriptors()?;
+        let (near, far) = UnixStream::pair().map_err(no_descriptor)?;
+        self.serve(far.try_clone().map_err(no_descriptor)?, far, || {})?;
+        Client::over(near).map_err(no_thread)
     }
 
     /// Detaches from the target now, whoever is connected. Call it before the process exits.
     pub fn detach(&self) {
+        // The second call returns only when a cancelled launch has killed its program.
+        let _ = self.engine.call(|engine| Ok(engine.cancel_launch()));
         let _ = self.engine.call(|engine| {
             engine.detach();
             Ok(())

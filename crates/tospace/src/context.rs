@@ -74,7 +74,8 @@ pub struct Context {
 }
 
 fn start_session() -> Result<(Session, Client)> {
-    Session::new().and_then(|session| Ok((session.clone(), session.client()?))).map_err(cannot("start a session"))
+    let session = Session::new()?;
+    Ok((session.clone(), session.client()?))
 }
 
 impl Context {

@@ -119,8 +119,9 @@ impl Vm {
         OpenOptions::new().write(true).create_new(true).mode(0o700).open(&path)?.write_all(EXECUTABLE)?;
         std::fs::write(folder.join("semispace.tospace.toml"), DESCRIPTION)?;
         // In a group of its own, so that Ctrl-C reaches tospace alone.
-        let mut child =
-            process::Command::new(path).process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let mut command = process::Command::new(path);
+        tospace_target::own_memory::restore_oom_score(&mut command);
+        let mut child = command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let (input, output) = child.stdin.take().zip(child.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
         let mut vm = Self { child, input, output: BufReader::new(output).lines() };
         vm.line().map(|_ready| vm)

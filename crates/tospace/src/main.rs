@@ -22,6 +22,10 @@ mod text;
 use std::process::ExitCode;
 
 use context::{Context, Frontend, Result};
+use tospace_target::own_memory;
+
+#[global_allocator]
+static ALLOCATOR: own_memory::Allocator = own_memory::Allocator;
 
 const FAULTS_FOUND: u8 = 1;
 const FAILED: u8 = 2;
@@ -35,7 +39,11 @@ fn main() -> ExitCode {
 
 fn run() -> Result<ExitCode> {
     let matches = commands::grammar(Frontend::CommandLine).get_matches();
-    signals::listen().map_err(files::cannot("catch signals"))?;
+    own_memory::raise_oom_score();
+    if let Some(size) = matches.get_one::<bytesize::ByteSize>(commands::MAX_MEMORY) {
+        own_memory::set_max_memory(size.as_u64());
+    }
+    signals::listen()?;
     let mut cx = Context::new(Frontend::CommandLine, Box::new(output::Terminal::stdout()))?;
     let outcome = commands::dispatch(&matches, &mut cx);
     let status = if cx.faults { FAULTS_FOUND.into() } else { ExitCode::SUCCESS };

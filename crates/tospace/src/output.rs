@@ -44,18 +44,18 @@ pub struct Spool {
 }
 
 impl Spool {
-    pub fn new(mut write: impl FnMut(&[u8]) -> io::Result<()> + Send + 'static) -> Self {
+    pub fn new(mut write: impl FnMut(&[u8]) -> io::Result<()> + Send + 'static) -> Result<Self, Error> {
         let (queue, chunks) = unbounded::<Vec<u8>>();
         let waiting = Arc::new(AtomicUsize::new(0));
         let left = waiting.clone();
-        let writer = std::thread::spawn(move || {
+        let writer = tospace_session::spawn("output", move || {
             let written = chunks.iter().try_for_each(|chunk| {
                 left.fetch_sub(chunk.len(), Relaxed);
                 write(&chunk)
             });
             written.inspect_err(|_| signals::send(Signal::OutputClosed))
-        });
-        Self { queue, waiting, writer }
+        })?;
+        Ok(Self { queue, waiting, writer })
     }
 
     pub fn push(&self, bytes: Vec<u8>) -> Result<(), Error> {
@@ -102,7 +102,8 @@ impl Screen for Terminal {
             true => io::stderr().write_all(bytes),
             false => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
         };
-        self.spool.get_or_insert_with(|| Spool::new(write)).push(text.into_bytes())
+        let spool = self.spool.take().map_or_else(|| Spool::new(write), Ok)?;
+        self.spool.insert(spool).push(text.into_bytes())
     }
 
     fn progress(&mut self, progress: Option<&Progress>) {

@@ -10,6 +10,7 @@ use rustyline::error::ReadlineError;
 use rustyline::history::FileHistory;
 use rustyline::{Behavior, CompletionType, Config, Editor, ExternalPrinter};
 use tospace_protocol::{Error, ErrorKind};
+use tospace_session::spawn;
 
 use crate::commands::Command;
 use crate::commands::heap::headline;
@@ -43,12 +44,12 @@ impl Command for Repl {
 fn run_script(cx: &mut Context, input: File) -> Result {
     let (sender, lines) = bounded(64);
     // A carriage return alone ends a line too, or a comment would swallow the rest of such a script.
-    std::thread::spawn(move || {
+    spawn("script", move || {
         BufReader::new(input).lines().try_for_each(|line| match line {
             Ok(line) => line.split('\r').try_for_each(|line| sender.send(Ok(line.to_owned()))),
             error => sender.send(error),
         })
-    });
+    })?;
     let (mut number, mut failures) = (0, 0);
     while !cx.quitting {
         let line = select_biased! {
@@ -77,7 +78,7 @@ fn run_script(cx: &mut Context, input: File) -> Result {
 }
 
 fn converse(cx: &mut Context) -> Result {
-    let mut reader = LineReader::start().map_err(cannot("use the terminal"))?;
+    let mut reader = LineReader::start()?;
     let target = cx.target.as_ref().map_or_else(|| "no target yet: `attach` or `launch` gives one".into(), headline);
     cx.say(|text| {
         text.line(target);
@@ -104,14 +105,15 @@ struct LineReader {
 }
 
 impl LineReader {
-    fn start() -> rustyline::Result<Self> {
+    fn start() -> Result<Self> {
         let config = Config::builder().behavior(Behavior::PreferTerm).completion_type(CompletionType::List);
-        let config = config.auto_add_history(true).max_history_size(2000)?.build();
-        let mut editor = Editor::<Completion, FileHistory>::with_config(config)?;
+        let config = config.auto_add_history(true).max_history_size(2000);
+        let editor = config.and_then(|config| Editor::<Completion, FileHistory>::with_config(config.build()));
+        let mut editor = editor.map_err(cannot("use the terminal"))?;
         // A dumb terminal has no printer, and gets notifications as plain output.
         let printer = editor.create_external_printer().ok().map(|printer| Box::new(printer) as _);
         let ((prompts, asked), (typed, lines)) = (bounded(1), bounded(1));
-        std::thread::spawn(move || {
+        spawn("prompt", move || {
             // History is a convenience: a home that cannot be written is no reason to refuse.
             let history = history_file().unwrap_or_default();
             let _ = editor.load_history(&history);
@@ -125,7 +127,7 @@ impl LineReader {
                 let _ = editor.append_history(&history);
                 let _ = typed.send(line);
             }
-        });
+        })?;
         Ok(Self { prompts, lines, printer })
     }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crossbeam_channel::{bounded, select};
 use nix::sys::stat::{Mode, umask};
-use tospace_session::Session;
+use tospace_session::{Session, spawn};
 
 use crate::commands::Command;
 use crate::context::{Context, Result};
@@ -38,10 +38,10 @@ impl Command for Serve {
         let (running, ended) = bounded::<()>(0);
         if let Some(socket) = &socket {
             let listener = socket.listener.try_clone().map_err(cannot("listen"))?;
-            std::thread::spawn(move || (accept(&listener, &session), running));
+            spawn("accept", move || (accept(&listener, &session), running))?;
         } else {
             let (input, output) = (files::take_stdin()?, files::take_stdout(io::stderr())?);
-            std::thread::spawn(move || (session.serve(input, output), drop(running)));
+            session.serve(input, output, move || drop(running))?;
         }
         select! {
             recv(ended) -> _ => {}
@@ -53,15 +53,12 @@ impl Command for Serve {
 
 fn accept(listener: &UnixListener, session: &Session) {
     for stream in listener.incoming() {
-        let session = session.clone();
-        let served = stream.and_then(|stream| {
-            let input = stream.try_clone()?;
-            std::thread::Builder::new().name("connection".into()).spawn(move || session.serve(input, stream))
-        });
+        let streams = stream.and_then(|stream| Ok((stream.try_clone()?, stream))).map_err(cannot("accept"));
+        let served = streams.and_then(|(input, output)| session.serve(input, output, || {}));
         // Descriptors or threads ran out: some come back when a client leaves.
         if let Err(error) = served {
             remark(format_args!("cannot take a client: {error}"));
-            std::thread::sleep(Duration::from_secs(1));
+            std::thread::sleep(Duration::from_millis(100));
         }
     }
 }

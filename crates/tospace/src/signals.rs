@@ -8,6 +8,10 @@ use crossbeam_channel::{Receiver, Sender, unbounded};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
+use tospace_protocol::Error;
+use tospace_session::spawn;
+
+use crate::files::cannot;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Signal {
@@ -26,10 +30,10 @@ static CHANNEL: LazyLock<(Sender<Signal>, Receiver<Signal>)> = LazyLock::new(unb
 static LISTENING: AtomicBool = AtomicBool::new(true);
 
 /// Starts turning signals into messages. Handlers, unlike masks, are not inherited by a launched program.
-pub fn listen() -> std::io::Result<()> {
+pub fn listen() -> Result<(), Error> {
     // Under `nohup` a hangup is ignored, and must stay so.
     let hangup = std::io::IsTerminal::is_terminal(&std::io::stderr()).then_some(SIGHUP);
-    let mut signals = Signals::new([SIGINT, SIGTERM].into_iter().chain(hangup))?;
+    let mut signals = Signals::new([SIGINT, SIGTERM].into_iter().chain(hangup)).map_err(cannot("catch signals"))?;
     let forward = move || {
         let mut last: Option<Instant> = None;
         for number in &mut signals {
@@ -42,7 +46,7 @@ pub fn listen() -> std::io::Result<()> {
             }
         }
     };
-    std::thread::Builder::new().name("signals".into()).spawn(forward).map(drop)
+    spawn("signals", forward).map(drop)
 }
 
 /// Gives every signal its usual effect again.

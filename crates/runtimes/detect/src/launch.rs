@@ -7,6 +7,7 @@ use std::sync::Arc;
 use tospace_heap::{HeapError, Tracker};
 use tospace_protocol::{Address, Error, ErrorKind, Exited, Phase};
 use tospace_symbols::Modules;
+use tospace_target::own_memory::restore_oom_score;
 use tospace_target::{AT_ENTRY, Event, Target, Thread, Tracer, Trap, TrapKind};
 
 use crate::detect;
@@ -23,7 +24,7 @@ struct LateRuntime {
 const LATE_RUNTIMES: &[LateRuntime] =
     &[LateRuntime { launcher: "libjli.so", library: "libjvm.so", entry: "JNI_CreateJavaVM" }];
 
-/// A program in a pause. With no known runtime it stands at its entry point.
+/// A program in a pause. With no known runtime it is stopped at its entry point.
 pub struct Launched {
     pub tracer: Tracer,
     pub modules: Arc<Modules>,
@@ -33,85 +34,101 @@ pub struct Launched {
     pub threads: Vec<Thread>,
 }
 
+/// Waits for the program's next event, or fails if the launch is cancelled. The caller may do other work meanwhile,
+/// since a program can block for any time before it has a heap.
+type NextEvent<'a> = &'a mut dyn FnMut(&mut Tracer) -> Result<Event, Error>;
+
 /// Why a run to a trap ended elsewhere.
-enum Detour {
+enum NoHit {
     Exec,
     Failed(Error),
 }
 
-impl<E: Into<Error>> From<E> for Detour {
+impl<E: Into<Error>> From<E> for NoHit {
     fn from(error: E) -> Self {
         Self::Failed(error.into())
     }
 }
 
-pub fn launch(command: Command, description: Option<&Path>) -> Result<Launched, Error> {
-    let mut tracer = Tracer::launch(command)?;
+/// A launch that fails leaves no program behind.
+pub fn launch(mut command: Command, description: Option<&Path>, next_event: NextEvent) -> Result<Launched, Error> {
+    restore_oom_score(&mut command);
+    let mut child = Child { tracer: Tracer::launch(command)?, next_event };
     loop {
-        let modules = Modules::new(tracer.process().clone());
-        match run_to_heap(&mut tracer, &modules, description) {
+        let modules = Modules::new(child.tracer.process().clone());
+        match child.run_to_heap(&modules, description) {
             Ok((runtime, tracker)) => {
-                let threads = tracer.pause()?;
-                tracer.set_traps(&[])?;
-                return Ok(Launched { tracer, modules, runtime, tracker, threads });
+                let threads = child.tracer.pause()?;
+                child.tracer.set_traps(&[])?;
+                return Ok(Launched { tracer: child.tracer, modules, runtime, tracker, threads });
             }
-            Err(Detour::Exec) => {}
-            Err(Detour::Failed(error)) => return Err(error),
+            Err(NoHit::Exec) => {}
+            Err(NoHit::Failed(error)) => {
+                child.tracer.kill();
+                return Err(error);
+            }
         }
     }
 }
 
 type Found = (Option<Arc<dyn Runtime>>, Option<Result<Tracker, HeapError>>);
 
-fn run_to_heap(tracer: &mut Tracer, modules: &Arc<Modules>, description: Option<&Path>) -> Result<Found, Detour> {
-    if let Some(entry) = tracer.process().auxv(AT_ENTRY) {
-        run_to_address(tracer, modules, Address(entry))?;
-    }
-    if let Some(late) = LATE_RUNTIMES.iter().find(|late| modules.named(late.launcher).is_some()) {
-        run_to_library(tracer, modules, late)?;
-    }
-    let Some(runtime) = detect(modules, description)? else { return Ok((None, None)) };
-    let mut tracker = runtime.scheme().map(Tracker::new);
-    if let Ok(tracker) = &mut tracker {
-        tracker.observe_pause(&tracer.pause()?)?;
-        while tracker.cycle().phase == Phase::Starting {
-            let Some(traps) = tracker.traps(true).ok().filter(|traps| !traps.is_empty()) else { break };
-            tracker.hit(&run_to(tracer, &traps)?)?;
+struct Child<'a> {
+    tracer: Tracer,
+    next_event: NextEvent<'a>,
+}
+
+impl Child<'_> {
+    fn run_to_heap(&mut self, modules: &Arc<Modules>, description: Option<&Path>) -> Result<Found, NoHit> {
+        if let Some(entry) = self.tracer.process().auxv(AT_ENTRY) {
+            self.run_to_address(modules, Address(entry))?;
         }
+        if let Some(late) = LATE_RUNTIMES.iter().find(|late| modules.named(late.launcher).is_some()) {
+            self.run_to_library(modules, late)?;
+        }
+        let Some(runtime) = detect(modules, description)? else { return Ok((None, None)) };
+        let mut tracker = runtime.scheme().map(Tracker::new);
+        if let Ok(tracker) = &mut tracker {
+            tracker.observe_pause(&self.tracer.pause()?)?;
+            while tracker.cycle().phase == Phase::Starting {
+                let Some(traps) = tracker.traps(true).ok().filter(|traps| !traps.is_empty()) else { break };
+                tracker.hit(&self.run_to(&traps)?)?;
+            }
+            modules.refresh();
+        }
+        Ok((Some(runtime), Some(tracker)))
+    }
+
+    fn run_to_library(&mut self, modules: &Modules, late: &LateRuntime) -> Result<(), NoHit> {
+        let find = |library, name| Some(modules.named(library)?.symbol(name)?.address);
+        // The dynamic loader calls this empty function around every change to the list of libraries.
+        let Some(hook) = find("ld-", "_dl_debug_state") else { return Ok(()) };
+        loop {
+            if let Some(entry) = find(late.library, late.entry) {
+                return self.run_to_address(modules, entry);
+            }
+            self.run_to_address(modules, hook)?;
+        }
+    }
+
+    fn run_to_address(&mut self, modules: &Modules, address: Address) -> Result<(), NoHit> {
+        self.run_to(&[Trap { address, thread: None, kind: TrapKind::Execute }])?;
         modules.refresh();
+        Ok(())
     }
-    Ok((Some(runtime), Some(tracker)))
-}
 
-fn run_to_library(tracer: &mut Tracer, modules: &Modules, late: &LateRuntime) -> Result<(), Detour> {
-    let find = |library, name| Some(modules.named(library)?.symbol(name)?.address);
-    // The dynamic loader calls this empty function around every change to the list of libraries.
-    let Some(hook) = find("ld-", "_dl_debug_state") else { return Ok(()) };
-    loop {
-        if let Some(entry) = find(late.library, late.entry) {
-            return run_to_address(tracer, modules, entry);
-        }
-        run_to_address(tracer, modules, hook)?;
-    }
-}
-
-fn run_to_address(tracer: &mut Tracer, modules: &Modules, address: Address) -> Result<(), Detour> {
-    run_to(tracer, &[Trap { address, thread: None, kind: TrapKind::Execute }])?;
-    modules.refresh();
-    Ok(())
-}
-
-/// Lets a program that stands still run to one of `traps`, and leaves that thread held there.
-fn run_to(tracer: &mut Tracer, traps: &[Trap]) -> Result<Thread, Detour> {
-    tracer.pause()?;
-    tracer.set_traps(traps)?;
-    tracer.resume()?;
-    loop {
-        match tracer.wait(None)? {
-            Some(Event::Hit { thread, .. }) => return Ok(thread),
-            Some(Event::Exec) => return Err(Detour::Exec),
-            Some(Event::Exited(exited)) => return Err(ended_early(&exited).into()),
-            _ => {}
+    /// Resumes the program until a thread hits one of `traps`, and leaves that thread held there.
+    fn run_to(&mut self, traps: &[Trap]) -> Result<Thread, NoHit> {
+        self.tracer.pause()?;
+        self.tracer.set_traps(traps)?;
+        self.tracer.resume()?;
+        loop {
+            match (self.next_event)(&mut self.tracer)? {
+                Event::Hit { thread, .. } => return Ok(thread),
+                Event::Exec => return Err(NoHit::Exec),
+                Event::Exited(exited) => return Err(ended_early(&exited).into()),
+                _ => {}
+            }
         }
     }
 }

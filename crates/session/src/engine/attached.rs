@@ -10,7 +10,7 @@ use tospace_heap::{Owner, Spelling, Tracker};
 use tospace_protocol::{Capabilities, Error, ErrorKind, Exited, Phase, TargetInfo};
 use tospace_runtimes::{Launched, detect, launch};
 use tospace_symbols::Modules;
-use tospace_target::{Core, PauseGuard, Process, Target, Tracer, Trap, Waker};
+use tospace_target::{Core, Event, PauseGuard, Process, Target, Tracer, Trap, Waker};
 
 use super::watches::Watchpoint;
 use crate::attachment::{Attachment, TargetState};
@@ -50,7 +50,11 @@ pub struct Attached {
 }
 
 impl Attached {
-    pub(super) fn open(Source { origin, description }: Source, table: u32) -> Result<Self, Error> {
+    pub(super) fn open(
+        Source { origin, description }: Source,
+        table: u32,
+        next_event: &mut dyn FnMut(&mut Tracer) -> Result<Event, Error>,
+    ) -> Result<Self, Error> {
         let new = |modules: Arc<Modules>, tracer| {
             Self::new(Attachment::new(modules, description.clone(), Spelling { table }), tracer)
         };
@@ -64,7 +68,8 @@ impl Attached {
             }
             Origin::Core(core) => (new(Modules::new(core.clone()), None), Some(core.threads().to_vec())),
             Origin::Launch(command) => {
-                let Launched { tracer, modules, runtime, tracker, threads } = launch(command, description.as_deref())?;
+                let Launched { tracer, modules, runtime, tracker, threads } =
+                    launch(command, description.as_deref(), next_event)?;
                 let mut attached = new(modules, Some(tracer));
                 if let (Some(runtime), Some(tracker)) = (runtime, tracker) {
                     attached.attachment.runtime.get_or_init(|| runtime);

@@ -5,20 +5,24 @@ mod events;
 mod pauses;
 mod watches;
 
-use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, TryRecvError, bounded, unbounded};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tospace_heap::Owner;
-use tospace_job::Job;
+use tospace_job::{Interrupted, Job};
 use tospace_protocol::{Error, ErrorKind, Phase};
-use tospace_target::Waker;
+use tospace_target::{Event, Tracer, Waker};
 
 pub use self::attached::{Attached, Origin, Source};
 pub use self::pauses::PausedBy;
 use crate::outbox::Outbox;
+use crate::resources::spawn;
+
+/// How often a paused target, the clients that hold it, and a launch's job are looked at.
+const TICK: Duration = Duration::from_millis(100);
 
 type Command = Box<dyn FnOnce(&mut Engine) + Send>;
 
@@ -48,12 +52,14 @@ impl Drop for Queue {
 }
 
 impl EngineHandle {
-    pub fn spawn() -> io::Result<Self> {
+    pub fn spawn() -> Result<Self, Error> {
         let (commands, queue) = unbounded();
         let waker = Arc::<Mutex<_>>::default();
         let shared = waker.clone();
-        let run = move || Engine { attached: None, clients: Clients::default(), targets: 0, waker: shared }.run(&queue);
-        std::thread::Builder::new().name("engine".into()).spawn(run)?;
+        spawn("engine", move || {
+            let clients = Clients::default();
+            Engine { queue, attached: None, launch: None, clients, targets: 0, waker: shared }.run();
+        })?;
         Ok(Self(Arc::new(Queue { commands: Some(commands), waker })))
     }
 
@@ -70,7 +76,9 @@ impl EngineHandle {
         });
         let _ = self.0.commands.as_ref().map(|commands| commands.send(command));
         self.0.wake();
-        let died = |_| Error::new(ErrorKind::Internal, "tospace has a fault, and let the target go: please report it");
+        let died = |_| {
+            Error::new(ErrorKind::Internal, "tospace has a fault, and has detached from the target: please report it")
+        };
         result.recv().map_err(died)?
     }
 }
@@ -92,7 +100,10 @@ pub struct Client {
 type Clients = FxHashMap<Owner, Client>;
 
 pub struct Engine {
+    queue: Receiver<Command>,
     attached: Option<Attached>,
+    /// The request whose program has no heap yet.
+    launch: Option<Arc<Job>>,
     clients: Clients,
     /// How many targets this session has had.
     targets: u32,
@@ -107,7 +118,8 @@ pub struct Scope<'a> {
 }
 
 impl Engine {
-    fn run(mut self, queue: &Receiver<Command>) {
+    fn run(mut self) {
+        let queue = self.queue.clone();
         loop {
             let timeout = self.sleep_limit();
             let command = match &mut self.attached {
@@ -124,6 +136,19 @@ impl Engine {
                 Ok(command) => command(&mut self),
                 Err(RecvTimeoutError::Timeout) => self.tick(),
                 Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    /// Serves the other clients until the program that is being launched has an event.
+    fn next_launch_event(&mut self, tracer: &mut Tracer, job: &Job) -> Result<Event, Error> {
+        *self.waker.lock() = Some(tracer.waker());
+        loop {
+            job.check()?;
+            if let Ok(command) = self.queue.try_recv() {
+                command(self);
+            } else if let Some(event) = tracer.wait(Some(TICK))? {
+                return Ok(event);
             }
         }
     }
@@ -145,19 +170,23 @@ impl Engine {
 
     /// The target, even one that has ended.
     pub fn last_target(&mut self) -> Result<&mut Attached, Error> {
-        self.attached.as_mut().ok_or_else(no_target)
+        self.attached.as_mut().ok_or_else(|| no_target(self.launch.is_some()))
     }
 
     /// Fails unless there is a target that has not ended.
     pub fn scope(&mut self, owner: Owner) -> Result<Scope<'_>, Error> {
-        let attached = self.attached.as_mut().ok_or_else(no_target)?;
+        let attached = self.attached.as_mut().ok_or_else(|| no_target(self.launch.is_some()))?;
         let client = self.clients.get_mut(&owner).expect("a client joins before its first request");
         attached.check_alive()?;
         client.evicted.take().map_or(Ok(Scope { attached, client, owner }), Err)
     }
 
     /// Makes `source` the session's target. Attaching again to the same process only joins it.
-    pub fn open(&mut self, owner: Owner, source: Source) -> Result<&mut Attached, Error> {
+    pub fn open(&mut self, owner: Owner, source: Source, job: Arc<Job>) -> Result<&mut Attached, Error> {
+        if self.launch.is_some() {
+            let message = "this session is launching a program: call target.detach first";
+            return Err(Error::new(ErrorKind::AlreadyAttached, message));
+        }
         match self.attached.as_ref().filter(|attached| attached.check_alive().is_ok()) {
             Some(attached) if attached.is(&source) => return self.last_target(),
             Some(attached) => {
@@ -167,7 +196,10 @@ impl Engine {
             }
             None => self.detach(),
         }
-        let attached = Attached::open(source, self.targets)?;
+        self.launch = Some(job.clone());
+        let opened = Attached::open(source, self.targets, &mut |tracer| self.next_launch_event(tracer, &job));
+        (self.launch, *self.waker.lock()) = (None, None);
+        let attached = opened?;
         self.targets += 1;
         *self.waker.lock() = attached.waker();
         if let Some(client) = self.clients.get_mut(&owner).filter(|_| attached.is_paused()) {
@@ -176,7 +208,13 @@ impl Engine {
         Ok(self.attached.insert(attached))
     }
 
+    /// Whether there was one. Its program is killed before the next command runs.
+    pub fn cancel_launch(&mut self) -> bool {
+        self.launch.as_ref().inspect(|job| job.interrupt(Interrupted::Cancelled)).is_some()
+    }
+
     pub fn detach(&mut self) {
+        self.cancel_launch();
         self.attached = None;
         *self.waker.lock() = None;
         for client in self.clients.values_mut() {
@@ -186,6 +224,12 @@ impl Engine {
     }
 }
 
-fn no_target() -> Error {
+fn no_target(is_launching: bool) -> Error {
+    if is_launching {
+        return Error::new(
+            ErrorKind::NoTarget,
+            "there is no target yet: the program that is being launched has no heap",
+        );
+    }
     Error::new(ErrorKind::NoTarget, "there is no target: call target.attach, target.launch or target.openCore first")
 }

@@ -8,11 +8,9 @@ use tospace_job::{Interrupted, Job};
 use tospace_protocol::{Error, ErrorKind};
 use tospace_target::{PauseGuard, Thread, Tracer};
 
-use super::{Attached, Client, Clients, Engine, Scope};
+use super::{Attached, Client, Clients, Engine, Scope, TICK};
 use crate::attachment::TargetState;
 
-/// How often a paused target, and the clients that hold it, are looked at.
-const TICK: Duration = Duration::from_millis(100);
 /// A client that takes none of its replies for this long loses its pauses.
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -16,8 +16,10 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use tospace_protocol::methods::*;
 use tospace_protocol::{Error, ErrorKind, message};
+use tospace_target::own_memory::keep_reserve;
 
 use crate::request::Request;
+use crate::resources::start_pool;
 
 /// Runs a method, and gives the body of its response.
 pub fn call(request: &Request, id: &Value, method: &str, params: Option<Box<RawValue>>) -> Result<Vec<u8>, Error> {
@@ -83,6 +85,8 @@ fn run<M: Method>(
     handler: fn(&Request, M::Params) -> Result<M::Result, Error>,
 ) -> Result<Vec<u8>, Error> {
     request.job.check()?;
+    start_pool()?;
+    keep_reserve();
     let text = params.as_deref().map_or("{}", RawValue::get);
     if !text.starts_with('{') {
         return Err(invalid_params(format!("the params of {} must be an object", M::NAME)));

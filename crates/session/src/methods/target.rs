@@ -17,7 +17,8 @@ pub fn initialize(request: &Request, _: InitializeParams) -> Result<Initialized,
 }
 
 fn open(request: &Request, source: Source) -> Result<TargetInfo, Error> {
-    request.engine(move |engine, owner| Ok(engine.open(owner, source)?.info()))
+    let job = request.job.clone();
+    request.engine(move |engine, owner| Ok(engine.open(owner, source, job)?.info()))
 }
 
 pub fn attach(request: &Request, params: AttachParams) -> Result<TargetInfo, Error> {
@@ -40,8 +41,9 @@ pub fn launch(request: &Request, params: LaunchParams) -> Result<TargetInfo, Err
     let preload = |mode| Recording::preload(&mut command, mode, super::native::detector(params.description.clone()));
     let recording = mode.map(preload).transpose()?;
     let source = Source { origin: Origin::Launch(command), description: params.description };
+    let job = request.job.clone();
     request.engine(move |engine, owner| {
-        let attached = engine.open(owner, source)?;
+        let attached = engine.open(owner, source, job)?;
         if let Some(Err(error)) = recording.map(|recording| attached.attachment.native.adopt(recording)) {
             attached.tracer()?.kill();
             engine.detach();
@@ -70,7 +72,9 @@ pub fn resume(request: &Request, _: Empty) -> Result<Done, Error> {
 
 pub fn detach(request: &Request, _: Empty) -> Result<Done, Error> {
     request.engine(|engine, _| {
-        engine.last_target()?;
+        if !engine.cancel_launch() {
+            engine.last_target()?;
+        }
         engine.detach();
         Ok(Done {})
     })

@@ -151,6 +151,20 @@ fn at_a_prompt(examples: &str) -> String {
     examples.replace("tospace ", "").replace(" core.4242", "").replace(" 4242", "")
 }
 
+pub const MAX_MEMORY: &str = "max-memory";
+
+fn max_memory() -> Arg {
+    let size = |text: &str| text.trim().parse::<bytesize::ByteSize>().map_err(|_| "write a size such as 200M or 1GiB");
+    let help = "Put what tospace needs past this size in scratch files [default: half of what is free]";
+    Arg::new(MAX_MEMORY)
+        .long(MAX_MEMORY)
+        .value_name("SIZE")
+        .value_parser(size)
+        .global(true)
+        .display_order(901)
+        .help(help)
+}
+
 /// The commands that a frontend offers.
 pub fn grammar(frontend: Frontend) -> clap::Command {
     let json = Arg::new("json").long("json").global(true).action(ArgAction::SetTrue).display_order(900);
@@ -164,6 +178,7 @@ pub fn grammar(frontend: Frontend) -> clap::Command {
             .version(env!("CARGO_PKG_VERSION"))
             .about(env!("CARGO_PKG_DESCRIPTION"))
             .after_help(EPILOGUE)
+            .arg(max_memory())
             .arg_required_else_help(true),
         _ => root.no_binary_name(true).bin_name("").help_template("{subcommands}\n\n`help COMMAND` says more."),
     };

@@ -48,14 +48,14 @@ impl Wire {
         let (stdout, stderr) = (io::pipe().map_err(cannot("make a pipe"))?, io::pipe().map_err(cannot("make a pipe"))?);
         let (input, mut output) = (files::take_stdin()?, files::take_stdout(stdout.1)?);
         nix::unistd::dup2_stderr(stderr.1).map_err(cannot("take over standard error"))?;
-        wire.0.lock().spool = Some(Spool::new(move |body| write_frame(&mut output, body)));
-        wire.clone().relay("stdout", stdout.0);
-        wire.clone().relay("stderr", stderr.0);
-        Ok((wire.clone(), wire.listen(input)))
+        wire.0.lock().spool = Some(Spool::new(move |body| write_frame(&mut output, body))?);
+        wire.clone().relay("stdout", stdout.0)?;
+        wire.clone().relay("stderr", stderr.0)?;
+        Ok((wire.clone(), wire.listen(input)?))
     }
 
-    fn relay(self, category: &'static str, pipe: PipeReader) {
-        std::thread::spawn(move || {
+    fn relay(self, category: &'static str, pipe: PipeReader) -> Result {
+        let relay = move || {
             let mut pipe = BufReader::new(pipe);
             while let Ok(bytes @ [_, ..]) = pipe.fill_buf() {
                 // Whole lines where there are any, so that no character is split.
@@ -63,13 +63,14 @@ impl Wire {
                 self.output(category, &String::from_utf8_lossy(&bytes[..length]));
                 pipe.consume(length);
             }
-        });
+        };
+        tospace_session::spawn(category, relay).map(drop)
     }
 
     /// Reads ahead, so that a `cancel` reaches the request that it names.
-    fn listen(self, input: File) -> Receiver<Request> {
+    fn listen(self, input: File) -> Result<Receiver<Request>> {
         let (sender, requests) = unbounded();
-        std::thread::spawn(move || {
+        tospace_session::spawn("requests", move || {
             for frame in Frames::new(BufReader::new(input), limits::FRAME_BYTES) {
                 let parsed =
                     |body: Vec<u8>| serde_json::from_slice::<Request>(&body).map_err(|error| error.to_string());
@@ -81,8 +82,8 @@ impl Wire {
                     Err(error) => self.output("important", &format!("a message is no DAP request: {error}\n")),
                 }
             }
-        });
-        requests
+        })?;
+        Ok(requests)
     }
 
     fn admit(&self, request: &Request) {

@@ -28,30 +28,28 @@ fn after(text: &str, words: &[&str]) -> Option<i64> {
     rest.split(|it: char| !it.is_ascii_digit()).next()?.parse().ok()
 }
 
+/// Two JVMs reserve the same, but what they have committed depends on how far their compilers have got. So that is
+/// compared in the JVM that has NMT on, between one report and the next.
 fn assert_like_a_twin(version: u32, collector: &str) {
     let flag = format!("-XX:+Use{collector}GC");
-    let (subject, twin) = (zip(version, &[&flag]), zip(version, &[&flag, NMT]));
-    let (snapshot, theirs) = (summary(&subject), nmt(&twin));
+    let flags = [&flag, "-XX:-UseDynamicNumberOfCompilerThreads", "-XX:-UseDynamicNumberOfGCThreads", NMT];
+    let (subject, twin) = (zip(version, &flags[..3]), zip(version, &flags));
+    let (snapshot, before, of_twin, later) = (summary(&subject), nmt(&twin), summary(&twin), nmt(&twin));
     assert_accounted(&snapshot);
+    let assert_between = |percent: i64, found: &Value, section: &str, words: &[&str]| {
+        let [one, other] = [&before, &later].map(|report| after(&report[section], words).unwrap());
+        let nearest = number(found).clamp(one.min(other), one.max(other));
+        assert_within(percent, number(found), nearest, &format!("{version} {collector} {section} {words:?}"));
+    };
     let names =
         [("Java heap", "Java Heap"), ("classes", "Class"), ("metaspace", "Metaspace"), ("code", "Code"), ("GC", "GC")];
     for (ours, name) in names.into_iter().chain([("shared class space", "Shared class space")]) {
-        for figure in ["reserved", "committed"] {
-            let expected = after(&theirs[name], &["mmap:", &format!("{figure}=")]).unwrap();
-            let what = format!("{version} {collector} {name} {figure}");
-            assert_within(5, number(&category(&snapshot, ours)[figure]), expected, &what);
-        }
+        assert_between(5, &category(&snapshot, ours)["reserved"], name, &["mmap:", "reserved="]);
+        assert_between(5, &category(&of_twin, ours)["committed"], name, &["mmap:", "committed="]);
     }
-    assert_within(5, number(&snapshot["classes"]), after(&theirs["Class"], &["classes #"]).unwrap(), "classes");
+    assert_between(5, &snapshot["classes"], "Class", &["classes #"]);
     assert_eq!(number(&snapshot["threads"]), kernel_figure(subject.pid(), "status", "Threads"));
-    // The twin has one more thread, which answers jcmd.
-    let stacks = items(&summary(&twin)["categories"]).iter().find(|it| it["name"] == "thread stacks").unwrap().clone();
-    assert_within(
-        15,
-        number(&stacks["reserved"]),
-        after(&theirs["Thread"], &["stack:", "reserved="]).unwrap(),
-        "stacks",
-    );
+    assert_between(15, &category(&of_twin, "thread stacks")["reserved"], "Thread", &["stack:", "reserved="]);
 }
 
 #[test]

@@ -110,7 +110,8 @@ impl Baseline {
                 (category.malloc, category.arena) = (None, None);
             }
         }
-        if before.malloc.complete == Some(false) {
+        // A version of tospace that could not walk the allocator saved its notes, and no `complete`.
+        if before.malloc.complete == Some(false) || before.malloc.in_use.is_none() {
             notes.extend(before.notes.iter().map(|note| format!("in the baseline, {note}")));
         }
         let mut difference = diff(self.snapshot, &before);

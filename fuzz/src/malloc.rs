@@ -1,9 +1,9 @@
-//! The census, and the search for the block around an address.
+//! The census, the search for the block around an address, and the mark of reachable blocks.
 
 use std::sync::Arc;
 
 use tospace_job::Job;
-use tospace_native::{Accounts, malloc_blocks_around};
+use tospace_native::{Accounts, locate, unreachable_blocks};
 use tospace_symbols::Modules;
 
 use crate::Outcome;
@@ -14,8 +14,9 @@ pub fn questions(modules: Arc<Modules>) -> Questions {
     let map = accounts.snapshot(None, Some(true), &Job::default()).unwrap().map.unwrap();
     let samples: Vec<_> = map.iter().map(|region| region.start + 3000).collect();
     Box::new(move |_| {
-        let blocks = malloc_blocks_around(&modules, &samples, &Job::default()).unwrap();
-        assert!(blocks.iter().zip(&samples).all(|(block, at)| block.as_ref().is_none_or(|block| block.contains(at))));
+        let found = locate(&modules, &[], &samples, &Job::default()).unwrap().found;
+        assert!(found.iter().zip(&samples).all(|(it, &at)| it.as_ref().is_none_or(|it| it.start + it.offset == at)));
+        unreachable_blocks(&modules, &[], &mut Vec::new(), &Job::default()).unwrap();
         let snapshot = accounts.snapshot(None, Some(true), &Job::default()).unwrap();
         assert!(snapshot.map.unwrap().is_sorted_by(|one, next| one.end <= next.start));
         assert!(snapshot.categories.iter().all(|it| (0..=it.reserved).contains(&it.committed)));

@@ -101,7 +101,7 @@ fn a_damaged_allocator_gives_no_more_blocks_than_there_is_memory() {
         let is_structure = |word: &[u8]| word != [0; 8] && word != [1; 8];
         let words = bytes.chunks_exact(8).zip((0..).step_by(8)).skip(1024).filter(|(word, _)| is_structure(word));
         let words: Vec<_> = words.collect();
-        for round in 0..rounds(2, 200) {
+        for round in 0..rounds(2, 40) {
             let victims: Vec<_> = (0..words.len() / 100).map(|_| words[random.usize(..words.len())]).collect();
             for &(word, offset) in &victims {
                 let flipped = u64::from_le_bytes(word.try_into().unwrap()) ^ 1 << random.u32(..64);

@@ -279,6 +279,16 @@ mod tests {
     }
 
     #[test]
+    fn memory_that_is_missing_is_not_called_damaged() {
+        let (whole, heap, chunks) = heap(&mut fastrand::Rng::with_seed(4));
+        let (cut, kept) = (FakeTarget::default(), (chunks[10].0.start - BASE) as usize);
+        cut.map(BASE, kept);
+        cut.write(BASE, &whole.bytes(BASE, kept).unwrap());
+        let missing = (chunks[9].0.start..heap.chunks.end, Kind::Flawed(Flaw::Unreadable));
+        assert_eq!(walked(&cut, &heap), [&chunks[..9], &[missing]].concat());
+    }
+
+    #[test]
     fn any_damage_leaves_spans_that_tile_the_heap() {
         let mut random = fastrand::Rng::with_seed(3);
         for _ in 0..200 {

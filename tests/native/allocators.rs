@@ -149,7 +149,9 @@ fn an_unknown_version_is_refused_by_name_and_its_memory_has_a_row() {
 
 #[test]
 fn a_main_arena_that_is_not_contiguous_is_walked_whole() {
-    for (tunables, order) in [("glibc.malloc.hugetlb=2", "keep 0 0"), ("", "block-break"), ("", "sbrk 10000")] {
+    // With huge pages, one secondary heap in eight is aligned as an ordinary one is.
+    let huge = std::iter::repeat_n(("glibc.malloc.hugetlb=2", "keep 0 0"), rounds(3, 40));
+    for (tunables, order) in huge.chain([("", "block-break"), ("", "sbrk 10000")]) {
         let (mut subject, folder) =
             (Subject::ready(glibc().command.env("GLIBC_TUNABLES", tunables)), tempdir().unwrap());
         subject.ask("keep 500 100");

@@ -15,7 +15,7 @@ const NEXT: u64 = BINS as u64 * 16 + 16;
 const LONGEST_HEAD: u64 = 112;
 const FASTBINS: u64 = 10;
 const NONCONTIGUOUS: u32 = 2;
-/// A secondary heap is aligned to its greatest size: the usual one, or four huge pages.
+/// A secondary heap is aligned to its greatest size: the usual one, or from 2.35 to 2.42 four huge pages.
 const HEAP_SIZES: [u64; 3] = [64 << 20, 8 << 20, 4 << 30];
 /// No process has a wider address, so no sum of the sizes of heaps overflows.
 const ADDRESS_BITS: u32 = 57;
@@ -56,6 +56,13 @@ struct Layout {
     system_mem: u64,
 }
 
+impl Layout {
+    /// False since 2.43.
+    fn has_fastbins(self) -> bool {
+        self.bins > FASTBINS * 8
+    }
+}
+
 impl Arenas {
     /// Searches the writable data of the C library. There is no arena before the first call of malloc.
     pub fn find(memory: &dyn Memory, data: &ModuleData) -> Option<Self> {
@@ -69,12 +76,7 @@ impl Arenas {
             this.omissions.push(format!("the top chunk of glibc's main arena {cause}, so that arena is left out"));
         }
         let heap_start = this.heaps.first().map(|heap| heap.reserved.start);
-        for &arena in others {
-            if this.add_secondary(memory, layout, arena).is_none() {
-                this.omissions.push(format!("the list of heaps of glibc's arena at {arena} {cause}"));
-            }
-        }
-        for &arena in ring.iter().filter(|_| layout.bins > FASTBINS * 8) {
+        for &arena in ring.iter().filter(|_| layout.has_fastbins()) {
             let heads = memory.words((arena + layout.bins).offset(TOP) - FASTBINS * 8, FASTBINS as usize);
             let heads = heads.unwrap_or_default().into_iter().map(Address).zip((32..).step_by(16));
             this.fastbins.extend(heads.filter(|(head, _)| !head.is_null()));
@@ -94,6 +96,18 @@ impl Arenas {
         this.mapped_bytes = parameters.map(|(_, it)| it[2]);
         if let Some(arena) = &mut this.segmented {
             arena.first = parameters.map(|(_, it)| Address(it[4]));
+        }
+        // `hp_pagesize` is two words before the counts. Before 2.35 that word is a small count of arenas.
+        let huge_page = parameters.and_then(|(index, _)| words.get(index.checked_sub(2)?));
+        let heap_sizes = match huge_page.map(|size| HEAP_SIZES.iter().position(|&heap| heap / 4 == *size)) {
+            _ if !layout.has_fastbins() => &HEAP_SIZES[..1],
+            Some(position) => &HEAP_SIZES[position.unwrap_or(0)..][..1],
+            None => &HEAP_SIZES,
+        };
+        for &arena in others {
+            if this.add_secondary(memory, layout, arena, heap_sizes).is_none() {
+                this.omissions.push(format!("the list of heaps of glibc's arena at {arena} {cause}"));
+            }
         }
         Some(this)
     }
@@ -122,10 +136,10 @@ impl Arenas {
         Some(())
     }
 
-    fn add_secondary(&mut self, memory: &dyn Memory, layout: Layout, arena: Address) -> Option<()> {
+    fn add_secondary(&mut self, memory: &dyn Memory, layout: Layout, arena: Address, sizes: &[u64]) -> Option<()> {
         let top = memory.u64((arena + layout.bins).offset(TOP)).ok()?;
         let owned = |size: &u64| memory.pointer(Address(top & !(size - 1))) == Ok(arena);
-        let reservation = HEAP_SIZES.into_iter().find(owned)?;
+        let reservation = sizes.iter().copied().find(owned)?;
         // The arena itself follows the header of its first heap.
         let header = arena.0 % reservation;
         let mut start = Address(top & !(reservation - 1));

@@ -52,6 +52,8 @@ pub enum ProcessError {
     Seccomp { action: &'static str, answer: Seccomp },
     #[error(transparent)]
     Interrupted(#[from] Interrupted),
+    #[error("another userfaultfd is registered with the target's memory")]
+    TrackedByAnother,
     #[error("no debug register is left for {0}: a thread has four, so remove a watchpoint")]
     TooManyTraps(Address),
     #[error("cannot watch {length} bytes at {address}: the length must be 1, 2, 4 or 8, and divide the address")]
@@ -87,7 +89,7 @@ impl From<ProcessError> for Error {
             ThreadStuck { .. } | JobStopped(_) => ErrorKind::ThreadStuck,
             NoSuchThread(_) => ErrorKind::NoSuchThread,
             KernelThread(_) | TrapsUnavailable(_) | NoStub { .. } | CannotCall(_) => ErrorKind::Unsupported,
-            Seccomp { .. } => ErrorKind::Unsupported,
+            Seccomp { .. } | TrackedByAnother => ErrorKind::Unsupported,
             Interrupted(why) => return why.into(),
             TooManyTraps(_) => ErrorKind::LimitExceeded,
             Unwritable(_) | Unreadable(_) => ErrorKind::Unreadable,

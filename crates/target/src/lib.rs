@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod arch;
+mod copy;
 mod core;
 mod dump;
 mod error;
@@ -18,6 +19,7 @@ mod target;
 mod tracer;
 
 pub use arch::{PAGE, Prologue, Registers};
+pub use copy::{Copier, ProcessCopy, Rates, Remainder, WriteTracker};
 pub use core::{Core, CoreError, Flaw};
 pub use dump::{CarriedModule, Dump, DumpError, Written};
 pub use error::ProcessError;

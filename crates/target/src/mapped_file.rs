@@ -12,9 +12,11 @@ use std::sync::Arc;
 use memmap2::{Mmap, MmapOptions};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
 use stable_deref_trait::{CloneStableDeref, StableDeref};
 
-use crate::{Address, Memory};
+use crate::{Address, PAGE, Memory};
 
 /// The bytes of a file, or of a part of one. Clones share them.
 #[derive(Clone)]
@@ -74,6 +76,20 @@ impl MappedFile {
         // files being replaced, not rewritten in place.
         let map = unsafe { MmapOptions::new().offset(offset).len(length as usize).map(file) }?;
         Ok(Self { range: 0..map.len(), owner: Arc::new(Owner::Mapped(map)) })
+    }
+
+    /// Reads as a mapping would, but fails where that would raise SIGBUS, as in a file that has shrunk. Gives how many
+    /// bytes were read, which is not zero.
+    pub(crate) fn read_at(&self, offset: u64, into: &mut [u8]) -> Option<usize> {
+        let Some(bytes) = self.get(offset as usize..).filter(|bytes| !bytes.is_empty()) else {
+            // The rest of the last page is zero.
+            let zeros = (self.len() as u64).next_multiple_of(PAGE).checked_sub(offset).filter(|&zeros| zeros > 0)?;
+            let zeros = into.len().min(zeros as usize);
+            into[..zeros].fill(0);
+            return Some(zeros);
+        };
+        let span = RemoteIoVec { base: bytes.as_ptr() as usize, len: bytes.len().min(into.len()) };
+        process_vm_readv(Pid::this(), &mut [io::IoSliceMut::new(into)], &[span]).ok().filter(|&read| read > 0)
     }
 
     /// `length` bytes at `offset`, if they are all there.

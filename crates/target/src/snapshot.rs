@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use crate::page_cache::SharedPages;
-use crate::{Address, Core, MappedFile, Mapping, Memory, ReadError, Target, Thread, ThreadId};
+use crate::{Address, Core, MappedFile, Mapping, Memory, ProcessCopy, ReadError, Target, Thread, ThreadId};
 
 /// The memory, threads and mappings of one moment. Whatever reads a heap reads it through one of these.
 ///
@@ -73,6 +73,10 @@ impl Target for Snapshot {
 
     fn as_core(&self) -> Option<&Core> {
         self.source.as_core()
+    }
+
+    fn as_copy(&self) -> Option<&ProcessCopy> {
+        self.source.as_copy()
     }
 
     fn proc_dir(&self) -> Option<PathBuf> {

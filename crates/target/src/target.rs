@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use crate::{Address, Core, MappedFile, Memory, Registers};
+use crate::{Address, Core, MappedFile, Memory, ProcessCopy, Registers};
 
 /// A kernel thread id, as tospace's own PID namespace sees it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -64,6 +64,10 @@ pub trait Target: Memory {
     fn is_live(&self) -> bool;
 
     fn as_core(&self) -> Option<&Core> {
+        None
+    }
+
+    fn as_copy(&self) -> Option<&ProcessCopy> {
         None
     }
 

@@ -156,7 +156,7 @@ impl Dump<'_> {
             Ok(complete)
         };
         thread::scope(|scope| {
-            let writer = scope.spawn(write_all);
+            let writer = thread::Builder::new().spawn_scoped(scope, write_all)?;
             let outcome = read_all(to_writer);
             writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
             outcome

@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 
 use super::Dump;
 use crate::arch::PAGE;
-use crate::{Address, Core, Footprint, Mapping, Pagemap, footprints, holding};
+use crate::{Address, Core, Footprint, Mapping, Pagemap, ProcessCopy, footprints, holding};
 
 /// Up to this size, a private mapping of a file that is part of the program's state is kept whole.
 const WHOLE_FILE_LIMIT: u64 = 512 << 20;
@@ -34,10 +34,13 @@ enum Keep {
 
 /// The runs in address order.
 pub(super) fn runs<'a>(dump: &Dump, mappings: &'a [Mapping]) -> io::Result<Vec<Run<'a>>> {
-    let source = match (dump.target.as_core(), dump.target.proc_dir()) {
-        (Some(core), _) => Source::Core(core),
-        (None, Some(folder)) => Source::Live { pagemap: Pagemap::open(&folder)?, footprints: footprints(&folder)? },
-        (None, None) => return Err(io::Error::other("the process has ended")),
+    let source = match (dump.target.as_core(), dump.target.as_copy(), dump.target.proc_dir()) {
+        (Some(core), ..) => Source::Core(core),
+        (_, Some(copy), folder) => {
+            Source::Copy { copy, footprints: folder.and_then(|folder| footprints(&folder).ok()).unwrap_or_default() }
+        }
+        (.., Some(folder)) => Source::Live { pagemap: Pagemap::open(&folder)?, footprints: footprints(&folder)? },
+        (.., None) => return Err(io::Error::other("the process has ended")),
     };
     let written_files: FxHashSet<_> =
         mappings.iter().filter(|it| it.writable && !it.shared).map(|it| &it.path).collect();
@@ -83,10 +86,21 @@ fn pages_of(range: &Range<Address>, bounds: &Range<Address>) -> Range<Address> {
 
 enum Source<'a> {
     Live { pagemap: Pagemap, footprints: Vec<Footprint> },
+    Copy { copy: &'a ProcessCopy, footprints: Vec<Footprint> },
     Core(&'a Core),
 }
 
 impl Source<'_> {
+    /// Those of a process that are in use, or only the changed ones. A copy has no file's own pages.
+    fn pages(&self, range: &Range<Address>, keep: Keep) -> io::Result<Vec<Range<Address>>> {
+        match self {
+            Self::Live { pagemap, .. } if keep == Keep::Changed => pagemap.changed(range),
+            Self::Live { pagemap, .. } => pagemap.in_use(range),
+            Self::Copy { copy, .. } => Ok(copy.held(range)),
+            Self::Core(core) => Ok(core.changed(range)),
+        }
+    }
+
     fn select<'a>(
         &self,
         mapping: &'a Mapping,
@@ -96,11 +110,19 @@ impl Source<'_> {
     ) -> io::Result<()> {
         let mut add =
             |range: Range<Address>, zero| runs.extend((!range.is_empty()).then_some(Run { mapping, range, zero }));
-        let (pagemap, footprint) = match self {
-            Self::Live { pagemap, footprints } => (pagemap, holding(footprints, mapping.range.start, |it| &it.range)),
+        let footprint = match self {
+            Self::Live { footprints, .. } => holding(footprints, mapping.range.start, |it| &it.range),
+            Self::Copy { copy, footprints } => {
+                // The program may have marked a secret at any time between the two readings.
+                let later = holding(footprints, mapping.range.start, |it| &it.range);
+                if copy.is_undumpable(&range) || later.is_some_and(|it| it.undumpable) {
+                    return Ok(());
+                }
+                None
+            }
             Self::Core(core) => {
                 match keep {
-                    Keep::Changed => core.changed(&range).into_iter().for_each(|part| add(part, false)),
+                    Keep::Changed => self.pages(&range, keep)?.into_iter().for_each(|part| add(part, false)),
                     // A core does not say which pages were resident. Read-only files are the bulk of those that were not.
                     Keep::Resident if !mapping.writable => {}
                     _ => core.known(&range).into_iter().for_each(|(part, zero)| add(part, zero && keep != Keep::Whole)),
@@ -114,11 +136,10 @@ impl Source<'_> {
             Keep::Whole => add(range, false),
             Keep::Anonymous if untouched => add(range, true),
             _ if untouched => {}
-            Keep::Changed => pagemap.changed(&range)?.into_iter().for_each(|part| add(part, false)),
-            Keep::Resident => pagemap.in_use(&range)?.into_iter().for_each(|part| add(part, false)),
+            Keep::Changed | Keep::Resident => self.pages(&range, keep)?.into_iter().for_each(|part| add(part, false)),
             Keep::Anonymous => {
                 let mut reached = range.start;
-                for part in pagemap.in_use(&range)? {
+                for part in self.pages(&range, keep)? {
                     add(std::mem::replace(&mut reached, part.end)..part.start, true);
                     add(part, false);
                 }

@@ -22,12 +22,12 @@ pub(crate) fn refusal(pid: u32, thread: ThreadId) -> ProcessError {
         let differs = |field, own| theirs.numbers(field).take(3).any(|id| id != own);
         if differs("Uid", getuid().as_raw()) || differs("Gid", getgid().as_raw()) {
             if getuid().is_root() {
-                return missing("it belongs to another user, and this root no_such_thread the capability");
+                return missing("it belongs to another user, and this root lacks the capability");
             }
             return ProcessError::OtherUser { pid, owner: owner(&theirs) };
         }
         if theirs.mask("CapPrm") & !ours.mask("CapPrm") != 0 {
-            return missing("it has capabilities that tospace no_such_thread");
+            return missing("it has capabilities that tospace lacks");
         }
         if fs::metadata(format!("/proc/{thread}/mem")).is_ok_and(|file| file.uid() != getuid().as_raw()) {
             return missing("it changed its user or made itself undumpable");

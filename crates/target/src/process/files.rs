@@ -13,7 +13,7 @@ pub(super) fn by_path(proc_dir: &Path, path: &Path) -> io::Result<MappedFile> {
 }
 
 /// `map_files` takes `CAP_SYS_ADMIN`. Without it, every other way to the file is tried, and checked against `id`.
-pub(super) fn behind(proc_dir: &Path, mapping: &Mapping, path: &Path, id: FileId) -> Option<MappedFile> {
+pub(crate) fn behind(proc_dir: &Path, mapping: &Mapping, path: &Path, id: FileId) -> Option<MappedFile> {
     let link = format!("map_files/{:x}-{:x}", mapping.range.start.0, mapping.range.end.0);
     let checked =
         |located: io::Result<File>| located.and_then(MappedFile::reopen).ok().filter(|file| identify(file) == Some(id));

@@ -9,13 +9,13 @@ use std::{fs, io};
 use crate::{Address, Mapping};
 
 /// A file's device and inode as `maps` prints them. On overlayfs and btrfs, `stat` gives other numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct FileId {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct FileId {
     device: (u64, u64),
     inode: u64,
 }
 
-pub(super) fn read(proc_dir: &Path) -> io::Result<Vec<(Mapping, FileId)>> {
+pub(crate) fn read(proc_dir: &Path) -> io::Result<Vec<(Mapping, FileId)>> {
     Ok(fs::read(proc_dir.join("maps"))?.split(|&byte| byte == b'\n').filter_map(parse).collect())
 }
 

@@ -1,10 +1,11 @@
 //! A live process, read without stopping it.
 
 mod access;
-mod files;
+pub(crate) mod files;
 mod gather;
-mod maps;
+pub(crate) mod maps;
 mod pagemap;
+mod scan;
 mod smaps;
 mod status;
 
@@ -24,7 +25,9 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 pub(crate) use access::refusal;
+pub(crate) use maps::FileId;
 pub use pagemap::Pagemap;
+pub(crate) use scan::{Query, Run};
 pub use smaps::{Footprint, footprints};
 pub(crate) use status::Status;
 
@@ -71,6 +74,18 @@ impl Process {
         poll(&mut [PollFd::new(self.pidfd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
     }
 
+    /// Its anonymous and shared memory, resident or in swap: about what a copy of it takes.
+    pub fn private_bytes(&self) -> u64 {
+        let Some(status) = self.memory_thread().and_then(|thread| Status::of(thread).ok()) else { return 0 };
+        ["RssAnon", "RssShmem", "VmSwap", "HugetlbPages"].iter().map(|field| u64::from(status.number(field)) << 10).sum()
+    }
+
+    pub(crate) fn auxiliary_vector(&self) -> Vec<(u64, u64)> {
+        let bytes = self.directory().and_then(|directory| fs::read(directory.join("auxv"))).unwrap_or_default();
+        let entries = bytes.as_chunks::<8>().0.as_chunks::<2>().0;
+        entries.iter().map(|[key, value]| (u64::from_le_bytes(*key), u64::from_le_bytes(*value))).collect()
+    }
+
     pub(crate) fn pidfd(&self) -> BorrowedFd<'_> {
         self.pidfd.as_fd()
     }
@@ -79,6 +94,11 @@ impl Process {
     pub(crate) fn tasks(&self) -> io::Result<Vec<ThreadId>> {
         let entries = fs::read_dir(format!("/proc/{}/task", self.pid))?;
         Ok(entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(ThreadId)).collect())
+    }
+
+    /// The nanoseconds for which a thread has run, if the kernel counts them.
+    pub(crate) fn run_time(&self, thread: ThreadId) -> Option<u64> {
+        fs::read_to_string(format!("/proc/{}/task/{thread}/schedstat", self.pid)).ok()?.split(' ').next()?.parse().ok()
     }
 
     pub(crate) fn has_thread(&self, thread: ThreadId) -> bool {
@@ -110,9 +130,13 @@ impl Process {
 
     /// Gives the bytes read, which stop short at the first page that is not there.
     fn read_spans(&self, spans: &[RemoteIoVec], into: &mut [u8]) -> nix::Result<usize> {
+        self.read_vectored(spans, &mut [IoSliceMut::new(into)])
+    }
+
+    pub(crate) fn read_vectored(&self, spans: &[RemoteIoVec], into: &mut [IoSliceMut<'_>]) -> nix::Result<usize> {
         let mut thread = self.memory_thread.load(Relaxed);
         loop {
-            match process_vm_readv(Pid::from_raw(thread as i32), &mut [IoSliceMut::new(into)], spans) {
+            match process_vm_readv(Pid::from_raw(thread as i32), into, spans) {
                 Err(Errno::ESRCH) => {
                     thread = self.memory_thread().filter(|&next| next != thread).ok_or(Errno::ESRCH)?
                 }
@@ -185,9 +209,7 @@ impl Target for Process {
     }
 
     fn auxv(&self, key: u64) -> Option<u64> {
-        let bytes = fs::read(self.directory().ok()?.join("auxv")).ok()?;
-        let entries = bytes.as_chunks::<8>().0.as_chunks::<2>().0;
-        entries.iter().find(|[found, _]| *found == key.to_le_bytes()).map(|[_, value]| u64::from_le_bytes(*value))
+        self.auxiliary_vector().into_iter().find(|(found, _)| *found == key).map(|(_, value)| value)
     }
 
     fn thread_ids(&self) -> io::Result<Vec<ThreadId>> {

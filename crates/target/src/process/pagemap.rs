@@ -17,7 +17,7 @@ const GUARD: u64 = 1 << 58;
 const EXCLUSIVE: u64 = 1 << 56;
 
 /// A live process's `/proc/ID/pagemap`.
-pub struct Pagemap(File);
+pub struct Pagemap(pub(super) File);
 
 impl Pagemap {
     pub fn open(proc_dir: &Path) -> io::Result<Self> {
@@ -37,12 +37,12 @@ impl Pagemap {
     /// The pages that are mapped now, in order, each with whether it surely counts in the resident set. The others are
     /// the zero page, which does not, or are shared since a fork. It ends early if `each` says so.
     pub fn present(&self, range: &Range<Address>, mut each: impl FnMut(Address, bool) -> bool) -> io::Result<()> {
-        self.scan(range, |page, entry| entry & PRESENT == 0 || each(page, entry & (FILE_OR_SHARED | EXCLUSIVE) != 0))
+        self.each_entry(range, |page, entry| entry & PRESENT == 0 || each(page, entry & (FILE_OR_SHARED | EXCLUSIVE) != 0))
     }
 
     fn runs(&self, range: &Range<Address>, unless: u64) -> io::Result<Vec<Range<Address>>> {
         let mut runs = Vec::<Range<Address>>::new();
-        self.scan(range, |page, entry| {
+        self.each_entry(range, |page, entry| {
             match runs.last_mut() {
                 _ if entry & (PRESENT | SWAPPED) == 0 || entry & unless != 0 => {}
                 Some(last) if last.end == page => last.end += PAGE,
@@ -54,7 +54,7 @@ impl Pagemap {
     }
 
     /// Shows each page's entry, for as long as `goes_on`.
-    fn scan(&self, range: &Range<Address>, mut goes_on: impl FnMut(Address, u64) -> bool) -> io::Result<()> {
+    fn each_entry(&self, range: &Range<Address>, mut goes_on: impl FnMut(Address, u64) -> bool) -> io::Result<()> {
         const BATCH: u64 = 1 << 15;
         let (pages, mut bytes) = (range.start.0 / PAGE..range.end.0 / PAGE, Vec::new());
         for first in pages.clone().step_by(BATCH as usize) {

@@ -25,6 +25,11 @@ impl Status {
         self.numbers(field).next().unwrap_or(0)
     }
 
+    /// Whether the calling thread has a seccomp filter.
+    pub fn is_confined() -> bool {
+        Self::of("thread-self").map_or(true, |status| status.number("Seccomp") != 0)
+    }
+
     /// With one, a return to an address that no call has pushed is fatal.
     pub fn has_shadow_stack(&self) -> bool {
         self.text("x86_Thread_features").contains("shstk")

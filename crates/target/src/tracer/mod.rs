@@ -133,6 +133,8 @@ pub struct Tracer {
     guarded: Option<Weak<guard::Token>>,
     /// The threads that the last [`resume_but`](Self::resume_but) did not resume.
     left_held: Vec<ThreadId>,
+    /// In a pause of many threads: those to resume first, in order.
+    busiest: Vec<ThreadId>,
     catches_faults: bool,
     perf_denial: OnceCell<Option<String>>,
     chooser: signal::SignalChooser,
@@ -177,6 +179,7 @@ impl Tracer {
             seccomp: seccomp::Policy::default(),
             repeated_waits: restart::RepeatedWaits::default(),
             guarded: None,
+            busiest: Vec::new(),
             left_held: Vec::new(),
             catches_faults: false,
             suspend_blocker: None,

@@ -86,6 +86,15 @@ pub(crate) fn set_blocked_signals(thread: ThreadId, mask: u64) -> nix::Result<()
     unsafe { raw(libc::PTRACE_SETSIGMASK, thread, 8, &raw const mask as usize) }.map(drop)
 }
 
+/// The thread's `struct rseq`, if it has registered one. Linux tells since 5.13.
+pub(crate) fn rseq_area(thread: ThreadId) -> Option<Address> {
+    const GET_RSEQ_CONFIGURATION: c_uint = 0x420f;
+    let mut configuration = [0u64; 3];
+    // SAFETY: the kernel writes at most the bytes that are named.
+    unsafe { raw(GET_RSEQ_CONFIGURATION, thread, size_of_val(&configuration), &raw mut configuration as usize) }.ok()?;
+    Some(Address(configuration[0])).filter(|&area| area != Address::NULL)
+}
+
 /// Where a signal came from.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SignalInfo {

@@ -86,6 +86,14 @@ impl Filters {
         }
     }
 
+    fn read(thread: ThreadId, policy: &Policy) -> Self {
+        Status::of(thread).map_or(Self::Unreadable { is_trusted: false }, |status| Self::of(thread, &status, policy))
+    }
+
+    fn judge_all(&self, calls: &[c_long]) -> Seccomp {
+        calls.iter().map(|&call| self.judge(call, [None; 6])).max().unwrap_or(Seccomp::Allows)
+    }
+
     /// The worst that can happen to a call. An argument that is `None` may be anything.
     pub fn judge(&self, call: c_long, arguments: [Option<u64>; 6]) -> Seccomp {
         match self {
@@ -102,8 +110,12 @@ impl Tracer {
     /// The worst that a stopped thread's filters can do to these calls, whatever their arguments. The program may add
     /// a filter at any time, so the answer holds only while the thread stays stopped.
     pub fn seccomp(&self, thread: ThreadId, calls: &[c_long]) -> Seccomp {
-        let filters = self.filters(thread);
-        calls.iter().map(|&call| filters.judge(call, [None; 6])).max().unwrap_or(Seccomp::Allows)
+        self.filters(thread).judge_all(calls)
+    }
+
+    /// The same with no filter taken on trust.
+    pub(crate) fn proven_seccomp(&self, thread: ThreadId, calls: &[c_long]) -> Seccomp {
+        Filters::read(thread, &Policy::default()).judge_all(calls)
     }
 
     /// True if a stopped thread is known to survive these system calls, though they may fail.
@@ -117,8 +129,7 @@ impl Tracer {
     }
 
     pub(super) fn filters(&self, thread: ThreadId) -> Filters {
-        let unknown = Filters::Unreadable { is_trusted: false };
-        Status::of(thread).map_or(unknown, |status| Filters::of(thread, &status, &self.seccomp))
+        Filters::read(thread, &self.seccomp)
     }
 
     /// Refuses `action` unless the thread may make these calls.
@@ -181,15 +192,10 @@ fn evaluate(program: &[sock_filter], call: c_long, arguments: [Option<u64>; 6]) 
     worst
 }
 
-/// Whether the calling thread has a filter.
-pub(super) fn is_confined() -> bool {
-    Status::of("thread-self").map_or(true, |status| status.number("Seccomp") != 0)
-}
-
 /// Whether tospace's own filter, if it has one, lets it survive `attempt`. That is tried in a child, so it may only
 /// make system calls.
 pub(super) fn own_filter_spares(attempt: impl FnOnce()) -> bool {
-    if !is_confined() {
+    if !Status::is_confined() {
         return true;
     }
     // SAFETY: the child only makes system calls.

@@ -19,6 +19,8 @@ const STUCK_TIMEOUT: Duration = Duration::from_secs(1);
 const SLOW_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a wait lasts before we look for a cause in `/proc`.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// How many threads are stopped last and resumed first.
+const BUSY_THREADS: usize = 32;
 
 impl Tracer {
     /// Makes a pause give up after `limit` on a thread that has not stopped, since the others are stopped meanwhile.
@@ -75,9 +77,13 @@ impl Tracer {
 
     /// Traces and stops every thread. The caller has set `is_paused`.
     pub(super) fn stop_all(&mut self) -> Result<()> {
+        self.stop_in_order()?;
         loop {
             self.stop_threads(&self.ids())?;
-            // Stopped threads start no others, so a listing that shows no new one is whole. The kernel's
+            if self.are_all_stopped() {
+                return Ok(());
+            }
+            // A listing that shows no new thread is whole too. The kernel's
             // listing can skip a thread while another ends, which its count reveals.
             let listed = self.process.tasks().unwrap_or_default();
             let count = Status::of(self.process.pid()).map_or(0, |status| status.number("Threads") as usize);
@@ -98,6 +104,32 @@ impl Tracer {
                 std::thread::yield_now();
             }
         }
+    }
+
+    /// Each stop wakes a thread that sleeps, which adds up. So those that have run the least are stopped first and
+    /// resumed last, and the busy ones wait only for each other.
+    fn stop_in_order(&mut self) -> Result<()> {
+        if self.are_all_stopped() {
+            return Ok(());
+        }
+        let mut threads = self.process.tasks().unwrap_or_default();
+        self.busiest.clear();
+        if threads.len() > 2 * BUSY_THREADS {
+            threads.sort_by_cached_key(|&thread| self.process.run_time(thread));
+            self.busiest = threads.split_off(threads.len() - BUSY_THREADS);
+            self.busiest.reverse();
+        }
+        // Seizing stops nothing, and is slow for many.
+        self.seize(&[&threads[..], &self.busiest].concat())?;
+        self.stop_threads(&threads)?;
+        self.stop_threads(&self.busiest.clone())
+    }
+
+    /// Stopped threads start no others, so if the kernel counts no more than those, they are all.
+    fn are_all_stopped(&self) -> bool {
+        let count = || Status::of(self.process.pid()).map_or(0, |status| status.number("Threads") as usize);
+        let stopped = self.tracees.values().filter(|tracee| tracee.stop.is_some()).count();
+        stopped > 0 && stopped == self.tracees.len() && stopped == count() && self.exit.is_none()
     }
 
     /// Stops traced threads, which the caller has given a reason to stay.

@@ -14,7 +14,7 @@ use super::tracee::ResumeMode;
 use super::{Result, Tracer};
 use crate::arch::Context;
 use crate::arch::trampoline::Trampoline;
-use crate::{Address, ProcessError, ThreadId};
+use crate::{Address, Memory, ProcessError, ThreadId};
 
 /// The stops at system calls that signal handlers may cause before ours is reached.
 const MAX_FOREIGN_STOPS: usize = 1000;
@@ -70,10 +70,11 @@ impl Tracer {
         arguments: [u64; 6],
         close: Option<BeforeClose>,
     ) -> Result<i64> {
-        let stop = self.stop(thread)?;
-        if stop.by_job_control {
+        if self.stop(thread)?.by_job_control {
             return Err(ProcessError::JobStopped(thread));
         }
+        self.abort_rseq(thread)?;
+        let stop = self.stop(thread)?;
         let filters = self.filters(thread);
         filters.judge(number, arguments.map(Some)).require(ACTION)?;
         let mut trampoline = Trampoline::default();
@@ -113,6 +114,21 @@ impl Tracer {
         let tracee = self.tracee(thread)?;
         (tracee.passed, tracee.hits, tracee.held) = kept;
         result
+    }
+
+    /// The kernel aborts a restartable sequence in which a thread was stopped only if the thread goes on from there.
+    fn abort_rseq(&mut self, thread: ThreadId) -> Result<()> {
+        let mut context = self.stop(thread)?.context;
+        // `rseq_cs` of `struct rseq`, and the last three words of `struct rseq_cs`.
+        let section = ptrace::rseq_area(thread).and_then(|area| self.process.pointer(area + 8).ok());
+        let words = section.filter(|&section| section != Address::NULL).and_then(|it| self.process.words(it + 8, 3).ok());
+        match words.as_deref() {
+            Some(&[start, length, abort]) if context.pc() - Address(start) < length => {
+                context.set_pc(Address(abort));
+                self.set_context(thread, context)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Runs a thread through the system call that returns to `pc`, past any that a signal handler makes.

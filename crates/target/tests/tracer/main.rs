@@ -1,6 +1,7 @@
 //! `Process` and `Tracer` on a real process.
 
 mod awkward;
+mod copies;
 mod injection;
 mod killed;
 mod launched;

@@ -1,0 +1,166 @@
+//! Copied pages, packed densely however sparse they are in the process.
+
+use std::io::{self, IoSliceMut};
+use std::ops::Range;
+use std::slice;
+
+use memmap2::{Advice, MmapOptions, MmapRaw};
+use nix::sys::uio::RemoteIoVec;
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+use tospace_job::{Interrupted, Job};
+
+use crate::{Address, PAGE, Process};
+
+const BLOCK_PAGES: u32 = 8192;
+const BLOCK_BYTES: usize = BLOCK_PAGES as usize * PAGE as usize;
+const TABLE_PAGES: u64 = 512;
+const ABSENT: u32 = u32::MAX;
+/// One system call reads this much, in at most `UIO_MAXIOV` pieces.
+const BATCH_BYTES: usize = 2 << 20;
+/// Less than this is not worth waking another thread for.
+const PARALLEL_BYTES: usize = 4 << 20;
+
+/// Consecutive pages of the process that are consecutive in one block too.
+#[derive(Clone, Copy)]
+struct Piece {
+    start: Address,
+    slot: u32,
+    pages: u32,
+}
+
+impl Piece {
+    fn bytes(&self) -> usize {
+        self.pages as usize * PAGE as usize
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Store {
+    blocks: Vec<MmapRaw>,
+    slots_used: u32,
+    /// Each page's slot, by the number of its table and its place there.
+    tables: FxHashMap<u64, Box<[u32; TABLE_PAGES as usize]>>,
+}
+
+impl Store {
+    /// Makes room for so many bytes in all, and faults it in, so that a pause need not.
+    pub fn prepare(&mut self, bytes: u64) -> io::Result<()> {
+        let ready = self.blocks.len();
+        self.grow(bytes.div_ceil(PAGE))?;
+        self.blocks[ready..].par_iter().for_each(|block| {
+            // SAFETY: each byte is in the block, which nothing else uses yet.
+            (0..BLOCK_BYTES).step_by(PAGE as usize).for_each(|at| unsafe { block.as_mut_ptr().add(at).write_volatile(0) });
+        });
+        Ok(())
+    }
+
+    fn grow(&mut self, slots: u64) -> io::Result<()> {
+        if slots >= ABSENT.into() {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        while (self.blocks.len() as u64 * u64::from(BLOCK_PAGES)) < slots {
+            let block = MmapRaw::from(MmapOptions::new().len(BLOCK_BYTES).map_anon()?);
+            let _ = block.advise(Advice::HugePage);
+            self.blocks.push(block);
+        }
+        Ok(())
+    }
+
+    fn pointer(&self, slot: u32) -> *mut u8 {
+        self.blocks[(slot / BLOCK_PAGES) as usize].as_mut_ptr().wrapping_add((slot % BLOCK_PAGES) as usize * PAGE as usize)
+    }
+
+    /// Gives each page a slot, unless it has one.
+    fn place(&mut self, ranges: &[Range<Address>]) -> io::Result<Vec<Piece>> {
+        let mut pieces = Vec::<Piece>::new();
+        for range in ranges {
+            let (mut page, end) = (range.start.0 / PAGE, range.end.0 / PAGE);
+            while page < end {
+                let table = self.tables.entry(page / TABLE_PAGES).or_insert_with(|| Box::new([ABSENT; TABLE_PAGES as usize]));
+                for slot in table[(page % TABLE_PAGES) as usize..].iter_mut().take((end - page) as usize) {
+                    if *slot == ABSENT {
+                        *slot = self.slots_used;
+                        self.slots_used = self.slots_used.saturating_add(1);
+                    }
+                    let start = Address(page * PAGE);
+                    // A piece ends where a batch might, and so at the end of a block.
+                    let follows = |last: &&mut Piece| {
+                        (last.start + last.bytes() as u64, last.slot + last.pages) == (start, *slot)
+                            && *slot as usize % (BATCH_BYTES / PAGE as usize) != 0
+                    };
+                    match pieces.last_mut().filter(follows) {
+                        Some(last) => last.pages += 1,
+                        None => pieces.push(Piece { start, slot: *slot, pages: 1 }),
+                    }
+                    page += 1;
+                }
+            }
+        }
+        self.grow(self.slots_used.into()).map(|()| pieces)
+    }
+
+    /// Copies whole pages, in ranges that are in order and disjoint. Gives those that could not be read.
+    pub fn copy(
+        &mut self,
+        process: &Process,
+        ranges: &[Range<Address>],
+        job: &Job,
+    ) -> io::Result<Result<Vec<Range<Address>>, Interrupted>> {
+        assert!(ranges.is_sorted_by(|one, next| one.end <= next.start), "a page would be written by two threads");
+        let pieces = self.place(ranges)?;
+        let (mut batches, mut rest) = (Vec::new(), &pieces[..]);
+        while !rest.is_empty() {
+            let mut bytes = 0;
+            let fits = |piece: &&Piece| {
+                bytes += piece.bytes();
+                bytes <= BATCH_BYTES
+            };
+            let (batch, later) = rest.split_at(rest.iter().take_while(fits).count());
+            batches.push(batch);
+            rest = later;
+        }
+        let read = |batch: &&[Piece]| job.check().map(|()| self.read_batch(process, batch));
+        let failed: Result<Vec<_>, _> = if batches.len() * BATCH_BYTES <= PARALLEL_BYTES {
+            batches.iter().map(read).collect()
+        } else {
+            batches.par_iter().map(read).collect()
+        };
+        Ok(failed.map(|failed| failed.concat()))
+    }
+
+    fn read_batch(&self, process: &Process, batch: &[Piece]) -> Vec<Range<Address>> {
+        let read = |pieces: &[Piece]| {
+            let spans = Vec::from_iter(pieces.iter().map(|it| RemoteIoVec { base: it.start.0 as usize, len: it.bytes() }));
+            // SAFETY: a piece lies in one block, no two pieces of a copy share a slot, and `copy` excludes readers.
+            let slots = |it: &Piece| unsafe { slice::from_raw_parts_mut(self.pointer(it.slot), it.bytes()) };
+            let mut slots = Vec::from_iter(pieces.iter().map(slots).map(IoSliceMut::new));
+            process.read_vectored(&spans, &mut slots) == Ok(pieces.iter().map(Piece::bytes).sum())
+        };
+        if read(batch) {
+            return Vec::new();
+        }
+        let pages = |it: &Piece| {
+            let Piece { start, slot, pages } = *it;
+            (0..pages).map(move |page| Piece { start: start + u64::from(page) * PAGE, slot: slot + page, pages: 1 })
+        };
+        batch.iter().flat_map(pages).filter(|&page| !read(&[page])).map(|page| page.start..page.start + PAGE).collect()
+    }
+
+    /// # Panics
+    /// If one of the pages was never copied.
+    pub fn read(&self, mut address: Address, mut into: &mut [u8]) {
+        while !into.is_empty() {
+            let (page, offset) = (address.0 / PAGE, (address.0 % PAGE) as usize);
+            let slots = &self.tables[&(page / TABLE_PAGES)][(page % TABLE_PAGES) as usize..];
+            let (first, wanted) = (slots[0], (offset + into.len()).div_ceil(PAGE as usize));
+            let block_end = (first / BLOCK_PAGES + 1) * BLOCK_PAGES;
+            let pages = slots.iter().zip(first..block_end).take(wanted).take_while(|(slot, next)| *slot == next).count();
+            let (now, later) = into.split_at_mut(into.len().min(pages * PAGE as usize - offset));
+            // SAFETY: these slots are consecutive in one block, and only `copy`, which excludes readers, writes to them.
+            now.copy_from_slice(unsafe { slice::from_raw_parts(self.pointer(first).add(offset), now.len()) });
+            address += now.len() as u64;
+            into = later;
+        }
+    }
+}

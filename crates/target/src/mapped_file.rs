@@ -16,7 +16,7 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 use stable_deref_trait::{CloneStableDeref, StableDeref};
 
-use crate::{Address, PAGE, Memory};
+use crate::{Address, Memory, PAGE};
 
 /// The bytes of a file, or of a part of one. Clones share them.
 #[derive(Clone)]

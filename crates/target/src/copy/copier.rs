@@ -94,13 +94,15 @@ impl Copier {
 
     /// Says where the heap is, which matters only if it is in shared memory.
     pub fn set_heap(&mut self, ranges: impl IntoIterator<Item = Range<Address>>) {
-        let pages = |it: Range<Address>| Address(it.start.0 & !(PAGE - 1))..Address(it.end.0.saturating_add(PAGE - 1) & !(PAGE - 1));
+        let pages = |it: Range<Address>| {
+            Address(it.start.0 & !(PAGE - 1))..Address(it.end.0.saturating_add(PAGE - 1) & !(PAGE - 1))
+        };
         self.lister.heap = ranges.into_iter().map(pages).filter(|range| !range.is_empty()).collect();
     }
 
     /// For a copy that is made wholly in the pause: has its memory ready.
     pub fn prepare(&mut self) -> Result<()> {
-        self.store.prepare(self.resident).map_err(failed)
+        Ok(self.store.prepare(self.resident)?)
     }
 
     /// In a pause: registers every mapping that can be tracked. `known` saves doing that again for most.
@@ -133,7 +135,8 @@ impl Copier {
             let _ = self.pagemap.scan(&range, in_use_query(pages), &mut in_use);
         }
         let spans = in_use.iter().flat_map(|(run, _)| run.start.0.div_ceil(SAMPLE_SPAN)..run.end.0 / SAMPLE_SPAN);
-        let spans = spans.step_by(step as usize).map(|span| Address(span * SAMPLE_SPAN)..Address((span + 1) * SAMPLE_SPAN));
+        let spans =
+            spans.step_by(step as usize).map(|span| Address(span * SAMPLE_SPAN)..Address((span + 1) * SAMPLE_SPAN));
         let spans: Vec<_> = spans.map(|span| (span, Pages::InUse)).collect();
         let start = Instant::now();
         let copied = self.copy_written(tracker, &spans, job)?;
@@ -160,10 +163,16 @@ impl Copier {
     }
 
     /// Protects the pages that are not protected, and then copies them. Gives their size.
-    fn copy_written(&mut self, tracker: &mut WriteTracker, parts: &[(Range<Address>, Pages)], job: &Job) -> Result<u64> {
+    fn copy_written(
+        &mut self,
+        tracker: &mut WriteTracker,
+        parts: &[(Range<Address>, Pages)],
+        job: &Job,
+    ) -> Result<u64> {
         let mut runs = Vec::new();
         for (range, pages) in parts {
-            let mut query = Query { all_of: PAGE_IS_WRITTEN, reported: PAGE_IS_HUGE, protects: true, ..in_use_query(*pages) };
+            let mut query =
+                Query { all_of: PAGE_IS_WRITTEN, reported: PAGE_IS_HUGE, protects: true, ..in_use_query(*pages) };
             query.none_of |= if tracker.can_collapse { 0 } else { PAGE_IS_HUGE };
             let before = runs.len();
             let outcome = self.pagemap.scan(range, query, &mut runs);
@@ -176,7 +185,7 @@ impl Copier {
         }
         tracker.huge.extend(runs.iter().filter(|(_, states)| states & PAGE_IS_HUGE != 0).map(|(run, _)| run.clone()));
         let written = Vec::from_iter(runs.into_iter().map(|(run, _)| run));
-        let unread = self.store.copy(&self.process, &written, job).map_err(failed).and_then(|unread| Ok(unread?));
+        let unread = self.store.copy(&self.process, &written, job);
         // These pages are protected now, so nothing else would show that they were not copied.
         let unread = unread.inspect_err(|_| self.current.clear())?;
         self.current.extend(written.iter().cloned());
@@ -190,7 +199,9 @@ impl Copier {
         let mut spans = Vec::<(Range<Address>, Pages)>::new();
         // One scan covers neighbours that are alike, with the holes and guard pages between them.
         let mut may_join = false;
-        for Source { mapping, pages, .. } in sources.iter().filter(|it| it.mapping.readable || it.mapping.path.is_some()) {
+        for Source { mapping, pages, .. } in
+            sources.iter().filter(|it| it.mapping.readable || it.mapping.path.is_some())
+        {
             match spans.last_mut() {
                 _ if *pages == Pages::None => {}
                 Some((last, kind)) if may_join && kind == pages => last.end = mapping.range.end,
@@ -244,7 +255,8 @@ impl Copier {
     fn runs(&self, range: &Range<Address>, pages: Pages) -> Result<Vec<Run>> {
         let mut runs = Vec::new();
         if self.can_scan {
-            let query = Query { reported: PAGE_IS_WPALLOWED | PAGE_IS_WRITTEN | PAGE_IS_SWAPPED, ..in_use_query(pages) };
+            let query =
+                Query { reported: PAGE_IS_WPALLOWED | PAGE_IS_WRITTEN | PAGE_IS_SWAPPED, ..in_use_query(pages) };
             self.pagemap.scan(range, query, &mut runs).map_err(failed)?;
         } else {
             let found = if pages == Pages::Changed { self.pagemap.changed(range) } else { self.pagemap.in_use(range) };
@@ -255,15 +267,25 @@ impl Copier {
 
     /// In the same pause: copies the remainder.
     pub fn finish(mut self, remainder: Remainder, threads: &[Thread], job: &Job) -> Result<ProcessCopy> {
-        let unreadable = self.store.copy(&self.process, &remainder.stale, job).map_err(failed)??;
+        let unreadable = self.store.copy(&self.process, &remainder.stale, job)?;
         // A process that was killed in the pause has no pages, and would read as zeros.
         if self.process.directory().is_err() {
             return Err(ProcessError::Exited(self.process.pid()));
         }
         let mut facts = |id| self.threads.remove(&id).unwrap_or_else(|| thread_facts(&self.process, id));
         let threads = threads.iter().map(|thread| (thread.id, facts(thread.id))).collect();
-        let (Self { process, store, undumpable, auxv, .. }, Remainder { sources, in_use: held, .. }) = (self, remainder);
-        Ok(ProcessCopy { process, sources, store, held, unreadable: unreadable.into_iter().collect(), undumpable, threads, auxv })
+        let (Self { process, store, undumpable, auxv, .. }, Remainder { sources, in_use: held, .. }) =
+            (self, remainder);
+        Ok(ProcessCopy {
+            process,
+            sources,
+            store,
+            held,
+            unreadable: unreadable.into_iter().collect(),
+            undumpable,
+            threads,
+            auxv,
+        })
     }
 }
 

@@ -56,7 +56,8 @@ impl Lister {
         let listed = maps::read(&directory)?;
         let shared: Vec<_> = listed.iter().filter(|(mapping, _)| mapping.shared && mapping.writable).cloned().collect();
         let has_alias = |mapping: &Mapping, id| {
-            let is_alias = |other: &Mapping| other.range != mapping.range && overlap(&offsets(other), &offsets(mapping));
+            let is_alias =
+                |other: &Mapping| other.range != mapping.range && overlap(&offsets(other), &offsets(mapping));
             shared.iter().any(|(other, other_id)| *other_id == id && is_alias(other))
         };
         let source = |(mapping, id): (Mapping, FileId)| {
@@ -70,7 +71,9 @@ impl Lister {
                 _ if mapping.shared && self.heap.overlaps(&mapping.range) => {
                     (Pages::InUse, Backing::Nothing, !has_alias(&mapping, id))
                 }
-                _ if mapping.shared && mapping.writable && (is_small || self.is_for_dump) => (Pages::InUse, Backing::Process, false),
+                _ if mapping.shared && mapping.writable && (is_small || self.is_for_dump) => {
+                    (Pages::InUse, Backing::Process, false)
+                }
                 _ if mapping.shared => (Pages::None, Backing::Process, false),
                 _ if mapping.path.is_some() => (Pages::Changed, file(), mapping.writable),
                 Some(label) if !matches!(label, "[heap]" | "[stack]") && !label.starts_with("[anon:") => {

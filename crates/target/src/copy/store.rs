@@ -1,18 +1,19 @@
 //! Copied pages, packed densely however sparse they are in the process.
 
-use std::io::{self, IoSliceMut};
+use std::io::IoSliceMut;
 use std::ops::Range;
 use std::slice;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
 use nix::sys::uio::RemoteIoVec;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use tospace_job::{Interrupted, Job};
 
+use crate::own_memory::Pages;
 use crate::{Address, PAGE, Process};
 
-const BLOCK_PAGES: u32 = 8192;
+const BLOCK_PAGES: u32 = 4096;
 const BLOCK_BYTES: usize = BLOCK_PAGES as usize * PAGE as usize;
 const TABLE_PAGES: u64 = 512;
 const ABSENT: u32 = u32::MAX;
@@ -35,9 +36,15 @@ impl Piece {
     }
 }
 
+/// Threads write to disjoint parts of it at once, through `start`.
+struct Block {
+    start: AtomicPtr<u8>,
+    _pages: Pages,
+}
+
 #[derive(Default)]
 pub(super) struct Store {
-    blocks: Vec<MmapRaw>,
+    blocks: Vec<Block>,
     slots_used: u32,
     /// Each page's slot, by the number of its table and its place there.
     tables: FxHashMap<u64, Box<[u32; TABLE_PAGES as usize]>>,
@@ -45,39 +52,44 @@ pub(super) struct Store {
 
 impl Store {
     /// Makes room for so many bytes in all, and faults it in, so that a pause need not.
-    pub fn prepare(&mut self, bytes: u64) -> io::Result<()> {
+    pub fn prepare(&mut self, bytes: u64) -> Result<(), Interrupted> {
         let ready = self.blocks.len();
         self.grow(bytes.div_ceil(PAGE))?;
         self.blocks[ready..].par_iter().for_each(|block| {
             // SAFETY: each byte is in the block, which nothing else uses yet.
-            (0..BLOCK_BYTES).step_by(PAGE as usize).for_each(|at| unsafe { block.as_mut_ptr().add(at).write_volatile(0) });
+            (0..BLOCK_BYTES)
+                .step_by(PAGE as usize)
+                .for_each(|at| unsafe { block.start.load(Relaxed).add(at).write_volatile(0) });
         });
         Ok(())
     }
 
-    fn grow(&mut self, slots: u64) -> io::Result<()> {
+    fn grow(&mut self, slots: u64) -> Result<(), Interrupted> {
         if slots >= ABSENT.into() {
-            return Err(io::ErrorKind::OutOfMemory.into());
+            return Err(Interrupted::OutOfMemory);
         }
         while (self.blocks.len() as u64 * u64::from(BLOCK_PAGES)) < slots {
-            let block = MmapRaw::from(MmapOptions::new().len(BLOCK_BYTES).map_anon()?);
-            let _ = block.advise(Advice::HugePage);
-            self.blocks.push(block);
+            let mut pages = Pages::zeroed(BLOCK_BYTES)?;
+            self.blocks.push(Block { start: pages.as_mut_ptr().into(), _pages: pages });
         }
         Ok(())
     }
 
     fn pointer(&self, slot: u32) -> *mut u8 {
-        self.blocks[(slot / BLOCK_PAGES) as usize].as_mut_ptr().wrapping_add((slot % BLOCK_PAGES) as usize * PAGE as usize)
+        self.blocks[(slot / BLOCK_PAGES) as usize]
+            .start
+            .load(Relaxed)
+            .wrapping_add((slot % BLOCK_PAGES) as usize * PAGE as usize)
     }
 
     /// Gives each page a slot, unless it has one.
-    fn place(&mut self, ranges: &[Range<Address>]) -> io::Result<Vec<Piece>> {
+    fn place(&mut self, ranges: &[Range<Address>]) -> Result<Vec<Piece>, Interrupted> {
         let mut pieces = Vec::<Piece>::new();
         for range in ranges {
             let (mut page, end) = (range.start.0 / PAGE, range.end.0 / PAGE);
             while page < end {
-                let table = self.tables.entry(page / TABLE_PAGES).or_insert_with(|| Box::new([ABSENT; TABLE_PAGES as usize]));
+                let table =
+                    self.tables.entry(page / TABLE_PAGES).or_insert_with(|| Box::new([ABSENT; TABLE_PAGES as usize]));
                 for slot in table[(page % TABLE_PAGES) as usize..].iter_mut().take((end - page) as usize) {
                     if *slot == ABSENT {
                         *slot = self.slots_used;
@@ -106,7 +118,7 @@ impl Store {
         process: &Process,
         ranges: &[Range<Address>],
         job: &Job,
-    ) -> io::Result<Result<Vec<Range<Address>>, Interrupted>> {
+    ) -> Result<Vec<Range<Address>>, Interrupted> {
         assert!(ranges.is_sorted_by(|one, next| one.end <= next.start), "a page would be written by two threads");
         let pieces = self.place(ranges)?;
         let (mut batches, mut rest) = (Vec::new(), &pieces[..]);
@@ -126,12 +138,13 @@ impl Store {
         } else {
             batches.par_iter().map(read).collect()
         };
-        Ok(failed.map(|failed| failed.concat()))
+        failed.map(|failed| failed.concat())
     }
 
     fn read_batch(&self, process: &Process, batch: &[Piece]) -> Vec<Range<Address>> {
         let read = |pieces: &[Piece]| {
-            let spans = Vec::from_iter(pieces.iter().map(|it| RemoteIoVec { base: it.start.0 as usize, len: it.bytes() }));
+            let spans =
+                Vec::from_iter(pieces.iter().map(|it| RemoteIoVec { base: it.start.0 as usize, len: it.bytes() }));
             // SAFETY: a piece lies in one block, no two pieces of a copy share a slot, and `copy` excludes readers.
             let slots = |it: &Piece| unsafe { slice::from_raw_parts_mut(self.pointer(it.slot), it.bytes()) };
             let mut slots = Vec::from_iter(pieces.iter().map(slots).map(IoSliceMut::new));
@@ -155,7 +168,8 @@ impl Store {
             let slots = &self.tables[&(page / TABLE_PAGES)][(page % TABLE_PAGES) as usize..];
             let (first, wanted) = (slots[0], (offset + into.len()).div_ceil(PAGE as usize));
             let block_end = (first / BLOCK_PAGES + 1) * BLOCK_PAGES;
-            let pages = slots.iter().zip(first..block_end).take(wanted).take_while(|(slot, next)| *slot == next).count();
+            let pages =
+                slots.iter().zip(first..block_end).take(wanted).take_while(|(slot, next)| *slot == next).count();
             let (now, later) = into.split_at_mut(into.len().min(pages * PAGE as usize - offset));
             // SAFETY: these slots are consecutive in one block, and only `copy`, which excludes readers, writes to them.
             now.copy_from_slice(unsafe { slice::from_raw_parts(self.pointer(first).add(offset), now.len()) });

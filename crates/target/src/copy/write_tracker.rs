@@ -45,13 +45,19 @@ impl WriteTracker {
             return Err("tospace runs under a seccomp filter, which may kill for userfaultfd".into());
         }
         // SAFETY: the call takes no pointer. The descriptor is new, so nothing else owns it.
-        let ours = Errno::result(unsafe { libc::syscall(libc::SYS_userfaultfd, FLAGS) }).map(|it| unsafe { OwnedFd::from_raw_fd(it as i32) });
+        let ours = Errno::result(unsafe { libc::syscall(libc::SYS_userfaultfd, FLAGS) })
+            .map(|it| unsafe { OwnedFd::from_raw_fd(it as i32) });
         if ours.and_then(|ours| enable(&ours)).is_err() {
-            return Err("this kernel lacks userfaultfd's asynchronous write protection, which came with Linux 6.7".into());
+            return Err(
+                "this kernel lacks userfaultfd's asynchronous write protection, which came with Linux 6.7".into()
+            );
         }
         let descriptors = process.directory().and_then(|directory| fs::read_dir(directory.join("fd")));
-        let mut descriptors = descriptors.map_err(|error| format!("the target's descriptors cannot be listed: {error}"))?;
-        let is_userfaultfd = |entry: fs::DirEntry| fs::read_link(entry.path()).is_ok_and(|it| it.as_os_str() == "anon_inode:[userfaultfd]");
+        let mut descriptors =
+            descriptors.map_err(|error| format!("the target's descriptors cannot be listed: {error}"))?;
+        let is_userfaultfd = |entry: fs::DirEntry| {
+            fs::read_link(entry.path()).is_ok_and(|it| it.as_os_str() == "anon_inode:[userfaultfd]")
+        };
         // A mapping can be registered only once, so its own registrations would fail.
         if descriptors.any(|entry| entry.is_ok_and(is_userfaultfd)) {
             return Err("the target uses userfaultfd itself".into());
@@ -91,7 +97,16 @@ impl WriteTracker {
         for huge in self.huge.iter().flat_map(|run| (run.start.0..run.end.0).step_by(HUGE_PAGE as usize)) {
             let range = libc::iovec { iov_base: huge as *mut _, iov_len: HUGE_PAGE as usize };
             // SAFETY: the kernel reads one iovec, whose address is the target's.
-            unsafe { libc::syscall(libc::SYS_process_madvise, self.process.pidfd().as_raw_fd(), &range, 1, libc::MADV_COLLAPSE, 0) };
+            unsafe {
+                libc::syscall(
+                    libc::SYS_process_madvise,
+                    self.process.pidfd().as_raw_fd(),
+                    &range,
+                    1,
+                    libc::MADV_COLLAPSE,
+                    0,
+                )
+            };
         }
     }
 }
@@ -102,7 +117,9 @@ impl Drop for WriteTracker {
         let Some(descriptor) = self.descriptor.take() else { return };
         for window in self.protected.iter().flat_map(windows) {
             // SAFETY: the request takes this structure.
-            let _ = unsafe { ioctl(&descriptor, UFFDIO_WRITEPROTECT, &mut uffdio_writeprotect { range: span(&window), mode: 0 }) };
+            let _ = unsafe {
+                ioctl(&descriptor, UFFDIO_WRITEPROTECT, &mut uffdio_writeprotect { range: span(&window), mode: 0 })
+            };
         }
         drop(descriptor);
         self.collapse();
@@ -130,5 +147,6 @@ fn enable(descriptor: &OwnedFd) -> nix::Result<()> {
 /// `argument` must be what `request` takes.
 unsafe fn ioctl<T>(descriptor: &OwnedFd, request: u32, argument: &mut T) -> nix::Result<()> {
     // SAFETY: by the caller's promise.
-    Errno::result(unsafe { libc::ioctl(descriptor.as_raw_fd(), request as libc::Ioctl, std::ptr::from_mut(argument)) }).map(drop)
+    Errno::result(unsafe { libc::ioctl(descriptor.as_raw_fd(), request as libc::Ioctl, std::ptr::from_mut(argument)) })
+        .map(drop)
 }

@@ -77,7 +77,10 @@ impl Process {
     /// Its anonymous and shared memory, resident or in swap: about what a copy of it takes.
     pub fn private_bytes(&self) -> u64 {
         let Some(status) = self.memory_thread().and_then(|thread| Status::of(thread).ok()) else { return 0 };
-        ["RssAnon", "RssShmem", "VmSwap", "HugetlbPages"].iter().map(|field| u64::from(status.number(field)) << 10).sum()
+        ["RssAnon", "RssShmem", "VmSwap", "HugetlbPages"]
+            .iter()
+            .map(|field| u64::from(status.number(field)) << 10)
+            .sum()
     }
 
     pub(crate) fn auxiliary_vector(&self) -> Vec<(u64, u64)> {

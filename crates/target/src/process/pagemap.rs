@@ -37,7 +37,9 @@ impl Pagemap {
     /// The pages that are mapped now, in order, each with whether it surely counts in the resident set. The others are
     /// the zero page, which does not, or are shared since a fork. It ends early if `each` says so.
     pub fn present(&self, range: &Range<Address>, mut each: impl FnMut(Address, bool) -> bool) -> io::Result<()> {
-        self.each_entry(range, |page, entry| entry & PRESENT == 0 || each(page, entry & (FILE_OR_SHARED | EXCLUSIVE) != 0))
+        self.each_entry(range, |page, entry| {
+            entry & PRESENT == 0 || each(page, entry & (FILE_OR_SHARED | EXCLUSIVE) != 0)
+        })
     }
 
     fn runs(&self, range: &Range<Address>, unless: u64) -> io::Result<Vec<Range<Address>>> {

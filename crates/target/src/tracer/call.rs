@@ -110,8 +110,7 @@ impl Tracer {
         let blocked = ptrace::blocked_signals(thread).map_err(failed)?;
         let mut vectors = vec![0; LARGEST_VECTOR_STATE];
         exchange_vectors(libc::PTRACE_GETREGSET, thread, &mut vectors).map_err(failed)?;
-        let area = signal_frame::vector_area(&vectors)
-            .ok_or(ProcessError::CannotCall("its processor lacks xsave"))?;
+        let area = signal_frame::vector_area(&vectors).ok_or(ProcessError::CannotCall("its processor lacks xsave"))?;
         let errno = registers.thread_pointer.offset(stubs.errno_offset);
         let errno_value = self.process.bytes(errno, 4)?;
 

@@ -91,7 +91,8 @@ pub(crate) fn rseq_area(thread: ThreadId) -> Option<Address> {
     const GET_RSEQ_CONFIGURATION: c_uint = 0x420f;
     let mut configuration = [0u64; 3];
     // SAFETY: the kernel writes at most the bytes that are named.
-    unsafe { raw(GET_RSEQ_CONFIGURATION, thread, size_of_val(&configuration), &raw mut configuration as usize) }.ok()?;
+    unsafe { raw(GET_RSEQ_CONFIGURATION, thread, size_of_val(&configuration), &raw mut configuration as usize) }
+        .ok()?;
     Some(Address(configuration[0])).filter(|&area| area != Address::NULL)
 }
 

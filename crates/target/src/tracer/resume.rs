@@ -29,7 +29,10 @@ impl Tracer {
     }
 
     pub(super) fn continue_all(&mut self) {
-        [std::mem::take(&mut self.busiest), self.ids()].concat().into_iter().for_each(|thread| self.continue_thread(thread));
+        [std::mem::take(&mut self.busiest), self.ids()]
+            .concat()
+            .into_iter()
+            .for_each(|thread| self.continue_thread(thread));
     }
 
     /// Resumes a stopped thread, or detaches from it, unless it has a reason to stay.

@@ -121,7 +121,8 @@ impl Tracer {
         let mut context = self.stop(thread)?.context;
         // `rseq_cs` of `struct rseq`, and the last three words of `struct rseq_cs`.
         let section = ptrace::rseq_area(thread).and_then(|area| self.process.pointer(area + 8).ok());
-        let words = section.filter(|&section| section != Address::NULL).and_then(|it| self.process.words(it + 8, 3).ok());
+        let words =
+            section.filter(|&section| section != Address::NULL).and_then(|it| self.process.words(it + 8, 3).ok());
         match words.as_deref() {
             Some(&[start, length, abort]) if context.pc() - Address(start) < length => {
                 context.set_pc(Address(abort));

@@ -134,7 +134,12 @@ fn huge_pages_are_left_as_they_were() {
     let writer = Writer::start(Command::new("env"), &["huge"]);
     let huge = || {
         let (smaps, start) = (writer.smaps(), format!("{:x}-", writer.accounts[0].0));
-        smaps.lines().skip_while(|line| !line.starts_with(&start)).find(|it| it.starts_with("AnonHugePages")).unwrap().to_owned()
+        smaps
+            .lines()
+            .skip_while(|line| !line.starts_with(&start))
+            .find(|it| it.starts_with("AnonHugePages"))
+            .unwrap()
+            .to_owned()
     };
     let (before, mut tracer) = (huge(), writer.tracer());
     let (copy, _, tracker) = pre_copy(&mut tracer, 1);
@@ -159,7 +164,9 @@ fn a_copier_that_is_killed_or_stopped_leaves_nothing_behind() {
     command.args(["--exact", TEST]).env(ROLE, pid.to_string()).stdout(Stdio::null());
     let descriptors = || fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count();
     let open = descriptors();
-    let masks = eventually("its threads", || Some(thread_statuses(pid, "SigBlk")).filter(|all| all.iter().all(|it| *it == all[0])));
+    let masks = eventually("its threads", || {
+        Some(thread_statuses(pid, "SigBlk")).filter(|all| all.iter().all(|it| *it == all[0]))
+    });
     for round in 0..rounds(40, 500) {
         let mut copier = command.spawn().unwrap();
         eventually("the copier", || (traced_threads(pid) > 0).then_some(()));

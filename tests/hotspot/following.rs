@@ -142,6 +142,36 @@ fn through_remark_and_mixed_collections(jdk: u32, gc: Gc) {
     });
 }
 
+matrix!(questions_lose_no_old_object: g1_17 17 G1, g1_21 21 G1, g1_25 25 G1, serial_17 17 Serial, parallel_25 25 Parallel);
+fn questions_lose_no_old_object(jdk: u32, gc: Gc) {
+    let mut jvm = Jvm::start(jdk, gc, &[SMALL_YOUNG, "-XX:MaxTenuringThreshold=1"]);
+    jvm.tell("full");
+    let mut held = jvm.hold("orders", 10);
+    jvm.tell("churn 1");
+    let mut in_collection = 0;
+    while in_collection < rounds(10, 300) {
+        jvm.call("heap.state");
+        jvm.call("target.pause");
+        in_collection += usize::from(jvm.call("heap.state")["phase"] != "mutating");
+        jvm.call("target.resume");
+    }
+    jvm.tell("calm");
+    assert_eq!((jvm.check(&mut held), jvm.stat("lost")), (0, 0));
+}
+
+matrix!(old_objects_are_followed_without_the_jvms_counters on G1);
+fn old_objects_are_followed_without_the_jvms_counters(jdk: u32, gc: Gc) {
+    until_provoked(|| {
+        let mut jvm = Jvm::with_orders(jdk, gc, &[&CONCURRENT[..], &[SMALL_YOUNG, "-XX:-UsePerfData"]].concat(), 100_000);
+        jvm.tell("young 3");
+        let mut held = jvm.hold("orders", 101);
+        // No question comes between these collections.
+        jvm.tell("drop 3, full, young 12");
+        assert_eq!((jvm.check(&mut held), jvm.stat("lost")), (0, 0));
+        if jvm.stat("forwarded") > 0 && jvm.logged("Pause Full") == 0 { Ok(()) } else { Err(jvm.log()) }
+    });
+}
+
 matrix!(through_a_mixed_collection_that_runs_out_of_room on G1);
 fn through_a_mixed_collection_that_runs_out_of_room(jdk: u32, gc: Gc) {
     until_provoked(|| {

@@ -24,6 +24,9 @@ pub enum Point {
     Begin,
     /// It has found all that lives, with references and finalizers.
     Traced,
+    /// Stands in for `Traced` in a full collection that a pause found marking, as that may have gone by. Its address is
+    /// on the VM thread's stack.
+    MarkingReturns,
     /// A full collection has chosen every new address, and moved nothing yet.
     Forwarded,
     /// A young or full collection has made its last change.
@@ -129,7 +132,7 @@ impl Breakpoints {
         let kind = match point {
             Point::Begin | Point::End => by_tracer(1)?,
             Point::Traced => by_tracer(0)?,
-            Point::Forwarded => Some(Kind::Full),
+            Point::MarkingReturns | Point::Forwarded => Some(Kind::Full),
             Point::SweepBegin | Point::SweepEnd => Some(Kind::Sweep),
             Point::FullAhead | Point::MixedAhead => None,
         };
@@ -173,10 +176,10 @@ fn spellings(name: &'static str) -> impl Iterator<Item = &'static str> {
     [name].into_iter().chain(RENAMED_FUNCTIONS.iter().filter(move |(now, _)| *now == name).map(|&(_, former)| former))
 }
 
-/// Where in a collection the VM thread is, if its stack tells.
-pub fn place(heap: &Heap, vm_thread: &Thread) -> Option<GcStage> {
-    unwind(&heap.vm.modules, vm_thread, None).frames.iter().find_map(|frame| {
-        let function = heap.vm.library.symbol_at(frame.site())?.name;
-        GC_STAGES.iter().find(|(name, _)| function.starts_with(name)).map(|&(_, place)| place)
+/// The stage of a collection that the VM thread's stack shows, and the address to which that stage's function returns.
+pub fn stage(heap: &Heap, vm_thread: &Thread) -> Option<(GcStage, Address)> {
+    unwind(&heap.vm.modules, vm_thread, None).frames.windows(2).find_map(|frames| {
+        let function = heap.vm.library.symbol_at(frames[0].site())?.name;
+        GC_STAGES.iter().find(|(name, _)| function.starts_with(name)).map(|&(_, stage)| (stage, frames[1].pc))
     })
 }

@@ -19,6 +19,8 @@ pub enum Evidence {
     Same(Fate),
     /// A young collection's forwarding words. If `complete`, an object without one is dead.
     Copied { set: CollectionSet, complete: bool },
+    /// The end of a young collection, for the objects that had no forwarding word when its copying was over.
+    Evacuated(CollectionSet),
     /// A full collection's marks.
     Marked,
     /// A full collection's new addresses for the objects that it marked.
@@ -32,6 +34,7 @@ impl Evidence {
         match self {
             Self::Same(fate) => Ok(vec![*fate; addresses.len()]),
             Self::Copied { set, complete } => copied(heap, addresses, set, *complete),
+            Self::Evacuated(set) => evacuated(heap, addresses, set),
             Self::Marked => marked(heap, addresses),
             Self::Forwarded => {
                 let fate = |(to, &from)| if to == from { Fate::Stays } else { Fate::WillMove(to) };
@@ -70,6 +73,18 @@ fn copied(heap: &Heap, addresses: &[Address], set: &CollectionSet, complete: boo
         Ok(addresses.iter().zip(marks).map(|(&address, mark)| fate(address, mark)).collect())
     };
     where_it_matters(addresses, |address| set.contains(address), outside, by_marks)
+}
+
+fn evacuated(heap: &Heap, addresses: &[Address], set: &CollectionSet) -> Result<Vec<Fate>> {
+    if heap.family == Family::G1 {
+        return where_it_matters(addresses, |address| !set.contains(address), Fate::Dead, |rest| swept(heap, rest));
+    }
+    // The pause may have come after the survivor spaces were swapped, so only the spaces that are empty now tell.
+    // A failed promotion empties none, and wipes the forwarding words.
+    match heap.collector.areas()?.iter().any(|area| area.usage == Usage::Eden && !area.used().is_empty()) {
+        true => Ok(vec![Fate::Unknowable; addresses.len()]),
+        false => swept(heap, addresses),
+    }
 }
 
 fn area_of(areas: &[Area], address: Address) -> Option<&Area> {

@@ -86,17 +86,25 @@ fn virtual_threads_hold_objects_in_their_stack_chunks(jdk: u32, gc: Gc) {
 matrix!(a_jvm_that_allocates_flat_out_is_counted_exactly);
 fn a_jvm_that_allocates_flat_out_is_counted_exactly(jdk: u32, gc: Gc) {
     let mut jvm = Jvm::start(jdk, gc, &["-Xmn3m"]);
-    jvm.tell("parcels 5000, churn 2");
+    jvm.tell("parcels 5000, young 1, churn 2");
     for round in 0..rounds(8, 200) {
         let histogram = jvm.histogram();
         assert_eq!((histogram["Shop$Order"].0, histogram["Shop$Parcel"].0), (1000, 5000), "round {round}");
     }
-    // A thread that a signal has stopped cannot be let run on, as in a core. Then there may be a gap, but no error.
-    for round in 0..rounds(2, 100) {
+    // A thread that a signal has stopped cannot run to a safe point, as in a core. Only complete answers count as rounds.
+    let (mut left, mut attempts) = (rounds(2, 100), 0..rounds(100, 2000));
+    while left > 0 {
+        assert!(attempts.next().is_some(), "too few stops gave a complete answer");
         jvm.subject.signal(Signal::SIGSTOP);
+        eventually("the stop", || is_suspended(jvm.subject.pid()).then_some(()));
         jvm.call("target.pause");
-        let found = jvm.server.call("heap.find", json!({ "type": "Shop$Order" }));
-        assert!(found["complete"] == false || items(&found["addresses"]).len() == 1000, "round {round}");
+        let (phase, found) =
+            (jvm.call("heap.state")["phase"].take(), jvm.server.call("heap.find", json!({ "type": "Shop$Order" })));
+        if found["complete"] == true || phase == "mutating" {
+            // The orders left eden long ago, so an allocation in progress hides none of them.
+            assert_eq!(items(&found["addresses"]).len(), 1000, "{phase}: {}", found["gaps"]);
+        }
+        left -= usize::from(found["complete"] == true);
         assert_eq!(jvm.call("heap.verify")["findings"], json!([]));
         jvm.call("target.resume");
         jvm.subject.signal(Signal::SIGCONT);

@@ -162,7 +162,8 @@ fn questions_lose_no_old_object(jdk: u32, gc: Gc) {
 matrix!(old_objects_are_followed_without_the_jvms_counters on G1);
 fn old_objects_are_followed_without_the_jvms_counters(jdk: u32, gc: Gc) {
     until_provoked(|| {
-        let mut jvm = Jvm::with_orders(jdk, gc, &[&CONCURRENT[..], &[SMALL_YOUNG, "-XX:-UsePerfData"]].concat(), 100_000);
+        let mut jvm =
+            Jvm::with_orders(jdk, gc, &[&CONCURRENT[..], &[SMALL_YOUNG, "-XX:-UsePerfData"]].concat(), 100_000);
         jvm.tell("young 3");
         let mut held = jvm.hold("orders", 101);
         // No question comes between these collections.

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::fs::FileExt;
+use std::process::Command;
 
 use tospace_testkit::*;
 
@@ -31,6 +33,26 @@ macro_rules! matrix {
     };
 }
 pub(crate) use matrix;
+
+/// Eight bytes of a process's memory, read without tospace.
+pub fn word_at(pid: u32, address: u64) -> u64 {
+    let mut bytes = [0; 8];
+    fs::File::open(format!("/proc/{pid}/mem")).unwrap().read_exact_at(&mut bytes, address).unwrap();
+    u64::from_le_bytes(bytes)
+}
+
+/// The flag for a copy of JDK 21's `libjvm.so` that has no symbol table.
+pub fn stripped_jvm() -> String {
+    let java_home = runtime("jdk-21").join("bin/java").canonicalize().unwrap().ancestors().nth(2).unwrap().to_owned();
+    let library = java_home.join("lib/server/libjvm.so");
+    // The launcher looks for other JVMs in folders beside the usual one, and the JVM finds its JDK from there.
+    let jdk = built(std::slice::from_ref(&library), "stripped", |out| {
+        output_of(Command::new("cp").arg("-rs").arg(java_home.join("lib")).arg(java_home.join("conf")).arg(out));
+        fs::remove_file(out.join("lib/server/libjvm.so")).unwrap();
+        output_of(Command::new("strip").arg(&library).arg("-o").arg(out.join("lib/server/libjvm.so")));
+    });
+    format!("-XXaltjvm={}", jdk.join("lib/server").display())
+}
 
 pub struct Jvm {
     pub jdk: u32,

@@ -2,7 +2,9 @@
 
 mod counting;
 mod following;
+mod hprof;
 mod jvm;
+mod out_of_memory;
 mod phases;
 mod reading;
 mod services;

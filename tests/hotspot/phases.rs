@@ -1,8 +1,13 @@
 //! Stops at each phase, and what the heap looks like there.
 
+use std::collections::BTreeSet;
+
 use tospace_testkit::*;
 
-use crate::jvm::{Gc, Jvm, matrix};
+use crate::jvm::{Gc, Jvm, matrix, word_at};
+
+/// Of the `long` that comes first in an order, with the usual header.
+const ID_OFFSET: u64 = 16;
 
 fn stopped_at(jvm: &mut Jvm, phase: &str) -> u64 {
     let stopped = jvm.server.notification("target.stopped");
@@ -51,23 +56,20 @@ fn holding_from_any_moment_gives_no_wrong_answer(jdk: u32, gc: Gc) {
         let phase = jvm.call("heap.state")["phase"].clone();
         let found = jvm.server.call("heap.find", json!({ "type": "Shop$Order", "hold": true }));
         assert_eq!(jvm.call("heap.verify")["findings"], json!([]), "{phase}");
+        // An order's id is its index in the array.
+        let id = |order| word_at(jvm.subject.pid(), address(order) + ID_OFFSET) as usize;
+        let ids = Vec::from_iter(items(&found["addresses"]).iter().map(id));
         jvm.call("target.resume");
         assert_eq!(jvm.subject.line(), "ok");
-        if found["complete"] != true {
-            assert_ne!(phase, "mutating", "{}", found["gaps"]);
-        } else {
-            let refs = jvm.server.call("ref.get", json!({ "handles": found["handles"] }));
-            let refs = items(&refs["refs"]);
-            assert_eq!(refs.len(), 1000, "{phase}");
-            // Only a pause between the end of the tracing and the end of its phase comes too late.
-            if phase == "mutating" || refs.iter().all(|found| found["status"] != "lost") {
-                let mut ours: Vec<_> = refs.iter().map(|found| address(&found["address"])).collect();
-                let mut truth = jvm.addresses("orders");
-                ours.sort_unstable();
-                truth.sort_unstable();
-                assert_eq!(ours, truth, "{phase}");
-                caught += usize::from(phase != "mutating");
-            }
+        let (refs, truth) =
+            (jvm.server.call("ref.get", json!({ "handles": found["handles"] })), jvm.addresses("orders"));
+        for (held, &id) in items(&refs["refs"]).iter().zip(&ids) {
+            assert_eq!(json!([held["status"], held["address"]]), json!(["live", hex(truth[id])]), "{phase}: {held}");
+        }
+        // Only a moment whose heap cannot be parsed may give fewer, and it does not count.
+        if phase == "mutating" || found["complete"] == true {
+            assert_eq!((&found["complete"], BTreeSet::from_iter(&ids).len(), ids.len()), (&json!(true), 1000, 1000));
+            caught += usize::from(phase != "mutating");
         }
         jvm.server.call("ref.release", json!({ "handles": found["handles"] }));
     }

@@ -110,18 +110,7 @@ fn other_collectors_are_refused_by_name() {
 
 #[test]
 fn without_a_symbol_table_the_heap_is_read_and_not_followed() {
-    let java_home = runtime("jdk-21").join("bin/java").canonicalize().unwrap().ancestors().nth(2).unwrap().to_owned();
-    let library = java_home.join("lib/server/libjvm.so");
-    // The launcher looks for other JVMs in folders beside the usual one, and the JVM finds its JDK from there.
-    let jdk = built(std::slice::from_ref(&library), "stripped", |out| {
-        output_of(
-            std::process::Command::new("cp").arg("-rs").arg(java_home.join("lib")).arg(java_home.join("conf")).arg(out),
-        );
-        std::fs::remove_file(out.join("lib/server/libjvm.so")).unwrap();
-        output_of(std::process::Command::new("strip").arg(&library).arg("-o").arg(out.join("lib/server/libjvm.so")));
-    });
-    let other = format!("-XXaltjvm={}", jdk.join("lib/server").display());
-    let mut jvm = Jvm::start(21, Gc::G1, &[&other, "-XX:+ExplicitGCInvokesConcurrent"]);
+    let mut jvm = Jvm::start(21, Gc::G1, &[&crate::jvm::stripped_jvm(), "-XX:+ExplicitGCInvokesConcurrent"]);
     jvm.tell("young 2, full");
     assert_eq!(jvm.histogram()["Shop$Order"].0, 1000);
     let capabilities = jvm.call("initialize")["target"]["capabilities"].clone();

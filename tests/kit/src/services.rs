@@ -183,8 +183,15 @@ pub struct OutOfMemory {
 impl OutOfMemory {
     /// Starts the leak's program, and plants the leak until the heap is full.
     pub fn of(leak: Leak, jdk: u32, flags: &[&str]) -> Self {
+        Self::after(leak, jdk, flags, |_| {})
+    }
+
+    /// The same, after `prepare` has had the service, to start a load for one.
+    pub fn after(leak: Leak, jdk: u32, flags: &[&str], prepare: impl FnOnce(&mut Service)) -> Self {
         let crash = ["-XX:+CrashOnOutOfMemoryError", "-XX:ErrorFile=report"];
-        let Service { mut subject, folder, .. } = Service::start(leak.program, jdk, &[&crash, flags].concat());
+        let mut service = Service::start(leak.program, jdk, &[&crash, flags].concat());
+        prepare(&mut service);
+        let Service { mut subject, folder, .. } = service;
         subject.send(&format!("plant {} {}", leak.name, i32::MAX));
         let core = core_in(subject, folder.path());
         let report = String::from_utf8_lossy(&fs::read(folder.path().join("report")).unwrap()).into_owned();

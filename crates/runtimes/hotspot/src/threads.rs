@@ -21,7 +21,9 @@ pub enum State {
     /// It runs the JVM's own code, which may be refilling its buffer or allocating outside it.
     Vm,
     /// Its collection is over. The VM thread may have allocated for it, and has left the header to it.
-    Served,
+    AfterCollection,
+    /// It reports that an allocation has failed, so it holds no new memory, and no reference outside a handle.
+    OutOfMemory,
     Native,
     Blocked,
 }
@@ -29,10 +31,10 @@ pub enum State {
 #[derive(Clone, Debug)]
 pub struct JavaThread {
     pub state: State,
-    /// The used part of its allocation buffer; empty if it has none.
-    pub buffer: Range<Address>,
+    /// The used part of its thread-local allocation buffer; empty if it has none.
+    pub tlab: Range<Address>,
     /// The end of the unused part, which holds stale bytes.
-    pub buffer_end: Address,
+    pub tlab_end: Address,
     /// The thread as the kernel knows it, if it has started.
     pub thread: Option<Thread>,
 }
@@ -40,7 +42,12 @@ pub struct JavaThread {
 impl JavaThread {
     /// Whether it may be changing the heap.
     pub fn is_running(&self) -> bool {
-        matches!(self.state, State::Java | State::Vm | State::Served)
+        matches!(self.state, State::Java | State::Vm | State::AfterCollection)
+    }
+
+    /// The kernel's thread, if this one may be allocating in the JVM's own code.
+    pub fn in_vm(&self) -> Option<Thread> {
+        self.thread.filter(|_| matches!(self.state, State::Vm | State::AfterCollection))
     }
 }
 
@@ -73,11 +80,22 @@ pub fn conservative_words(vm: &Vm, thread: &Thread, bytes: usize) -> Vec<u64> {
     words_in(&stack).chain(thread.registers.general).collect()
 }
 
-/// What a thread has in hand in the JVM's allocator, which includes any memory that it has taken; nothing elsewhere.
+/// Whether a thread is in the JVM's handling of an `OutOfMemoryError`, which may dump the heap or abort the process.
+/// It costs a backtrace of a thread that is in the JVM's own code.
+pub fn reports_out_of_memory(vm: &Vm, java: &JavaThread) -> bool {
+    let Some(thread) = java.in_vm() else { return false };
+    // With no symbol table, only the C library's last frame shows.
+    let reporter = if vm.library.has_symtab() { "_Z25report_java_out_of_memory" } else { "abort" };
+    let is_reporter =
+        |pc| vm.modules.at(pc).is_some_and(|it| it.symbol_at(pc).is_some_and(|it| it.name.starts_with(reporter)));
+    unwind(&vm.modules, &thread, None).frames.iter().any(|frame| is_reporter(frame.site()))
+}
+
+/// The registers and stack words of a thread in the JVM's allocator, among which is any memory that it has taken.
 pub fn allocator_words(vm: &Vm, java: &JavaThread) -> Vec<u64> {
     /// How much of a stack the allocator takes at most, with its wait for a collection.
     const DEPTH: u64 = 4096;
-    let Some(thread) = java.thread.filter(|_| matches!(java.state, State::Vm | State::Served)) else {
+    let Some(thread) = java.in_vm() else {
         return Vec::new();
     };
     let is_allocator =
@@ -106,23 +124,38 @@ pub fn addresses(vm: &Vm) -> Result<Vec<Address>> {
     }
 }
 
-/// What the VM thread has been asked to do, until it has told the asker that it is done; null if nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Safepoint {
+    None,
+    Synchronizing,
+    Synchronized,
+}
+
+/// Fails in a JVM with no symbol table.
+pub fn safepoint(vm: &Vm) -> Result<Safepoint> {
+    Ok(match vm.memory().u32(vm.symbol("_ZN20SafepointSynchronize6_stateE")?)? {
+        1 => Safepoint::Synchronizing,
+        2 => Safepoint::Synchronized,
+        _ => Safepoint::None,
+    })
+}
+
+/// What the VM thread has been asked to do, until it has told the requester that it is done; null if nothing.
 fn requested_operation(vm: &Vm) -> Result<Address> {
     Ok(vm.memory().pointer(vm.symbol("_ZN8VMThread18_next_vm_operationE")?)?)
 }
 
 /// The thread that holds the heap's lock outside a collection, unless its collection is yet to begin; or null.
-fn served_thread(heap: &Heap) -> Result<Address> {
-    const SYNCHRONIZING: u32 = 1;
+fn thread_after_collection(heap: &Heap) -> Result<Address> {
     let (vm, memory, owner) = (&heap.vm, heap.vm.memory(), heap.lock_owner()?);
     if owner.is_null() || heap.is_collecting()? {
         return Ok(Address::NULL);
     }
-    // A request for a collection starts with its table of methods, its asker, and the count at which it was made.
+    // A request for a collection starts with its vtable, its requester, and the count at which it was made.
     let (request, count) = (requested_operation(vm)?, vm.int(heap.address, "CollectedHeap::_total_collections")?);
     let is_fresh = memory.pointer(request + WORD) == Ok(owner) && memory.u32(request + 2 * WORD) == Ok(count);
     let is_unstarted = memory.pointer(vm.symbol("_ZN8VMThread17_cur_vm_operationE")?)?.is_null()
-        || memory.u32(vm.symbol("_ZN20SafepointSynchronize6_stateE")?)? == SYNCHRONIZING;
+        || safepoint(vm)? == Safepoint::Synchronizing;
     Ok(if is_fresh && is_unstarted { Address::NULL } else { owner })
 }
 
@@ -130,7 +163,7 @@ pub fn java_threads(heap: &Heap, threads: &[Thread]) -> Result<Vec<JavaThread>> 
     let (vm, layout, owners) = (&heap.vm, &heap.classes.layout, addresses(&heap.vm)?);
     let (state, buffer) = (vm.offset("JavaThread::_thread_state")?, vm.offset("Thread::_tlab")?);
     let (start, top) = (vm.offset("ThreadLocalAllocBuffer::_start")?, vm.offset("ThreadLocalAllocBuffer::_top")?);
-    // The exported end is drawn in while allocations are sampled. The true one follows it.
+    // The exported end is lowered while allocations are sampled. The true one follows it.
     let end = vm.offset("ThreadLocalAllocBuffer::_end")? + WORD;
     let width = (start.max(top).max(end) + WORD) as usize;
     // Past its end a buffer keeps room for prefetching, or at least for a filler.
@@ -144,17 +177,16 @@ pub fn java_threads(heap: &Heap, threads: &[Thread]) -> Result<Vec<JavaThread>> 
     }
     let numbers = gather(vm.memory(), owners.iter().map(|&owner| owner + state), 4)?;
     let buffers = gather(vm.memory(), owners.iter().map(|&owner| owner + buffer), width)?;
-    let (served, mut java) = (served_thread(heap)?, Vec::new());
+    let (collected_for, mut java) = (thread_after_collection(heap)?, Vec::new());
     for (index, thread) in kernel_threads(vm, &owners, threads)?.into_iter().enumerate() {
-        // The odd number after a state is the way out of it.
+        // The odd number after a state is the transition out of it.
         let (number, buffer) = (uint_in(&numbers, 4 * index as u64, 4) & !1, &buffers[index * width..]);
         let state = match states.iter().find(|(it, _)| *it == number).map_or(State::Native, |found| found.1) {
-            State::Blocked if owners[index] == served => State::Served,
+            State::Blocked if owners[index] == collected_for => State::AfterCollection,
             state => state,
         };
-        let (buffer, buffer_end) =
-            (pointer_in(buffer, start)..pointer_in(buffer, top), pointer_in(buffer, end) + reserve);
-        java.push(JavaThread { state, buffer, buffer_end, thread });
+        let (tlab, tlab_end) = (pointer_in(buffer, start)..pointer_in(buffer, top), pointer_in(buffer, end) + reserve);
+        java.push(JavaThread { state, tlab, tlab_end, thread });
     }
     Ok(java)
 }
@@ -165,7 +197,7 @@ pub fn is_allocating(heap: &Heap, java: &JavaThread) -> Result<bool> {
     let vm = &heap.vm;
     let code = vm.memory().bytes_up_to(thread.registers.pc() - ALLOCATION_CODE as u64, 2 * ALLOCATION_CODE);
     let top = vm.offset("Thread::_tlab")? + vm.offset("ThreadLocalAllocBuffer::_top")?;
-    let fresh = if vm.flag("UseTLAB") { java.buffer.clone() } else { heap.reserved.clone() };
+    let fresh = if vm.flag("UseTLAB") { java.tlab.clone() } else { heap.reserved.clone() };
     let code = code.split_at_checked(ALLOCATION_CODE).unwrap_or_default();
     let layout = &heap.classes.layout;
     let offsets = arch::Offsets { top, class: layout.key_offset, length: layout.length_offset };
@@ -174,18 +206,21 @@ pub fn is_allocating(heap: &Heap, java: &JavaThread) -> Result<bool> {
 
 /// The Java threads that a collection does not need, in the order of their ids. One in native code may hold a lock.
 pub fn waiting(heap: &Heap, threads: &[Thread]) -> Result<Vec<ThreadId>> {
-    let waiting =
-        java_threads(heap, threads)?.into_iter().filter(|java| matches!(java.state, State::Blocked | State::Served));
+    let waiting = java_threads(heap, threads)?
+        .into_iter()
+        .filter(|java| matches!(java.state, State::Blocked | State::AfterCollection));
     let mut waiting: Vec<_> = waiting.filter_map(|java| Some(java.thread?.id)).collect();
     waiting.sort_unstable();
     Ok(waiting)
 }
 
-/// The threads that must run on before the whole heap can be parsed.
+/// The threads that must run briefly before the whole heap can be parsed.
 pub fn allocating(heap: &Heap, threads: &[Thread]) -> Result<Vec<ThreadId>> {
-    let (java, mut allocating) = (java_threads(heap, threads)?, Vec::new());
+    let (mut java, mut allocating) = (java_threads(heap, threads)?, Vec::new());
+    // Heap dumps and agents' walks hold the heap's lock too, and may take minutes.
+    java.retain(|java| java.state != State::AfterCollection || !allocator_words(&heap.vm, java).is_empty());
     // The two take turns: together they would be in the next collection by the time that they were stopped again.
-    if java.iter().any(|java| java.state == State::Served) && !requested_operation(&heap.vm)?.is_null() {
+    if java.iter().any(|java| java.state == State::AfterCollection) && !requested_operation(&heap.vm)?.is_null() {
         let others = java.iter().filter(|java| matches!(java.state, State::Java | State::Vm)).map(|java| java.thread);
         return Ok(others.chain([vm_thread(heap, threads)?]).flatten().map(|thread| thread.id).collect());
     }

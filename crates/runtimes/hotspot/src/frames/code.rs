@@ -35,6 +35,8 @@ pub struct Compiled {
     pub scopes: Vec<Scope>,
     /// Where the frame's references are, if a collection can happen here.
     pub references: Option<Vec<Location>>,
+    /// True for a stub that resolves a call: the arguments of that call are in no map.
+    pub holds_arguments: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +49,11 @@ pub enum Location {
     Register {
         number: u32,
         is_narrow: bool,
+    },
+    /// No reference of its own: a stub has saved one of its caller's registers at this offset.
+    Saved {
+        offset: u64,
+        number: u32,
     },
 }
 
@@ -157,7 +164,11 @@ impl Frames {
         };
         let (offset, name) = (pc - start, vm.memory().c_string(vm.pointer(blob, "CodeBlob::_name")?, 80)?);
         let framed_from = vm.int(blob, "CodeBlob::_frame_complete_offset")? as i16;
+        // Only a `RuntimeStub` has the field. The other kinds with maps are methods, or named for their class.
+        let is_runtime_stub = !name.ends_with("nmethod") && !name.ends_with("Blob");
+        let flag = blob + vm.offset("CodeBlob::_caller_must_gc_arguments")?;
         Ok(Some(Code::Compiled(Arc::new(Compiled {
+            holds_arguments: is_runtime_stub && vm.memory().u8(flag)? != 0,
             frame_bytes: u64::from(vm.int(blob, "CodeBlob::_frame_size")?) * WORD,
             is_framed: offset as i64 >= framed_from.into(),
             scopes: if name.ends_with("nmethod") { self.scopes(blob, offset)? } else { Vec::new() },
@@ -211,14 +222,18 @@ impl Frames {
 
 /// Each entry is a location over two bits of kind. Saved registers and derived pointers have a second location.
 fn parse_map(mut stream: Stream, count: usize, first_slot: u32) -> Option<Vec<Location>> {
+    const SAVED: u32 = 2;
+    const DERIVED: u32 = 3;
     let mut locations = Vec::new();
     for _ in 0..count {
         let entry = stream.unsigned()? & 0xffff;
         let (number, is_narrow) = (entry >> 2, entry & 1 == 1);
-        match number.checked_sub(first_slot) {
-            _ if entry & 2 != 0 => drop(stream.unsigned()?),
-            Some(slot) => locations.push(Location::Stack { offset: 4 * u64::from(slot), is_narrow }),
-            None => locations.push(Location::Register { number, is_narrow }),
+        let offset = number.checked_sub(first_slot).map(|slot| 4 * u64::from(slot));
+        match (entry & 3, offset) {
+            (SAVED, Some(offset)) => locations.push(Location::Saved { offset, number: stream.unsigned()? }),
+            (SAVED | DERIVED, _) => drop(stream.unsigned()?),
+            (_, Some(offset)) => locations.push(Location::Stack { offset, is_narrow }),
+            (_, None) => locations.push(Location::Register { number, is_narrow }),
         }
     }
     Some(locations)

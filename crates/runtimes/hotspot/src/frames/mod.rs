@@ -1,5 +1,6 @@
 //! Frames of interpreted and compiled Java code: what runs in each, and where its caller is.
 
+mod chunk;
 mod code;
 mod locals;
 mod methods;
@@ -12,6 +13,7 @@ use rustc_hash::FxHashMap;
 use tospace_protocol::{Address, Frame};
 use tospace_symbols::{ManagedFrames, StackFrame, Step};
 
+pub use self::chunk::{ChunkFrames, ChunkSlot};
 pub use self::code::{Code, CodeCache, Compiled, Location};
 pub use self::methods::Method;
 pub use self::recorded::Recorded;

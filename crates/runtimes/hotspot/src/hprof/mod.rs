@@ -6,6 +6,7 @@
 mod catalogue;
 mod objects;
 mod records;
+mod virtual_threads;
 
 use std::fs::File;
 use std::ops::ControlFlow;
@@ -14,7 +15,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use tospace_heap::walk::{Span, walk, walk_in_order};
-use tospace_heap::{HeapView, Located, holding, locate};
+use tospace_heap::{CellKind, HeapView, Located, holding, locate};
 use tospace_job::Job;
 use tospace_protocol::{Address, Completeness, Error, Root};
 
@@ -44,11 +45,12 @@ impl Forwarders {
 
 /// Writes the file, and says what it lacks.
 pub fn write(view: &View, file: &File, redact: bool, job: &Job) -> Result<Completeness, Error> {
-    let (spans, forwarders, of_walk) = survey(view, job)?;
+    let Survey { spans, forwarders, virtual_threads, completeness: of_walk } = survey(view, job)?;
     let output = Output::new(file)?;
     let (mut head, mut segment) = (Buffer::default(), Buffer::default());
 
-    let (mut catalogue, threads) = (Catalogue::read(view, &forwarders)?, view.thread_roots()?);
+    let (mut catalogue, mut threads) = (Catalogue::read(view, &forwarders)?, view.thread_roots()?);
+    threads.extend(virtual_threads::roots(view, &virtual_threads)?);
     catalogue.write_classes(view, redact, &mut head, &mut segment)?;
 
     write_traces(&mut catalogue, &threads, &mut head);
@@ -74,10 +76,18 @@ pub fn write(view: &View, file: &File, redact: bool, job: &Job) -> Result<Comple
     Ok(of_walk.and(of_roots).and(of_objects))
 }
 
-fn survey<'a>(view: &'a View, job: &Job) -> Result<(Vec<Span<'a>>, Forwarders, Completeness)> {
+struct Survey<'a> {
+    spans: Vec<Span<'a>>,
+    forwarders: Forwarders,
+    virtual_threads: Vec<Address>,
+    completeness: Completeness,
+}
+
+fn survey<'a>(view: &'a View, job: &Job) -> Result<Survey<'a>> {
     let extents = <dyn HeapView>::extents_with_pointers(view)?;
-    let begin = || (Vec::<std::ops::Range<Address>>::new(), Vec::new());
-    let walked = walk(view, extents, (job, "surveying the heap"), begin, |(stretches, forwarders), batch| {
+    let virtual_thread = virtual_threads::type_id(view)?.map(CellKind::Object);
+    let begin = || (Vec::<std::ops::Range<Address>>::new(), Vec::new(), Vec::new());
+    let walked = walk(view, extents, (job, "surveying the heap"), begin, |(stretches, forwarders, threads), batch| {
         let ([first, .., last] | [first @ last]) = batch.entries else { return ControlFlow::Continue(()) };
         let end = last.start + last.size;
         let follows = |it: &&mut std::ops::Range<_>| it.end == first.start && first.start != batch.extent.range.start;
@@ -85,18 +95,20 @@ fn survey<'a>(view: &'a View, job: &Job) -> Result<(Vec<Span<'a>>, Forwarders, C
             Some(stretch) => stretch.end = end,
             None => stretches.push(first.start..end),
         }
+        threads.extend(batch.entries.iter().filter(|it| Some(it.kind) == virtual_thread).map(|it| it.start));
         forwarders.extend(batch.forwarders());
         ControlFlow::Continue(())
     })?;
-    let (mut spans, mut forwarders) = (Vec::new(), Forwarders::default());
-    for (stretches, forwarded) in walked.parts {
+    let (mut spans, mut forwarders, mut virtual_threads) = (Vec::new(), Forwarders::default(), Vec::new());
+    for (stretches, forwarded, threads) in walked.parts {
+        virtual_threads.extend(threads);
         spans.extend(stretches.into_iter().filter_map(|stretch| {
             let extent = holding(extents, stretch.start, |extent| &extent.range)?;
             Some(Span { extent, start: stretch.start, until: stretch.end })
         }));
         forwarders.0.extend(forwarded);
     }
-    Ok((spans, forwarders, walked.completeness))
+    Ok(Survey { spans, forwarders, virtual_threads, completeness: walked.completeness })
 }
 
 /// A thread's serial number counts from 1, and its trace's is one more.

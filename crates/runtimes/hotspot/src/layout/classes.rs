@@ -38,6 +38,8 @@ pub struct Class {
     /// The bytes of an instance's fields or an array's header, from the start of the object.
     pub size: u64,
     pub is_filler: bool,
+    /// The one kind of `FinalReference`.
+    pub is_finalizer: bool,
     pub superclass: Address,
     slots: OnceLock<Vec<Slots>>,
     fields: OnceLock<Vec<Declared>>,
@@ -125,7 +127,19 @@ impl Classes {
         let id = by_fingerprint.entry(fingerprint).or_insert_with(|| {
             let (id, superclass) = (TypeId(by_id.len() as u32), pointer_in(&bytes, at.superclass));
             let (is_filler, slots, fields) = (FILLERS.contains(&&*name), OnceLock::new(), OnceLock::new());
-            by_id.push(Arc::new(Class { id, klass, name, form, size, is_filler, superclass, slots, fields }));
+            let is_finalizer = &*name == "java.lang.ref.Finalizer";
+            by_id.push(Arc::new(Class {
+                id,
+                klass,
+                name,
+                form,
+                size,
+                is_filler,
+                is_finalizer,
+                superclass,
+                slots,
+                fields,
+            }));
             id
         });
         Ok(by_id[id.0 as usize].clone())
@@ -150,6 +164,14 @@ impl Classes {
             klasses.extend(self.list(self.vm.pointer(loader, "ClassLoaderData::_klasses")?, "Klass::_next_link")?);
         }
         Ok(klasses)
+    }
+
+    /// False for a class that is still being defined, and for the scratch class that each redefinition leaves in its
+    /// loader's list. Neither has instances.
+    pub fn is_loaded(&self, klass: Address) -> Result<bool> {
+        let (vm, is_array) = (&self.vm, (self.vm.memory().u32(klass + self.offsets.layout)? as i32) < 0);
+        let state = klass + vm.offset("InstanceKlass::_init_state")?;
+        Ok(is_array || u32::from(vm.memory().u8(state)?) >= vm.constant("InstanceKlass::loaded")?)
     }
 
     /// The nodes of a linked list.

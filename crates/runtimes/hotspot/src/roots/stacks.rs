@@ -1,7 +1,8 @@
 //! What each Java thread holds: its frames' references and its JNI handles.
 //!
-//! A thread that waits or runs native code is where a collection could happen, so its frames are read exactly. Any other
-//! thread's stack is scanned, and so is what no map covers: the interpreter's operands, and the frames of stubs.
+//! A thread that has left Java code did so where a collection could happen, so its Java frames are read exactly. The
+//! stack of one in Java code is scanned conservatively, and so is what no map covers: the interpreter's operands, the
+//! frames of some stubs, and those of the JVM's own code while it runs.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,12 +15,16 @@ use super::{kind, root};
 use crate::Result;
 use crate::frames::{Code, Compiled, FramePosition, Frames, Location, Scope};
 use crate::layout::WORD;
-use crate::threads::{self, JavaThread};
+use crate::threads::{self, JavaThread, State};
 use crate::view::View;
 use crate::vm::arch::frame;
 use crate::vm::uint_in;
 
 const MOST_STACK_BYTES: u64 = 1 << 30;
+/// The stub that a thread enters from a safepoint poll in compiled code.
+const SAFEPOINT_STUB: &str = "SafepointBlob";
+/// `rax`, as the maps of compiled frames number it.
+const RESULT_NUMBER: u32 = 0;
 /// Fields of a thread that hold a reference for a moment. Not every JDK exports each.
 const THREAD_FIELDS: [&str; 3] =
     ["ThreadShadow::_pending_exception", "JavaThread::_vm_result", "JavaThread::_exception_oop"];
@@ -36,9 +41,9 @@ pub struct ThreadRoots {
 
 impl View {
     pub fn thread_roots(&self) -> Result<Vec<ThreadRoots>> {
-        let frames = Frames::new(&self.heap.classes)?;
+        let frames = self.frames()?;
         let threads = threads::addresses(&self.heap.vm)?.into_iter().zip(self.java_threads()?);
-        threads.map(|(owner, java)| Reader::new(self, &frames, owner, java)?.read(owner, java)).collect()
+        threads.map(|(owner, java)| Reader::new(self, frames, owner, java)?.read(owner, java)).collect()
     }
 }
 
@@ -54,6 +59,8 @@ struct Reader<'a> {
     /// The name and the scope of the roots being found.
     name: Arc<str>,
     scope: Option<usize>,
+    /// The stub that the next frame has called, which has saved that frame's registers.
+    stub: Option<(Arc<Compiled>, FramePosition)>,
     found: ThreadRoots,
 }
 
@@ -74,7 +81,7 @@ impl<'a> Reader<'a> {
         let bytes = vm.memory().bytes_up_to(Address(top), base.0.saturating_sub(top).min(MOST_STACK_BYTES) as usize);
         let (stack, found) =
             (Address(top)..Address(top) + bytes.len() as u64, ThreadRoots { object, ..Default::default() });
-        Ok(Self { view, frames, id, thread_name: name.clone(), stack, bytes, name, scope: None, found })
+        Ok(Self { view, frames, id, thread_name: name.clone(), stack, bytes, name, scope: None, stub: None, found })
     }
 
     fn read(mut self, owner: Address, java: &JavaThread) -> Result<ThreadRoots> {
@@ -86,15 +93,18 @@ impl<'a> Reader<'a> {
         for slot in THREAD_FIELDS.iter().filter_map(|field| Some(owner + vm.offset(field).ok()?)) {
             self.add(kind::VM, vm.memory().pointer(slot)?, Some(slot), true);
         }
-        if let Some(thread) = java.thread.filter(|_| java.is_running()) {
+        let innermost = self.anchored(owner + vm.offset("JavaThread::_anchor")?)?.filter(|_| java.state != State::Java);
+        if let Some(thread) = java.thread.filter(|_| matches!(java.state, State::Java | State::Vm)) {
             for value in thread.registers.general {
                 self.add(kind::STACK, Address(value), None, true);
                 self.add(kind::STACK, self.decode(value & 0xffff_ffff, true), None, true);
             }
-            self.scan(self.stack.clone(), true);
-        } else {
-            let unread = self.walk(owner + vm.offset("JavaThread::_anchor")?)?;
+            self.scan(self.stack.start..innermost.map_or(self.stack.end, |frame| frame.sp), true);
+        }
+        if let Some(innermost) = innermost {
+            let unread = self.walk(innermost);
             (self.name, self.scope) = (self.thread_name.clone(), None);
+            self.scan_stub();
             self.scan(unread..self.stack.end, true);
         }
         Ok(self.found)
@@ -161,22 +171,25 @@ impl<'a> Reader<'a> {
     }
 
     /// Reads frames from the innermost outwards, and gives the start of the stack that it could not read.
-    fn walk(&mut self, anchor: Address) -> Result<Address> {
-        let (mut next, mut read_to) = (self.anchored(anchor)?, self.stack.start);
+    fn walk(&mut self, innermost: FramePosition) -> Address {
+        let (mut next, mut read_to) = (Some(innermost), innermost.sp);
         while let Some(at) = next {
             let code = self.frames.code_at(at.pc).filter(|_| self.stack.contains(&at.sp));
-            let Some(code) = code else { return Ok(read_to) };
+            let Some(code) = code else { return read_to };
             next = match self.read_frame(&code, at, &mut read_to) {
                 Ok(caller) if caller.is_some_and(|caller| caller.sp > at.sp) => caller,
                 Ok(None) if matches!(code, Code::Entry) => None,
-                _ => return Ok(at.sp),
+                _ => return at.sp,
             };
         }
-        Ok(self.stack.end)
+        self.stack.end
     }
 
     /// Gives the next Java frame. `read_to` is the end of what inner frames have covered: they share their arguments.
     fn read_frame(&mut self, code: &Code, at: FramePosition, read_to: &mut Address) -> Result<Option<FramePosition>> {
+        if !matches!(code, Code::Compiled(_)) {
+            self.scan_stub();
+        }
         match code {
             Code::Interpreter => *read_to = self.read_interpreted(at.sp.max(*read_to), at.fp)?,
             Code::Compiled(compiled) => {
@@ -222,12 +235,20 @@ impl<'a> Reader<'a> {
         Ok(first + WORD)
     }
 
-    fn read_compiled(&mut self, compiled: &Compiled, at: FramePosition) {
+    fn read_compiled(&mut self, compiled: &Arc<Compiled>, at: FramePosition) {
         self.enter(&compiled.scopes);
-        // A stub's frame holds its caller's registers. One that is being deoptimised has lost its place in the code.
-        let Some(references) = compiled.references.as_ref().filter(|_| !compiled.scopes.is_empty()) else {
-            self.add(kind::STACK, at.fp, None, true);
-            return self.scan(at.sp..at.sp + compiled.frame_bytes, true);
+        let Some(references) = &compiled.references else {
+            // A method that is being deoptimised has lost its place in the code, and with it its map.
+            self.scan_stub();
+            return self.scan_frame(compiled, at);
+        };
+        let stub = self.stub.take();
+        let saved = |wanted| {
+            let (stub, at) = stub.as_ref()?;
+            stub.references.iter().flatten().find_map(|&location| match location {
+                Location::Saved { offset, number } if number == wanted => Some(at.sp + offset),
+                _ => None,
+            })
         };
         for &location in references {
             match location {
@@ -236,9 +257,33 @@ impl<'a> Reader<'a> {
                     let bits = if is_narrow { at.fp.0 & 0xffff_ffff } else { at.fp.0 };
                     self.add(kind::STACK, self.decode(bits, is_narrow), None, false);
                 }
-                // No other register survives a call, unless a stub saved it.
-                Location::Register { .. } => {}
+                // No other register survives a call, unless a stub has saved it.
+                Location::Register { number, is_narrow } => {
+                    saved(number).into_iter().for_each(|slot| self.add_slot(slot, is_narrow, false));
+                }
+                Location::Saved { .. } => {}
             }
         }
+        if let Some((stub, stub_at)) = &stub {
+            if stub.name == SAFEPOINT_STUB {
+                // At a method's return, its result is in no map.
+                saved(RESULT_NUMBER).into_iter().for_each(|slot| self.add_slot(slot, false, true));
+            } else if stub.holds_arguments || stub.name.ends_with("Blob") {
+                self.scan_frame(stub, *stub_at);
+            }
+        }
+        self.stub = compiled.scopes.is_empty().then(|| (compiled.clone(), at));
+    }
+
+    /// Scans the last stub's frame, when its caller has no map to say which saved registers hold references.
+    fn scan_stub(&mut self) {
+        if let Some((stub, at)) = self.stub.take() {
+            self.scan_frame(&stub, at);
+        }
+    }
+
+    fn scan_frame(&mut self, compiled: &Compiled, at: FramePosition) {
+        self.add(kind::STACK, at.fp, None, true);
+        self.scan(at.sp..at.sp + compiled.frame_bytes, true);
     }
 }

@@ -174,7 +174,10 @@ impl Cycle {
             (Point::Forwarded, _) => {
                 self.begin(kind, Some(point), &mut steps);
                 let knows_deaths = reached == Some(Point::Traced);
-                self.decide(if knows_deaths { Evidence::Forwarded } else { Evidence::Same(Fate::Unknowable) }, &mut steps);
+                self.decide(
+                    if knows_deaths { Evidence::Forwarded } else { Evidence::Same(Fate::Unknowable) },
+                    &mut steps,
+                );
                 (Phase::Reclaiming, Parsability::Unparsable(MOVING))
             }
             _ => {

@@ -73,7 +73,8 @@ impl Scheme {
     /// Whether the VM thread has not moved since it last hit a breakpoint.
     fn is_at_last_hit(&self, threads: &[Thread], counts: Counts) -> bool {
         let position = |thread: &Thread| (thread.id, thread.registers.pc(), thread.registers.sp());
-        self.last_hit.is_some_and(|(hit, then)| then == counts && threads.iter().any(|it| position(it) == position(&hit)))
+        self.last_hit
+            .is_some_and(|(hit, then)| then == counts && threads.iter().any(|it| position(it) == position(&hit)))
     }
 
     /// None in a collection whose progress the JVM does not show. With it comes the address to which the stage returns.
@@ -82,7 +83,8 @@ impl Scheme {
         if !is_flagged && heap.lock_owner()?.is_null() {
             return Ok((Some(GcStage::Idle), None));
         }
-        let vm_thread = self.known_breakpoints(heap).and_then(|_| threads::vm_thread(heap, threads)).unwrap_or_default();
+        let vm_thread =
+            self.known_breakpoints(heap).and_then(|_| threads::vm_thread(heap, threads)).unwrap_or_default();
         let (stage, caller) = vm_thread.and_then(|thread| breakpoints::stage(heap, &thread)).unzip();
         let stage = match (is_flagged, stage) {
             (false, None | Some(GcStage::Idle)) => Some(GcStage::Idle),

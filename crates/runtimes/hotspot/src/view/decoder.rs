@@ -4,9 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tospace_heap::{BadCell, Cell, CellKind, Decoder, KNOWN_HEAD, Object, Slots, TypeId, WalkHints};
+use tospace_heap::{BadCell, Cell, CellKind, Decoder, EdgeKind, KNOWN_HEAD, Object, Slots, TypeId, WalkHints};
 use tospace_protocol::Address;
 
+use super::chunks::Chunk;
 use super::{Parsability, Progress, View};
 use crate::Result;
 use crate::collectors::bitmap::{Bitmap, Bits};
@@ -20,8 +21,6 @@ const LINES: usize = 1 << 13;
 const CLASS_SPACING: u32 = 8;
 /// Bytes of the heap whose marks are read at once.
 const MARKS_REACH: u64 = 1 << 20;
-/// The flag of a stack chunk whose references a collection has listed in a bitmap.
-const HAS_BITMAP: u64 = 1 << 4;
 
 /// All that the usual cell needs of its class. Its size is `size` plus `element` for each element, rounded down.
 #[derive(Clone, Copy, Default)]
@@ -133,7 +132,7 @@ impl<'a> CellDecoder<'a> {
         by_id[id.0 as usize].get_or_insert_with(|| (view.heap.classes.by_id(id), None))
     }
 
-    fn head_at(&self, address: Address) -> [u8; HEAD_BYTES] {
+    pub fn head_at(&self, address: Address) -> [u8; HEAD_BYTES] {
         let mut head = [0; HEAD_BYTES];
         // What is not there stays zero, which is no header.
         let _ = self.view.heap.vm.memory().read(address, &mut head);
@@ -197,6 +196,9 @@ impl<'a> CellDecoder<'a> {
             }
             (Parsability::Marking(Progress::Midway | Progress::Decided), _) | (_, None) => self.by_class(head),
             (_, Some(_)) if self.layout.forwardee(start, mark) == Some(start) => self.by_class(head),
+            (_, Some(copy)) if !self.view.heap.reserved.contains(&copy) && self.view.may_have_tool_marks() => {
+                self.by_class(head)
+            }
             (_, Some(copy)) => self.forwarder(head, copy),
         }
     }
@@ -248,51 +250,6 @@ impl<'a> CellDecoder<'a> {
         }
         Ok(range.end)
     }
-
-    /// The part of a chunk that its frames are in, and the bitmap of their references if a collection has made it.
-    fn chunk_frames(&self, class: &Class, chunk: &Object, head: &[u8]) -> Result<(Range<Address>, Option<Bitmap>)> {
-        let field = |name, width| self.view.heap.classes.field_offset(class, name).map(|at| uint_in(head, at, width));
-        let start = chunk.address + class.size;
-        let end = start + self.chunk_stack(class, head)?.min(chunk.size.saturating_sub(class.size));
-        let bitmap = Bitmap { covers: start, shift: self.layout.pointers.width.ilog2(), words: end };
-        // The caller's frame pointer lies two words below the top frame, and may hold a reference too.
-        let top = start + field("sp", 4)?.saturating_sub(2) * WORD;
-        Ok((top.min(end)..end, (field("flags", 1)? & HAS_BITMAP != 0).then_some(bitmap)))
-    }
-
-    fn chunk_slots(&self, class: &Class, chunk: &Object, head: &[u8], into: &mut Vec<Slots>) -> Result<()> {
-        if let (frames, Some(bitmap)) = self.chunk_frames(class, chunk, head)? {
-            let bits = bitmap.load(self.view.heap.vm.memory(), frames.clone())?;
-            let slots = bits.iter(frames.start).take_while(|&slot| slot < frames.end);
-            into.extend(slots.map(|slot| Slots::strong(slot - chunk.address, 1)));
-        }
-        Ok(())
-    }
-
-    /// Until a chunk is old it has no bitmap, so each word of its frames that leads to an object is taken to hold it.
-    fn scan_chunk_conservatively(
-        &mut self,
-        class: &Class,
-        chunk: &Object,
-        head: &[u8],
-        into: &mut Vec<Address>,
-    ) -> Result<()> {
-        let (frames, None) = self.chunk_frames(class, chunk, head)? else { return Ok(()) };
-        let (heap, pointers) = (&self.view.heap, self.layout.pointers);
-        for word in heap.vm.memory().words(frames.start, ((frames.end - frames.start) / WORD) as usize)? {
-            // Compiled frames hold compressed references too.
-            let mut guesses =
-                Vec::from_iter([word & 0xffff_ffff, word >> 32].into_iter().filter_map(|it| pointers.decode(it)));
-            guesses.push(Address(word));
-            guesses.retain(|guess| heap.reserved.contains(guess) && guess.0.is_multiple_of(self.layout.alignment));
-            into.extend(
-                guesses
-                    .into_iter()
-                    .filter(|&guess| self.cell_at(guess).is_ok_and(|cell| matches!(cell.kind, CellKind::Object(_)))),
-            );
-        }
-        Ok(())
-    }
 }
 
 impl Decoder for CellDecoder<'_> {
@@ -320,12 +277,19 @@ impl Decoder for CellDecoder<'_> {
             Form::Array(Basic::Reference) => into.push(after_fields(layout.length(head))),
             Form::Array(_) => {}
             form => {
+                let first = into.len();
                 into.extend_from_slice(classes.slots(class)?);
-                if form == Form::Mirror {
+                // Once a collection has found the referent unreachable, it sets `next`, and keeps the referent until its
+                // finalizer has run. Before that, whatever else refers to the referent is what holds it.
+                if class.is_finalizer
+                    && uint_in(head, classes.field_offset(class, "next")?, layout.pointers.width.into()) != 0
+                {
+                    let referent = classes.field_offset(class, "referent")?;
+                    into[first..].iter_mut().filter(|it| it.offset == referent).for_each(|it| it.kind = EdgeKind::Soft);
+                } else if form == Form::Mirror {
                     into.push(after_fields(uint_in(head, layout.mirror_references, 4)));
                 } else if form == Form::StackChunk {
-                    let class = class.clone();
-                    self.chunk_slots(&class, object, head, into)?;
+                    Chunk::new(self.view, object, head)?.add_slots(into)?;
                 }
             }
         }
@@ -367,7 +331,8 @@ impl WalkHints for CellDecoder<'_> {
     }
 
     fn has_fixed_slots(&mut self, type_id: TypeId) -> bool {
-        !matches!(self.class_by_id(type_id).0.form, Form::Array(Basic::Reference) | Form::Mirror | Form::StackChunk)
+        let class = &self.class_by_id(type_id).0;
+        !class.is_finalizer && !matches!(class.form, Form::Array(Basic::Reference) | Form::Mirror | Form::StackChunk)
     }
 }
 
@@ -385,8 +350,8 @@ impl CellDecoder<'_> {
             into.extend(view.loaders()?.held_by(object.address));
         }
         if implicit.has_frames {
-            let class = class.clone();
-            self.scan_chunk_conservatively(&class, object, head, into)?;
+            let is_object = |guess| self.cell_at(guess).is_ok_and(|cell| matches!(cell.kind, CellKind::Object(_)));
+            Chunk::new(view, object, head)?.add_held(is_object, into)?;
         }
         Ok(())
     }

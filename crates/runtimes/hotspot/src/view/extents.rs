@@ -15,7 +15,8 @@ use crate::threads::{JavaThread, State, allocator_words, conservative_words, is_
 
 /// No array that is scanned in parts is smaller.
 const LONG_ARRAY: u64 = 128;
-const TAKEN: Parse = Parse::Unknown("a thread that cannot run on has taken memory here, and has written no header yet");
+const UNINITIALIZED: Parse =
+    Parse::Unknown("a stopped thread has allocated memory here, and has written no header yet");
 
 impl View {
     pub fn find_extents(&self) -> Result<Vec<Extent>> {
@@ -27,13 +28,13 @@ impl View {
             return vet_extents(target, self.areas.iter().map(whole).collect());
         }
         self.marked_ranges()?;
-        let mut buffers: Vec<_> = self.java_threads()?.iter().filter(|thread| !thread.buffer.start.is_null()).collect();
-        buffers.sort_unstable_by_key(|thread| thread.buffer.start);
+        let mut buffers: Vec<_> = self.java_threads()?.iter().filter(|thread| !thread.tlab.start.is_null()).collect();
+        buffers.sort_unstable_by_key(|thread| thread.tlab.start);
         // During a collection, the thread that asked for it has nothing yet.
         let threads = self.java_threads()?.iter().filter(|_| self.parsability == Parsability::Normal);
-        let taken: Vec<_> = threads.flat_map(|java| allocator_words(&self.heap.vm, java)).map(Address).collect();
+        let allocated: Vec<_> = threads.flat_map(|java| allocator_words(&self.heap.vm, java)).map(Address).collect();
         for area in self.areas.iter().filter(|area| !area.used().is_empty()) {
-            self.add_area(area, &buffers, &taken, &mut extents)?;
+            self.add_area(area, &buffers, &allocated, &mut extents)?;
         }
         if let Parsability::Copying(progress @ (Progress::Midway | Progress::Decided)) = self.parsability {
             extents = self.with_copies(vet_extents(target, extents)?, progress)?;
@@ -45,14 +46,15 @@ impl View {
         &self,
         area: &Area,
         buffers: &[&JavaThread],
-        taken: &[Address],
+        allocated: &[Address],
         extents: &mut Vec<Extent>,
     ) -> Result<()> {
         let (role, vm) = (self.role(area), &self.heap.vm);
         let mut add = |range, parse| extents.push(Extent { range, role, parse });
         // Others may have allocated after such memory, and nothing tells where it ends.
-        let unless_taken =
-            |range: Range<Address>, parse| if taken.iter().any(|it| range.contains(it)) { TAKEN } else { parse };
+        let unless_allocated = |range: Range<Address>, parse| {
+            if allocated.iter().any(|it| range.contains(it)) { UNINITIALIZED } else { parse }
+        };
         // A thread in the JVM's own code may have taken the end of any area for an object without a header.
         let may_grow = area.top < area.range.end || area.usage == Usage::Humongous;
         let last = if may_grow && self.has_thread_in_vm()? { Parse::OpenEnded } else { Parse::Whole };
@@ -62,26 +64,26 @@ impl View {
             }
             Usage::Eden => {
                 let mut next = area.range.start;
-                let first = buffers.partition_point(|thread| thread.buffer.start < next);
-                for thread in buffers[first..].iter().take_while(|thread| thread.buffer.start < area.top) {
-                    let marks = [next, thread.buffer.start, thread.buffer.end, thread.buffer_end, area.top];
+                let first = buffers.partition_point(|thread| thread.tlab.start < next);
+                for thread in buffers[first..].iter().take_while(|thread| thread.tlab.start < area.top) {
+                    let bounds = [next, thread.tlab.start, thread.tlab.end, thread.tlab_end, area.top];
                     // Otherwise the thread is halfway through changing buffers.
-                    if marks.is_sorted() {
-                        add(next..thread.buffer.start, unless_taken(next..thread.buffer.start, Parse::Whole));
+                    if bounds.is_sorted() {
+                        add(next..thread.tlab.start, unless_allocated(next..thread.tlab.start, Parse::Whole));
                         let parse = if thread.is_running() { Parse::OpenEnded } else { Parse::Whole };
-                        add(thread.buffer.start..self.initialized_end(thread)?, parse);
-                        next = thread.buffer_end;
+                        add(thread.tlab.start..self.initialized_end(thread)?, parse);
+                        next = thread.tlab_end;
                     }
                 }
                 let is_shared = !vm.flag("UseTLAB") && self.java_threads()?.iter().any(JavaThread::is_running);
-                add(next..area.top, unless_taken(next..area.top, if is_shared { Parse::OpenEnded } else { last }));
+                add(next..area.top, unless_allocated(next..area.top, if is_shared { Parse::OpenEnded } else { last }));
             }
             Usage::Humongous => {
                 // A filler may follow the object, and some JDKs make it a plain array.
                 let size = CellDecoder::new(self).cell_at(area.range.start).map_or(u64::MAX, |cell| cell.size);
                 add(
                     area.range.start..area.range.start + size.min(area.top - area.range.start),
-                    unless_taken(area.used(), last),
+                    unless_allocated(area.used(), last),
                 );
             }
             Usage::Continued => add(area.used(), Parse::Unknown("a thread is making a humongous object here")),
@@ -94,16 +96,16 @@ impl View {
         Ok(())
     }
 
-    /// The end of the objects in a thread's buffer. It falls short of the top if the thread could not be let run on, and
-    /// stale bytes follow an address that it has in hand.
+    /// The end of the objects in a thread's buffer. It falls short of the top if the thread could not be run to a safe point,
+    /// and stale bytes follow an address in its registers or on its stack.
     fn initialized_end(&self, java: &JavaThread) -> Result<Address> {
         let Some(thread) = java.thread.filter(|_| is_allocating(&self.heap, java) == Ok(true)) else {
-            return Ok(java.buffer.end);
+            return Ok(java.tlab.end);
         };
         let (vm, job) = (&self.heap.vm, Job::default());
         let words =
             if java.state == State::Java { conservative_words(vm, &thread, 0) } else { allocator_words(vm, java) };
-        let buffer = Extent { range: java.buffer.clone(), role: Role::Settled, parse: Parse::OpenEnded };
+        let buffer = Extent { range: java.tlab.clone(), role: Role::Settled, parse: Parse::OpenEnded };
         let walked = walk(self, [&buffer], (&job, "finding a new object"), Vec::new, |cells, batch| {
             cells.extend(batch.entries.iter().map(|entry| (entry.start, matches!(entry.kind, CellKind::Forwarder(_)))));
             ControlFlow::Continue(())
@@ -116,7 +118,7 @@ impl View {
             last_held = words.contains(&start.0).then_some(start).or(last_held.filter(|_| java.state == State::Java));
             is_stale
         });
-        Ok(last_held.filter(|_| is_stale).unwrap_or(java.buffer.end))
+        Ok(last_held.filter(|_| is_stale).unwrap_or(java.tlab.end))
     }
 
     fn has_lost_its_marks(&self, area: &Area) -> bool {

@@ -45,7 +45,10 @@ impl Loaders {
         for address in classes.list(vm.static_pointer("ClassLoaderDataGraph::_head")?, "ClassLoaderData::_next")? {
             let data = vm.memory().bytes(address, vm.size_of("ClassLoaderData")?.min(4096) as usize)?;
             let first_klass = vm.offset("ClassLoaderData::_klasses")?;
-            let klasses = classes.list(pointer_in(&data, first_klass), "Klass::_next_link")?;
+            let mut klasses = Vec::new();
+            for klass in classes.list(pointer_in(&data, first_klass), "Klass::_next_link")? {
+                klasses.extend(classes.is_loaded(klass)?.then_some(klass));
+            }
             let handle = pointer_in(&data, vm.offset("ClassLoaderData::_class_loader")?);
             let object = (!handle.is_null()).then(|| vm.memory().pointer(handle)).transpose()?;
             let is_hidden = uint_in(&data, vm.offset("ClassLoaderData::_has_class_mirror_holder")?, 1) != 0;

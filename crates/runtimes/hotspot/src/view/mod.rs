@@ -1,5 +1,6 @@
 //! A JVM's heap in one snapshot.
 
+pub mod chunks;
 pub mod decoder;
 mod extents;
 pub mod loaders;
@@ -20,8 +21,9 @@ use crate::Result;
 use crate::collectors::bitmap::Bitmap;
 use crate::collectors::heap::Heap;
 use crate::collectors::{Area, CollectionSet, Family, Usage};
+use crate::frames::Frames;
 use crate::layout::classes::Class;
-use crate::threads::{JavaThread, State, java_threads};
+use crate::threads::{JavaThread, Safepoint, State, java_threads, reports_out_of_memory, safepoint};
 
 /// How far a collection has come in finding what lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,8 +61,10 @@ pub struct View {
     classes: RwLock<FxHashMap<Address, Arc<Class>>>,
     java_threads: OnceLock<Result<Vec<JavaThread>>>,
     has_thread_in_vm: OnceLock<bool>,
+    is_at_safepoint: OnceLock<bool>,
     marked_ranges: OnceLock<Result<MarkedRanges>>,
     loaders: OnceLock<Result<Loaders>>,
+    frames: OnceLock<Result<Frames>>,
     extents: OnceLock<Vec<Extent>>,
 }
 
@@ -79,8 +83,10 @@ impl View {
             classes: RwLock::default(),
             java_threads: OnceLock::new(),
             has_thread_in_vm: OnceLock::new(),
+            is_at_safepoint: OnceLock::new(),
             marked_ranges: OnceLock::new(),
             loaders: OnceLock::new(),
+            frames: OnceLock::new(),
             extents: OnceLock::new(),
         };
         let space = |area: &Area| Space {
@@ -126,16 +132,32 @@ impl View {
     }
 
     pub fn java_threads(&self) -> Result<&[JavaThread]> {
-        self.java_threads
-            .get_or_init(|| java_threads(&self.heap, self.snapshot.threads()))
-            .as_deref()
-            .map_err(Clone::clone)
+        let read = || {
+            let mut threads = java_threads(&self.heap, self.snapshot.threads())?;
+            let failed = threads.iter_mut().filter(|java| reports_out_of_memory(&self.heap.vm, java));
+            failed.for_each(|java| java.state = State::OutOfMemory);
+            Ok(threads)
+        };
+        self.java_threads.get_or_init(read).as_deref().map_err(Clone::clone)
     }
 
     pub fn has_thread_in_vm(&self) -> Result<bool> {
-        let (threads, is_in_vm) =
-            (self.java_threads()?, |it: &JavaThread| matches!(it.state, State::Vm | State::Served));
-        Ok(*self.has_thread_in_vm.get_or_init(|| threads.iter().any(is_in_vm)))
+        let threads = self.java_threads()?;
+        Ok(*self.has_thread_in_vm.get_or_init(|| threads.iter().any(|java| java.in_vm().is_some())))
+    }
+
+    /// Whether a VM operation that is no collection may have marked headers. Flight Recorder's search for paths to roots
+    /// marks the objects that it has sampled, and up to JDK 18 a JVMTI agent's walk marks every object that it visits.
+    /// Both leave the class in place, and restore the headers before their safepoint ends.
+    pub fn may_have_tool_marks(&self) -> bool {
+        let is_running = |java: &JavaThread| matches!(java.state, State::Java | State::Vm);
+        let none_runs = || self.java_threads().is_ok_and(|threads| !threads.iter().any(is_running));
+        let at_safepoint = || safepoint(&self.heap.vm).map_or_else(|_| none_runs(), |it| it == Safepoint::Synchronized);
+        self.parsability == Parsability::Normal && *self.is_at_safepoint.get_or_init(at_safepoint)
+    }
+
+    pub fn frames(&self) -> Result<&Frames> {
+        self.frames.get_or_init(|| Frames::new(&self.heap.classes)).as_ref().map_err(Clone::clone)
     }
 
     pub fn loaders(&self) -> Result<&Loaders> {
@@ -151,8 +173,9 @@ impl View {
         let read = || {
             let is_decided = self.parsability == Parsability::Marking(Progress::Decided);
             let mortal = self.areas.iter().filter(|area| area.usage != Usage::Immortal);
-            let doubt = |area: &Area| area.range.start..if is_decided { area.top } else { area.parsable.min(area.top) };
-            let ranges: Vec<_> = mortal.map(doubt).filter(|range| !range.is_empty()).collect();
+            let marked =
+                |area: &Area| area.range.start..if is_decided { area.top } else { area.parsable.min(area.top) };
+            let ranges: Vec<_> = mortal.map(marked).filter(|range| !range.is_empty()).collect();
             let bitmap = match (ranges.is_empty(), is_decided) {
                 (true, _) => None,
                 (false, true) => self.heap.collector.full_marks()?,

@@ -72,6 +72,8 @@ pub fn calls(code: &[u8], start: Address, callee: Address) -> bool {
 /// The interpreter's frame and the call stub's, in words from the frame pointer.
 pub mod frame {
     pub const CALLER_SP: i64 = -1;
+    /// The stack pointer at the frame's last call.
+    pub const LAST_SP: i64 = -2;
     pub const METHOD: i64 = -3;
     pub const MIRROR: i64 = -4;
     pub const LOCALS: i64 = -7;

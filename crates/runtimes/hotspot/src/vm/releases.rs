@@ -2,6 +2,7 @@
 
 /// Exported names as the code spells them, beside a spelling of an earlier JDK.
 pub const RENAMED: &[(&str, &str)] = &[
+    ("CodeBlob::_caller_must_gc_arguments", "RuntimeStub::_caller_must_gc_arguments"),
     ("CollectedHeap::_is_stw_gc_active", "CollectedHeap::_is_gc_active"),
     ("CompressedKlassPointers::_base", "CompressedKlassPointers::_narrow_klass._base"),
     ("CompressedKlassPointers::_shift", "CompressedKlassPointers::_narrow_klass._shift"),

@@ -31,7 +31,9 @@ pub fn samples(modules: &Arc<Modules>) -> Vec<Address> {
     let (_, view) = still(&*detect(modules, None).unwrap().unwrap(), modules).unwrap();
     let types = histogram(&*view, &Job::default()).unwrap().types;
     let chosen = types.iter().take(10).chain(types.iter().skip(10).step_by(types.len() / 10 + 1));
-    chosen.flat_map(|row| find(&*view, &row.type_name, Some(2), &Job::default()).unwrap().addresses).collect()
+    let types = view.types();
+    let first = |name: &str| instances(&*view, |type_id| *types.name(type_id) == *name, 2, &Job::default()).unwrap().0;
+    chosen.flat_map(|row| first(&row.type_name)).map(|object| object.address).collect()
 }
 
 /// The runtime is recognised anew each time, as it keeps what it has read of its tables.

@@ -87,7 +87,15 @@ params! {
     pub struct FindParams {
         #[serde(rename = "type")]
         pub type_name: Option<String>,
-        /// The name of a root, such as `Shop.orders`: finds the object that it holds.
+        /// With `type`: instances of its subtypes too. A type with no instance of its own stands for them anyway.
+        #[serde(default)]
+        pub subtypes: bool,
+        /// With `type`: an expression over an instance's fields that must hold, such as `owner.name == "Ada"`.
+        #[serde(rename = "where")]
+        pub condition: Option<String>,
+        /// With `type`: expressions over an instance's fields, whose values are given in `rows`.
+        pub fields: Option<Vec<String>>,
+        /// The name of a root or a path from one, such as `Shop.orders`: finds the object that it holds.
         pub root: Option<String>,
         pub limit: Option<u64>,
         /// Also makes handles, in the same pause.
@@ -95,12 +103,21 @@ params! {
         pub hold: bool,
     }
 
+    pub struct EvaluateParams {
+        /// A path such as `App.CACHE["k"].tags`, or any other expression.
+        pub expression: String,
+        /// Names that the expression may use for held objects, such as `$1`.
+        pub handles: Option<BTreeMap<String, Handle>>,
+        /// The `gc` of the result that addresses in the expression came from.
+        pub gc: Option<u64>,
+    }
+
     /// Give `handle` or `address`.
     pub struct ReadObjectParams {
         pub handle: Option<Handle>,
         pub address: Option<Address>,
         pub gc: Option<u64>,
-        /// The index of the first field or element.
+        /// The index of the first field or element, and of the first entry.
         pub start: Option<u64>,
         /// 100 unless given.
         pub count: Option<u64>,
@@ -134,6 +151,12 @@ answers! {
     pub struct Found {
         pub addresses: Vec<Address>,
         pub handles: Option<Vec<Handle>>,
+        /// For each address, the values of the `fields` that were asked for.
+        pub rows: Option<Vec<Vec<Field>>>,
+    }
+
+    pub struct Evaluated {
+        pub value: Field,
     }
 
     pub struct Object {
@@ -146,6 +169,10 @@ answers! {
         /// How many fields or elements there are in all.
         pub total: u64,
         pub fields: Vec<Field>,
+        /// For a collection: how many entries it has in all.
+        pub length: Option<u64>,
+        /// For a collection: its entries, in the order of its own iterator.
+        pub entries: Option<Vec<Entry>>,
     }
 
     pub struct Histogram {
@@ -170,6 +197,12 @@ answers! {
         pub format: DumpFormat,
         pub bytes: u64,
         pub paused_ms: f64,
+    }
+}
+
+impl Found {
+    pub fn at(addresses: Vec<Address>, completeness: crate::Completeness) -> Self {
+        Self { addresses, handles: None, rows: None, completeness }
     }
 }
 
@@ -220,6 +253,13 @@ results! {
         pub address: Option<Address>,
     }
 
+    pub struct Entry {
+        /// In a map.
+        pub key: Option<Field>,
+        pub value: Field,
+    }
+
+    /// An entry of a collection, and the value of an expression, have no `offset` or `size`: both are 0.
     pub struct Field {
         /// `[3]` for an element.
         pub name: String,

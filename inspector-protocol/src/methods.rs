@@ -114,8 +114,10 @@ protocol! {
         RefHistory "ref.history" (HandlesParams) -> At<Histories>;
         /// Ends handles. If one is unknown, none is ended.
         RefRelease "ref.release" (HandlesParams) -> Done;
-        /// Reads an object's fields.
+        /// Reads an object's fields, and a collection's entries.
         ObjectRead "object.read" (ReadObjectParams) -> At<Object>;
+        /// Gives the value of a path or another expression.
+        ObjectEvaluate "object.evaluate" (EvaluateParams) -> At<Evaluated>;
         /// Pauses the target when the program writes a field, wherever the collector puts its object.
         WatchAdd "watch.add" (WatchParams) -> Watch;
         /// Ends a watchpoint.

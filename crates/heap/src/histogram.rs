@@ -3,21 +3,20 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use tospace_job::Job;
-use tospace_protocol::{Address, Found, Histogram, TypeCount};
+use tospace_protocol::{Completeness, Histogram, TypeCount};
 
 use crate::by_type::ByType;
-use crate::names::suggest;
 use crate::view::holding;
 use crate::walk::{Batch, Entry, walk};
-use crate::{CellKind, Extent, HeapError, HeapView, Object, Parse, Role};
+use crate::{CellKind, Extent, HeapError, HeapView, Object, Parse, Role, TypeId};
 
 /// Rises when a saved histogram of an earlier version would be misread.
 pub const HISTOGRAM_FORMAT: u32 = 1;
 
 /// Picks one of the two cells of each moved object. [`Role::Copies`] gives the rule.
-struct Counted<'a> {
+pub struct Counted<'a> {
     extents: &'a [Extent],
     has_forwarders: bool,
 }
@@ -123,46 +122,21 @@ fn sum_by_name(rows: impl Iterator<Item = TypeCount>) -> Vec<TypeCount> {
     rows
 }
 
-#[derive(Default)]
-struct Search {
-    /// For each type met, whether it is the one.
-    wanted: ByType<Option<bool>>,
-    addresses: Vec<Address>,
-}
-
-/// The first `limit` instances of a type, in the order of the heap.
-///
-/// A name with no instance is an error if the runtime has no such type. Where the runtime cannot list its types, it
-/// is an error only if it looks like a slip for a type that has instances.
-pub fn find(view: &dyn HeapView, type_name: &str, limit: Option<u64>, job: &Job) -> Result<Found, HeapError> {
-    let (counted, types, type_name) = (Counted::of(view)?, view.types(), type_name.trim());
-    let limit = limit.map_or(usize::MAX, |limit| limit as usize);
-    let walked = walk(view, counted.extents(), (job, "searching"), Search::default, |search, batch| {
-        counted.objects(batch, |Object { address, type_id, .. }| {
-            if *search.wanted.slot(type_id).get_or_insert_with(|| *types.name(type_id) == *type_name) {
-                search.addresses.push(address);
+/// The first `limit` objects of the types that `wanted` picks, in the order of the heap.
+pub fn instances(
+    view: &dyn HeapView,
+    wanted: impl Fn(TypeId) -> bool + Sync,
+    limit: usize,
+    job: &Job,
+) -> Result<(Vec<Object>, Completeness), HeapError> {
+    let (counted, begin) = (Counted::of(view)?, || (ByType::<Option<bool>>::default(), Vec::new()));
+    let walked = walk(view, counted.extents(), (job, "searching"), begin, |(is_wanted, found), batch| {
+        counted.objects(batch, |object| {
+            if *is_wanted.slot(object.type_id).get_or_insert_with(|| wanted(object.type_id)) {
+                found.push(object);
             }
         });
-        if search.addresses.len() < limit.max(1) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        if found.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     })?;
-
-    if walked.parts.iter().all(|search| search.addresses.is_empty()) {
-        let listed = types.names();
-        let sure = listed.is_some();
-        let names = listed.unwrap_or_else(|| {
-            let met = walked.parts.iter().flat_map(|search| search.wanted.entries());
-            let met: FxHashSet<_> = met.filter_map(|(type_id, met)| met.map(|_| type_id)).collect();
-            met.into_iter().map(|type_id| types.name(type_id)).collect()
-        });
-        if !names.iter().any(|name| **name == *type_name) {
-            let near = suggest(type_name, names.iter().map(AsRef::as_ref));
-            if sure || (near.is_some() && walked.completeness.is_complete()) {
-                let remedy = near.as_deref().unwrap_or("a histogram lists the types that have instances");
-                let subject = if sure { "there is no type" } else { "no object has the type" };
-                return Err(HeapError::UnknownType(format!("{subject} {type_name:?}: {remedy}")));
-            }
-        }
-    }
-    let addresses = walked.parts.into_iter().flat_map(|search| search.addresses).take(limit).collect();
-    Ok(Found { addresses, handles: None, completeness: walked.completeness })
+    Ok((walked.parts.into_iter().flat_map(|(_, found)| found).take(limit).collect(), walked.completeness))
 }

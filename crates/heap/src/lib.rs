@@ -29,7 +29,7 @@ pub use by_type::ByType;
 pub use decoder::*;
 pub use error::HeapError;
 pub use extents::vet_extents;
-pub use histogram::{HISTOGRAM_FORMAT, find, growth, histogram};
+pub use histogram::{Counted, HISTOGRAM_FORMAT, growth, histogram, instances};
 pub use holders::{Needle, holders};
 pub use libraries::*;
 pub use list::{MOST_LINKS, follow_list, follow_ring};

@@ -25,7 +25,7 @@ pub fn find_root(view: &dyn HeapView, starts: &StartTable, name: &str, job: &Job
     let mut addresses: Vec<_> = resolve(view, starts, named, job)?.iter().map(|root| root.address).collect();
     addresses.sort_unstable();
     addresses.dedup();
-    Ok(Found { addresses, handles: None, completeness: view.completeness().and(completeness) })
+    Ok(Found::at(addresses, view.completeness().and(completeness)))
 }
 
 /// Makes each root name the present address of its object. An exact root that leads to none keeps its value.

@@ -5,12 +5,14 @@ use std::str::FromStr;
 use tospace_protocol::Address;
 
 /// An ADDR argument.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ObjectArg {
     /// `0x…`, or `0x…@gc`.
     Address(Address, Option<u64>),
     /// `$1`: an object held at the prompt.
     Held(usize),
+    /// `App.CACHE["k"].tags`, `$1.next` or `0x…@gc.next`, with the `@gc` taken out.
+    Path(String, Option<u64>),
 }
 
 impl FromStr for ObjectArg {
@@ -21,6 +23,9 @@ impl FromStr for ObjectArg {
         let text = text.trim();
         if let Some(number) = text.strip_prefix('$').and_then(|number| number.parse().ok()) {
             return Ok(Self::Held(number));
+        }
+        if let Some(path) = path(text) {
+            return path;
         }
         let symbol_free = text.split_once(" <").filter(|(before, _)| before.contains("0x")).map_or(text, |it| it.0);
         let words = symbol_free.split(|it: char| !it.is_alphanumeric() && !"@_+-".contains(it));
@@ -37,6 +42,28 @@ impl FromStr for ObjectArg {
             None => (word, None),
         };
         Ok(Self::Address(if marked.is_empty() { unmarked(number)? } else { hexadecimal(&number[2..])? }, gc))
+    }
+}
+
+/// `None` for an address, and for pasted text that has one among other words.
+fn path(text: &str) -> Option<Result<ObjectArg, String>> {
+    let is_names = |part: &str| {
+        part.replace("->", ".").replace("::", "").chars().all(|it| it.is_alphanumeric() || "_$@.`".contains(it))
+    };
+    let (before, after) = (text.split('[').next()?, text.rsplit(']').next()?);
+    let (start, steps) = text.split_at(text.find(['.', '[', '-']).unwrap_or(text.len()));
+    if start.is_empty() || !is_names(before) || text.contains(']') && !is_names(after) {
+        return None;
+    }
+    let is_number = start.starts_with(|it: char| it.is_ascii_digit() || it == '@')
+        || steps.is_empty() && start.chars().all(|it| it.is_ascii_hexdigit() || it == '@');
+    match (is_number, steps) {
+        (false, _) => Some(Ok(ObjectArg::Path(text.into(), None))),
+        (true, "" | ".") => None,
+        (true, _) => Some(start.parse().map(|start| match start {
+            ObjectArg::Address(address, gc) => ObjectArg::Path(format!("{address}{steps}"), gc),
+            other => other,
+        })),
     }
 }
 
@@ -86,10 +113,17 @@ mod tests {
     }
 
     #[test]
+    fn takes_paths() {
+        for path in ["globals", "App.CACHE[\"a 0x10\"].tags", "$1.next", "rows[0x10]", "gc::HEAP->top"] {
+            assert_eq!(path.parse(), Ok(ObjectArg::Path(path.into(), None)));
+        }
+        assert_eq!("0x10@3.next".parse(), Ok(ObjectArg::Path("0x10.next".into(), Some(3))));
+        assert_eq!("rows[1] = 0x10".parse(), Ok(ObjectArg::Address(Address(16), None)));
+    }
+
+    #[test]
     fn never_guesses() {
-        for text in
-            ["", "0x", "0x10 0x20", "0x10+8", "-0x10", "0x10@", "0x10@x", "0x1g", "Order", "0x10000000000000000"]
-        {
+        for text in ["", "0x", "0x10 0x20", "0x10+8", "-0x10", "0x10@", "0x10@x", "0x1g", "0x10000000000000000"] {
             assert!(text.parse::<ObjectArg>().is_err(), "{text}");
         }
         assert_eq!(

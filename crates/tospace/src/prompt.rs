@@ -13,8 +13,8 @@ thread_local! {
 
 /// Runs one line. Words are quoted as in a shell, nothing is expanded, and `#` starts a comment.
 pub fn execute(cx: &mut Context, line: &str) -> Result {
-    let words =
-        shlex::split(line.trim_start_matches('\u{feff}').trim()).ok_or_else(|| invalid("a quote is not closed"))?;
+    let line = quote_subscripts(line.trim_start_matches('\u{feff}').trim());
+    let words = shlex::split(&line).ok_or_else(|| invalid("a quote is not closed"))?;
     if words.is_empty() {
         return Ok(());
     }
@@ -40,6 +40,20 @@ pub fn execute(cx: &mut Context, line: &str) -> Result {
             ))
         }
     }
+}
+
+/// Keeps the quotes of a subscript such as `["k"]`, where it is not within quotes itself.
+fn quote_subscripts(line: &str) -> String {
+    let (mut quoted, mut rest) = (String::new(), line);
+    while let Some(start) = rest.find("[\"") {
+        let Some(length) = rest[start + 2..].find("\"]") else { break };
+        let (subscript, after) = rest[start..].split_at(length + 4);
+        quoted += &rest[..start];
+        let is_bare = shlex::split(&quoted).is_some();
+        quoted += &shlex::try_quote(subscript).ok().filter(|_| is_bare).unwrap_or(subscript.into());
+        rest = after;
+    }
+    quoted + rest
 }
 
 pub fn is_command(word: &str) -> bool {
@@ -102,6 +116,12 @@ impl Vocabulary {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_subscript_keeps_its_quotes() {
+        let words = shlex::split(&quote_subscripts(r#"show a["b c"].d["e"] 'f["g"]'"#)).unwrap();
+        assert_eq!(words, ["show", r#"a["b c"].d["e"]"#, r#"f["g"]"#]);
+    }
 
     #[test]
     fn completes_commands_options_values_types_and_names() {

@@ -144,12 +144,17 @@ fn mid_collection(copies: Role) -> (Toy, [Address; 4]) {
     (toy, addresses)
 }
 
+fn first(toy: &Toy, wanted: TypeId, limit: usize) -> Vec<Address> {
+    let (found, _) = instances(toy, |type_id| type_id == wanted, limit, &Job::default()).unwrap();
+    found.iter().map(|object| object.address).collect()
+}
+
 #[test]
 fn counts_each_object_once_in_mid_collection() {
     for copies in [Role::Copies, Role::Settled] {
         let (toy, [copy, _, one, other]) = mid_collection(copies);
         assert_eq!(counts(&toy), (vec![("shop.Node".into(), 3)], true));
-        assert_eq!(find(&toy, "shop.Node", None, &Job::default()).unwrap().addresses, [copy, one, other]);
+        assert_eq!(first(&toy, NODE, usize::MAX), [copy, one, other]);
     }
 }
 
@@ -184,8 +189,7 @@ fn finds_the_first_instances_whatever_the_limit() {
     random_heaps(|toy, random| {
         let all = toy.cells.iter().filter(|cell| cell.kind == CellKind::Object(BYTES)).map(|cell| cell.start + 8);
         let limit = random.usize(..400);
-        let found = find(&toy, "Bytes", Some(limit as u64), &Job::default()).unwrap();
-        assert_eq!(found.addresses, all.take(limit).collect::<Vec<_>>());
+        assert_eq!(first(&toy, BYTES, limit), all.take(limit).collect::<Vec<_>>());
     });
 }
 
@@ -194,10 +198,6 @@ fn suggests_near_names() {
     let (mut toy, nodes) = nodes(3);
     toy.root("Shop.orders", nodes[1]);
     let (marks, job) = (StartTable::default(), Job::default());
-    for slip in ["Node", "shop.node", "shop.Ndoe"] {
-        assert!(find(&toy, slip, None, &job).unwrap_err().to_string().ends_with("did you mean shop.Node?"), "{slip}");
-    }
-    assert_eq!(find(&toy, "Bytes", None, &job).unwrap().addresses, []);
     assert_eq!(find_root(&toy, &marks, "Shop.orders", &job).unwrap().addresses, [nodes[1]]);
     assert!(find_root(&toy, &marks, "orders", &job).unwrap_err().to_string().ends_with("did you mean Shop.orders?"));
 }

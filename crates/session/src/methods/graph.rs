@@ -39,10 +39,17 @@ fn pick(request: &Request, pause: &Pause<'_>, params: RetainedParams) -> Result<
     let (view, job) = (&*pause.view, &*request.job);
     let found = match (&type_name, &root) {
         (None, None) => return Ok(addresses),
-        (Some(name), None) if addresses.is_empty() => tospace_heap::find(view, name, limit, job)?,
-        (None, Some(name)) if addresses.is_empty() => tospace_heap::find_root(view, &pause.starts, name, job)?,
+        (Some(name), None) if addresses.is_empty() => {
+            tospace_query::find(view, tospace_query::Search { type_name: name, limit, ..Default::default() }, job)?
+        }
+        (None, Some(name)) if addresses.is_empty() => tospace_query::find_root(view, &pause.starts, name, job)?,
         _ => return Err(invalid_params("\"type\" and \"root\" stand alone, in place of addresses and handles")),
     };
+    if let (Some(name), Some(1), [first, second, ..]) = (&root, limit, &found.addresses[..]) {
+        let message =
+            format!("{name:?} fits {} roots: give an address, such as {first} or {second}", found.addresses.len());
+        return Err(HeapError::UnknownRoot(message).into());
+    }
     found.some(&FindParams { type_name, root, ..FindParams::default() })
 }
 

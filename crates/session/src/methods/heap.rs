@@ -3,6 +3,7 @@
 use tospace_heap::mapping_name;
 use tospace_job::Job;
 use tospace_protocol::*;
+use tospace_query::Search;
 use tospace_target::{Mapping, Target};
 
 use super::{invalid_params, refs, within};
@@ -91,16 +92,26 @@ pub fn find(request: &Request, params: FindParams) -> Result<At<Found>, Error> {
     if params.type_name.is_some() == params.root.is_some() {
         return Err(invalid_params("heap.find takes either \"type\" or \"root\""));
     }
+    if params.root.is_some() && (params.subtypes || params.condition.is_some() || params.fields.is_some()) {
+        return Err(invalid_params("\"subtypes\", \"where\" and \"fields\" go with \"type\""));
+    }
+    let search = params.type_name.as_deref().map(|type_name| Search {
+        type_name,
+        subtypes: params.subtypes,
+        condition: params.condition.as_deref(),
+        columns: params.fields.as_deref().unwrap_or_default(),
+        limit: params.limit,
+    });
     request.with_heap(None, |pause| {
-        let mut found = match (&params.type_name, &params.root) {
-            (Some(name), _) => tospace_heap::find(&*pause.view, name, params.limit, &request.job)?,
-            (_, root) => {
-                let name = root.as_deref().unwrap_or_default();
-                tospace_heap::find_root(&*pause.view, &pause.starts, name, &request.job)?
-            }
+        let (view, root) = (&*pause.view, params.root.as_deref().unwrap_or_default());
+        let mut found = match search {
+            Some(search) => tospace_query::find(view, search, &request.job)?,
+            None => tospace_query::find_root(view, &pause.starts, root, &request.job)?,
         };
         if params.hold {
             let handles = refs::hold(request, pause, &found.addresses)?;
+            let mut is_held = handles.iter().map(Option::is_some);
+            found.rows.iter_mut().for_each(|rows| rows.retain(|_| is_held.next() == Some(true)));
             let mut handles = Vec::from_iter(std::mem::take(&mut found.addresses).into_iter().zip(handles));
             for (start, _) in handles.extract_if(.., |(_, handle)| handle.is_none()) {
                 found.completeness.add(Gap {
@@ -138,6 +149,16 @@ pub fn read_object(request: &Request, params: ReadObjectParams) -> Result<At<Obj
             (None, Some(address)) => address,
             _ => return Err(invalid_params("object.read takes either \"handle\" or \"address\"")),
         };
-        Ok(tospace_heap::read_object(&*pause.view, &pause.starts, address, start, count, &request.job)?)
+        let mut object = tospace_heap::read_object(&*pause.view, &pause.starts, address, start, count, &request.job)?;
+        tospace_query::add_entries(&*pause.view, &mut object, start, count, &request.job)?;
+        Ok(object)
+    })
+}
+
+pub fn evaluate(request: &Request, params: EvaluateParams) -> Result<At<Evaluated>, Error> {
+    request.with_heap(params.gc, |pause| {
+        let resolve = |(name, handle)| Ok((name, refs::resolve(request, handle)?.1));
+        let given = params.handles.into_iter().flatten().map(resolve).collect::<Result<Vec<_>, Error>>()?;
+        tospace_query::evaluate(&*pause.view, &pause.starts, &params.expression, &given, &request.job)
     })
 }

@@ -53,6 +53,7 @@ pub fn call(request: &Request, id: &Value, method: &str, params: Option<Box<RawV
         HeapRoots => heap::roots,
         HeapHolders => holders::holders,
         ObjectRead => heap::read_object,
+        ObjectEvaluate => heap::evaluate,
 
         HeapReferrers => graph::referrers,
         HeapPathToRoot => graph::path_to_root,

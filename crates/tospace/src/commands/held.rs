@@ -12,7 +12,7 @@ use crate::text::{BAD, BOLD, DIM, PLAIN, WARNING, at, or_blank};
 pub fn handle(cx: &Context, object: ObjectArg) -> Result<Handle> {
     match object {
         ObjectArg::Held(number) => cx.names.handle(number),
-        ObjectArg::Address(..) => Err(invalid("name a held object, such as $1: `held` lists them")),
+        _ => Err(invalid("name a held object, such as $1: `held` lists them")),
     }
 }
 
@@ -25,7 +25,7 @@ struct Chosen {
 
 impl Chosen {
     fn handles(self, cx: &Context) -> Result<HandlesParams> {
-        let named = self.objects.iter().map(|&object| handle(cx, object)).collect::<Result<Vec<_>>>()?;
+        let named = self.objects.iter().map(|object| handle(cx, object.clone())).collect::<Result<Vec<_>>>()?;
         Ok(HandlesParams { handles: if named.is_empty() { cx.names.all() } else { named } })
     }
 }

@@ -2,7 +2,7 @@
 
 use tospace_protocol::*;
 
-use crate::context::{Context, Result};
+use crate::context::{Answer, Context, Result};
 use crate::object_arg::ObjectArg;
 use crate::output::remark;
 use crate::target::invalid;
@@ -24,7 +24,8 @@ pub struct Search {
 /// Any number of objects.
 #[derive(clap::Args, Default)]
 pub struct Pick {
-    /// An address as gdb or a crash log prints it; 0x…@gc is refused if objects may have moved since
+    /// An address as gdb or a crash log prints it, or a path such as 'App.CACHE["k"].tags'; 0x…@gc is refused if
+    /// objects may have moved since
     #[arg(value_name = "ADDR", group = "choice")]
     pub objects: Vec<ObjectArg>,
     #[command(flatten)]
@@ -37,7 +38,8 @@ pub struct Pick {
 /// One object: of a type, the first instance.
 #[derive(clap::Args)]
 pub struct PickOne {
-    /// An address as gdb or a crash log prints it; 0x…@gc is refused if objects may have moved since
+    /// An address as gdb or a crash log prints it, or a path such as 'App.CACHE["k"].tags'; 0x…@gc is refused if
+    /// objects may have moved since
     #[arg(value_name = "ADDR", group = "choice")]
     object: Option<ObjectArg>,
     #[command(flatten)]
@@ -46,7 +48,9 @@ pub struct PickOne {
 
 impl From<PickOne> for Pick {
     fn from(one: PickOne) -> Self {
-        Self { objects: one.object.into_iter().collect(), search: one.search, limit: Some(1) }
+        // As a path, a name that fits several roots is refused.
+        let objects = one.object.into_iter().chain(one.search.root.map(|root| ObjectArg::Path(root, None))).collect();
+        Self { objects, search: Search { root: None, ..one.search }, limit: Some(1) }
     }
 }
 
@@ -57,6 +61,14 @@ impl PickOne {
             pick.require_some().and(pick.for_graph(cx))?;
         let (address, handle) = (addresses.and_then(|mut it| it.pop()), handles.and_then(|mut it| it.pop()));
         Ok(GraphParams { address, handle, type_name, root, gc })
+    }
+
+    /// The path or the root that names it, if one does.
+    pub fn path(&self) -> Option<(&str, Option<u64>)> {
+        match &self.object {
+            Some(ObjectArg::Path(path, gc)) => Some((path, *gc)),
+            _ => self.search.root.as_deref().map(|root| (root, None)),
+        }
     }
 
     pub fn ask<T>(self, cx: &mut Context, ask: impl FnOnce(&mut Context, AddressParams) -> Result<T>) -> Result<T> {
@@ -77,7 +89,7 @@ impl Pick {
     /// Gives `ask` the addresses, at least one, within the pause in which they were picked.
     pub fn ask<T>(&self, cx: &mut Context, ask: impl FnOnce(&mut Context, AddressesParams) -> Result<T>) -> Result<T> {
         self.require_some()?;
-        let is_lookup = self.is_search() || self.objects.iter().any(|object| matches!(object, ObjectArg::Held(_)));
+        let is_lookup = self.is_search() || self.objects.iter().any(|object| !matches!(object, ObjectArg::Address(..)));
         let pick_and_ask = |cx: &mut Context| {
             let picked = if self.is_search() { self.find(cx)? } else { self.addresses(cx)? };
             Ok((picked.addresses.len(), ask(cx, picked)?))
@@ -90,14 +102,15 @@ impl Pick {
     fn find(&self, cx: &mut Context) -> Result<AddressesParams> {
         let Search { type_name, root } = &self.search;
         let limit = Some(self.limit.unwrap_or(INSTANCES));
-        let params = FindParams { type_name: type_name.clone(), root: root.clone(), limit, hold: false };
+        let params = FindParams { type_name: type_name.clone(), root: root.clone(), limit, ..Default::default() };
         let found = cx.call::<methods::HeapFind>(params.clone())?;
         Ok(AddressesParams { gc: Some(found.gc), addresses: found.answer.some(&params)? })
     }
 
     fn addresses(&self, cx: &mut Context) -> Result<AddressesParams> {
-        let address = |&object: &ObjectArg| match object {
+        let address = |object: &ObjectArg| match *object {
             ObjectArg::Held(number) => address_of(cx, number),
+            ObjectArg::Path(ref path, gc) => pointee(&evaluate(cx, path, gc)?.get()?.value),
             ObjectArg::Address(address, _) => Ok(address),
         };
         Ok(AddressesParams { gc: self.gc()?, addresses: self.objects.iter().map(address).collect::<Result<_>>()? })
@@ -105,8 +118,10 @@ impl Pick {
 
     /// The collection that the addresses say they are from.
     fn gc(&self) -> Result<Option<u64>> {
-        let mut counts =
-            self.objects.iter().filter_map(|&object| if let ObjectArg::Address(_, gc) = object { gc } else { None });
+        let mut counts = self.objects.iter().filter_map(|object| match *object {
+            ObjectArg::Address(_, gc) | ObjectArg::Path(_, gc) => gc,
+            ObjectArg::Held(_) => None,
+        });
         let first = counts.next();
         if counts.any(|gc| Some(gc) != first) {
             let message = "these addresses are from different collections, so some are stale: find them again";
@@ -118,22 +133,21 @@ impl Pick {
     /// For the graph's methods, which find the objects themselves so that their pause can end before the analysis.
     pub fn for_graph(&self, cx: &Context) -> Result<RetainedParams> {
         let (mut addresses, mut handles) = (Vec::new(), Vec::new());
-        for &object in &self.objects {
-            match object {
+        let (Search { type_name, mut root }, gc) = (self.search.clone(), self.gc()?);
+        for object in &self.objects {
+            match *object {
+                ObjectArg::Path(ref path, _) if self.objects.len() == 1 && held_in(path).next().is_none() => {
+                    root = Some(path.clone());
+                }
+                ObjectArg::Path(..) => {
+                    return Err(invalid("here a path stands alone, and starts at a root or an address"));
+                }
                 ObjectArg::Held(number) => handles.push(cx.names.handle(number)?),
                 ObjectArg::Address(address, _) => addresses.push(address),
             }
         }
-        let Search { type_name, root } = self.search.clone();
         let limit = self.limit.or(type_name.as_ref().map(|_| INSTANCES));
-        Ok(RetainedParams {
-            addresses: Some(addresses),
-            handles: Some(handles),
-            type_name,
-            root,
-            limit,
-            gc: self.gc()?,
-        })
+        Ok(RetainedParams { addresses: Some(addresses), handles: Some(handles), type_name, root, limit, gc })
     }
 
     /// Says so if the default limit may have left instances out.
@@ -142,6 +156,26 @@ impl Pick {
             remark(format_args!("took the first {} instances: --limit N takes more", count(INSTANCES)));
         }
     }
+}
+
+/// The numbers in the words of an expression that have the form `$1`.
+fn held_in(expression: &str) -> impl Iterator<Item = usize> {
+    let unquoted = expression.split('"').step_by(2);
+    let words = unquoted.flat_map(|part| part.split(|it: char| !it.is_alphanumeric() && it != '$' && it != '_'));
+    words.filter_map(|word| word.strip_prefix('$')?.parse().ok())
+}
+
+/// The value of an expression, in which `$1` is a held object.
+pub fn evaluate(cx: &mut Context, expression: &str, gc: Option<u64>) -> Result<Answer<At<Evaluated>>> {
+    let handles = held_in(expression).map(|number| Ok((format!("${number}"), cx.names.handle(number)?)));
+    let handles = Some(handles.collect::<Result<_>>()?);
+    cx.ask::<methods::ObjectEvaluate>(EvaluateParams { expression: expression.into(), handles, gc })
+}
+
+/// The object that a value points to.
+pub fn pointee(field: &Field) -> Result<Address> {
+    let address = field.value.as_str().filter(|_| field.pointer).and_then(|address| address.parse().ok());
+    address.ok_or_else(|| Error::new(ErrorKind::NoObject, format!("{} is {}, not an object", field.name, field.value)))
 }
 
 fn address_of(cx: &mut Context, number: usize) -> Result<Address> {

@@ -1,10 +1,10 @@
-//! The debug console and watch expressions: the prompt's commands, and paths such as `$1.next.id`.
+//! The debug console and watch expressions: the prompt's commands, and expressions such as `$1.next.id`.
 
 use serde_json::{Value, json};
 use tospace_protocol::*;
 
 use super::{Adapter, arguments};
-use crate::commands::pick::{Pick, Search};
+use crate::commands::pick::evaluate;
 use crate::context::Result;
 use crate::object_arg::ObjectArg;
 use crate::prompt::{Vocabulary, execute, is_command};
@@ -31,7 +31,11 @@ fn split_last(path: &str) -> Option<(&str, &str)> {
 impl Adapter<'_> {
     pub(super) fn evaluate(&mut self, arguments: Expression) -> Result<Value> {
         let line = arguments.expression.trim();
-        if line.is_empty() || line.contains(' ') || is_command(line) {
+        let is_word = |word: &str| word.chars().all(|it| it.is_ascii_lowercase() || it == '-');
+        let starts_like_command = |(first, rest): (&str, &str)| {
+            is_command(first) || is_word(first) && rest.starts_with(|it: char| it.is_alphanumeric() || it == '$')
+        };
+        if line.is_empty() || is_command(line) || line.split_once(' ').is_some_and(starts_like_command) {
             let held = self.cx.names.all().len();
             let (outcome, printed) = (execute(self.cx, line), self.wire.take_printed());
             if held != self.cx.names.all().len() {
@@ -39,57 +43,25 @@ impl Adapter<'_> {
             }
             return outcome.map(|()| json!({ "result": printed.trim_end(), "variablesReference": 0 }));
         }
-        let mut variable = match self.start_of(line) {
-            Ok(arg) => self.object_variable("", arg)?,
-            Err(error) if split_last(line).is_none() => return Err(error),
-            Err(_) => {
-                let (owner, name) = self.owner_and_field(line)?;
-                let (field, gc) = self.field(owner, name)?;
-                self.field_variable(&field, gc)
-            }
-        };
+        let mut variable = match line.parse() {
+            Ok(ObjectArg::Path(path, gc)) => self.value_variable(&path, gc),
+            Ok(object) if line.starts_with(['$', '0']) && !line.contains(' ') => self.object_variable("", object),
+            _ => self.value_variable(line, None),
+        }?;
         variable["result"] = variable["value"].take();
         variable["name"] = Value::Null;
         Ok(variable)
     }
 
-    /// The object that an address, a `$N` or the name of a root stands for.
-    fn start_of(&mut self, name: &str) -> Result<ObjectArg> {
-        if name.starts_with(['$', '0']) && split_last(name).is_none() {
-            return name.parse().map_err(invalid);
-        }
-        let pick = Pick { search: Search { root: Some(name.into()), type_name: None }, ..Default::default() };
-        pick.ask(self.cx, |_, picked| Ok(ObjectArg::Address(picked.addresses[0], picked.gc)))
+    fn value_variable(&mut self, expression: &str, gc: Option<u64>) -> Result<Value> {
+        let evaluated = evaluate(self.cx, expression, gc)?.get()?;
+        Ok(self.field_variable(&evaluated.value, evaluated.gc))
     }
 
-    /// Follows a path up to its last step. The name of a root may have dots of its own, so the longest is tried first.
+    /// A path up to its last step, and that step.
     pub(super) fn owner_and_field<'a>(&mut self, path: &'a str) -> Result<(ObjectArg, &'a str)> {
-        let (mut start, last) = split_last(path).ok_or_else(|| invalid("name a field, as in $1.total"))?;
-        let mut steps = Vec::new();
-        let mut arg = loop {
-            match (split_last(start), start.starts_with(['$', '0'])) {
-                (Some((owner, step)), is_object) if is_object || self.start_of(start).is_err() => {
-                    steps.push(step);
-                    start = owner;
-                }
-                _ => break self.start_of(start)?,
-            }
-        };
-        for step in steps.into_iter().rev() {
-            let (field, gc) = self.field(arg, step)?;
-            let pointee = super::variables::pointee(&field, gc);
-            arg = pointee
-                .ok_or_else(|| Error::new(ErrorKind::NoObject, format!("{step} is {}, not an object", field.value)))?;
-        }
-        Ok((arg, last))
-    }
-
-    fn field(&mut self, owner: ObjectArg, name: &str) -> Result<(Field, u64)> {
-        // An element comes at its index or, after a few named fields, a little later.
-        let index = name.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')?.parse().ok());
-        let At { answer: object, gc, .. } = self.read(owner, index.unwrap_or(0), 1000)?;
-        let unknown = || Error::new(ErrorKind::UnknownField, format!("{} has no field {name}", object.type_name));
-        Ok((object.fields.iter().rfind(|field| field.name == name).ok_or_else(unknown)?.clone(), gc))
+        let (owner, field) = split_last(path).ok_or_else(|| invalid("name a field, as in $1.total"))?;
+        Ok((owner.parse().map_err(invalid)?, field))
     }
 
     pub(super) fn completions(&mut self, line: PartialLine) -> Value {

@@ -10,8 +10,8 @@ use tospace_protocol::*;
 
 use super::{Adapter, arguments};
 use crate::commands::heap::{Group, groups};
-use crate::commands::objects::field_value;
-use crate::commands::pick::Pick;
+use crate::commands::objects::{field_value, short_value};
+use crate::commands::pick::{Pick, pointee};
 use crate::context::Result;
 use crate::object_arg::ObjectArg;
 use crate::target::invalid;
@@ -30,6 +30,8 @@ enum Node {
     Instances(Arc<str>),
     Objects(Rc<[(String, ObjectArg)]>),
     Object(ObjectArg),
+    /// Its entries, and then one child for its fields.
+    Collection(ObjectArg),
 }
 
 /// A node with the count of its children, where that is known, less the first `skip` of them.
@@ -92,12 +94,6 @@ fn leaf(name: &str, value: impl std::fmt::Display) -> Value {
 
 fn page<'a, T>(items: &'a [T], range: &Range<u64>) -> (impl Iterator<Item = &'a T> + use<'a, T>, u64) {
     (items.iter().take(range.end as usize).skip(range.start as usize), items.len() as u64)
-}
-
-/// The object that a field points to.
-pub fn pointee(field: &Field, gc: u64) -> Option<ObjectArg> {
-    let address = field.value.as_str().filter(|_| field.pointer)?.parse().ok()?;
-    Some(ObjectArg::Address(address, Some(gc)))
 }
 
 arguments! {
@@ -173,13 +169,28 @@ impl Adapter<'_> {
             }
             Node::Objects(objects) => {
                 let (objects, total) = page(objects, &range);
-                Ok((objects.map(|(name, arg)| self.child(name, *arg)).collect(), total))
+                Ok((objects.map(|(name, arg)| self.child(name, arg.clone())).collect(), total))
             }
+            Node::Collection(arg) => self.entries(arg, range),
             Node::Object(arg) => {
-                let object = self.read(*arg, range.start, range.end - range.start)?;
+                let object = self.read(arg.clone(), range.start, range.end - range.start)?;
                 Ok((object.fields.iter().map(|field| self.field_variable(field, object.gc)).collect(), object.total))
             }
         }
+    }
+
+    fn entries(&mut self, collection: &ObjectArg, range: Range<u64>) -> Result<(Vec<Value>, u64)> {
+        let object = self.read(collection.clone(), range.start, range.end - range.start)?;
+        let (length, mut variables) = (object.length.unwrap_or(0), Vec::new());
+        for Entry { key, value } in object.entries.iter().flatten() {
+            let name =
+                key.as_ref().map_or_else(|| value.name.clone(), |key| format!("[{}]", short_value(key, object.gc)));
+            variables.push(self.field_variable(&Field { name, ..value.clone() }, object.gc));
+        }
+        if range.contains(&length) {
+            variables.push(self.nodes.parent("fields", String::new(), Node::Object(collection.clone()), object.total));
+        }
+        Ok((variables, length + 1))
     }
 
     fn spaces(&mut self) -> Result<Vec<Value>> {
@@ -243,11 +254,15 @@ impl Adapter<'_> {
     }
 
     pub(super) fn object_variable(&mut self, name: &str, arg: ObjectArg) -> Result<Value> {
-        let object = self.read(arg, 0, 0)?;
+        let object = self.read(arg.clone(), 0, 0)?;
         let text = or_blank(object.text.as_ref().map(|text| format!(" {}", brief(text))));
-        let value = format!("{} {}{text}", object.type_name, at(object.address, object.gc));
+        let length = or_blank(object.length.map(|length| format!(", length {length}:")));
+        let value = format!("{} {}{length}{text}", object.type_name, at(object.address, object.gc));
         let arg = if let ObjectArg::Held(_) = arg { arg } else { ObjectArg::Address(object.address, Some(object.gc)) };
-        let mut variable = self.nodes.parent(name, value, Node::Object(arg), object.total);
+        let mut variable = match object.length {
+            Some(length) => self.nodes.parent(name, value, Node::Collection(arg), length + 1),
+            None => self.nodes.parent(name, value, Node::Object(arg), object.total),
+        };
         variable["type"] = Safe(&object.type_name).to_string().into();
         variable["memoryReference"] = json!(object.address);
         Ok(variable)
@@ -259,7 +274,8 @@ impl Adapter<'_> {
     }
 
     pub(super) fn field_variable(&mut self, field: &Field, gc: u64) -> Value {
-        pointee(field, gc).and_then(|arg| self.object_variable(&field.name, arg).ok()).unwrap_or_else(|| {
+        let object = pointee(field).ok().map(|address| ObjectArg::Address(address, Some(gc)));
+        object.and_then(|arg| self.object_variable(&field.name, arg).ok()).unwrap_or_else(|| {
             let mut variable = leaf(&field.name, field_value(field, gc));
             variable["type"] = json!(field.type_name.as_ref().map(|name| Safe(name).to_string()));
             variable

@@ -1,32 +1,14 @@
-//! From an expression's text to its nodes, in one pass.
+//! From an expression's syntax tree to its nodes.
 
 use std::collections::BTreeMap;
 
+use tospace_expression::{Binary, Expression, NESTING, STEPS, Unary, parse};
 use tospace_heap::suggest;
 use tospace_target::Address;
 
-use super::lexer::{self, Lexer};
 use super::typed::Value;
 use super::{Local, Node, Operator, Program};
 use crate::threads::DEEPEST;
-
-/// The most steps that one expression may have, with its definitions written out. It bounds all recursion too.
-const STEPS: usize = 1000;
-const NESTING: usize = 40;
-
-/// Loosest first, and as in Rust: `a & 1 == 0` compares `a & 1`.
-const LEVELS: [&[(&str, Operator)]; 7] = {
-    use Operator::*;
-    [
-        &[("==", Equal), ("!=", NotEqual), ("<", Less), (">=", NotLess), (">", Greater), ("<=", NotGreater)],
-        &[("|", Or)],
-        &[("^", Xor)],
-        &[("&", And)],
-        &[("<<", ShiftLeft), (">>", ShiftRight)],
-        &[("+", Add), ("-", Subtract)],
-        &[("*", Multiply), ("/", Divide), ("%", Remainder)],
-    ]
-};
 
 const LOADS: [&str; 8] = ["u8", "u16", "u32", "u64", "i8", "i16", "i32", "i64"];
 const FUNCTIONS: [&str; 5] = ["align", "entering", "inside", "length", "sizeof"];
@@ -49,29 +31,52 @@ pub(crate) struct Compiler<'a> {
 
 impl Compiler<'_> {
     pub fn compile(&self, text: &str, scope: Scope<'_>) -> Result<Node, String> {
-        let mut parser = Parser::new(self, text, scope);
-        let node = parser.number()?;
-        parser.lexer.finish().map(|()| node)
+        self.lower(&parse(text)?, scope)
+    }
+
+    pub(super) fn lower(&self, expression: &Expression, scope: Scope<'_>) -> Result<Node, String> {
+        Lowering { compiler: self, scope, arguments: Vec::new(), depth: 0, steps: 0 }.number(expression)
     }
 }
 
-pub(super) struct Parser<'a> {
+struct Lowering<'a> {
     compiler: &'a Compiler<'a>,
-    pub lexer: Lexer<'a>,
     scope: Scope<'a>,
     /// The arguments of the definition that is being written out.
     arguments: Vec<(&'a str, Value)>,
+    /// Of definitions within each other.
     depth: usize,
+    /// With the definitions written out. Their limit bounds all recursion too.
     steps: usize,
 }
 
-impl<'a> Parser<'a> {
-    pub fn new(compiler: &'a Compiler<'a>, text: &'a str, scope: Scope<'a>) -> Self {
-        Self { compiler, lexer: Lexer { rest: text }, scope, arguments: Vec::new(), depth: 0, steps: 0 }
-    }
+fn join(operator: Binary, left: Node, right: Node) -> Node {
+    let operator = match operator {
+        Binary::LogicalOr => return Node::choose(left, Node::Constant(1), right.with(Operator::NotEqual, 0)),
+        Binary::LogicalAnd => return Node::choose(left, right.with(Operator::NotEqual, 0), Node::Constant(0)),
+        Binary::Equal => Operator::Equal,
+        Binary::NotEqual => Operator::NotEqual,
+        Binary::Less => Operator::Less,
+        Binary::NotLess => Operator::NotLess,
+        Binary::Greater => Operator::Greater,
+        Binary::NotGreater => Operator::NotGreater,
+        Binary::Or => Operator::Or,
+        Binary::Xor => Operator::Xor,
+        Binary::And => Operator::And,
+        Binary::ShiftLeft => Operator::ShiftLeft,
+        Binary::ShiftRight => Operator::ShiftRight,
+        Binary::Add => Operator::Add,
+        Binary::Subtract => Operator::Subtract,
+        Binary::Multiply => Operator::Multiply,
+        Binary::Divide => Operator::Divide,
+        Binary::Remainder => Operator::Remainder,
+    };
+    Node::binary(operator, left, right)
+}
 
-    pub fn number(&mut self) -> Result<Node, String> {
-        let value = self.expression()?;
+impl Lowering<'_> {
+    fn number(&mut self, expression: &Expression) -> Result<Node, String> {
+        let value = self.value(expression)?;
         self.compiler.number(value)
     }
 
@@ -80,111 +85,50 @@ impl<'a> Parser<'a> {
         (self.steps <= STEPS).then_some(()).ok_or_else(|| format!("the expression has more than {STEPS} steps"))
     }
 
-    fn nested(&mut self, parse: fn(&mut Self) -> Result<Value, String>) -> Result<Value, String> {
-        if self.depth == NESTING {
-            return Err(format!("the expression nests more than {NESTING} deep, or a definition uses itself"));
-        }
-        self.depth += 1;
-        let value = parse(self);
-        self.depth -= 1;
-        value
-    }
-
-    fn expression(&mut self) -> Result<Value, String> {
-        self.nested(|this| {
-            let value = this.logical("||")?;
-            if !this.lexer.eat("?") {
-                return Ok(value);
+    fn value(&mut self, expression: &Expression) -> Result<Value, String> {
+        // These have a step in each of their operands.
+        self.spend(
+            (!matches!(expression, Expression::Binary(..) | Expression::Choose(_) | Expression::Index(_))).into(),
+        )?;
+        let compiler = self.compiler;
+        match expression {
+            Expression::Integer(number) => Ok(Value::Number(Node::Constant(*number))),
+            Expression::Float(_) | Expression::Text(_) => Err("a description has only whole numbers".into()),
+            Expression::Name(name) => self.name(name),
+            Expression::Member(owner, name) => compiler.member(self.value(owner)?, name),
+            Expression::Index(parts) => {
+                let index = self.number(&parts[1])?;
+                compiler.element(self.value(&parts[0])?, index)
             }
-            let (condition, yes) = (this.compiler.number(value)?, this.number()?);
-            this.lexer.expect(":")?;
-            Ok(Value::Number(Node::choose(condition, yes, this.number()?)))
-        })
-    }
-
-    fn logical(&mut self, mark: &str) -> Result<Value, String> {
-        let side = |this: &mut Self| if mark == "||" { this.logical("&&") } else { this.binary(0) };
-        let mut value = side(self)?;
-        while self.lexer.eat(mark) {
-            let left = self.compiler.number(value)?;
-            let right = self.compiler.number(side(self)?)?.with(Operator::NotEqual, 0);
-            value = Value::Number(match mark {
-                "||" => Node::choose(left, Node::Constant(1), right),
-                _ => Node::choose(left, right, Node::Constant(0)),
-            });
-        }
-        Ok(value)
-    }
-
-    /// Operands joined by operators of `loosest` or a tighter level.
-    fn binary(&mut self, loosest: usize) -> Result<Value, String> {
-        let mut value = self.unary()?;
-        while self.lexer.eat_word("as") {
-            self.spend(1)?;
-            value = Value::cast(self.compiler.number(value)?, self.type_name()?);
-        }
-        loop {
-            let next = self.lexer.mark();
-            let mut operators =
-                (loosest..LEVELS.len()).flat_map(|level| LEVELS[level].iter().map(move |it| (level, it)));
-            let Some((level, &(mark, operator))) = operators.find(|(_, (mark, _))| Some(*mark) == next) else {
-                return Ok(value);
-            };
-            self.lexer.eat(mark);
-            let (left, right) = (self.compiler.number(value)?, self.binary(level + 1)?);
-            value = Value::Number(Node::binary(operator, left, self.compiler.number(right)?));
+            Expression::Call(name, arguments) => self.call(name, arguments),
+            Expression::Cast(address, name) => {
+                Ok(Value::cast(self.number(address)?, compiler.program.type_named(name)?))
+            }
+            Expression::Unary(operator, operand) => self.unary(*operator, operand),
+            Expression::Binary(first, rest) => {
+                let first = self.number(first)?;
+                let joined = rest
+                    .iter()
+                    .try_fold(first, |left, (operator, right)| Ok(join(*operator, left, self.number(right)?)));
+                joined.map(Value::Number)
+            }
+            Expression::Choose(parts) => Ok(Value::Number(Node::choose(
+                self.number(&parts[0])?,
+                self.number(&parts[1])?,
+                self.number(&parts[2])?,
+            ))),
         }
     }
 
-    fn unary(&mut self) -> Result<Value, String> {
-        self.spend(1)?;
-        let Some(mark) = ["-", "~", "!", "&", "*"].into_iter().find(|mark| self.lexer.eat(mark)) else {
-            return self.postfix();
-        };
-        let value = self.nested(Self::unary)?;
-        Ok(Value::Number(match mark {
-            "*" => return self.compiler.element(value, Node::Constant(0)),
-            "&" => value.address()?,
-            "-" => Node::binary(Operator::Subtract, Node::Constant(0), self.compiler.number(value)?),
-            "~" => self.compiler.number(value)?.with(Operator::Xor, u64::MAX),
-            _ => self.compiler.number(value)?.with(Operator::Equal, 0),
+    fn unary(&mut self, operator: Unary, operand: &Expression) -> Result<Value, String> {
+        let value = self.value(operand)?;
+        Ok(Value::Number(match operator {
+            Unary::Dereference => return self.compiler.element(value, Node::Constant(0)),
+            Unary::AddressOf => value.address()?,
+            Unary::Negate => Node::binary(Operator::Subtract, Node::Constant(0), self.compiler.number(value)?),
+            Unary::Complement => self.compiler.number(value)?.with(Operator::Xor, u64::MAX),
+            Unary::Not => self.compiler.number(value)?.with(Operator::Equal, 0),
         }))
-    }
-
-    fn postfix(&mut self) -> Result<Value, String> {
-        let mut value = self.atom()?;
-        loop {
-            if self.lexer.eat(".") || self.lexer.eat("->") {
-                self.spend(1)?;
-                let name = self.lexer.word().ok_or_else(|| self.lexer.expected("a member's name"))?;
-                value = self.compiler.member(value, name)?;
-            } else if self.lexer.eat("[") {
-                value = self.compiler.element(value, self.number()?)?;
-                self.lexer.expect("]")?;
-            } else {
-                return Ok(value);
-            }
-        }
-    }
-
-    fn atom(&mut self) -> Result<Value, String> {
-        let value = if self.lexer.eat("(") {
-            self.expression()?
-        } else {
-            let word = self.lexer.word().ok_or_else(|| self.lexer.expected("a name or a number"))?;
-            if word.starts_with(|c: char| c.is_ascii_digit()) {
-                return Ok(Value::Number(Node::Constant(lexer::number(word)?)));
-            } else if !self.lexer.eat("(") {
-                return self.name(word);
-            }
-            self.call(word)?
-        };
-        self.lexer.expect(")").map(|()| value)
-    }
-
-    fn type_name(&mut self) -> Result<tospace_symbols::TypeRef, String> {
-        let _ = self.lexer.eat_word("struct") || self.lexer.eat_word("union");
-        self.compiler.program.type_named(self.lexer.word().ok_or_else(|| self.lexer.expected("a type's name"))?)
     }
 
     fn name(&mut self, name: &str) -> Result<Value, String> {
@@ -214,43 +158,46 @@ impl<'a> Parser<'a> {
         })
     }
 
-    /// Reads up to the closing parenthesis.
-    fn call(&mut self, name: &str) -> Result<Value, String> {
+    fn call(&mut self, name: &str, arguments: &[Expression]) -> Result<Value, String> {
         let compiler = self.compiler;
-        Ok(Value::Number(match name {
+        Ok(Value::Number(match (name, arguments) {
             _ if compiler.macros.contains_key(name) => {
-                let mut arguments = vec![self.expression()?];
-                while self.lexer.eat(",") {
-                    arguments.push(self.expression()?);
-                }
+                let arguments = arguments.iter().map(|argument| self.value(argument)).collect::<Result<_, _>>()?;
                 return self.expand(name, arguments);
             }
-            _ if LOADS.contains(&name) => {
-                let bits = lexer::number(&name[1..])?;
-                let node = compiler.load(self.number()?, bits / 8);
-                if name.starts_with('i') { node.with(Operator::Extend, bits) } else { node }
+            (_, [address]) if LOADS.contains(&name) => {
+                let bytes = name[1..].parse().unwrap_or(64) / 8;
+                let node = compiler.load(self.number(address)?, bytes);
+                if name.starts_with('i') { node.with(Operator::Extend, 8 * bytes) } else { node }
             }
-            "sizeof" => Node::Constant(compiler.program.layout(self.type_name()?)?.size),
-            "length" => Node::Constant(compiler.length(self.expression()?)?),
-            "align" => {
-                let number = self.number()?;
-                self.lexer.expect(",")?;
-                let unit = self.number()?.constant().filter(|unit| unit.is_power_of_two());
+            ("sizeof", [Expression::Name(name)]) => {
+                Node::Constant(compiler.program.layout(compiler.program.type_named(name)?)?.size)
+            }
+            ("length", [array]) => Node::Constant(compiler.length(self.value(array)?)?),
+            ("align", [number, unit]) => {
+                let number = self.number(number)?;
+                let unit = self.number(unit)?.constant().filter(|unit| unit.is_power_of_two());
                 let mask = unit.ok_or("`align` needs a constant power of two")? - 1;
                 number.with(Operator::Add, mask).with(Operator::And, !mask)
             }
-            "inside" | "entering" if self.scope.contains(&Local::Stacks) => {
-                let function = self.number()?.constant().and_then(|it| compiler.program.function_at(Address(it)));
+            ("inside", [function] | [function, _]) | ("entering", [function])
+                if self.scope.contains(&Local::Stacks) =>
+            {
+                let function =
+                    self.number(function)?.constant().and_then(|it| compiler.program.function_at(Address(it)));
                 let function = function.ok_or_else(|| format!("`{name}` needs a function"))?;
                 if name == "entering" {
                     return Ok(Value::Number(Node::Inside(function.start..function.start + 1, 1)));
                 }
-                let limit = if self.lexer.eat(",") { self.number()?.constant() } else { Some(u64::MAX) };
+                let limit = if let [_, limit] = arguments { self.number(limit)?.constant() } else { Some(u64::MAX) };
                 let limit = limit.ok_or("the number of frames must be a constant")?.min(DEEPEST as u64);
                 Node::Inside(function, limit as usize)
             }
-            "inside" | "entering" => {
+            ("inside" | "entering", _) if !self.scope.contains(&Local::Stacks) => {
                 return Err(format!("`{name}` may be used only in [collector], [startup], [[space]] and [[root]]"));
+            }
+            _ if LOADS.contains(&name) || FUNCTIONS.contains(&name) => {
+                return Err(format!("`{name}` does not take these arguments"));
             }
             _ => {
                 let known = || LOADS.into_iter().chain(FUNCTIONS).chain(compiler.macros.keys().map(String::as_str));
@@ -265,9 +212,12 @@ impl<'a> Parser<'a> {
         if parameters.len() != arguments.len() {
             return Err(format!("`{name}` is defined on line {line} with {} parameters", parameters.len()));
         }
+        if self.depth == NESTING {
+            return Err(format!("the expression nests more than {NESTING} deep, or a definition uses itself"));
+        }
         let arguments = parameters.iter().map(String::as_str).zip(arguments).collect();
-        let mut inner = Self { lexer: Lexer { rest: body }, arguments, ..*self };
-        let value = inner.expression().and_then(|value| inner.lexer.finish().map(|()| value));
+        let mut inner = Self { arguments, depth: self.depth + 1, ..*self };
+        let value = parse(body).and_then(|body| inner.value(&body));
         self.steps = inner.steps;
         // The innermost definition is the one to look at.
         value.map_err(|why| if why.starts_with("in `") { why } else { format!("in `{name}` on line {line}: {why}") })

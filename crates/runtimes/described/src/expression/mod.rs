@@ -1,7 +1,6 @@
 //! A description's expressions, compiled to loads and arithmetic on 64-bit numbers.
 
 mod compiler;
-mod lexer;
 mod program;
 mod template;
 mod typed;

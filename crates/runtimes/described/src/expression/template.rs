@@ -2,9 +2,9 @@
 
 use std::fmt::Write;
 
+use tospace_expression::{Expression, parse};
 use tospace_heap::HeapError;
 
-use super::compiler::Parser;
 use super::{Compiler, Context, Formula, Scope};
 
 #[derive(Clone, Debug)]
@@ -32,31 +32,23 @@ impl Template {
                 continue;
             }
             let (hole, after) = after.split_once('}').ok_or("a `{` is not closed: write `{{` for a plain one")?;
-            parts.push(Self::hole(Parser::new(compiler, hole, scope), line)?);
+            parts.push(Self::hole(compiler, &parse(hole)?, scope, line)?);
             rest = after;
         }
         parts.extend(literal(rest));
         Ok(Self(parts))
     }
 
-    fn hole(mut parser: Parser<'_>, line: usize) -> Result<Part, String> {
-        let whole = parser.lexer.rest;
-        let form = parser.lexer.word().filter(|word| ["hex", "float", "text"].contains(word) && parser.lexer.eat("("));
-        if form.is_none() {
-            parser.lexer.rest = whole;
-        }
-        let first = Formula { node: parser.number()?, line };
-        let part = match form {
-            None => Part::Decimal(first),
-            Some("hex") => Part::Hex(first),
-            Some("float") => Part::Float(first),
-            Some(_) if parser.lexer.eat(",") => Part::Text(first, Some(Formula { node: parser.number()?, line })),
-            Some(_) => Part::Text(first, None),
-        };
-        if form.is_some() {
-            parser.lexer.expect(")")?;
-        }
-        parser.lexer.finish().map(|()| part)
+    fn hole(compiler: &Compiler<'_>, hole: &Expression, scope: Scope<'_>, line: usize) -> Result<Part, String> {
+        let formula = |expression| compiler.lower(expression, scope).map(|node| Formula { node, line });
+        let Expression::Call(form, arguments) = hole else { return formula(hole).map(Part::Decimal) };
+        Ok(match (form.as_str(), &arguments[..]) {
+            ("hex", [number]) => Part::Hex(formula(number)?),
+            ("float", [bits]) => Part::Float(formula(bits)?),
+            ("text", [address]) => Part::Text(formula(address)?, None),
+            ("text", [address, length]) => Part::Text(formula(address)?, Some(formula(length)?)),
+            _ => Part::Decimal(formula(hole)?),
+        })
     }
 
     /// The text, if it has no expression in it.

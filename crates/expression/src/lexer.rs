@@ -7,7 +7,7 @@ const MARKS: [&str; 29] = [
 ];
 
 /// The part of an expression that is not yet read.
-pub(super) struct Lexer<'a> {
+pub struct Lexer<'a> {
     pub rest: &'a str,
 }
 
@@ -55,6 +55,47 @@ impl<'a> Lexer<'a> {
         (end > 0).then(|| &text[..end])
     }
 
+    /// Digits, a point and more digits.
+    pub fn float(&mut self) -> Option<f64> {
+        let text = self.rest.trim_start();
+        let digits = |text: &str| Some(text.bytes().take_while(u8::is_ascii_digit).count()).filter(|&count| count > 0);
+        let whole = digits(text)?;
+        let (number, rest) = text.split_at(whole + 1 + digits(text[whole..].strip_prefix('.')?)?);
+        self.rest = rest;
+        number.parse().ok()
+    }
+
+    /// A string between single or double quotes, with the escapes that tospace prints strings with.
+    pub fn text(&mut self) -> Result<Option<String>, String> {
+        let mut characters = self.rest.trim_start().chars();
+        let Some(quote @ ('"' | '\'')) = characters.next() else { return Ok(None) };
+        let mut units = Vec::new();
+        loop {
+            let character = match characters.next().ok_or("a quote is not closed")? {
+                '\\' => match characters.next() {
+                    Some('n') => '\n',
+                    Some('r') => '\r',
+                    Some('t') => '\t',
+                    Some(plain @ ('\\' | '"' | '\'')) => plain,
+                    Some('u') => {
+                        let digits: String = characters.by_ref().take(4).collect();
+                        units.push(
+                            u16::from_str_radix(&digits, 16)
+                                .map_err(|_| "four hexadecimal digits must follow `\\u`")?,
+                        );
+                        continue;
+                    }
+                    _ => return Err("one of n, r, t, u, a quote or a backslash must follow a backslash".into()),
+                },
+                end if end == quote => break,
+                plain => plain,
+            };
+            units.extend_from_slice(character.encode_utf16(&mut [0; 2]));
+        }
+        self.rest = characters.as_str();
+        Ok(Some(String::from_utf16_lossy(&units)))
+    }
+
     pub fn eat_word(&mut self, word: &str) -> bool {
         let before = self.rest;
         let found = self.word() == Some(word);
@@ -65,7 +106,7 @@ impl<'a> Lexer<'a> {
     }
 }
 
-pub(super) fn number(word: &str) -> Result<u64, String> {
+pub fn integer(word: &str) -> Result<u64, String> {
     let digits = word.replace('_', "").to_ascii_lowercase();
     let prefixed = [("0x", 16), ("0b", 2), ("0o", 8)].into_iter().find(|(prefix, _)| digits.starts_with(prefix));
     let (prefix, radix) = prefixed.unwrap_or(("", 10));

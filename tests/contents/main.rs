@@ -1,0 +1,19 @@
+//! What objects hold and what threads do, through the shipped binary, against what each program says of itself.
+
+mod collections;
+
+/// Makes one test of `$check(jdk)` for each JDK.
+macro_rules! on_each_jdk {
+    ($check:ident) => {
+        $crate::on_each_jdk!($check: jdk_17 17, jdk_21 21, jdk_25 25);
+    };
+    ($check:ident: $($name:ident $jdk:literal),*) => {
+        mod $check {
+            $(#[test]
+            fn $name() {
+                super::$check($jdk);
+            })*
+        }
+    };
+}
+pub(crate) use on_each_jdk;

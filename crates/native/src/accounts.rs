@@ -12,7 +12,7 @@ use tospace_symbols::Modules;
 use crate::baseline::{Baseline, Identity};
 use crate::census::census;
 use crate::facts::NativeFacts;
-use crate::track::Recording;
+use crate::track::{Patches, Recording};
 
 type Runtime = Option<Arc<dyn NativeFacts>>;
 
@@ -45,13 +45,23 @@ impl Accounts {
         self.recording.read().is_some()
     }
 
-    /// Changes the mode of tracking. If it is not under way, `start` begins it. True if it was under way.
-    pub fn track(&self, mode: TrackMode, start: impl FnOnce() -> Result<Recording, Error>) -> Result<bool, Error> {
+    /// Changes the mode of tracking. If it is not under way, `start` begins it. To end it, `unhook` is given the
+    /// writes that restore the hooked functions. True if it was under way.
+    pub fn track(
+        &self,
+        mode: TrackMode,
+        start: impl FnOnce() -> Result<Recording, Error>,
+        unhook: impl FnOnce(Patches),
+    ) -> Result<bool, Error> {
         let mut recording = self.recording.write();
         recording.take_if(|recording| recording.is_left_behind(&self.modules));
         let was_tracking = recording.is_some();
         match (&*recording, mode) {
-            (_, TrackMode::Off) => *recording = None,
+            (Some(running), TrackMode::Off) => {
+                unhook(running.hook_removal(&self.modules));
+                *recording = None;
+            }
+            (None, TrackMode::Off) => {}
             (Some(running), _) => running.set_mode(mode),
             (None, _) => *recording = Some(start()?),
         }

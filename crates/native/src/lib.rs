@@ -17,7 +17,7 @@ pub use accounts::{Accounts, Kept};
 pub use facts::{Counter, Facts, Generated, GeneratedCode, Label, NativeFacts, category};
 pub use locate::{Locations, locate};
 pub use malloc::{Block, Blocks, malloc_blocks};
-pub use track::{Detect, Injector, Recording};
+pub use track::{Detect, Injector, Patches, Recording};
 pub use unreachable::unreachable_blocks;
 
 use tospace_target::{Mapping, PAGE};

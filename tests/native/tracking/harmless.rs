@@ -94,6 +94,26 @@ fn pointers_to_malloc_and_free_stay_equal_and_calls_through_them_are_seen() {
 }
 
 #[test]
+fn the_c_librarys_code_is_as_it_was_once_tracking_is_off() {
+    use std::os::unix::fs::FileExt;
+    let subject = Subject::ready(&mut observer());
+    let maps = fs::read_to_string(format!("/proc/{}/maps", subject.pid())).unwrap();
+    let text = maps.lines().find(|line| line.contains("r-xp") && line.ends_with("libc.so.6")).unwrap();
+    let bounds: Vec<_> = text.split(['-', ' ']).take(2).map(|it| u64::from_str_radix(it, 16).unwrap()).collect();
+    let code = || {
+        let mut bytes = vec![0; (bounds[1] - bounds[0]) as usize];
+        fs::File::open(format!("/proc/{}/mem", subject.pid())).unwrap().read_exact_at(&mut bytes, bounds[0]).unwrap();
+        bytes
+    };
+    let before = code();
+    // The first tospace is killed, and leaves its hooks to the second.
+    drop(tracking(&subject, "exact"));
+    assert!(code() != before);
+    tracking(&subject, "sampled").call("native.track", json!({ "mode": "off" }));
+    assert!(code() == before);
+}
+
+#[test]
 fn a_limit_on_address_space_is_left_to_the_program() {
     let limited = |megabytes: u32| {
         let script = format!("ulimit -v {}; exec \"$0\"", megabytes << 10);

@@ -41,6 +41,7 @@ use self::drain::Drain;
 use self::hooked::Hooked;
 pub use self::inject::Injector;
 use self::layout::{AREA_WORDS, CHILD, HAS_WORK, MODE, OWNER, PAGE_WORDS, PROCESS, STALLED, STATUS, mode, status};
+pub use self::patch::Patches;
 use self::report::{Reading, Totals};
 use self::request::Request;
 use crate::census::RECORDER_FILE;
@@ -52,6 +53,7 @@ const MEMORY_FILE: MFdFlags = MFdFlags::MFD_CLOEXEC.union(MFdFlags::MFD_ALLOW_SE
 const PASS_INTERVAL: Duration = Duration::from_millis(50);
 /// The time between two polls for work grows with the time since there was any, between these bounds.
 const POLL: [Duration; 2] = [Duration::from_micros(20), Duration::from_millis(1)];
+const NICE: i32 = -15;
 /// How long the worker spins after a reply, as the frames of one stack are asked for one by one.
 const SPIN: Duration = Duration::from_micros(40);
 
@@ -170,6 +172,11 @@ impl Recording {
         !has_ended && mappings.len() > 1 && !mappings.iter().any(|mapping| mapping.path.as_deref().is_some_and(is_ours))
     }
 
+    /// Apply them while this run lasts, so that no other tospace has begun to rely on the hooks.
+    pub(crate) fn hook_removal(&self, modules: &Modules) -> Patches {
+        patch::removal(&**modules.target(), self.shared.area.words())
+    }
+
     /// Tells this run from any other.
     pub(crate) fn name(&self) -> String {
         let since = self.shared.began.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
@@ -185,6 +192,8 @@ impl Recording {
 
 impl Shared {
     fn work(&self) {
+        // Threads that wait for this one spin, and would take its share of the processors. It needs `CAP_SYS_NICE`.
+        let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICE);
         let (words, mut last_work) = (self.area.words(), Instant::now());
         while !self.is_over.load(SeqCst) {
             let had_work = words[HAS_WORK].swap(0, SeqCst) != 0;

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tospace_heap::Space;
-use tospace_native::{Detect, Facts, Injector, Kept, Label, NativeFacts, Recording, category, unreachable_blocks};
+use tospace_native::{
+    Detect, Facts, Injector, Kept, Label, NativeFacts, Patches, Recording, category, unreachable_blocks,
+};
 use tospace_protocol::*;
 
 use super::invalid_params;
@@ -95,7 +97,9 @@ pub fn export(request: &Request, params: ExportParams) -> Result<Exported, Error
 
 pub fn track(request: &Request, params: TrackParams) -> Result<Tracking, Error> {
     let (mode, attachment) = (params.mode, last_target(request)?);
-    let was_tracking = attachment.native.track(mode, || inject(request, params))?;
+    // Hooks that cannot be removed pass calls through.
+    let unhook = |patches: Patches| _ = request.scope(move |scope| patches.apply_in_pause(scope.attached.tracer()?));
+    let was_tracking = attachment.native.track(mode, || inject(request, params), unhook)?;
     Ok(Tracking { mode, was_tracking })
 }
 

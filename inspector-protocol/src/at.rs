@@ -25,10 +25,10 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for Members<T> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<At<T>, A::Error> {
-        let mut sieve = Sieve { map, gc: None, paused_ms: None };
+        let mut sieve = Sieve { map, gc: None, stamp: None, paused_ms: None };
         Ok(At {
             answer: T::deserialize(MapAccessDeserializer::new(&mut sieve))?,
-            gc: sieve.gc.ok_or_else(|| Error::missing_field("gc"))?,
+            gc: sieve.stamp.or(sieve.gc).ok_or_else(|| Error::missing_field("gc"))?,
             paused_ms: sieve.paused_ms.ok_or_else(|| Error::missing_field("pausedMs"))?,
         })
     }
@@ -38,6 +38,7 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for Members<T> {
 struct Sieve<A> {
     map: A,
     gc: Option<u64>,
+    stamp: Option<u64>,
     paused_ms: Option<f64>,
 }
 
@@ -48,6 +49,7 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for Sieve<A> {
         while let Some(key) = self.map.next_key::<String>()? {
             match &*key {
                 "gc" => self.gc = Some(self.map.next_value()?),
+                "stamp" => self.stamp = self.map.next_value()?,
                 "pausedMs" => self.paused_ms = Some(self.map.next_value()?),
                 _ => return seed.deserialize(StringDeserializer::new(key)).map(Some),
             }

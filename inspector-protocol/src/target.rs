@@ -186,17 +186,51 @@ impl Frame {
     }
 }
 
-/// A result that was taken from a still target.
+/// A result that was taken from one moment of the target.
 #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(rename = "{T}At")]
 pub struct At<T> {
     #[serde(flatten)]
     pub answer: T,
+    /// Pass it back to be refused if objects may have moved since. Between collections it is the count of those
+    /// started, and in the middle of one it is a [`Stamp`].
+    #[serde(flatten, serialize_with = "Stamp::serialize_value")]
+    #[schemars(with = "Stamp")]
+    pub gc: u64,
+    /// How long this request paused the target; zero if it was paused already, or needed no pause.
+    pub paused_ms: f64,
+}
+
+/// The moment for which an answer's addresses are good.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, schemars::JsonSchema)]
+pub struct Stamp {
     /// The count of collections started. Pass it back to be refused if objects may have moved since.
     pub gc: u64,
-    /// How long this request paused the target; zero if it was still already.
-    pub paused_ms: f64,
+    /// Only in the middle of a collection, where objects move and the count stays the same. Pass this back as `gc`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stamp: Option<u64>,
+}
+
+impl Stamp {
+    /// A stamp has the count in its low bits, and stays below 2^53.
+    const COUNT_BITS: u32 = 36;
+    pub const MOMENTS: u64 = 99_999;
+
+    /// `moment` tells apart the pauses within one collection. It is from 1 to [`Self::MOMENTS`].
+    pub fn join(count: u64, moment: u64) -> u64 {
+        count | moment << Self::COUNT_BITS
+    }
+
+    /// The count and the moment, which is 0 between collections.
+    pub fn split(value: u64) -> (u64, u64) {
+        (value & ((1 << Self::COUNT_BITS) - 1), value >> Self::COUNT_BITS)
+    }
+
+    fn serialize_value<S: serde::Serializer>(&value: &u64, serializer: S) -> Result<S::Ok, S::Error> {
+        let (gc, moment) = Self::split(value);
+        serde::Serialize::serialize(&Self { gc, stamp: (moment > 0).then_some(value) }, serializer)
+    }
 }
 
 impl<T> At<T> {

@@ -1,6 +1,6 @@
 //! Healthy, busy targets that are stopped at random: no false alarm, and no fault missed.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tospace_testkit::vms::{generational, semispace};
 use tospace_testkit::*;
@@ -16,11 +16,13 @@ struct Stable {
 
 const ORDERS: Stable = Stable { name: "Shop$Order", count: 1000, field: "customer" };
 
-/// Stops a target until so many stops have fallen outside collections, and so many inside.
+/// Stops a target until so many stops outside collections, and so many inside, have given complete answers.
 fn stop_at_random(subject: &Subject, stable: &Stable, [outsides, insides]: [usize; 2]) {
     let (mut server, memory) = (Server::attached(subject.pid()), Memory::of(subject));
     let (mut inside, mut outside, mut incomplete) = (0, 0, Vec::new());
+    let start = Instant::now();
     for round in 0.. {
+        assert!(start.elapsed() < PATIENCE * rounds(1, 20) as u32, "{outside} complete outside, {inside} inside");
         if outside == outsides && inside == insides {
             break;
         }
@@ -32,13 +34,14 @@ fn stop_at_random(subject: &Subject, stable: &Stable, [outsides, insides]: [usiz
         if is_wanted {
             let verified = server.call("heap.verify", json!({}));
             assert_eq!(verified["findings"], json!([]), "round {round}: {}", server.call("heap.state", json!({})));
-            check_count(&mut server, stable, round);
-            if in_collection {
-                inside += 1;
-            } else {
-                outside += 1;
-                incomplete.extend((verified["complete"] == false).then(|| verified["gaps"].clone()));
-                plant_and_find(&mut server, &memory, stable);
+            match (has_right_count(&mut server, stable, round) && verified["complete"] == true, in_collection) {
+                (true, true) => inside += 1,
+                (true, false) => {
+                    outside += 1;
+                    plant_and_find(&mut server, &memory, stable);
+                }
+                (false, true) => {}
+                (false, false) => incomplete.push(verified["gaps"].clone()),
             }
         }
         server.call("target.resume", json!({}));
@@ -46,11 +49,14 @@ fn stop_at_random(subject: &Subject, stable: &Stable, [outsides, insides]: [usiz
     assert!(incomplete.len() <= outside.div_ceil(20), "of {outside}: {incomplete:#?}");
 }
 
-fn check_count(server: &mut Server, stable: &Stable, round: u64) {
+/// False if the histogram is incomplete.
+fn has_right_count(server: &mut Server, stable: &Stable, round: u64) -> bool {
     let histogram = server.call("heap.histogram", json!({}));
     let row = items(&histogram["types"]).iter().find(|row| row["type"] == stable.name);
     let count = row.map_or(0, |row| row["count"].as_u64().unwrap());
-    assert!(count == stable.count || count < stable.count && histogram["complete"] == false, "round {round}: {count}");
+    let has_gaps = histogram["complete"] == false && !items(&histogram["gaps"]).is_empty();
+    assert!(count == stable.count || count < stable.count && has_gaps, "round {round}: {count}");
+    histogram["complete"] == true
 }
 
 fn plant_and_find(server: &mut Server, memory: &Memory, stable: &Stable) {

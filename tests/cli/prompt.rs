@@ -73,7 +73,7 @@ fn a_script_reads_alike_however_it_was_saved_and_goes_on_past_a_bad_line() {
 }
 
 #[test]
-fn a_terminal_has_completion_history_and_news_between_commands() {
+fn a_terminal_has_completion_history_and_notifications_between_commands() {
     let (mut vm, home) = (vm("p = pair(7, nil)"), tempdir().unwrap());
     let command = format!("repl {}", vm.pid());
     let start = || Subject::spawn(on_terminal(&command).env("XDG_STATE_HOME", home.path()));
@@ -93,14 +93,19 @@ fn a_terminal_has_completion_history_and_news_between_commands() {
         fs::read_to_string(home.path().join("tospace/history")).ok()?.contains("--root p").then_some(())
     });
 
+    vm.run("gc()");
+    let moved_to = hex(vm.address_of("p"));
     vm.run("p = nil; gc()");
-    sees(&mut repl, "gc 1: $1 Pair died");
-    repl.send("quit");
+    sees(&mut repl, "gc 2: $1 Pair died");
+    // The terminal hands over all of these lines at once. The move came before any of them.
+    repl.send("pause\nwait\nhistory $1\nquit");
+    sees(&mut repl, &format!("-> {moved_to}@1"));
+    sees(&mut repl, &format!("gc 1: {moved_to}"));
     assert!(repl.finish().0.success());
 
     vm.run("p = vector(1)");
     let again = &mut start();
     eventually("the prompt", || is_reading(again));
-    again.send("\x1b[A\x1b[A");
+    again.send("\x1b[A\x1b[A\x1b[A\x1b[A\x1b[A");
     sees(again, "Vector");
 }

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use nix::libc;
 use tospace_testkit::vms::semispace;
-use tospace_testkit::{Server, Subject, hex, items, json, tospace};
+use tospace_testkit::{Run, Server, Subject, hex, items, json, tospace};
 
 use crate::world::{deny, follows_nodes, under};
 
@@ -23,6 +23,9 @@ fn a_confined_target_gets_heap_answers_and_stubs_only_on_trust() {
     assert_eq!(items(&server.call("heap.find", json!({ "type": "Node", "limit": 1000 }))["addresses"]).len(), 100);
     let refusal = server.refused("ref.make", json!({ "addresses": [hex(vm.address_of("v[0]"))] }));
     assert!(refusal.message.contains("--trust-seccomp"), "{refusal:?}");
+    let follow = Run::of(&mut confined(tospace(["follow", &vm.arg(), "--root", "v"])));
+    assert!(follow.status == Some(2) && follow.stderr.contains("--trust-seccomp"), "{follow:?}");
+    assert_eq!(follow.stdout, "");
 
     server.call("target.detach", json!({}));
     server.call("target.attach", json!({ "pid": vm.pid(), "trustSeccomp": true }));

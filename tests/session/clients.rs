@@ -6,19 +6,23 @@ use std::os::unix::net::UnixStream;
 
 use super::*;
 
-struct Shared {
+pub struct Shared {
     folder: TempDir,
     _server: Subject,
 }
 
 impl Shared {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let folder = tempdir().unwrap();
         let _server = Subject::spawn(tospace(["serve", "--socket"]).arg(folder.path().join("socket")));
         Self { folder, _server }
     }
 
-    fn client(&self, pid: u32) -> Server {
+    pub fn socket(&self) -> String {
+        self.folder.path().join("socket").display().to_string()
+    }
+
+    pub fn client(&self, pid: u32) -> Server {
         let mut client = Server::connect(&self.folder.path().join("socket"));
         client.call("target.attach", json!({ "pid": pid }));
         client

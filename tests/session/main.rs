@@ -1,6 +1,7 @@
 //! The session, through the shipped binary: errors, clients, pauses, stops, history and watchpoints.
 
 mod clients;
+mod collections;
 mod errors;
 mod history;
 mod launch;

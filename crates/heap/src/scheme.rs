@@ -36,6 +36,15 @@ pub trait HeapScheme {
     /// Reads where the collector is, and names the steps that have fallen due since the last observation.
     fn observe(&mut self, moment: &Moment<'_>) -> Result<Observation, HeapError>;
 
+    /// The count of collections, read while the program runs. `None` if one is under way, or if a [`view`] needs the
+    /// threads' registers for its spaces. Otherwise a view of the running program, with no threads, must give right
+    /// spaces, descriptors and type names as long as this count stays the same.
+    ///
+    /// [`view`]: HeapScheme::view
+    fn count_while_running(&self) -> Option<u64> {
+        None
+    }
+
     /// The fate of each condemned address, as of the last observation. `addresses` is sorted.
     fn fates(&mut self, addresses: &[Address]) -> Result<Vec<Fate>, HeapError>;
 

@@ -113,3 +113,44 @@ impl Outbox {
         self.writing_since.lock().map_or(Duration::ZERO, |since| since.elapsed())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tospace_protocol::Collected;
+    use tospace_protocol::frame::Frames;
+
+    use super::*;
+
+    #[test]
+    fn notifications_go_before_the_answer_and_a_backlog_ends_when_they_are_written() {
+        let (reader, writer) = io::pipe().unwrap();
+        let outbox = Outbox::new(Box::new(writer));
+        for gc in [1, 2] {
+            assert!(!outbox.is_behind());
+            outbox.notify_later(BACKLOG / 2, move || Collected { gc, ..Collected::default() });
+        }
+        assert!(outbox.is_behind());
+        outbox.send(Some(br#"{"params":{"gc":3}}"#)).unwrap();
+        assert!(!outbox.is_behind());
+        drop(outbox);
+        let gc = |body: Vec<u8>| serde_json::from_slice::<serde_json::Value>(&body).unwrap()["params"]["gc"].take();
+        assert_eq!(Vec::from_iter(Frames::new(io::BufReader::new(reader), usize::MAX).flatten().map(gc)), [1, 2, 3]);
+    }
+
+    #[test]
+    fn a_client_that_does_not_read_blocks_only_the_writer_and_shows_as_stalled() {
+        let (reader, writer) = io::pipe().unwrap();
+        let outbox = Outbox::new(Box::new(writer));
+        std::thread::scope(|scope| {
+            let sent = scope.spawn(|| outbox.send(Some(&[b' '; 1 << 20])));
+            while outbox.stalled_for() < Duration::from_millis(20) {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            outbox.notify(Collected::default());
+            drop(reader);
+            assert!(sent.join().unwrap().is_err());
+        });
+        // It returns at once, as the broken output has closed the outbox.
+        outbox.pump();
+    }
+}

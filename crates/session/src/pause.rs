@@ -1,11 +1,15 @@
 //! The guard that keeps the target stopped while a request reads it.
 
+use std::hash::BuildHasher;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crossbeam_channel::bounded;
+use rustc_hash::FxBuildHasher;
 use tospace_heap::{Cycle, HeapView};
-use tospace_protocol::{At, Error, ErrorKind};
+use tospace_protocol::{At, Error, ErrorKind, Stamp};
+use tospace_target::Target;
 
 use crate::attachment::TargetState;
 use crate::engine::PausedBy;
@@ -56,6 +60,21 @@ impl Request<'_> {
         pause.answer(answer)?.try_map(|answer| answer)
     }
 
+    /// The same for a question that reads only the spaces, type names and handles. It stops no thread if the runtime
+    /// can give those while the program runs, and no collection comes between.
+    pub fn with_spaces<T>(&self, ask: impl Fn(&Pause) -> Result<T, Error>) -> Result<At<T>, Error> {
+        let may_be_running = self.peer.own_pause.borrow().strong_count() == 0;
+        if may_be_running && let Some((state, view)) = self.scope(|scope| Ok(scope.attached.read_running()))? {
+            let (by, since) = (PausedBy::ThisClient, Instant::now());
+            let running = Pause { view, request: self, state, by, since, earlier: Duration::ZERO };
+            let answer = ask(&running);
+            if self.scope(|scope| Ok(scope.attached.cycle_while_running()))? == Some(running.cycle()) {
+                return running.answer(answer?);
+            }
+        }
+        self.with_heap(None, ask)
+    }
+
     /// Stops every thread and gives the heap. `gc` is what the request passed back, if anything.
     pub fn pause_heap(&self, gc: Option<u64>) -> Result<Pause<'_>, Error> {
         let pause = self.pause_between_collections()?;
@@ -76,11 +95,16 @@ impl Request<'_> {
         {
             self.job.check()?;
             let (before, earlier) = (pause.state(), pause.duration());
-            // A collector that made no progress may be waiting for a lock that one of the other threads holds.
-            let _mutators_stopped =
-                if is_stalled { None } else { self.engine(|engine, owner| Ok(engine.resume_collector(owner)))? };
-            drop(pause);
-            std::thread::sleep((start.elapsed() / 4).clamp(Duration::from_micros(500), Duration::from_millis(20)));
+            let (wake, woken) = bounded(1);
+            let _mutators_stopped = self.engine(move |engine, owner| {
+                engine.await_collection_end(owner, wake);
+                // A collector that made no progress may be waiting for a lock that one of the other threads holds.
+                Ok(if is_stalled { None } else { engine.resume_collector() })
+            })?;
+            let _ =
+                woken.recv_timeout((start.elapsed() / 4).clamp(Duration::from_micros(500), Duration::from_millis(20)));
+            // The engine has ended this pause, and dropping its guard must not end the next.
+            pause.by = PausedBy::ThisClient;
             pause = self.begin_pause(true)?;
             pause.earlier = earlier;
             // Another request may have kept the target stopped meanwhile, which says nothing about the collector.
@@ -137,22 +161,31 @@ impl Pause<'_> {
         *self.state.cycle.as_ref().expect("there is no view without a cycle")
     }
 
+    /// In the middle of a collection the count does not tell whether objects have moved, but the threads' registers do.
+    /// So the stamp is the same for another client, another tospace, and a dump of this moment.
+    fn stamp(&self) -> u64 {
+        let registers = self.snapshot.threads().iter().map(|thread| thread.registers.general);
+        let moment = || 1 + FxBuildHasher.hash_one(Vec::from_iter(registers)) % Stamp::MOMENTS;
+        let Cycle { started, .. } = self.cycle();
+        if self.cycle().in_collection() { Stamp::join(started, moment()) } else { started }
+    }
+
     /// Ends the pause, and stamps an answer with its moment.
     pub fn answer<T>(self, answer: T) -> Result<At<T>, Error> {
-        let gc = self.cycle().started;
-        let mid_collection = self.cycle().in_collection().then(|| (gc, Arc::downgrade(&self.state)));
-        self.request.peer.mid_collection_gc.replace(mid_collection);
+        let gc = if self.snapshot.is_live() { self.stamp() } else { self.cycle().started };
+        self.request.peer.last_gc.set(gc);
         Ok(At { answer, gc, paused_ms: self.finish()? })
     }
 
     fn check_gc(&self, gc: u64) -> Result<(), Error> {
-        let now = self.cycle().started;
-        let last = self.request.peer.mid_collection_gc.borrow();
-        let given_in = last.as_ref().filter(|(given, _)| *given == gc).map(|(_, state)| state.as_ptr());
-        let cause = if gc != now {
-            format!("the addresses are from collection {gc}, and the count is now {now}")
-        } else if given_in.is_some_and(|state| state != Arc::as_ptr(&self.state)) {
-            format!("the addresses are from the middle of collection {gc}, which has gone on since")
+        // A bare count may have come with this client's last answer, in the middle of that collection.
+        let last = self.request.peer.last_gc.get();
+        let gc = if Stamp::split(last).0 == gc && self.snapshot.is_live() { last } else { gc };
+        let ((count, moment), now) = (Stamp::split(gc), self.cycle().started);
+        let cause = if count != now {
+            format!("the addresses are from collection {count}, and the count is now {now}")
+        } else if moment != 0 && gc != self.stamp() {
+            format!("the addresses are from the middle of collection {count}, which has gone on since")
         } else {
             return Ok(());
         };

@@ -18,8 +18,8 @@ pub struct Peer {
     owner: Owner,
     /// The pause that this client holds, which its requests use without a trip to the engine.
     pub own_pause: RefCell<Weak<TargetState>>,
-    /// The last `gc` given out in mid-collection, and the pause in which it stays good.
-    pub mid_collection_gc: RefCell<Option<(u64, Weak<TargetState>)>>,
+    /// The count or stamp that came with its last answer.
+    pub last_gc: Cell<u64>,
     /// False while it cannot have a handle.
     pub made_handles: Cell<bool>,
 }
@@ -27,8 +27,8 @@ pub struct Peer {
 impl Peer {
     pub fn join(session: &Session, outbox: Arc<Outbox>) -> Result<Self, Error> {
         let owner = session.engine.call(move |engine| Ok(engine.join(outbox)))?;
-        let (own_pause, mid_collection_gc, made_handles) = Default::default();
-        Ok(Self { session: session.clone(), owner, own_pause, mid_collection_gc, made_handles })
+        let (own_pause, last_gc, made_handles) = Default::default();
+        Ok(Self { session: session.clone(), owner, own_pause, last_gc, made_handles })
     }
 }
 

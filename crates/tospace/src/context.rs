@@ -17,6 +17,7 @@ use crate::output::{Screen, Terminal};
 use crate::signals::{self, Signal};
 use crate::target::{CoreFiles, Target, TargetArgs};
 use crate::text::{Text, json_line};
+use crate::unshown::UnshownMoves;
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
 
@@ -71,6 +72,8 @@ pub struct Context {
     pauses: u32,
     /// Notifications that came during a request.
     backlog: VecDeque<Notice>,
+    /// Moves that came while a line was being typed, for the next `wait` or `follow`.
+    pub unshown: UnshownMoves,
 }
 
 fn start_session() -> Result<(Session, Client)> {
@@ -95,6 +98,7 @@ impl Context {
             has_exited: false,
             pauses: 0,
             backlog: VecDeque::new(),
+            unshown: UnshownMoves::default(),
         })
     }
 
@@ -144,7 +148,8 @@ impl Context {
     }
 
     fn forget_target(&mut self) {
-        (self.target, self.core_files, self.names, self.has_exited, self.pauses, self.backlog) = Default::default();
+        (self.target, self.core_files, self.names, self.has_exited, self.pauses, self.backlog, self.unshown) =
+            Default::default();
     }
 
     /// Keeps up with what a request did to the session, whichever command or custom request sent it.
@@ -239,7 +244,7 @@ impl Context {
     /// A notification that has come already.
     pub fn next_notice(&mut self) -> Option<Notice> {
         self.catch_up();
-        self.backlog.pop_front()
+        self.unshown.pop().or_else(|| self.backlog.pop_front())
     }
 
     /// About how many bytes of notifications wait their turn.

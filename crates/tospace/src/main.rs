@@ -18,6 +18,7 @@ mod serve;
 mod signals;
 mod target;
 mod text;
+mod unshown;
 
 use std::process::ExitCode;
 

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use tospace_protocol::Address;
+use tospace_protocol::{Address, Stamp};
 
 /// An ADDR argument.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,7 +38,7 @@ impl FromStr for ObjectArg {
             _ => return Err("it holds several addresses: give each as an argument of its own".into()),
         };
         let (number, gc) = match word.split_once('@') {
-            Some((number, gc)) => (number, Some(gc.parse().map_err(|_| "a count of collections must follow the @")?)),
+            Some((number, gc)) => (number, Some(stamp(gc)?)),
             None => (word, None),
         };
         Ok(Self::Address(if marked.is_empty() { unmarked(number)? } else { hexadecimal(&number[2..])? }, gc))
@@ -65,6 +65,14 @@ fn path(text: &str) -> Option<Result<ObjectArg, String>> {
             other => other,
         })),
     }
+}
+
+/// What [`suffix`](crate::text::suffix) printed after the `@`.
+fn stamp(text: &str) -> Result<u64, String> {
+    let (count, moment) = text.split_once('_').unwrap_or((text, "0"));
+    let moment = moment.parse().ok().filter(|&moment| moment <= Stamp::MOMENTS);
+    let joined = count.parse().ok().zip(moment).map(|(count, moment)| Stamp::join(count, moment));
+    joined.ok_or_else(|| "a count of collections must follow the @".into())
 }
 
 const NOT_AN_ADDRESS: &str = "write an address as 0x and up to 16 hexadecimal digits, such as 0x7f3a1c000010";

@@ -36,7 +36,7 @@ impl Command for Repl {
         cx.frontend = Frontend::Prompt;
         cx.open(&self.target)?;
         let input = files::take_stdin()?;
-        if input.is_terminal() { converse(cx) } else { run_script(cx, input) }
+        if input.is_terminal() { run_interactive(cx) } else { run_script(cx, input) }
     }
 }
 
@@ -77,7 +77,7 @@ fn run_script(cx: &mut Context, input: File) -> Result {
     }
 }
 
-fn converse(cx: &mut Context) -> Result {
+fn run_interactive(cx: &mut Context) -> Result {
     let mut reader = LineReader::start()?;
     let target = cx.target.as_ref().map_or_else(|| "no target yet: `attach` or `launch` gives one".into(), headline);
     cx.say(|text| {
@@ -92,7 +92,7 @@ fn converse(cx: &mut Context) -> Result {
             remark(error);
         }
     }
-    // What a command found at the prompt has been seen, and is no verdict on the whole conversation.
+    // What a command found at the prompt has been seen, and does not set the exit status.
     cx.faults = false;
     Ok(())
 }
@@ -140,9 +140,11 @@ impl LineReader {
             let mut text = Text::new(cx.screen.has_colour());
             match cx.wait_for(&self.lines)? {
                 Wake::Input(line) => return Ok(line),
-                // Moves may come a hundred times a second, so only `follow` and `wait` print them.
                 Wake::Notice(notice) => match Event::of(&notice) {
-                    Some(Event::Collected(collected)) => deaths(&mut text, &cx.names, &collected),
+                    Some(Event::Collected(collected)) => {
+                        deaths(&mut text, &cx.names, &collected);
+                        cx.unshown.push(collected);
+                    }
                     other => other.iter().for_each(|it| it.lay_out(&mut text, &cx.names)),
                 },
                 Wake::Signal if cx.quitting => cx.close().map(|()| signals::die())?,

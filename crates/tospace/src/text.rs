@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Write};
 
 use bytesize::ByteSize;
 use console::{Style, measure_text_width};
-use tospace_protocol::{Address, Frame, Phase};
+use tospace_protocol::{Address, Frame, Phase, Stamp};
 
 pub const PLAIN: Style = Style::new();
 pub const BOLD: Style = Style::new().bold();
@@ -135,7 +135,7 @@ impl Text {
 
     /// One address a line, each as [`at`] has it.
     pub fn addresses(&mut self, addresses: &[Address], gc: u64) {
-        let end = format!("@{gc}\n");
+        let end = format!("{}\n", suffix(gc));
         for address in addresses {
             let _ = write!(self.buffer, "{:#x}", address.0);
             self.buffer += &end;
@@ -193,7 +193,15 @@ pub fn share(part: f64, whole: f64) -> String {
 
 /// An address that says which collection it is good until, as commands take it back.
 pub fn at(address: Address, gc: u64) -> String {
-    format!("{address}@{gc}")
+    format!("{address}{}", suffix(gc))
+}
+
+/// `@17` after 17 collections, and `@17_4711` at one moment in the middle of the 17th.
+pub fn suffix(gc: u64) -> String {
+    match Stamp::split(gc) {
+        (count, 0) => format!("@{count}"),
+        (count, moment) => format!("@{count}_{moment}"),
+    }
 }
 
 /// As much of a text as fits on a line beside other things.

@@ -40,6 +40,8 @@ pub struct Attached {
     pub(super) paused_since: Instant,
     pub(super) max_pause: Option<Duration>,
     pub(super) armed: Vec<Trap>,
+    /// Why the breakpoints that are needed now could not be set.
+    pub(super) arm_error: Option<Error>,
     /// Something was released, so fewer traps may do.
     pub(super) may_disarm: bool,
     pub(super) watchpoints: Vec<Watchpoint>,
@@ -108,6 +110,7 @@ impl Attached {
             paused_since: Instant::now(),
             max_pause: None,
             armed: Vec::new(),
+            arm_error: None,
             may_disarm: false,
             watchpoints: Vec::new(),
             announced: Default::default(),
@@ -180,7 +183,8 @@ impl Attached {
         let mut missing = BTreeMap::new();
         let mut note = |name: &str, error: Error| drop(missing.insert(name.into(), error.message));
         let heap = self.tracker().map_err(|error| note("heap", error)).is_ok();
-        let follow = self.check_follow().map_err(|error| note("follow", error)).is_ok();
+        let armed = self.arm_error.clone().map_or(Ok(()), Err);
+        let follow = self.check_follow().and(armed).map_err(|error| note("follow", error)).is_ok();
         let watchpoints = self.watchpoint_room().map_err(|error| note("watchpoints", error)).unwrap_or(0) as u32;
         let Attachment { target, runtime, .. } = &*self.attachment;
         let identity = runtime.get().map(|runtime| runtime.identity());

@@ -124,6 +124,11 @@ impl Attached {
     }
 
     pub(super) fn arm(&mut self, clients: &Clients) -> Result<(), Error> {
+        self.arm_error = self.set_wanted_traps(clients).err();
+        self.arm_error.clone().map_or(Ok(()), Err)
+    }
+
+    fn set_wanted_traps(&mut self, clients: &Clients) -> Result<(), Error> {
         if self.tracer.is_none() {
             return Ok(());
         }

@@ -3,6 +3,8 @@
 mod attached;
 mod events;
 mod pauses;
+#[cfg(test)]
+mod tests;
 mod watches;
 
 use std::sync::Arc;
@@ -90,6 +92,8 @@ pub struct Client {
     pauses: u64,
     /// The request for which the target is stopped.
     pausing_request: Option<Arc<Job>>,
+    /// The request that waits for a collection to end, and the way to wake it.
+    waiting_request: Option<(Arc<Job>, Sender<()>)>,
     pub stop_at: Vec<Phase>,
     /// Why its pauses were taken from it. Its next request fails with this.
     evicted: Option<Error>,
@@ -155,8 +159,15 @@ impl Engine {
 
     pub fn join(&mut self, outbox: Arc<Outbox>) -> Owner {
         let owner = Owner::fresh();
-        let client =
-            Client { outbox, pauses: 0, pausing_request: None, stop_at: Vec::new(), evicted: None, skipped: 0 };
+        let client = Client {
+            outbox,
+            pauses: 0,
+            pausing_request: None,
+            waiting_request: None,
+            stop_at: Vec::new(),
+            evicted: None,
+            skipped: 0,
+        };
         self.clients.insert(owner, client);
         owner
     }

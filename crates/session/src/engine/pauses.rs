@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tospace_heap::{Cycle, Owner, Tracker};
+use crossbeam_channel::Sender;
+use tospace_heap::{Cycle, HeapView, Owner, Tracker};
 use tospace_job::{Interrupted, Job};
-use tospace_protocol::{Error, ErrorKind};
+use tospace_protocol::{Error, ErrorKind, Phase};
 use tospace_target::{PauseGuard, Thread, Tracer};
 
 use super::{Attached, Client, Clients, Engine, Scope, TICK};
@@ -55,6 +56,7 @@ impl Engine {
         job: Arc<Job>,
         with_view: bool,
     ) -> Result<(Arc<TargetState>, PausedBy), Error> {
+        self.end_request_pause(owner);
         let is_paused_by_client = self.clients.values().any(|client| client.pauses > 0);
         let Scope { attached, client, .. } = self.scope(owner)?;
         if with_view {
@@ -79,13 +81,20 @@ impl Engine {
     }
 
     pub fn end_request_pause(&mut self, owner: Owner) {
-        self.clients.entry(owner).and_modify(|client| client.pausing_request = None);
+        self.clients.entry(owner).and_modify(|it| (it.pausing_request, it.waiting_request) = (None, None));
     }
 
-    /// Ends a request's pause in mid-collection, and resumes only the collector. The threads that wait for it stay
-    /// stopped until the guard is dropped or the next pause ends, so that they cannot start another collection.
-    pub fn resume_collector(&mut self, owner: Owner) -> Option<PauseGuard> {
-        self.end_request_pause(owner);
+    /// Ends a request's pause in mid-collection. It must begin another soon. If anybody stops the target between
+    /// collections before that, the pause is kept for it and `wake` is told, so that no request takes every gap.
+    pub fn await_collection_end(&mut self, owner: Owner, wake: Sender<()>) {
+        self.clients
+            .entry(owner)
+            .and_modify(|it| it.waiting_request = it.pausing_request.take().map(|job| (job, wake)));
+    }
+
+    /// Unless the pause is held, resumes only the collector. The threads that wait for it stay stopped until the guard
+    /// is dropped or the next pause ends, so that they cannot start another collection.
+    pub fn resume_collector(&mut self) -> Option<PauseGuard> {
         let attached = self.attached.as_mut().filter(|_| !self.clients.values().any(Client::holds_pause))?;
         let (tracker, state) = (attached.tracker.as_ref().ok()?, attached.state.as_ref()?);
         let waiting = tracker.scheme().waiting(state.snapshot.threads()).unwrap_or_default();
@@ -127,6 +136,14 @@ impl Engine {
             // On failure the traps stay, and the first hit disarms them.
             let _ = attached.stop_all(&mut self.clients, None);
         }
+        if attached.state.as_ref().is_some_and(|state| !state.cycle.as_ref().is_ok_and(|cycle| cycle.in_collection())) {
+            for client in self.clients.values_mut() {
+                if let Some((job, wake)) = client.waiting_request.take() {
+                    client.pausing_request = Some(job);
+                    let _ = wake.try_send(());
+                }
+            }
+        }
         if attached.is_paused() && !self.clients.values().any(Client::holds_pause) {
             attached.resume(&mut self.clients, Tracer::resume);
         }
@@ -166,6 +183,22 @@ impl Engine {
 }
 
 impl Attached {
+    /// Where the collector of a running target stands, if that and the handles are known without a pause.
+    pub fn cycle_while_running(&self) -> Option<Cycle> {
+        let tracker = self.tracker.as_ref().ok().filter(|_| self.is_running())?;
+        let (count, last) = (tracker.scheme().count_while_running()?, tracker.cycle());
+        let now = Cycle { phase: Phase::Mutating, started: count, completed: count };
+        // Only a pause can tell what a collection that took no stop did to the references.
+        (last == now || !last.in_collection() && tracker.references.held().is_empty()).then_some(now)
+    }
+
+    /// A state with no threads, which reads the running process.
+    pub fn read_running(&mut self) -> Option<(Arc<TargetState>, Arc<dyn HeapView>)> {
+        let state = TargetState::new(self.attachment.clone(), Vec::new(), Ok(self.cycle_while_running()?));
+        let view = self.tracker.as_mut().ok()?.view(&state.snapshot).ok()?;
+        Some((Arc::new(state), view))
+    }
+
     /// `seen` is the observation of a hit at which the collector's thread is held, which needs no other.
     pub(super) fn stop_all(&mut self, clients: &mut Clients, seen: Option<Cycle>) -> Result<Arc<TargetState>, Error> {
         if let Some(state) = &self.state {

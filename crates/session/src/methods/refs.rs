@@ -1,5 +1,7 @@
 //! `ref.*`: handles.
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 use tospace_heap::{Candidate, HandleKey, Held, Located, Owner, References, Role, Spelling};
 use tospace_protocol::*;
@@ -106,15 +108,16 @@ pub fn former_occupants(request: &Request, addresses: Vec<Address>) -> Result<Fx
 }
 
 pub fn get(request: &Request, HandlesParams { handles }: HandlesParams) -> Result<At<Refs>, Error> {
-    request.with_heap(None, |pause| {
-        let types = pause.view.types();
+    let handles = Arc::new(handles);
+    request.with_spaces(|pause| {
+        let (types, handles) = (pause.view.types(), handles.clone());
         request.scope(move |scope| {
             let table = Table::of(scope)?;
             let mut names = FxHashMap::default();
-            let describe = |handle| {
-                let (_, held) = table.get(&handle)?;
+            let describe = |handle: &Handle| {
+                let (_, held) = table.get(handle)?;
                 Ok(Ref {
-                    handle,
+                    handle: handle.clone(),
                     status: held.status,
                     state: held.state,
                     address: held.address,
@@ -125,21 +128,23 @@ pub fn get(request: &Request, HandlesParams { handles }: HandlesParams) -> Resul
                     reason: held.why_lost,
                 })
             };
-            Ok(Refs { refs: handles.into_iter().map(describe).collect::<Result<_, Error>>()? })
+            Ok(Refs { refs: handles.iter().map(describe).collect::<Result<_, Error>>()? })
         })
     })
 }
 
 pub fn history(request: &Request, HandlesParams { handles }: HandlesParams) -> Result<At<Histories>, Error> {
-    request.with_heap(None, |_| {
+    let handles = Arc::new(handles);
+    request.with_spaces(|_| {
+        let handles = handles.clone();
         request.scope(move |scope| {
             let table = Table::of(scope)?;
-            let history = |handle| {
-                let (key, held) = table.get(&handle)?;
+            let history = |handle: &Handle| {
+                let (key, held) = table.get(handle)?;
                 let entries = table.references.history(table.owner, key).unwrap_or_default();
-                Ok(History { handle, status: held.status, entries })
+                Ok(History { handle: handle.clone(), status: held.status, entries })
             };
-            Ok(Histories { histories: handles.into_iter().map(history).collect::<Result<_, Error>>()? })
+            Ok(Histories { histories: handles.iter().map(history).collect::<Result<_, Error>>()? })
         })
     })
 }

@@ -2,23 +2,29 @@
 
 use std::collections::BTreeMap;
 
-use tospace_heap::{Identity, Space};
+use tospace_heap::{Cycle, Identity, Space};
 use tospace_protocol::*;
 
 use crate::engine::Attached;
 use crate::request::Request;
 
 pub fn stats(request: &Request, StatsParams { verbose }: StatsParams) -> Result<Stats, Error> {
-    // The totals outlive the target, so that a frontend can print them when it has ended.
-    let pause = match request.pause_heap(None) {
-        Err(error) if error.kind != ErrorKind::TargetExited => return Err(error),
-        pause => pause.ok(),
-    };
-    let spaces = pause.as_ref().map(|pause| pause.view.spaces().to_vec()).unwrap_or_default();
-    request.engine(move |engine, _| gather(engine.last_target()?, &spaces, verbose))
+    let answer = request.with_spaces(|pause| {
+        let (view, cycle) = (pause.view.clone(), pause.cycle());
+        request.scope(move |scope| gather(scope.attached, view.spaces(), cycle, verbose))
+    });
+    match answer {
+        // The totals outlive the target, so that a frontend can print them when it has ended.
+        Err(error) if error.kind == ErrorKind::TargetExited => request.engine(move |engine, _| {
+            let attached = engine.last_target()?;
+            let cycle = attached.tracker()?.cycle();
+            gather(attached, &[], cycle, verbose)
+        }),
+        answer => Ok(answer?.answer),
+    }
 }
 
-fn gather(attached: &mut Attached, spaces: &[Space], verbose: bool) -> Result<Stats, Error> {
+fn gather(attached: &mut Attached, spaces: &[Space], cycle: Cycle, verbose: bool) -> Result<Stats, Error> {
     let (stops_armed, stops_taken) = (attached.stops_armed() as u64, attached.stops_taken);
     let tracker = attached.tracker()?;
 
@@ -47,7 +53,7 @@ fn gather(attached: &mut Attached, spaces: &[Space], verbose: bool) -> Result<St
     }
 
     let Identity { runtime, collector, .. } = tracker.scheme().identity();
-    let (cycle, totals) = (tracker.cycle(), tracker.references.totals());
+    let totals = tracker.references.totals();
     Ok(Stats {
         scheme: format!("{runtime} {collector}"),
         phase: cycle.phase,

@@ -1,5 +1,8 @@
 //! Things as they happen: `follow` and `watch`.
 
+use std::time::Duration;
+
+use crossbeam_channel::tick;
 use rustc_hash::FxHashSet;
 use tospace_protocol::*;
 
@@ -7,10 +10,13 @@ use super::Command;
 use super::heap::statistics;
 use super::held::references;
 use super::pick::{Pick, PickOne, hold};
-use crate::context::{Answer, Context, Frontend, Result};
+use crate::context::{Answer, Context, Frontend, Result, Wake};
 use crate::events::{Event, show_notice, watched};
 use crate::object_arg::ObjectArg;
 use crate::text::{DIM, Text, counted};
+
+/// How often `follow` asks whether its breakpoints are still set. That stops no thread.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Print moves and deaths as they happen, then the session statistics
 #[derive(clap::Args)]
@@ -39,13 +45,32 @@ pub fn require_live(cx: &Context) -> Result {
     }
 }
 
+/// With no breakpoint set no notification comes, which would look as if nothing moved.
+fn require_followable(cx: &mut Context) -> Result {
+    let target = cx.call::<methods::Initialize>(Default::default())?.target;
+    let Some(mut missing) = target.map(|target| target.capabilities.missing) else { return Ok(()) };
+    let kind = if missing.contains_key("heap") { ErrorKind::NoRuntime } else { ErrorKind::Unsupported };
+    missing.remove("follow").map_or(Ok(()), |why| Err(Error::new(kind, why)))
+}
+
+fn explain_loss(cx: &mut Context, collected: &Collected) -> Result {
+    let Some(first) = collected.lost.first().filter(|_| !cx.json) else { return Ok(()) };
+    // The process may have ended since.
+    let held = cx.call::<methods::RefGet>(HandlesParams { handles: vec![first.clone()] }).ok();
+    let reason = held.and_then(|mut held| held.answer.refs.pop()?.reason);
+    cx.say(|text| reason.into_iter().for_each(|reason| text.note(reason)))
+}
+
 impl Command for Follow {
     fn run(self, cx: &mut Context) -> Result {
         require_live(cx)?;
         while let Some(earlier) = (cx.frontend == Frontend::Prompt).then(|| cx.next_notice()).flatten() {
             show_notice(cx, &earlier)?;
         }
+        require_followable(cx)?;
         let held = hold(cx, &self.pick)?;
+        // Only an attempt tells whether the breakpoints can be set.
+        require_followable(cx)?;
         references(cx, &Answer::of(&held)?)?;
         if cx.frontend == Frontend::Console {
             return Ok(());
@@ -56,13 +81,22 @@ impl Command for Follow {
         cx.resume()?;
         let mut alive: FxHashSet<_> = held.answer.refs.into_iter().map(|it| it.handle).collect();
         let mut left = self.collections.unwrap_or(u64::MAX);
-        while !alive.is_empty() && left > 0 {
-            let Some(notice) = cx.wait()? else { break };
+        let checks = tick(CHECK_INTERVAL);
+        while !alive.is_empty() && left > 0 && !cx.quitting {
+            let notice = match cx.wait_for(&checks)? {
+                Wake::Notice(notice) => notice,
+                Wake::Signal => break,
+                Wake::Input(_) => {
+                    require_followable(cx)?;
+                    continue;
+                }
+            };
             let collected = match show_notice(cx, &notice)? {
                 Some(Event::Collected(collected)) => collected,
                 Some(Event::WatchEnded(_)) => continue,
                 _ => break,
             };
+            explain_loss(cx, &collected)?;
             let moved = collected.moved.iter().any(|it| alive.contains(&it.handle));
             let ended = collected.died.iter().chain(&collected.lost).filter(|handle| alive.remove(handle)).count();
             left = left.saturating_sub(u64::from(moved || ended > 0) + collected.skipped.unwrap_or(0));

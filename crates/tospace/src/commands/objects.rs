@@ -270,7 +270,7 @@ pub fn short_value(field: &Field, gc: u64) -> String {
 /// A field's value, and for a pointer the text of what it points to.
 pub fn field_value(field: &Field, gc: u64) -> String {
     let value = match &field.value {
-        Value::String(address) if field.pointer => format!("{address}@{gc}"),
+        Value::String(address) if field.pointer => format!("{address}{}", crate::text::suffix(gc)),
         Value::String(text) => text.clone(),
         other => other.to_string(),
     };

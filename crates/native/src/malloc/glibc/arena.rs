@@ -1,10 +1,10 @@
 //! Finding glibc's arenas and their heaps by their shape, since release builds name none of them.
 
-use tospace_target::{Address, Memory};
+use tospace_target::{Address, Mapping, Memory};
 
 use super::walk::{FLAGS, Heap, is_first_chunk};
 use crate::module_data::ModuleData;
-use crate::{PAGE, Span};
+use crate::{PAGE, Span, overlap};
 
 /// `malloc_state` holds this many pairs of list heads. The last is never used.
 const BINS: usize = 127;
@@ -15,7 +15,7 @@ const NEXT: u64 = BINS as u64 * 16 + 16;
 const LONGEST_HEAD: u64 = 112;
 const FASTBINS: u64 = 10;
 const NONCONTIGUOUS: u32 = 2;
-/// A secondary heap is aligned to its greatest size: the usual one, or from 2.35 to 2.42 four huge pages.
+/// A secondary heap is aligned to its greatest size: the usual one, or from 2.35 to 2.41 four huge pages.
 const HEAP_SIZES: [u64; 3] = [64 << 20, 8 << 20, 4 << 30];
 /// No process has a wider address, so no sum of the sizes of heaps overflows.
 const ADDRESS_BITS: u32 = 57;
@@ -56,16 +56,9 @@ struct Layout {
     system_mem: u64,
 }
 
-impl Layout {
-    /// False since 2.43.
-    fn has_fastbins(self) -> bool {
-        self.bins > FASTBINS * 8
-    }
-}
-
 impl Arenas {
     /// Searches the writable data of the C library. There is no arena before the first call of malloc.
-    pub fn find(memory: &dyn Memory, data: &ModuleData) -> Option<Self> {
+    pub fn find(memory: &dyn Memory, data: &ModuleData, mappings: &[Mapping]) -> Option<Self> {
         let words = &data.words;
         let mut candidates = (0..words.len()).filter(|&index| is_bins(&words[index..], data.address_of(index)));
         let (layout, ring) = candidates.find_map(|index| ring(memory, data.address_of(index)))?;
@@ -76,7 +69,7 @@ impl Arenas {
             this.omissions.push(format!("the top chunk of glibc's main arena {cause}, so that arena is left out"));
         }
         let heap_start = this.heaps.first().map(|heap| heap.reserved.start);
-        for &arena in ring.iter().filter(|_| layout.has_fastbins()) {
+        for &arena in ring.iter().filter(|_| layout.bins > FASTBINS * 8) {
             let heads = memory.words((arena + layout.bins).offset(TOP) - FASTBINS * 8, FASTBINS as usize);
             let heads = heads.unwrap_or_default().into_iter().map(Address).zip((32..).step_by(16));
             this.fastbins.extend(heads.filter(|(head, _)| !head.is_null()));
@@ -97,15 +90,8 @@ impl Arenas {
         if let Some(arena) = &mut this.segmented {
             arena.first = parameters.map(|(_, it)| Address(it[4]));
         }
-        // `hp_pagesize` is two words before the counts. Before 2.35 that word is a small count of arenas.
-        let huge_page = parameters.and_then(|(index, _)| words.get(index.checked_sub(2)?));
-        let heap_sizes = match huge_page.map(|size| HEAP_SIZES.iter().position(|&heap| heap / 4 == *size)) {
-            _ if !layout.has_fastbins() => &HEAP_SIZES[..1],
-            Some(position) => &HEAP_SIZES[position.unwrap_or(0)..][..1],
-            None => &HEAP_SIZES,
-        };
         for &arena in others {
-            if this.add_secondary(memory, layout, arena, heap_sizes).is_none() {
+            if this.add_secondary(memory, layout, arena, mappings).is_none() {
                 this.omissions.push(format!("the list of heaps of glibc's arena at {arena} {cause}"));
             }
         }
@@ -136,10 +122,23 @@ impl Arenas {
         Some(())
     }
 
-    fn add_secondary(&mut self, memory: &dyn Memory, layout: Layout, arena: Address, sizes: &[u64]) -> Option<()> {
+    fn add_secondary(
+        &mut self,
+        memory: &dyn Memory,
+        layout: Layout,
+        arena: Address,
+        mappings: &[Mapping],
+    ) -> Option<()> {
         let top = memory.u64((arena + layout.bins).offset(TOP)).ok()?;
         let owned = |size: &u64| memory.pointer(Address(top & !(size - 1))) == Ok(arena);
-        let reservation = sizes.iter().copied().find(owned)?;
+        // A smaller heap may be aligned as a larger is. Past `mprotect_size`, the true one has nothing writable.
+        let fits = |size: &u64| {
+            let start = Address(top & !(size - 1));
+            let rest = start + memory.u64(start + 24).unwrap_or(0)..start + *size;
+            rest.start <= rest.end && !mappings.iter().any(|it| it.writable && !overlap(&it.range, &rest).is_empty())
+        };
+        let candidates = || HEAP_SIZES.into_iter().filter(owned);
+        let reservation = candidates().find(fits).or_else(|| candidates().next())?;
         // The arena itself follows the header of its first heap.
         let header = arena.0 % reservation;
         let mut start = Address(top & !(reservation - 1));

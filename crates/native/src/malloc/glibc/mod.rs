@@ -39,8 +39,9 @@ pub(super) fn find<'a>(
 ) -> Option<Box<dyn Allocator>> {
     // The main arena and the parameters are in `.data`, so the rest is not read.
     let with_files: Vec<_> = mappings.iter().filter(|mapping| mapping.path.is_some()).cloned().collect();
-    let find =
-        |module: &Arc<Module>| Arenas::find(&**modules.target(), &ModuleData::read(modules, module, &with_files));
+    let find = |module: &Arc<Module>| {
+        Arenas::find(&**modules.target(), &ModuleData::read(modules, module, &with_files), mappings)
+    };
     let copies: Vec<_> = libraries.filter_map(find).collect();
     (!copies.is_empty()).then(|| Box::new(Glibc(copies)) as _)
 }

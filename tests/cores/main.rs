@@ -6,3 +6,4 @@ mod dumps;
 mod files;
 mod memory;
 mod runtimes;
+mod stored;

@@ -31,7 +31,10 @@ fn a_compact_core_and_its_description() {
     let core = stored("compact.core.gz");
     assert_nodes(&ask("histogram", &core, &[]), NODES);
     let retained = ask("retained", &core, &["--root", "chain"]);
-    assert_eq!([&retained["objects"][0]["address"], &retained["objects"][0]["retained"]], [&json!(CHAIN), &json!(NODES.1)]);
+    assert_eq!(
+        [&retained["objects"][0]["address"], &retained["objects"][0]["retained"]],
+        [&json!(CHAIN), &json!(NODES.1)]
+    );
     let verified = ask("verify", &core, &[]);
     assert_eq!([&verified["findings"], &verified["complete"]], [&json!([]), &json!(true)]);
     let stacks = run(["backtrace", &core]).ok();
@@ -49,7 +52,8 @@ fn a_saved_histogram_and_a_baseline() {
     let now = run(["native", "summary", &vm.arg(), "--json"]).json();
     let diff = run(["native", "diff", &vm.arg(), &stored("baseline.json"), "--json"]).json();
     for member in ["/threads", "/malloc/inUse", "/malloc/blocks"] {
-        let [before, now, diff] = [&baseline["snapshot"], &now, &diff].map(|it| it.pointer(member).unwrap().as_i64().unwrap());
+        let [before, now, diff] =
+            [&baseline["snapshot"], &now, &diff].map(|it| it.pointer(member).unwrap().as_i64().unwrap());
         assert_eq!(diff, now - before, "{member}");
     }
 }

@@ -1,5 +1,6 @@
 //! Files in version 1 of each stored format, which tospace 0.1.0 wrote of the generational VM after
-//! `chain = list(300)`. For the core the VM was linked statically with musl. Never write them again with a later tospace.
+//! `chain = list(300)`. For the core the VM was linked statically with musl, and the vDSO's run path was blanked
+//! afterwards. Never write them again with a later tospace.
 
 use std::fs;
 
@@ -38,7 +39,7 @@ fn a_compact_core_and_its_description() {
     let verified = ask("verify", &core, &[]);
     assert_eq!([&verified["findings"], &verified["complete"]], [&json!([]), &json!(true)]);
     let stacks = run(["backtrace", &core]).ok();
-    assert!(stacks.contains("generational") && stacks.contains("main"), "{stacks}");
+    assert!(stacks.contains("__stdio_read (generational)"), "{stacks}");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tospace_graph::Capture;
+use tospace_graph::{Analysis, Capture};
 use tospace_heap::*;
 use tospace_job::Job;
 use tospace_native::Accounts;
@@ -93,7 +93,9 @@ pub fn interrogate(
         }
         1 => {
             let graph = Capture::of(view, job)?.finish()?;
-            let _ = (graph.largest(5, job), graph.path_to_root(at[0], job), graph.referrers(at[0]));
+            let analysis = Analysis::new(&graph, view, job);
+            let _ =
+                (analysis.largest(5, 5), analysis.merged_paths(&at[..1]), analysis.referrers(at[0]), analysis.leaks());
             Ok(graph.completeness().is_complete())
         }
         _ => {

@@ -10,7 +10,7 @@ params! {
     pub struct GraphParams {
         pub address: Option<Address>,
         pub handle: Option<Handle>,
-        /// Its first instance.
+        /// Its first instance; for `heap.pathToRoot`, all of them.
         #[serde(rename = "type")]
         pub type_name: Option<String>,
         pub root: Option<String>,
@@ -27,6 +27,11 @@ params! {
         pub root: Option<String>,
         /// How many of the largest, or of the instances of `type`.
         pub limit: Option<u64>,
+        /// How many rows `tree` has at most. Unless given, as many as the largest, or 20.
+        pub rows: Option<u64>,
+        /// Leaves the keys of maps out of paths.
+        #[serde(default)]
+        pub redact: bool,
         pub gc: Option<u64>,
     }
 
@@ -35,13 +40,16 @@ params! {
         /// For a core, as in `target.openCore`.
         pub executable: Option<PathBuf>,
         pub sysroot: Option<PathBuf>,
+        /// With a core: counts all objects, reachable or not.
+        #[serde(default)]
+        pub garbage: bool,
     }
 }
 
 impl From<GraphParams> for RetainedParams {
     fn from(GraphParams { address, handle, type_name, root, gc }: GraphParams) -> Self {
         let (addresses, handles) = (address.map(|it| vec![it]), handle.map(|it| vec![it]));
-        Self { addresses, handles, type_name, root, limit: Some(1), gc }
+        Self { addresses, handles, type_name, root, limit: Some(1), gc, ..Self::default() }
     }
 }
 
@@ -92,12 +100,18 @@ answers! {
         pub root: Option<Root>,
         /// From the root's object to the one asked about.
         pub path: Vec<Link>,
+        /// The path from its last static field or its root, such as `static Shop.orders["a"].lines[3]`.
+        pub expression: Option<String>,
+        /// For a type. `path` is then that of an instance with the commonest pattern.
+        pub instances: Option<Instances>,
     }
 
     pub struct Retained {
         pub objects: Vec<RetainedObject>,
         /// With no addresses asked: retained bytes by type, largest first.
         pub types: Vec<RetainedType>,
+        /// What the objects hold, or with none asked the roots, level by level. A row comes before those below it.
+        pub tree: Vec<RetainedRow>,
         /// Bytes that the roots keep alive.
         pub reachable: u64,
     }
@@ -107,7 +121,7 @@ results! {
     pub struct Root {
         /// Such as `static`, `stack`, `jni` or `global`.
         pub kind: Arc<str>,
-        /// A static or global by name, or a thread and frame.
+        /// A static or global by name, or a thread and frame. Text that the program made at run time is in quotes.
         pub name: Arc<str>,
         /// The object held.
         pub address: Address,
@@ -138,17 +152,63 @@ results! {
         pub address: Address,
         #[serde(rename = "type")]
         pub type_name: Arc<str>,
+        /// The type that a class object stands for, or the name of a thread or a loader in quotes.
+        pub name: Option<String>,
         /// Null on the last link of a path.
         #[serialize_always]
         pub field: Option<String>,
+        /// On a collection whose internals follow: the entry that the path takes, such as `["a"]`, `[3]` or `[…]`.
+        pub key: Option<String>,
+        /// True on those internals.
+        pub internal: Option<bool>,
+        /// True if the field holds its object only until memory runs short, or a finalizer has run.
+        pub soft: Option<bool>,
         /// In a path: this many links follow and are left out, as they repeat the ones before or the path is very long.
         pub repeats: Option<u64>,
+    }
+
+    pub struct Instances {
+        pub count: u64,
+        pub reachable: u64,
+        /// Commonest first. The rarest of very many patterns are left out.
+        pub paths: Vec<MergedPath>,
+    }
+
+    pub struct MergedPath {
+        /// An expression with no keys, indices or names of threads.
+        pub pattern: String,
+        pub count: u64,
+        /// The instances' own.
+        pub bytes: u64,
+        /// One of them.
+        pub address: Address,
+        pub soft: bool,
+    }
+
+    /// One object, or siblings of one type. A collection includes its internals, and the head of a list its cells.
+    pub struct RetainedRow {
+        /// 0 at the top.
+        pub depth: u32,
+        #[serde(rename = "type")]
+        pub type_name: Arc<str>,
+        /// As in a link.
+        pub name: Option<String>,
+        /// The field of the row above that holds them, if there is one.
+        pub field: Option<String>,
+        pub count: u64,
+        pub retained: u64,
+        /// The one that retains most.
+        pub address: Address,
+        /// At the top: the `expression` of its path, or the root that all of them have.
+        pub why: Option<String>,
     }
 
     pub struct RetainedObject {
         pub address: Address,
         #[serde(rename = "type")]
         pub type_name: Arc<str>,
+        /// As in a link.
+        pub name: Option<String>,
         pub size: u64,
         /// The bytes that would be freed with this object.
         pub retained: u64,

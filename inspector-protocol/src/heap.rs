@@ -63,6 +63,14 @@ words! {
         UninitializedBlock,
     }
 
+    /// What a row of a histogram stands for.
+    pub enum Grouping {
+        #[default]
+        Type,
+        Loader,
+        Package,
+    }
+
     pub enum DumpFormat {
         #[default]
         Core,
@@ -123,6 +131,14 @@ params! {
         pub count: Option<u64>,
     }
 
+    pub struct HistogramParams {
+        #[serde(default)]
+        pub by: Grouping,
+        /// Counts only what the roots keep alive, which takes the graph.
+        #[serde(default)]
+        pub reachable: bool,
+    }
+
     pub struct DumpParams {
         pub path: PathBuf,
         #[serde(default)]
@@ -180,8 +196,12 @@ answers! {
         pub format_version: Option<u32>,
         /// True in the result of `heap.compare`.
         pub growth: Option<bool>,
+        /// Present if each row's `type` is a loader or a package.
+        pub by: Option<Grouping>,
         /// Most bytes first.
         pub types: Vec<TypeCount>,
+        /// Present if only reachable objects were counted.
+        pub reachable: Option<ReachableOwners>,
         /// What a reader must know about this runtime's counts.
         #[serde(default)]
         pub notes: Vec<String>,
@@ -282,6 +302,24 @@ results! {
         pub type_name: Arc<str>,
         pub count: i64,
         pub bytes: i64,
+        /// The class loader, in a histogram by loader or where several define a type of this name.
+        pub loader: Option<Address>,
+        pub loader_name: Option<Arc<str>>,
+    }
+
+    pub struct ReachableOwners {
+        /// A collection or an array counts if it retains this many bytes.
+        pub minimum: u64,
+        /// Most bytes first. One may hold another, and both then count its bytes.
+        pub owners: Vec<OwnerSize>,
+    }
+
+    /// What the collections and arrays that one field holds retain. In `heap.compare` the figures are differences.
+    pub struct OwnerSize {
+        /// The application's field, as `Type.field`, or else a root.
+        pub holder: String,
+        pub count: i64,
+        pub bytes: i64,
     }
 
     pub struct Finding {
@@ -304,5 +342,11 @@ results! {
         pub line: Option<u32>,
         /// How to mend it.
         pub remedy: Option<String>,
+    }
+}
+
+impl TypeCount {
+    pub fn new(type_name: Arc<str>, count: u64, bytes: u64) -> Self {
+        Self { type_name, count: count as i64, bytes: bytes as i64, ..Self::default() }
     }
 }

@@ -12,12 +12,14 @@ mod error;
 pub mod frame;
 mod graph;
 mod heap;
+mod leaks;
 pub mod limits;
 pub mod message;
 pub mod methods;
 mod native;
 pub mod openrpc;
 mod refs;
+mod spelling;
 mod target;
 
 pub use address::{Address, ParseAddressError};
@@ -27,8 +29,10 @@ pub use completeness::{Completeness, Gap};
 pub use error::{Error, ErrorKind};
 pub use graph::*;
 pub use heap::*;
+pub use leaks::*;
 pub use native::*;
 pub use refs::*;
+pub use spelling::{RootClass, named};
 pub use target::*;
 
 /// Rises only when a client written against an earlier value would break.

@@ -89,7 +89,7 @@ protocol! {
         /// Finds the instances of a type, or the object that a root holds.
         HeapFind "heap.find" (FindParams) -> At<Found>;
         /// Counts objects and bytes by type.
-        HeapHistogram "heap.histogram" (Empty) -> At<Histogram>;
+        HeapHistogram "heap.histogram" (HistogramParams) -> At<Histogram>;
         /// Reports all damage to the heap.
         HeapVerify "heap.verify" (Empty) -> At<Verified>;
         /// Lists the roots.
@@ -98,11 +98,15 @@ protocol! {
         HeapHolders "heap.holders" (AddressParams) -> At<Holders>;
         /// Lists the objects that point to an object.
         HeapReferrers "heap.referrers" (GraphParams) -> At<Referrers>;
-        /// Gives a shortest path from a root to an object.
+        /// Gives the path from a root that best explains an object; for a type, the merged paths of its instances.
         HeapPathToRoot "heap.pathToRoot" (GraphParams) -> At<RootPath>;
         /// Gives retained sizes.
         HeapRetained "heap.retained" (RetainedParams) -> At<Retained>;
-        /// Gives the growth by type since a saved histogram or a core.
+        /// Names what fills the heap, and the field that holds it.
+        HeapLeaks "heap.leaks" (LeaksParams) -> At<Leaks>;
+        /// Lists the class loaders, with their classes, instances and retained sizes.
+        HeapLoaders "heap.loaders" (LeaksParams) -> At<Loaders>;
+        /// Gives the growth by type and by owner since a saved histogram or a core.
         HeapCompare "heap.compare" (CompareParams) -> At<Histogram>;
         /// Writes a compact core, an HPROF file or Parquet tables.
         HeapDump "heap.dump" (DumpParams) -> Dumped;

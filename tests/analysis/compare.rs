@@ -26,6 +26,19 @@ fn growth_is_the_same_since_a_histogram_however_it_was_saved_and_since_a_core() 
 }
 
 #[test]
+fn garbage_is_no_growth_and_the_owner_of_what_grew_is_named() {
+    let (mut shop, folder) = (shop(21, "Serial", &[]), tempdir().unwrap());
+    let saved = folder.path().join("saved").display().to_string();
+    run(["histogram", &shop.arg(), "-o", &saved]).ok();
+    for order in ["parcels 9000", "parcels 0", "parcels 5000"] {
+        shop.run(order);
+    }
+    let growth = run(["compare", "--json", &shop.arg(), &saved]).json();
+    assert_eq!(columns(&growth["types"], &["type", "count"])[0], json!(["Shop$Parcel", 5000]));
+    assert_eq!(columns(&growth["reachable"]["owners"], &["holder", "bytes"])[0], json!(["Shop.parcels", 5000 * 24]));
+}
+
+#[test]
 fn a_file_that_is_neither_is_refused_with_the_cause() {
     let (shop, folder) = (shop(17, "Serial", &[]), tempdir().unwrap());
     let (mut server, path) = (Server::attached(shop.pid()), folder.path().join("earlier"));
@@ -37,7 +50,7 @@ fn a_file_that_is_neither_is_refused_with_the_cause() {
         ("", "not whole JSON"),
         (&saved[..saved.len() / 2], "not whole JSON"),
         (r#"{"findings": []}"#, "missing field `types`"),
-        (r#"{"formatVersion": 2}"#, "format version is 2"),
+        (r#"{"formatVersion": 3}"#, "format version is 3"),
         (&growth, "itself a comparison"),
         (" num     #instances         #bytes  class name (module)\n", "neither a core nor JSON"),
     ];

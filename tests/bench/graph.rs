@@ -1,4 +1,4 @@
-//! Retained sizes and HPROF, beside a heap dump and hprof-analyzer, and beside jhsdb.
+//! Retained sizes, leaks and HPROF, beside a heap dump and hprof-analyzer, and beside jhsdb.
 
 use std::path::Path;
 use std::process::Command;
@@ -31,6 +31,9 @@ pub fn retained() {
         beside(&format!("{work}: pause"), ours.1, "jcmd", pause, 2.0);
 
         if objects > 2_000_000 {
+            let (leaks, heap) = (wall_and_pause(&mut subject, &mut tospace(["leaks", &pid])).0, label(shape, objects));
+            beside(&format!("`leaks`, {heap}: wall"), leaks, "jcmd, hprof-analyzer", dumping + analysing, 15.0);
+            at_most(&format!("`leaks`, {heap}"), leaks / ours.0, 1.3, "times `retained`");
             output_of(&mut dump(&pid, &core, "core"));
             let memory = peak_memory(&tospace(["retained".as_ref(), core.as_os_str()]));
             at_most(&format!("{work}, of a core: memory"), memory / objects as f64, 50.0, "bytes an object");

@@ -83,7 +83,7 @@ fn graph_commands_name_paths_owners_and_holders() {
     let why = run(["why", &pid, "--type", "Text"]).ok();
     assert_eq!(why.split_whitespace().collect::<Vec<_>>(), ["global", "p", &pair, "Pair", ".tail", &text, "Text"]);
     let retained = run(["retained", &pid]).ok();
-    assert_eq!(row(&retained, &pair)[2..], ["100.0%", "24", "B", &pair, "Pair", "←", "global", "p"]);
+    assert_eq!(row(&retained, &pair)[2..], ["100.0%", "1", &pair, "Pair", "←", "global", "p"]);
     assert_eq!(row(&retained, &list)[..2], ["3.1", "KiB"]);
     assert_eq!(row(&run(["referrers", &pid, &list]).ok(), &pair), [&pair, "Pair", "head"]);
     assert_eq!(row(&run(["holders", &pid, &text]).ok(), "field")[2..], ["Pair", "at", &pair, "tail"]);

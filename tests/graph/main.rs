@@ -1,6 +1,8 @@
-//! Referrers, root paths, retained sizes, HPROF and Parquet, through the shipped binary.
+//! Referrers, root paths, retained sizes, leaks, loaders, HPROF and Parquet, through the shipped binary.
 
+mod blame;
 mod hprof;
+mod leaks;
 mod paths;
 mod retained;
 mod tables;

@@ -7,7 +7,7 @@ use tospace_testkit::*;
 
 use crate::jvm::{Gc, Jvm, matrix};
 
-/// `[[J` as `long[][]`.
+/// `[[J` as `long[][]`, and a hidden class by its base name.
 fn source_name(name: &str) -> String {
     let element = name.trim_start_matches('[');
     let primitives = ["Zboolean", "Bbyte", "Cchar", "Sshort", "Iint", "Jlong", "Ffloat", "Ddouble"];
@@ -16,7 +16,7 @@ fn source_name(name: &str) -> String {
         Some(class) => &class[1..],
         None => &primitives.iter().find(|it| it.starts_with(element)).unwrap()[1..],
     };
-    spelled.to_owned() + &"[]".repeat(name.len() - element.len())
+    spelled.split("/0x").next().unwrap().to_owned() + &"[]".repeat(name.len() - element.len())
 }
 
 fn jcmd_histogram(jvm: &Jvm) -> BTreeMap<String, (u64, u64)> {

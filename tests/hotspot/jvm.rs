@@ -118,8 +118,12 @@ impl Jvm {
         let histogram = self.call("heap.histogram");
         assert_eq!(histogram["complete"], true, "{}", histogram["gaps"]);
         let number = |value: &Value| value.as_u64().unwrap();
-        let row = |row: &Value| (row["type"].as_str().unwrap().into(), (number(&row["count"]), number(&row["bytes"])));
-        items(&histogram["types"]).iter().map(row).collect()
+        let mut by_name = BTreeMap::<_, (u64, u64)>::new();
+        for row in items(&histogram["types"]) {
+            let sum = by_name.entry(row["type"].as_str().unwrap().into()).or_default();
+            *sum = (sum.0 + number(&row["count"]), sum.1 + number(&row["bytes"]));
+        }
+        by_name
     }
 
     #[track_caller]

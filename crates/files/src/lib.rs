@@ -3,5 +3,5 @@
 mod output;
 mod stored;
 
-pub use output::{write_failed, write_private};
+pub use output::{Draft, write_failed, write_private};
 pub use stored::read_stored;

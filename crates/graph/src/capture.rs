@@ -5,12 +5,12 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use tospace_job::Job;
-use tospace_protocol::{Address, Completeness, Root};
+use tospace_protocol::{Address, Completeness, Root, RootClass};
 
 use crate::column::Column;
 use crate::ephemerons::Ephemerons;
 use crate::numbering::Numbering;
-use crate::{Graph, Label, NOWHERE, Node, Stride, WEAK};
+use crate::{Graph, Label, NOWHERE, Node, Static, Stride, WEAK};
 use tospace_heap::Starts;
 use tospace_heap::walk::{Batch, Entry, walk};
 use tospace_heap::{CellKind, EdgeKind, HeapError, HeapView, Shape, TypeId, Types};
@@ -45,6 +45,7 @@ struct Tables {
     values: Vec<u64>,
     strides: Vec<u8>,
     far: Vec<(u32, u64)>,
+    soft: Vec<u32>,
     ephemerons: Ephemerons,
 }
 
@@ -70,12 +71,13 @@ impl Capture {
 
         let (mut starts, mut forwarders, mut large, mut far) = (Starts::new(shape.alignment), vec![], vec![], vec![]);
         let (mut nodes, mut edges, mut edges_before, mut all_tables) = (0, 0, Vec::new(), Vec::new());
-        let mut ephemerons = Ephemerons::default();
+        let (mut soft, mut ephemerons) = (Vec::new(), Ephemerons::default());
         for Part { starts: later, forwarders: forwarded, mut tables, .. } in parts {
             starts.append(later);
             forwarders.extend(forwarded);
             large.extend(tables.large.drain(..).map(|(node, type_id, size)| (nodes + node, type_id, size)));
             far.extend(tables.far.drain(..).map(|(edge, offset)| (edges + edge, offset)));
+            soft.extend(tables.soft.drain(..).map(|edge| edges + edge));
             ephemerons.append(take(&mut tables.ephemerons), edges);
             edges_before.push(edges);
             (nodes, edges) = (nodes + tables.labels.len() as Node, edges + tables.values.len() as u32);
@@ -90,7 +92,10 @@ impl Capture {
             targets: Column::zeroed(0)?,
             large,
             far,
+            has_soft: vec![0; (nodes as usize).div_ceil(64)],
+            soft,
             roots: Vec::new(),
+            statics: Vec::new(),
             forwarders,
             alignment: shape.alignment,
             slot_width: shape.pointers.width.into(),
@@ -104,16 +109,34 @@ impl Capture {
             let weak = if value & WEAK_VALUE == 0 { 0 } else { WEAK };
             graph.around(Address(value & !WEAK_VALUE)).map_or(NOWHERE, |node| node | weak)
         })?;
-        // A word that was found by scanning is believed only if it is exactly an object's address.
-        let strong = roots.into_iter().filter(|root| !root.weak).filter_map(|root| {
-            let node = if root.conservative { graph.numbering.at(root.address) } else { graph.around(root.address) };
-            Some((node?, root))
-        });
-        graph.roots = strong.collect();
-        graph.roots.sort_by_key(|(_, root)| root.conservative);
+        for index in 0..graph.soft.len() {
+            let node = graph.source(graph.soft[index] as usize) as usize;
+            graph.has_soft[node / 64] |= 1 << (node % 64);
+        }
+        add_roots(&mut graph, roots);
         ephemerons.resolve(&mut graph)?;
         Ok(graph)
     }
+}
+
+fn add_roots(graph: &mut Graph, roots: Vec<Root>) {
+    for root in roots {
+        // A word that was found by scanning is believed only if it is exactly an object's address.
+        let node = if root.conservative { graph.numbering.at(root.address) } else { graph.around(root.address) };
+        let Some(target) = node else { continue };
+        if !root.weak {
+            graph.roots.push((target, root));
+        } else if let Some(class) = root.slot.and_then(|slot| graph.around(slot))
+            && graph.targets[graph.edges(class)].contains(&target)
+        {
+            graph.statics.push(Static { class, target, root });
+        }
+    }
+    graph.statics.sort_by_key(Static::edge);
+    graph.roots.sort_by_key(|(_, root)| root.class());
+    let [first, end] =
+        [RootClass::Frame, RootClass::Conservative].map(|class| graph.roots.partition_point(|it| it.1.class() < class));
+    graph.roots[first..end].reverse();
 }
 
 fn pieces<T>(parts: &mut [Tables], piece: fn(&mut Tables) -> &mut Vec<T>) -> Vec<Vec<T>> {
@@ -141,8 +164,11 @@ impl Part {
         batch.pointers(|index, object, pointer| {
             adder.begin_through(index + 1);
             adder.slot(pointer.slot - object.address);
-            if pointer.kind != EdgeKind::Strong {
-                adder.tables.ephemerons.note(adder.tables.values.len() as u32, pointer, shape.pointers.width);
+            let edge = adder.tables.values.len() as u32;
+            match pointer.kind {
+                EdgeKind::Strong => {}
+                EdgeKind::Soft => adder.tables.soft.push(edge),
+                _ => adder.tables.ephemerons.note(edge, pointer, shape.pointers.width),
             }
             adder.edge(pointer.value, pointer.kind == EdgeKind::Weak);
         });

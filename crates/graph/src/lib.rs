@@ -1,16 +1,28 @@
-//! The object graph: referrers, paths from the roots, and retained sizes.
+//! The object graph: paths from the roots, retained sizes, class loaders and the suspects of a leak.
 //!
-//! [`Capture::of`] is all that needs the snapshot. The rest works on the copy, which takes about 9 bytes an object
-//! and 5 a pointer. Dominators take 17 more an object, and paths up to 8. Nothing recurses.
+//! [`Capture::of`] copies it out of a snapshot. The copy takes about 9 bytes an object and 5 a pointer. Dominators take
+//! 17 more an object, and paths up to 16. An [`Analysis`] answers questions about it. Nothing recurses over the heap.
 
+mod accumulations;
+mod analysis;
 mod capture;
 mod column;
 mod dominators;
 mod ephemerons;
+mod holder;
+mod leaks;
+mod levels;
+mod loaders;
+mod merged;
 mod numbering;
-mod paths;
+mod owners;
+mod path;
+
+mod reachable;
 mod retained;
 mod rows;
+mod search;
+mod summary;
 #[cfg(test)]
 mod tests;
 
@@ -18,15 +30,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rayon::prelude::*;
-use tospace_protocol::{Address, Completeness, Link, Referrers, Root};
+use tospace_protocol::{Address, Completeness, Root};
 
+pub use self::analysis::Analysis;
 pub use self::capture::Capture;
 use self::column::Column;
 use self::numbering::Numbering;
-use self::paths::Search;
 use self::retained::Ownership;
-pub use self::rows::{ObjectRow, ReferenceRow};
+pub use self::rows::{Classes, ObjectRow, ReferenceRow};
+use self::search::Search;
 use tospace_heap::{HeapError, Object, TypeId, Types};
 
 /// An object's number.
@@ -66,6 +78,19 @@ impl Stride {
     const IMPLICIT: u8 = 255;
 }
 
+/// A static field that is no root, as it lies in a class object that can be unloaded.
+struct Static {
+    class: Node,
+    target: Node,
+    root: Root,
+}
+
+impl Static {
+    fn edge(&self) -> (Node, Node) {
+        (self.class, self.target)
+    }
+}
+
 /// Every object and pointer of one moment.
 pub struct Graph {
     numbering: Numbering,
@@ -78,8 +103,14 @@ pub struct Graph {
     strides: Column<u8>,
     /// Offsets by edge, in edge order.
     far: Vec<(u32, u64)>,
-    /// Roots that keep an object alive, exact ones first.
+    /// The soft edges, in order. In `targets` they are as strong ones.
+    soft: Vec<u32>,
+    /// A bit for each node that has a soft edge.
+    has_soft: Vec<u64>,
+    /// Roots that keep an object alive, by [`Root::class`]. A thread's outer frames come before its inner ones.
     roots: Vec<(Node, Root)>,
+    /// In the order of [`Static::edge`].
+    statics: Vec<Static>,
     /// Forwarders by address, with their copies.
     forwarders: Vec<(Address, Address)>,
     alignment: u64,
@@ -167,28 +198,9 @@ impl Graph {
         let Some(offset) = offset else { return self.types.implicit_name(object).into() };
         self.types.field_at(object, offset).unwrap_or_else(|| format!("+{offset}"))
     }
+}
 
-    /// The objects that point to the one around `address`, weakly too, once for each field.
-    pub fn referrers(&self, address: Address) -> Result<Referrers, HeapError> {
-        const CHUNK: usize = 1 << 18;
-        let node = self.node(address)?;
-        let holders_in = |(chunk, targets): (usize, &[Node])| -> Vec<Node> {
-            let edges = targets.iter().enumerate().filter(|&(_, &target)| target & !WEAK == node);
-            edges.map(|(index, _)| self.source(chunk * CHUNK + index)).collect()
-        };
-        let mut holders: Vec<_> = self.targets.par_chunks(CHUNK).enumerate().flat_map_iter(holders_in).collect();
-        holders.dedup();
-        let mut referrers = Vec::new();
-        for holder in holders {
-            let object = self.object(holder);
-            let type_name = self.types.name(object.type_id);
-            referrers.extend(self.slots(holder).filter(|(target, _)| target & !WEAK == node).map(|(_, offset)| Link {
-                address: object.address,
-                type_name: type_name.clone(),
-                field: Some(self.field_name(&object, offset)),
-                repeats: None,
-            }));
-        }
-        Ok(Referrers { referrers, completeness: self.completeness() })
-    }
+#[inline]
+fn bit(bits: &[u64], index: usize) -> bool {
+    bits[index / 64] >> (index % 64) & 1 == 1
 }

@@ -11,7 +11,8 @@ use tospace_protocol::{Address, Retained, RetainedObject, RetainedType};
 
 use crate::column::Column;
 use crate::dominators::{Dominators, Rank, Scratch};
-use crate::{Graph, Node};
+use crate::owners::OwnerTree;
+use crate::{Analysis, Graph, Node, bit};
 use tospace_heap::ByType;
 use tospace_heap::{HeapError, TypeId};
 
@@ -19,9 +20,9 @@ use tospace_heap::{HeapError, TypeId};
 const NESTING: u32 = 4;
 
 #[derive(Clone, Copy, Default)]
-struct TypeTotals {
-    count: u64,
-    bytes: u64,
+pub(crate) struct TypeTotals {
+    pub count: u64,
+    pub bytes: u64,
     /// By the instances that no other instance dominates, so that no byte counts twice.
     retained: u64,
 }
@@ -34,7 +35,7 @@ pub(crate) struct Ownership {
     /// One bit for each rank: see [`NESTING`].
     nested: Vec<u64>,
     /// Most retained first.
-    by_type: Vec<(TypeId, TypeTotals)>,
+    pub by_type: Vec<(TypeId, TypeTotals)>,
 }
 
 impl Ownership {
@@ -65,6 +66,11 @@ impl Ownership {
     /// Bytes by rank. Rank 0 has all that is reachable.
     pub fn retained(&self) -> &[u64] {
         bytemuck::cast_slice(&self.sizes[..self.tree.len])
+    }
+
+    /// Whether several objects of its own type dominate a rank, as they do in a list or a tree.
+    pub fn is_nested(&self, rank: usize) -> bool {
+        bit(&self.nested, rank)
     }
 
     /// The rank of every node, or 0 if it is unreachable.
@@ -114,10 +120,6 @@ impl Ownership {
     }
 }
 
-fn bit(bits: &[u64], index: usize) -> bool {
-    bits[index / 64] >> (index % 64) & 1 == 1
-}
-
 /// Which ranks at least one, and at least [`NESTING`], objects of their own type dominate.
 fn nesting(graph: &Graph, idom: &[Rank], node: &[Node], links: &mut [[Rank; 2]]) -> [Vec<u64>; 2] {
     const CHILD: usize = 0;
@@ -157,50 +159,61 @@ impl Graph {
             None => cached.insert(Arc::new(Ownership::of(self, job)?)).clone(),
         })
     }
+}
 
-    /// The retained sizes of the objects around `addresses`, in their order. One that nothing keeps alive retains 0.
-    pub fn retained(&self, addresses: &[Address], job: &Job) -> Result<Retained, HeapError> {
-        let nodes = addresses.iter().map(|&address| self.node(address)).collect::<Result<Vec<_>, _>>()?;
-        let ownership = self.ownership(job)?;
-        Ok(self.listing(&ownership, &nodes, &ownership.ranks_of(&nodes)))
+impl Analysis<'_> {
+    /// The retained sizes of the objects around `addresses`, in their order, and `rows` rows of what they hold.
+    /// One that nothing keeps alive retains 0.
+    pub fn retained(&self, addresses: &[Address], rows: usize) -> Result<Retained, HeapError> {
+        let nodes = addresses.iter().map(|&address| self.graph.node(address)).collect::<Result<Vec<_>, _>>()?;
+        let ownership = self.graph.ownership(self.job)?;
+        let ranks = ownership.ranks_of(&nodes);
+        let mut retained = self.listing(&ownership, &nodes, &ranks);
+        let tops = ranks.iter().zip(&retained.objects).filter(|&(&rank, object)| rank != 0 && object.owner.is_none());
+        let tops: Vec<_> = tops.map(|(&rank, _)| rank).collect();
+        retained.tree = self.levels(&ownership, &OwnerTree::below(self, &ownership, &tops)?, rows)?;
+        Ok(retained)
     }
 
     /// The objects and the types that retain most, with the path to each object that no listed one owns.
-    pub fn largest(&self, limit: usize, job: &Job) -> Result<Retained, HeapError> {
-        let ownership = self.ownership(job)?;
+    pub fn largest(&self, limit: usize, rows: usize) -> Result<Retained, HeapError> {
+        let ownership = self.graph.ownership(self.job)?;
         let ranks = ownership.largest(limit);
         let nodes: Vec<_> = ranks.iter().map(|&rank| ownership.tree.node[rank as usize]).collect();
         let mut retained = self.listing(&ownership, &nodes, &ranks);
         for (object, &node) in retained.objects.iter_mut().zip(&nodes).filter(|(object, _)| object.owner.is_none()) {
-            object.why = Some(self.path_to(node, job)?);
+            object.why = Some(self.root_path(node)?);
         }
         let describe = |&(type_id, TypeTotals { count, bytes, retained })| RetainedType {
-            type_name: self.types.name(type_id),
+            type_name: self.graph.types.name(type_id),
             count,
             bytes,
             retained,
         };
         retained.types = ownership.by_type.iter().take(limit).map(describe).collect();
+        retained.tree = self.levels(&ownership, &OwnerTree::whole(self, &ownership, None)?, rows)?;
         Ok(retained)
     }
 
     fn listing(&self, ownership: &Ownership, nodes: &[Node], ranks: &[Rank]) -> Retained {
         let describe = |((&node, &rank), owner): ((&Node, &Rank), Option<usize>)| {
-            let object = self.object(node);
+            let object = self.graph.object(node);
             RetainedObject {
                 address: object.address,
-                type_name: self.types.name(object.type_id),
+                type_name: self.graph.types.name(object.type_id),
+                name: self.name_of(&object),
                 size: object.size,
                 retained: if rank == 0 { 0 } else { ownership.retained()[rank as usize] },
-                owner: owner.map(|index| self.numbering.address(nodes[index])),
+                owner: owner.map(|index| self.graph.numbering.address(nodes[index])),
                 why: None,
             }
         };
         Retained {
             objects: nodes.iter().zip(ranks).zip(ownership.owners(ranks)).map(describe).collect(),
             types: Vec::new(),
+            tree: Vec::new(),
             reachable: ownership.retained()[0],
-            completeness: self.completeness(),
+            completeness: self.graph.completeness(),
         }
     }
 }

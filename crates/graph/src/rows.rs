@@ -1,11 +1,12 @@
 //! Every object, reference and root in turn, for exports.
 
-use tospace_heap::{HeapError, Object, Types};
+use rustc_hash::FxHashMap;
+use tospace_heap::{HeapError, Object, TypeId, TypeKind, Types};
 use tospace_job::Job;
 use tospace_protocol::{Address, Root};
 
 use crate::column::Column;
-use crate::{Graph, NOWHERE, Node, WEAK};
+use crate::{Analysis, Graph, NOWHERE, Node, WEAK};
 
 pub struct ObjectRow {
     pub object: Object,
@@ -23,14 +24,42 @@ pub struct ReferenceRow {
     pub weak: bool,
 }
 
+/// What an export needs of the snapshot, so that the rest can be written after it has ended.
+#[derive(Default)]
+pub struct Classes {
+    /// The type that each class object stands for.
+    pub names: FxHashMap<Address, String>,
+    /// The loader of each type that has one.
+    pub loaders: FxHashMap<TypeId, Address>,
+    /// By class object and offset. Their names cannot be found once it has moved.
+    fields: FxHashMap<(Node, u64), String>,
+}
+
+impl Analysis<'_> {
+    pub fn classes(&self) -> Result<Classes, HeapError> {
+        let (graph, mut classes) = (self.graph, Classes::default());
+        let Some(libraries) = self.libraries.as_deref() else { return Ok(classes) };
+        for node in self.nodes_of_kind(|kind| kind == TypeKind::Class) {
+            self.job.check()?;
+            let object = graph.object(node);
+            let Ok(Some(type_id)) = libraries.represented_type(&object) else { continue };
+            classes.names.insert(object.address, graph.types.name(type_id).to_string());
+            classes.loaders.extend(libraries.loader(type_id).ok().flatten().map(|loader| (type_id, loader)));
+            let offsets = graph.slots(node).filter_map(|(_, offset)| offset);
+            classes.fields.extend(offsets.map(|offset| ((node, offset), graph.field_name(&object, Some(offset)))));
+        }
+        Ok(classes)
+    }
+}
+
 impl Graph {
     pub fn types(&self) -> &dyn Types {
         &*self.types
     }
 
-    /// The roots that keep an object alive, each with that object's address.
+    /// The roots that keep an object alive, each with that object's address, and with no text of the program's.
     pub fn roots(&self) -> impl Iterator<Item = Root> {
-        self.roots.iter().map(|(node, root)| Root { address: self.numbering.address(*node), ..root.clone() })
+        self.roots.iter().map(|(node, root)| Root { address: self.numbering.address(*node), ..root.anonymous() })
     }
 
     /// In address order.
@@ -52,13 +81,15 @@ impl Graph {
     /// In the order of their sources' addresses.
     pub fn for_each_reference<E: From<HeapError>>(
         &self,
+        classes: &Classes,
         job: &Job,
         mut each: impl FnMut(ReferenceRow) -> Result<(), E>,
     ) -> Result<(), E> {
         let addresses = self.address_column()?;
         self.for_each_node(&addresses, (job, "writing references"), |node, object| {
             for (target, offset) in self.slots(node).filter(|&(target, _)| target != NOWHERE) {
-                let mut field = self.field_name(&object, offset);
+                let known = offset.and_then(|offset| classes.fields.get(&(node, offset)).cloned());
+                let mut field = known.unwrap_or_else(|| self.field_name(&object, offset));
                 if field.starts_with('[') {
                     field.replace_range(1.., "]");
                 }

@@ -12,8 +12,10 @@ use crate::*;
 use tospace_heap::toy::{BYTES, EPHEMERON, Toy, UNDECODABLE, WEAK_TAG};
 use tospace_heap::{CellKind, Role};
 
-fn graph_of(toy: &Toy) -> Graph {
-    Capture::of(toy, &Job::default()).unwrap().finish().unwrap()
+/// It lives as long as the tests do.
+fn graph_of(toy: &Toy) -> Analysis<'_> {
+    let job = Box::leak(Box::new(Job::default()));
+    Analysis::new(Box::leak(Box::new(Capture::of(toy, job).unwrap().finish().unwrap())), toy, job)
 }
 
 /// A heap with these edges, and each node's address. `slots[n]` lists where node `n` points; `None` is null.
@@ -60,7 +62,7 @@ proptest! {
             toy.root("root", addresses[root]);
             oracle.add_edge(nodes[count], nodes[root], ());
         }
-        let (graph, job) = (graph_of(&toy), Job::default());
+        let graph = graph_of(&toy);
 
         let tree = dominators::simple_fast(&oracle, nodes[count]);
         let size = |node: usize| 8 + 8 * if slots[node].is_empty() { 2 } else { slots[node].len() as u64 };
@@ -75,21 +77,32 @@ proptest! {
                 }
             }
         }
-        let answer = graph.retained(&addresses, &job).unwrap();
+        let answer = graph.retained(&addresses, 0).unwrap();
         prop_assert_eq!(answer.reachable, retained[count]);
         for (node, object) in answer.objects.iter().enumerate() {
             let owner = tree.immediate_dominator(nodes[node]).and_then(|owner| addresses.get(owner.index()).copied());
             prop_assert_eq!((object.address, object.retained, object.owner), (addresses[node], retained[node], owner));
         }
-        let largest = graph.largest(5, &job).unwrap();
+        let largest = graph.largest(5, 1000).unwrap();
         prop_assert_eq!(Some(&largest.objects[0].retained), retained[..count].iter().max());
         prop_assert!(largest.objects.is_sorted_by_key(|object| std::cmp::Reverse(object.retained)));
         let types = largest.types.iter().map(|it| (&*it.type_name == "Bytes", it.retained));
         prop_assert_eq!(types.collect::<BTreeMap<_, _>>(), by_type);
 
+        // The top level accounts for all but the smallest, and no level has more than the one above it.
+        let top: u64 = largest.tree.iter().filter(|row| row.depth == 0).map(|row| row.retained).sum();
+        prop_assert!(top <= retained[count] && top >= retained[count] - retained[count] / 50);
+        for (index, row) in largest.tree.iter().enumerate() {
+            let below = largest.tree[index + 1..].iter().take_while(|it| it.depth > row.depth);
+            prop_assert!(below.filter(|it| it.depth == row.depth + 1).map(|it| it.retained).sum::<u64>() < row.retained);
+        }
+
         let distances = dijkstra(&oracle, nodes[count], None, |_| 1);
+        let merged = graph.merged_paths(&addresses).unwrap().instances.unwrap();
+        prop_assert_eq!(merged.reachable, distances.len() as u64 - 1);
+        prop_assert_eq!(merged.paths.iter().map(|path| path.bytes).sum::<u64>(), retained[count]);
         for (node, &address) in addresses.iter().enumerate() {
-            let found = graph.path_to_root(address + 1, &job).unwrap();
+            let found = graph.path_to_root(address + 1).unwrap();
             let length: u64 = found.path.iter().map(|link| 1 + link.repeats.unwrap_or(0)).sum();
             prop_assert_eq!(length, distances.get(&nodes[node]).copied().unwrap_or(0));
             prop_assert_eq!(found.root.map(|root| root.address), found.path.first().map(|link| link.address));
@@ -116,14 +129,14 @@ fn a_long_list_whose_items_an_array_holds_too() {
     let (mut toy, addresses) = heap(&slots);
     toy.root("list", addresses[0]);
     toy.root("array", addresses[2 * CELLS]);
-    let (graph, job) = (graph_of(&toy), Job::default());
+    let graph = graph_of(&toy);
 
-    let largest = graph.largest(6, &job).unwrap();
+    let largest = graph.largest(6, 6).unwrap();
     let listed: Vec<_> = largest.objects.iter().map(|object| (object.address, object.retained)).take(5).collect();
     let cells = (0..4).map(|cell| (addresses[cell], 24 * (CELLS - cell) as u64));
     assert_eq!(listed, cells.chain([(addresses[2 * CELLS], 8 + 8 * CELLS as u64)]).collect::<Vec<_>>());
 
-    let path = graph.path_to_root(addresses[CELLS - 1], &job).unwrap().path;
+    let path = graph.path_to_root(addresses[CELLS - 1]).unwrap().path;
     let shown: Vec<_> = path.iter().map(|link| (link.address, link.field.as_deref(), link.repeats)).collect();
     let [first, before, last] = [0, CELLS - 2, CELLS - 1].map(|cell| addresses[cell]);
     assert_eq!(shown, [(first, Some("[1]"), Some(CELLS as u64 - 3)), (before, Some("[1]"), None), (last, None, None)]);
@@ -139,9 +152,35 @@ fn an_exact_root_beats_a_nearer_conservative_one_and_a_weak_one_holds_nothing() 
     toy.roots.push(Root { address: addresses[4], weak: true, ..Root::default() });
     toy.root("exact", addresses[0]);
     let graph = graph_of(&toy);
-    let is_conservative = |node| graph.path_to_root(node, &Job::default()).unwrap().root.map(|root| root.conservative);
+    let is_conservative = |node| graph.path_to_root(node).unwrap().root.map(|root| root.conservative);
     let found: Vec<_> = addresses.into_iter().map(is_conservative).collect();
     assert_eq!(found, [Some(false), Some(false), Some(true), None, None]);
+}
+
+#[test]
+fn a_global_beats_a_nearer_frame_and_an_outer_frame_an_inner_one() {
+    let (mut toy, addresses) = heap(&[vec![Some(1)], vec![], vec![Some(3)], vec![]]);
+    for (name, node) in [("inner", 3), ("outer", 2), ("outermost", 1)] {
+        toy.roots.push(Root { kind: "stack".into(), name: name.into(), address: addresses[node], ..Root::default() });
+    }
+    toy.root("table", addresses[0]);
+    let graph = graph_of(&toy);
+    let expressions = [1, 3].map(|node| graph.path_to_root(addresses[node]).unwrap().expression.unwrap());
+    assert_eq!(expressions, ["global table[0]", "stack outer: shop.Node[0]"]);
+}
+
+/// No one object dominates the items, so the dominator tree alone would not say who holds them.
+#[test]
+fn items_that_two_arrays_share_are_blamed_on_one_of_them() {
+    const ITEMS: usize = 100_000;
+    let mut slots = vec![Vec::new(); ITEMS];
+    slots.extend([(); 2].map(|()| (0..ITEMS).map(Some).collect()));
+    let (mut toy, addresses) = heap(&slots);
+    toy.root("by_id", addresses[ITEMS]);
+    toy.root("by_name", addresses[ITEMS + 1]);
+    let suspects = graph_of(&toy).leaks().unwrap().suspects;
+    let found: Vec<_> = suspects.iter().map(|it| (&*it.holder, it.items.count, it.retained)).collect();
+    assert_eq!(found, [("by_id", ITEMS as i64, 24 * ITEMS as u64)]);
 }
 
 #[test]
@@ -153,13 +192,13 @@ fn in_mid_collection_a_forwarder_stands_for_its_copy() {
     let old = toy.cell(CellKind::Forwarder(BYTES), &[copy.0]);
     let holder = toy.node(&[old]);
     toy.root("holder", holder);
-    let answer = graph_of(&toy).retained(&[old, holder], &Job::default()).unwrap();
+    let answer = graph_of(&toy).retained(&[old, holder], 0).unwrap();
     let found: Vec<_> = answer.objects.iter().map(|object| (object.address, object.retained, object.owner)).collect();
     assert_eq!(found, [(copy, 16, Some(holder)), (holder, 32, None)]);
 }
 
-fn is_reachable(graph: &Graph, address: Address) -> bool {
-    graph.path_to_root(address, &Job::default()).unwrap().root.is_some()
+fn is_reachable(graph: &Analysis, address: Address) -> bool {
+    graph.path_to_root(address).unwrap().root.is_some()
 }
 
 #[test]
@@ -202,7 +241,7 @@ fn references_that_cannot_be_decoded_make_the_graph_and_the_verifier_incomplete(
     let held = toy.node(&[Address::NULL]);
     let holder = toy.cell(CellKind::Object(UNDECODABLE), &[held.0]);
     toy.root("holder", holder);
-    let why = graph_of(&toy).path_to_root(held, &Job::default()).unwrap();
+    let why = graph_of(&toy).path_to_root(held).unwrap();
     for completeness in [why.completeness, tospace_heap::verify(&toy, &Job::default()).unwrap().completeness] {
         assert!(matches!(completeness.gaps(), [gap] if gap.reason.ends_with("its pointer map is gone")));
     }

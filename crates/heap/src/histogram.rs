@@ -1,19 +1,14 @@
-//! Each object once, even in mid-collection: histograms, growth and instances.
+//! Each object once, even in mid-collection: histograms and instances.
 
 use std::ops::ControlFlow;
-use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
 use tospace_job::Job;
-use tospace_protocol::{Completeness, Histogram, TypeCount};
+use tospace_protocol::{Completeness, Grouping, Histogram};
 
 use crate::by_type::ByType;
 use crate::view::holding;
 use crate::walk::{Batch, Entry, walk};
-use crate::{CellKind, Extent, HeapError, HeapView, Object, Parse, Role, TypeId};
-
-/// Rises when a saved histogram of an earlier version would be misread.
-pub const HISTOGRAM_FORMAT: u32 = 1;
+use crate::{CellKind, Extent, HeapError, HeapView, Object, Parse, Role, TypeId, tabulate};
 
 /// Picks one of the two cells of each moved object. [`Role::Copies`] gives the rule.
 pub struct Counted<'a> {
@@ -60,8 +55,12 @@ impl<'a> Counted<'a> {
     }
 }
 
-/// Counts objects and bytes by type. Types of one name share a row.
+/// Counts objects and bytes by type.
 pub fn histogram(view: &dyn HeapView, job: &Job) -> Result<Histogram, HeapError> {
+    histogram_by(view, Grouping::Type, job)
+}
+
+pub fn histogram_by(view: &dyn HeapView, by: Grouping, job: &Job) -> Result<Histogram, HeapError> {
     let counted = Counted::of(view)?;
     let walked = walk(view, counted.extents(), (job, "counting objects"), ByType::default, |totals, batch| {
         let mut add = |type_id, objects: usize, size| {
@@ -85,41 +84,8 @@ pub fn histogram(view: &dyn HeapView, job: &Job) -> Result<Histogram, HeapError>
         let total = totals.slot(type_id);
         *total = (total.0 + count, total.1 + bytes);
     }
-    let types = view.types();
-    let rows = totals.entries().filter(|&(_, (count, _))| count > 0).map(|(type_id, (count, bytes))| TypeCount {
-        type_name: types.name(type_id),
-        count: count as i64,
-        bytes: bytes as i64,
-    });
-
-    let (types, notes, format_version) = (sum_by_name(rows), view.notes(), Some(HISTOGRAM_FORMAT));
-    Ok(Histogram { format_version, growth: None, types, notes, completeness: walked.completeness })
-}
-
-/// What `now` has more than `earlier`, most growth first. Types that did not change are left out.
-pub fn growth(earlier: Histogram, mut now: Histogram) -> Histogram {
-    let negated =
-        |row: TypeCount| TypeCount { count: row.count.saturating_neg(), bytes: row.bytes.saturating_neg(), ..row };
-    now.types = sum_by_name(now.types.into_iter().chain(earlier.types.into_iter().map(negated)));
-    now.growth = Some(true);
-    if let Some(gap) = earlier.completeness.gaps().first() {
-        let reason = &gap.reason;
-        now.completeness
-            .lack(format_args!("growth may be overstated, as the earlier histogram is incomplete: {reason}"));
-    }
-    now
-}
-
-fn sum_by_name(rows: impl Iterator<Item = TypeCount>) -> Vec<TypeCount> {
-    let mut sums = FxHashMap::<Arc<str>, (i64, i64)>::default();
-    for row in rows {
-        let (count, bytes) = sums.entry(row.type_name).or_default();
-        (*count, *bytes) = (count.saturating_add(row.count), bytes.saturating_add(row.bytes));
-    }
-    let changed = sums.into_iter().filter(|&(_, sum)| sum != (0, 0));
-    let mut rows: Vec<_> = changed.map(|(type_name, (count, bytes))| TypeCount { type_name, count, bytes }).collect();
-    rows.sort_unstable_by(|one, other| other.bytes.cmp(&one.bytes).then_with(|| one.type_name.cmp(&other.type_name)));
-    rows
+    let totals = totals.entries().map(|(type_id, (count, bytes))| (type_id, count, bytes));
+    Ok(tabulate(view, totals, by, None, walked.completeness))
 }
 
 /// The first `limit` objects of the types that `wanted` picks, in the order of the heap.

@@ -1,7 +1,29 @@
-//! Near names for one that is unknown.
+//! The names of types and objects, and near names for one that is unknown.
+
+use std::sync::Arc;
+
+use crate::{Libraries, Object, TypeKind, Types};
 
 const MOST: usize = 5;
 const LEAST_LIKENESS: f64 = 0.7;
+const LONGEST_NAME: usize = 100;
+
+/// The name under which a type is counted: see [`Libraries::base_name`].
+pub fn base_name(libraries: Option<&dyn Libraries>, name: Arc<str>) -> Arc<str> {
+    libraries.and_then(|libraries| libraries.base_name(&name)).map_or(name, Arc::from)
+}
+
+/// The type that a class object stands for, or the name of a thread or a class loader in quotes.
+pub fn object_name(libraries: &dyn Libraries, types: &dyn Types, object: &Object) -> Option<String> {
+    match libraries.kind(object.type_id) {
+        TypeKind::Class => Some(types.name(libraries.represented_type(object).ok()??).to_string()),
+        TypeKind::Thread | TypeKind::ClassLoader => {
+            let name = libraries.name(object).ok()?.filter(|name| !name.is_empty())?;
+            Some(format!("{:?}", name.chars().take(LONGEST_NAME).collect::<String>()))
+        }
+        _ => None,
+    }
+}
 
 /// "did you mean …?", if some of `known` are like `asked`: a slip of the keys, or the same name qualified otherwise.
 pub fn suggest<'a>(asked: &str, known: impl IntoIterator<Item = &'a str>) -> Option<String> {

@@ -11,7 +11,7 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::{SerializedFileWriter, SerializedRowGroupWriter};
 use parquet::schema::parser::parse_message_type;
 use rustc_hash::FxHashMap;
-use tospace_graph::{Graph, ObjectRow, ReferenceRow};
+use tospace_graph::{Classes, Graph, ObjectRow, ReferenceRow};
 use tospace_heap::HeapError;
 use tospace_job::Job;
 use tospace_protocol::{Address, Error, ErrorKind};
@@ -66,9 +66,13 @@ impl Table {
                 ("reachable", Flag),
                 ("retained", Number),
                 ("dominator", Number),
+                ("class_name", Text),
+                ("loader", Number),
             ],
             Self::References => &[("source", Number), ("field", Text), ("target", Number), ("weak", Flag)],
-            Self::Roots => &[("kind", Text), ("name", Text), ("target", Number), ("conservative", Flag)],
+            Self::Roots => {
+                &[("kind", Text), ("name", Text), ("target", Number), ("conservative", Flag), ("thread", Number)]
+            }
         }
     }
 }
@@ -176,15 +180,22 @@ fn write_column<T: DataType, W: Write + Send>(
 
 impl Table {
     /// Writes one table. None holds the contents of a string, an array or a number.
-    pub fn write(self, graph: &Graph, output: impl Write + Send, job: &Job) -> Result<(), TableError> {
+    pub fn write(
+        self,
+        graph: &Graph,
+        classes: &Classes,
+        output: impl Write + Send,
+        job: &Job,
+    ) -> Result<(), TableError> {
         let mut rows = Rows::new(self, output)?;
         match self {
-            Self::Objects => write_objects(graph, &mut rows, job)?,
-            Self::References => write_references(graph, &mut rows, job)?,
+            Self::Objects => write_objects(graph, classes, &mut rows, job)?,
+            Self::References => write_references(graph, classes, &mut rows, job)?,
             Self::Roots => {
                 for root in graph.roots() {
                     let [kind, name] = [&root.kind, &root.name].map(|text| Value::Text((**text).into()));
-                    rows.push([kind, name, root.address.into(), Value::Flag(root.conservative)])?;
+                    let thread = Value::Number(root.thread.unwrap_or(0).into());
+                    rows.push([kind, name, root.address.into(), Value::Flag(root.conservative), thread])?;
                 }
             }
         }
@@ -192,19 +203,43 @@ impl Table {
     }
 }
 
-fn write_objects(graph: &Graph, rows: &mut Rows<impl Write + Send>, job: &Job) -> Result<(), TableError> {
-    let (types, mut names) = (graph.types(), FxHashMap::<_, ByteArray>::default());
+fn write_objects(
+    graph: &Graph,
+    classes: &Classes,
+    rows: &mut Rows<impl Write + Send>,
+    job: &Job,
+) -> Result<(), TableError> {
+    let (types, mut names) = (graph.types(), FxHashMap::<_, (ByteArray, Option<Address>)>::default());
+    let nameless = ByteArray::from("");
     graph.for_each_object(job, |ObjectRow { object, retained, dominator }| {
-        let name = names.entry(object.type_id).or_insert_with(|| (*types.name(object.type_id)).into()).clone();
+        let describe = || ((*types.name(object.type_id)).into(), classes.loaders.get(&object.type_id).copied());
+        let (type_name, loader) = names.entry(object.type_id).or_insert_with(describe).clone();
+        let name =
+            Value::Text(classes.names.get(&object.address).map_or(nameless.clone(), |name| name.as_str().into()));
+        let loader = loader.unwrap_or_default().into();
         let reachable = Value::Flag(retained.is_some());
         let [size, retained, dominator] = [object.size, retained.unwrap_or(0), dominator.0].map(Value::Number);
-        Ok(rows.push([object.address.into(), Value::Text(name), size, reachable, retained, dominator])?)
+        Ok(rows.push([
+            object.address.into(),
+            Value::Text(type_name),
+            size,
+            reachable,
+            retained,
+            dominator,
+            name,
+            loader,
+        ])?)
     })
 }
 
-fn write_references(graph: &Graph, rows: &mut Rows<impl Write + Send>, job: &Job) -> Result<(), TableError> {
+fn write_references(
+    graph: &Graph,
+    classes: &Classes,
+    rows: &mut Rows<impl Write + Send>,
+    job: &Job,
+) -> Result<(), TableError> {
     let mut names = FxHashMap::<String, ByteArray>::default();
-    graph.for_each_reference(job, |ReferenceRow { source, field, target, weak }| {
+    graph.for_each_reference(classes, job, |ReferenceRow { source, field, target, weak }| {
         let name = names.entry(field).or_insert_with_key(|name| name.as_str().into()).clone();
         Ok(rows.push([source.into(), Value::Text(name), target.into(), Value::Flag(weak)])?)
     })

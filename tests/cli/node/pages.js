@@ -29,7 +29,7 @@ async function open(file) {
   return page.getByRole("heading", { level: 2 }).allTextContents();
 }
 
-assert.deepEqual(await open(given.report), ["Damage", "Spaces", "Types", "Retained sizes", "Where the memory is"]);
+assert.deepEqual(await open(given.report), ["Damage", "Suspects", "Retained sizes", "Types", "Where the memory is", "Spaces"]);
 assert.equal((await rows("Damage")).length, 1);
 assert.deepEqual((await rows("Types"))[0].slice(0, 2), [given.type, "20,000"]);
 await page.getByPlaceholder("Filter types").fill("PAIR");
@@ -40,7 +40,7 @@ const boxes = section("Retained sizes").locator(".cell", { hasText: given.type }
 const ratio = (await area(boxes.nth(0))) / (await area(boxes.nth(1)));
 assert.ok(Math.abs(ratio - 3) < 0.05, `the areas are as ${ratio} to 1`);
 await boxes.nth(1).click({ position: { x: 10, y: 10 } });
-assert.deepEqual(await section("Retained sizes").locator(".trail button").allTextContents(), ["All reachable objects", given.type]);
+assert.deepEqual(await section("Retained sizes").locator(".trail button").allTextContents(), ["All reachable objects", `5,000 × ${given.type}`]);
 await boxes.first().hover({ position: { x: 10, y: 10 } });
 assert.match(await page.locator(".tip").textContent(), /global short/);
 

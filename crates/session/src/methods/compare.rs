@@ -5,15 +5,19 @@ use std::io::Read;
 use std::path::Path;
 
 use tospace_files::read_stored;
+use tospace_graph::{Analysis, Capture};
 use tospace_heap::{HISTOGRAM_FORMAT, Tracker};
 use tospace_job::Job;
 use tospace_protocol::*;
 use tospace_symbols::Modules;
 use tospace_target::{Core, CoreError, Flaw, Snapshot};
 
+use super::graph::graph;
 use crate::request::Request;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+const COUNTS_GARBAGE: &str =
+    "both sides include garbage, as the earlier histogram does: one from `histogram -o` has only what is reachable";
 
 pub fn compare(request: &Request, params: CompareParams) -> Result<At<Histogram>, Error> {
     let path = &params.path;
@@ -24,7 +28,17 @@ pub fn compare(request: &Request, params: CompareParams) -> Result<At<Histogram>
     } else {
         parse(&read_stored(path, "histogram", limits::HISTOGRAM_BYTES)?).map_err(|why| bad_file(path, &why))?
     };
-    super::heap::histogram(request, Empty {})?.try_map(|now| Ok(tospace_heap::growth(earlier, now)))
+    request.with_heap(None, |pause| {
+        let (view, job) = (&*pause.view, &*request.job);
+        let mut now = match &earlier.reachable {
+            Some(owners) => {
+                Analysis::new(&*graph(request, pause)?, view, job).histogram(Grouping::Type, Some(owners.minimum))?
+            }
+            None => tospace_heap::histogram(view, job)?,
+        };
+        now.notes.extend((now.reachable.is_none() && !params.garbage).then(|| COUNTS_GARBAGE.into()));
+        Ok(tospace_heap::growth(earlier, now, view.libraries().as_deref()))
+    })
 }
 
 /// A pipe is never a core, and would lose the bytes that are looked at here.
@@ -36,7 +50,7 @@ fn may_be_core(path: &Path) -> bool {
 }
 
 fn bad_file(path: &Path, why: &str) -> Error {
-    let remedy = "give a core, or what `tospace histogram --json` printed";
+    let remedy = "give a core, or what `tospace histogram -o` saved";
     Error::new(ErrorKind::BadFile, format!("cannot compare with {}, as {why}: {remedy}", path.display()))
 }
 
@@ -47,18 +61,19 @@ fn parse(text: &str) -> Result<Histogram, String> {
         format_version: Option<u64>,
     }
     let stamp: Stamp = serde_json::from_str(text).map_err(|cause| format!("it is not whole JSON ({cause})"))?;
-    if let Some(version) = stamp.format_version.filter(|&version| version != u64::from(HISTOGRAM_FORMAT)) {
-        return Err(format!("its format version is {version} and this tospace reads {HISTOGRAM_FORMAT}"));
+    if let Some(version) = stamp.format_version.filter(|&version| !(1..=HISTOGRAM_FORMAT.into()).contains(&version)) {
+        return Err(format!("its format version is {version} and this tospace reads 1 to {HISTOGRAM_FORMAT}"));
     }
     match serde_json::from_str::<Histogram>(text) {
         Ok(histogram) if histogram.growth == Some(true) => Err("it is itself a comparison".into()),
+        Ok(Histogram { by: Some(by), .. }) => Err(format!("it is by {by}, not by type")),
         Ok(histogram) => Ok(histogram),
         Err(cause) => Err(format!("it is no histogram ({cause})")),
     }
 }
 
 fn of_core(params: &CompareParams, description: Option<&Path>, job: &Job) -> Result<Histogram, Error> {
-    let CompareParams { path, executable, sysroot } = params;
+    let CompareParams { path, executable, sysroot, garbage } = params;
     let core = Core::open(path, executable.as_deref(), sysroot.as_deref()).map_err(|error| match error {
         CoreError::Flawed { flaw: Flaw::NotElf, .. } => bad_file(path, "it is neither a core nor JSON in UTF-8"),
         error => error.into(),
@@ -67,5 +82,10 @@ fn of_core(params: &CompareParams, description: Option<&Path>, job: &Job) -> Res
     let runtime = tospace_runtimes::detect(&Modules::new(core.clone()), description)?.ok_or_else(unknown)?;
     let mut tracker = Tracker::new(runtime.scheme()?);
     tracker.observe_pause(core.threads())?;
-    Ok(tospace_heap::histogram(&*tracker.view(&Snapshot::new(core.clone(), core.threads().to_vec()))?, job)?)
+    let view = tracker.view(&Snapshot::new(core.clone(), core.threads().to_vec()))?;
+    if *garbage {
+        return Ok(tospace_heap::histogram(&*view, job)?);
+    }
+    let graph = Capture::of(&*view, job)?.finish()?;
+    Ok(Analysis::new(&graph, &*view, job).histogram(Grouping::Type, None)?)
 }

@@ -1,4 +1,4 @@
-//! Questions about the object graph. The target is stopped only while the graph is copied.
+//! Questions about the object graph.
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
@@ -6,8 +6,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rayon::prelude::*;
-use tospace_files::{write_failed, write_private};
-use tospace_graph::{Capture, Graph};
+use tospace_files::{Draft, write_failed};
+use tospace_graph::{Analysis, Capture, Graph};
 use tospace_heap::HeapError;
 use tospace_parquet::Table;
 use tospace_protocol::*;
@@ -18,15 +18,22 @@ use crate::request::Request;
 
 const DEFAULT_LARGEST: u64 = 20;
 
-/// The graph of this pause or core, which is built once. A pause that the request took ends once it is copied.
-fn graph(request: &Request, pause: Pause<'_>) -> Result<At<Arc<Graph>>, Error> {
-    let state = pause.state();
-    let mut cached = state.graph.lock();
+/// The graph of this pause or core, which is built once.
+pub fn graph(request: &Request, pause: &Pause<'_>) -> Result<Arc<Graph>, Error> {
+    let mut cached = pause.graph.lock();
     if let Some(graph) = &*cached {
-        return pause.answer(graph.clone());
+        return Ok(graph.clone());
     }
-    let capture = Capture::of(&*pause.view, &request.job);
-    pause.answer(capture)?.try_map(|capture| Ok(cached.insert(Arc::new(capture?.finish()?)).clone()))
+    Ok(cached.insert(Arc::new(Capture::of(&*pause.view, &request.job)?.finish()?)).clone())
+}
+
+/// Answers a question about the graph, whose objects are named from the snapshot.
+pub fn analyse<T>(
+    request: &Request,
+    gc: Option<u64>,
+    ask: impl FnOnce(Analysis) -> Result<T, HeapError>,
+) -> Result<At<T>, Error> {
+    request.with_heap(gc, |pause| Ok(ask(Analysis::new(&*graph(request, pause)?, &*pause.view, &request.job))?))
 }
 
 /// The addresses of the objects that the params name.
@@ -56,14 +63,13 @@ fn pick(request: &Request, pause: &Pause<'_>, params: RetainedParams) -> Result<
 fn ask<T>(
     request: &Request,
     params: RetainedParams,
-    ask: impl FnOnce(&Graph, &[Address]) -> Result<T, HeapError>,
+    ask: impl FnOnce(Analysis, &[Address]) -> Result<T, HeapError>,
 ) -> Result<At<T>, Error> {
-    let pause = request.pause_heap(params.gc)?;
-    match pick(request, &pause, params) {
-        Ok(addresses) => graph(request, pause)?.try_map(|graph| Ok(ask(&graph, &addresses)?)),
-        // If the target was resumed meanwhile, that is the error.
-        Err(error) => pause.answer(()).and(Err(error)),
-    }
+    let redact = params.redact;
+    request.with_heap(params.gc, |pause| {
+        let (addresses, graph) = (pick(request, pause, params)?, graph(request, pause)?);
+        Ok(ask(Analysis::new(&graph, &*pause.view, &request.job).redacting(redact), &addresses)?)
+    })
 }
 
 fn one(params: GraphParams) -> Result<RetainedParams, Error> {
@@ -79,30 +85,67 @@ pub fn referrers(request: &Request, params: GraphParams) -> Result<At<Referrers>
 }
 
 pub fn path_to_root(request: &Request, params: GraphParams) -> Result<At<RootPath>, Error> {
-    ask(request, one(params)?, |graph, addresses| graph.path_to_root(addresses[0], &request.job))
+    if params.type_name.is_some() {
+        ask(request, RetainedParams { limit: None, ..one(params)? }, |graph, addresses| graph.merged_paths(addresses))
+    } else {
+        ask(request, one(params)?, |graph, addresses| graph.path_to_root(addresses[0]))
+    }
 }
 
 pub fn retained(request: &Request, params: RetainedParams) -> Result<At<Retained>, Error> {
-    let largest = params.limit.unwrap_or(DEFAULT_LARGEST) as usize;
+    let (largest, rows) = (params.limit.unwrap_or(DEFAULT_LARGEST) as usize, params.rows.map(|rows| rows as usize));
     ask(request, params, |graph, addresses| match addresses {
-        [] => graph.largest(largest, &request.job),
-        _ => graph.retained(addresses, &request.job),
+        [] => graph.largest(largest, rows.unwrap_or(largest)),
+        _ => graph.retained(addresses, rows.unwrap_or(DEFAULT_LARGEST as usize)),
     })
 }
 
-/// Writes the Parquet tables into a folder, which is made if need be.
+pub fn leaks(request: &Request, LeaksParams { redact }: LeaksParams) -> Result<At<Leaks>, Error> {
+    analyse(request, None, |graph| graph.redacting(redact).leaks())
+}
+
+pub fn loaders(request: &Request, LeaksParams { redact }: LeaksParams) -> Result<At<Loaders>, Error> {
+    analyse(request, None, |graph| graph.redacting(redact).loaders())
+}
+
+pub fn histogram(
+    request: &Request,
+    HistogramParams { by, reachable }: HistogramParams,
+) -> Result<At<Histogram>, Error> {
+    if reachable {
+        return analyse(request, None, |graph| graph.histogram(by, None));
+    }
+    request.with_heap(None, |pause| Ok(tospace_heap::histogram_by(&*pause.view, by, &request.job)?))
+}
+
+/// Writes the Parquet tables into a folder, which is made if need be. If it fails, an earlier dump there stays whole.
 pub fn dump_tables(request: &Request, folder: &Path) -> Result<Dumped, Error> {
-    if !folder.is_dir() {
+    let is_new = !folder.is_dir();
+    if is_new {
         let cause = |error| write_failed(folder, &format!("{error}: Parquet tables go into a folder"));
         DirBuilder::new().mode(0o700).create(folder).map_err(cause)?;
     }
-    let (graph, job) = (graph(request, request.pause_heap(None)?)?, &*request.job);
-    let write = |table: Table| {
-        let path = folder.join(table.file_name());
-        write_private(&path, |file| table.write(&graph, file, job))?;
-        Ok(path.metadata().map_err(|error| write_failed(&path, &error))?.len())
+    write_tables(request, folder).inspect_err(|_| {
+        if is_new {
+            let _ = std::fs::remove_dir(folder);
+        }
+    })
+}
+
+fn write_tables(request: &Request, folder: &Path) -> Result<Dumped, Error> {
+    let drafts = Table::ALL.iter().map(|table| Draft::new(&folder.join(table.file_name())));
+    let (drafts, job) = (drafts.collect::<Result<Vec<_>, _>>()?, &*request.job);
+    let At { answer: (classes, graph), paused_ms, .. } = request.with_heap(None, |pause| {
+        let graph = graph(request, pause)?;
+        let classes = Analysis::new(&graph, &*pause.view, job).classes()?;
+        Ok((classes, graph))
+    })?;
+    let write = |(table, draft): (Table, &Draft)| {
+        table.write(&graph, &classes, &draft.file, job)?;
+        Ok(draft.file.metadata().map_err(|error| write_failed(folder, &error))?.len())
     };
-    let bytes = Table::ALL.into_par_iter().map(write).sum::<Result<_, Error>>()?;
+    let bytes = Table::ALL.into_par_iter().zip(&drafts).map(write).sum::<Result<_, Error>>()?;
+    Draft::keep_all(drafts)?;
     let (format, completeness) = (DumpFormat::Parquet, graph.completeness());
-    Ok(Dumped { path: folder.into(), format, bytes, paused_ms: graph.paused_ms, completeness })
+    Ok(Dumped { path: folder.into(), format, bytes, paused_ms, completeness })
 }

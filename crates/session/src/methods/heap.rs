@@ -128,10 +128,6 @@ pub fn find(request: &Request, params: FindParams) -> Result<At<Found>, Error> {
     })
 }
 
-pub fn histogram(request: &Request, _: Empty) -> Result<At<Histogram>, Error> {
-    request.with_heap(None, |pause| Ok(tospace_heap::histogram(&*pause.view, &request.job)?))
-}
-
 pub fn verify(request: &Request, _: Empty) -> Result<At<Verified>, Error> {
     request.with_heap(None, |pause| Ok(tospace_heap::verify(&*pause.view, &request.job)?))
 }

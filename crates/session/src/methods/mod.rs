@@ -47,7 +47,7 @@ pub fn call(request: &Request, id: &Value, method: &str, params: Option<Box<RawV
         HeapGetState => heap::state,
         HeapStatusAt => heap::status_at,
         HeapFind => heap::find,
-        HeapHistogram => heap::histogram,
+        HeapHistogram => graph::histogram,
         HeapCompare => compare::compare,
         HeapVerify => heap::verify,
         HeapRoots => heap::roots,
@@ -58,6 +58,8 @@ pub fn call(request: &Request, id: &Value, method: &str, params: Option<Box<RawV
         HeapReferrers => graph::referrers,
         HeapPathToRoot => graph::path_to_root,
         HeapRetained => graph::retained,
+        HeapLeaks => graph::leaks,
+        HeapLoaders => graph::loaders,
         HeapDump => dump::dump,
 
         RefMake => refs::make,

@@ -1,7 +1,5 @@
 //! Who points to what: `why`, `retained`, `referrers`, `holders` and `roots`.
 
-use std::collections::{HashMap, HashSet};
-
 use tospace_protocol::{self as protocol, *};
 
 use super::heap::{gaps, paused};
@@ -10,7 +8,10 @@ use super::{Command, Rows, first};
 use crate::context::{Context, Result};
 use crate::text::{BOLD, DIM, Text, at, count, or_blank, share, size};
 
-/// Show why an object is alive: a shortest path from a root
+/// Patterns that `why --type` lists.
+const PATTERNS: usize = 10;
+
+/// Show why an object is alive: its path from a root. For a type, the merged paths of its instances
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  tospace why 4242 0xf0a01238@17\n  tospace why core.4242 --type 'Shop$Order'")]
 pub struct Why {
@@ -20,51 +21,64 @@ pub struct Why {
 
 impl Command for Why {
     fn run(self, cx: &mut Context) -> Result {
-        let answer = cx.ask::<methods::HeapPathToRoot>(self.pick.for_graph(cx)?)?;
+        let params = self.pick.for_graph(cx)?;
+        let answer = cx.ask::<methods::HeapPathToRoot>(params)?;
         cx.show(&answer, |text, why| {
-            match &why.root {
-                Some(root) => text.styled(BOLD, root_name(root)),
-                None if why.completeness.is_complete() => {
-                    text.line("no root keeps this object alive: it is garbage, not yet collected")
+            let many = why.instances.as_ref().filter(|instances| instances.count > 1);
+            many.into_iter().filter(|it| it.reachable > 0).for_each(|instances| patterns(text, instances, why.gc));
+            match (&why.root, many) {
+                (Some(root), _) => {
+                    // A path through a class's static field is best known by that field.
+                    let is_from_static = |expression: &&String| !expression.starts_with(&root.to_string());
+                    if let Some(expression) = why.expression.as_ref().filter(is_from_static) {
+                        text.styled(BOLD, expression);
+                        text.line(format_args!("whose class is kept by {root}"));
+                    } else {
+                        text.styled(BOLD, root);
+                    }
                 }
-                None => text.line("no path was found"),
+                _ if !why.completeness.is_complete() => text.line("no path was found"),
+                (_, None) => text.line("no root keeps this object alive: it is garbage, not yet collected"),
+                (_, Some(it)) => text.line(format_args!(
+                    "no root keeps any of the {} instances alive: they are garbage, not yet collected",
+                    count(it.count)
+                )),
             }
-            let row =
-                |link: &Link| [format!("  {}", at(link.address, why.gc)), link.type_name.to_string(), onward(link)];
-            text.table(["", "", ""], why.path.iter().map(row));
+            links(text, &why.path, why.gc, 2);
             gaps(text, &why.completeness);
         })
     }
 }
 
-/// `static Shop.orders`, and how far it can be trusted.
-pub fn root_name(root: &Root) -> String {
-    format!("{} {}{}", root.kind, root.name, caveat(root))
+fn patterns(text: &mut Text, instances: &Instances, gc: u64) {
+    let shown = &instances.paths[..instances.paths.len().min(PATTERNS)];
+    let row = |it: &MergedPath| {
+        let (part, soft) = (share(it.count as f64, instances.reachable as f64), if it.soft { " (soft)" } else { "" });
+        [count(it.count), part, at(it.address, gc), format!("{}{soft}", it.pattern)]
+    };
+    text.table([">COUNT", ">", "EXAMPLE", "PATH"], shown.iter().map(row));
+    let rest = instances.reachable - shown.iter().map(|it| it.count).sum::<u64>();
+    let rest = or_blank((rest > 0).then(|| format!(", {} of them by other paths", count(rest))));
+    text.styled(
+        DIM,
+        format_args!("{} of {} instances are reachable{rest}", count(instances.reachable), count(instances.count)),
+    );
+    text.blank();
 }
 
-pub fn caveat(root: &Root) -> &'static str {
-    match (root.weak, root.conservative) {
-        (true, _) => " (weak)",
-        (_, true) => " (found by scanning; may be no pointer)",
-        _ => "",
-    }
+/// A path's objects, without the internals of collections.
+pub fn links(text: &mut Text, path: &[Link], gc: u64, indent: usize) {
+    let row = |link: &Link| {
+        let onward = link.onward() + if link.soft.is_some() { " (soft)" } else { "" };
+        [format!("{:indent$}{}", "", at(link.address, gc)), link.object(), onward]
+    };
+    text.table(["", "", ""], path.iter().filter(|link| link.internal.is_none()).map(row));
 }
 
-/// `.next`, or `[3]`, and how often that repeats.
-fn onward(link: &Link) -> String {
-    let field = link.field.as_ref().map(|field| format!("{}{field}", if field.starts_with('[') { "" } else { "." }));
-    or_blank(field) + &or_blank(link.repeats.map(|more| format!(" (and {} more like it)", count(more))))
-}
-
-/// A path as one expression, such as `static Shop.orders.elementData[3]`.
-pub fn path_expression(why: &RootPath) -> String {
-    or_blank(why.root.as_ref().map(root_name)) + &why.path.iter().map(onward).collect::<String>()
-}
-
-/// Show what would be freed with an object; with none given, the largest owners
+/// Show what would be freed with an object, level by level; with none given, the largest owners
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  tospace retained 4242\n  tospace retained core.4242 --root Shop.orders")]
-#[command(mut_arg("limit", |limit| limit.help("List this many owners, or take this many instances of the type")))]
+#[command(mut_arg("limit", |limit| limit.help("List this many rows, or take this many instances of the type")))]
 pub struct Retained {
     #[command(flatten)]
     pick: Pick,
@@ -72,23 +86,33 @@ pub struct Retained {
 
 impl Command for Retained {
     fn run(self, cx: &mut Context) -> Result {
-        let limit = self.pick.limit;
-        let answer = cx.ask::<methods::HeapRetained>(self.pick.for_graph(cx)?)?;
-        if self.pick.search.type_name.is_some() {
+        let (limit, is_by_type) = (self.pick.limit, self.pick.search.type_name.is_some());
+        let params = RetainedParams { rows: limit.filter(|_| !is_by_type), ..self.pick.for_graph(cx)? };
+        let answer = cx.ask::<methods::HeapRetained>(params)?;
+        if is_by_type {
             self.pick.note_cut(answer.get()?.objects.len());
         }
         cx.show(&answer, |text, retained| {
             let part = |bytes| share(bytes as f64, retained.reachable as f64);
-            let row = |(depth, object): (usize, &RetainedObject)| {
+            let row = |it: &RetainedRow| {
+                let depth = it.depth as usize;
                 let branch = if depth == 0 { String::new() } else { "  ".repeat(depth.min(20) - 1) + "└ " };
-                let why = or_blank(object.why.as_ref().map(|why| format!("  ← {}", path_expression(why))));
-                let name = format!("{branch}{}{why}", object.type_name);
-                [size(object.retained), part(object.retained), size(object.size), at(object.address, retained.gc), name]
+                let field = or_blank(it.field.as_ref().map(|field| format!("{field}: ")));
+                let why = or_blank(it.why.as_ref().map(|why| format!("  ← {why}")));
+                let name = format!("{branch}{field}{}{why}", named(&it.type_name, it.name.as_deref()));
+                [size(it.retained), part(it.retained), count(it.count), at(it.address, retained.gc), name]
             };
-            text.table(
-                [">RETAINED", ">", ">OWN", "ADDRESS", "OBJECT"],
-                as_tree(&retained.objects).into_iter().map(row),
-            );
+            if retained.types.is_empty() && (retained.objects.len() > 1 || retained.tree.is_empty()) {
+                let row = |it: &RetainedObject| {
+                    let name = named(&it.type_name, it.name.as_deref());
+                    [size(it.retained), part(it.retained), size(it.size), at(it.address, retained.gc), name]
+                };
+                text.table([">RETAINED", ">", ">OWN", "ADDRESS", "OBJECT"], retained.objects.iter().map(row));
+                text.blank();
+            }
+            if !retained.tree.is_empty() {
+                text.table([">RETAINED", ">", ">COUNT", "LARGEST", "OBJECT"], retained.tree.iter().map(row));
+            }
             if !retained.types.is_empty() {
                 let row = |it: &RetainedType| {
                     [size(it.retained), part(it.retained), size(it.bytes), count(it.count), it.type_name.to_string()]
@@ -101,22 +125,6 @@ impl Command for Retained {
             gaps(text, &retained.completeness);
         })
     }
-}
-
-/// Each object with its depth, after its owner.
-fn as_tree(objects: &[RetainedObject]) -> Vec<(usize, &RetainedObject)> {
-    let listed: HashSet<_> = objects.iter().map(|object| object.address).collect();
-    let mut owned: HashMap<_, Vec<_>> = HashMap::new();
-    for object in objects.iter().rev() {
-        owned.entry(object.owner.filter(|owner| listed.contains(owner))).or_default().push(object);
-    }
-    let mut below = |owner, depth| owned.remove(&owner).into_iter().flatten().map(move |object| (depth, object));
-    let (mut tree, mut stack) = (Vec::new(), below(None, 0).collect::<Vec<_>>());
-    while let Some((depth, object)) = stack.pop() {
-        tree.push((depth, object));
-        stack.extend(below(Some(object.address), depth + 1));
-    }
-    tree
 }
 
 fn list<T>(text: &mut Text, items: &[T], limit: Option<usize>, if_none: &str, lay_out: impl FnOnce(&mut Text, &[T])) {
@@ -135,11 +143,11 @@ pub struct Referrers {
 
 impl Command for Referrers {
     fn run(self, cx: &mut Context) -> Result {
-        let answer = cx.ask::<methods::HeapReferrers>(self.pick.for_graph(cx)?)?;
+        let params = self.pick.for_graph(cx)?;
+        let answer = cx.ask::<methods::HeapReferrers>(params)?;
         let limit = self.rows.limit(cx);
         cx.show(&answer, |text, found: At<protocol::Referrers>| {
-            let row =
-                |link: &Link| [at(link.address, found.gc), link.type_name.to_string(), or_blank(link.field.as_ref())];
+            let row = |link: &Link| [at(link.address, found.gc), link.object(), or_blank(link.field.as_ref())];
             list(text, &found.referrers, limit, "no object points to it; a root may: `why` tells", |text, links| {
                 text.table(["ADDRESS", "TYPE", "FIELD"], links.iter().map(row));
             });
@@ -193,7 +201,8 @@ impl Command for Roots {
         let limit = self.rows.limit(cx);
         cx.show(&answer, |text, mut found| {
             found.answer.roots.sort_by(|one, other| (one.weak, &one.kind).cmp(&(other.weak, &other.kind)));
-            let row = |it: &Root| [it.kind.to_string(), at(it.address, found.gc), format!("{}{}", it.name, caveat(it))];
+            let row =
+                |it: &Root| [it.kind.to_string(), at(it.address, found.gc), format!("{}{}", it.name, it.caveat())];
             list(text, &found.roots, limit, "no root holds an object", |text, roots| {
                 text.table(["KIND", "OBJECT", "NAME"], roots.iter().map(row));
             });
@@ -204,22 +213,5 @@ impl Command for Roots {
             text.styled(DIM, kinds.map(tally).collect::<Vec<_>>().join(", "));
             gaps(text, &found.completeness);
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn owned_objects_follow_their_owner_in_the_order_given() {
-        let object = |(address, owner): (u64, Option<u64>)| RetainedObject {
-            address: Address(address),
-            owner: owner.map(Address),
-            ..Default::default()
-        };
-        let objects = [(1, None), (2, None), (3, Some(1)), (4, Some(99)), (5, Some(1)), (6, Some(3))].map(object);
-        let tree: Vec<_> = as_tree(&objects).into_iter().map(|(depth, object)| (depth, object.address.0)).collect();
-        assert_eq!(tree, [(0, 1), (1, 3), (2, 6), (1, 5), (0, 2), (0, 4)]);
     }
 }

@@ -11,7 +11,7 @@ use super::{Command, Rows, first};
 use crate::context::{Answer, Context, Frontend, Result};
 use crate::files::absolute;
 use crate::target::CoreFiles;
-use crate::text::{BOLD, DIM, Text, WARNING, count, counted, cycle, or_blank, share, signed, size};
+use crate::text::{BOLD, DIM, Text, WARNING, at, count, counted, cycle, or_blank, share, signed, size};
 
 /// Parses one of the protocol's words.
 pub fn word<T>(words: &'static [&'static str]) -> impl TypedValueParser<Value = T>
@@ -191,16 +191,25 @@ fn tally(mapped: &BTreeMap<ObjectStatus, u64>) -> String {
 pub struct Histogram {
     #[command(flatten)]
     rows: Rows,
-    /// Also save it, for `compare`
+    /// Give a row to each type, class loader or package
+    #[arg(long, ignore_case = true, default_value = "type", value_parser = word::<Grouping>(&["type", "loader", "package"]))]
+    by: Grouping,
+    /// Leave out garbage, which takes as long as `retained`
+    #[arg(long, short)]
+    reachable: bool,
+    /// Also save it, for `compare`. Implies --reachable
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
 }
 
 impl Command for Histogram {
     fn run(self, cx: &mut Context) -> Result {
-        let answer = cx.ask::<methods::HeapHistogram>(Empty {})?;
+        let answer = cx.ask::<methods::HeapHistogram>(HistogramParams {
+            by: self.by,
+            reachable: self.reachable || self.output.is_some(),
+        })?;
         self.output.iter().try_for_each(|path| crate::files::write(path, answer.0.get().as_bytes()))?;
-        if cx.frontend != Frontend::CommandLine {
+        if cx.frontend != Frontend::CommandLine && self.by == Grouping::Type {
             cx.names.types.extend(answer.get()?.answer.types.into_iter().map(|it| it.type_name));
         }
         let limit = self.rows.limit(cx);
@@ -208,13 +217,16 @@ impl Command for Histogram {
     }
 }
 
-/// Show the growth by type since a saved histogram or a core
+/// Show the growth of what is reachable, by owner and by type, since a saved histogram or a core
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tospace compare 4242 before.json")]
 pub struct Compare {
     /// A file from `histogram -o`, or a core
     #[arg(value_name = "EARLIER", value_parser = absolute)]
     path: PathBuf,
+    /// With a core: count all objects, reachable or not
+    #[arg(long)]
+    garbage: bool,
     #[command(flatten)]
     rows: Rows,
 }
@@ -222,7 +234,12 @@ pub struct Compare {
 impl Command for Compare {
     fn run(self, cx: &mut Context) -> Result {
         let CoreFiles { executable, sysroot } = cx.core_files.clone();
-        let answer = cx.ask::<methods::HeapCompare>(CompareParams { path: self.path, executable, sysroot })?;
+        let answer = cx.ask::<methods::HeapCompare>(CompareParams {
+            path: self.path,
+            executable,
+            sysroot,
+            garbage: self.garbage,
+        })?;
         let limit = self.rows.limit(cx);
         cx.show(&answer, |text, growth| by_type(text, &growth, limit, true))
     }
@@ -233,13 +250,25 @@ fn by_type(text: &mut Text, histogram: &At<protocol::Histogram>, limit: Option<u
     let (objects, bytes) = histogram.types.iter().fold((0, 0), |sum, it| (sum.0 + it.count, sum.1 + it.bytes));
     let row = |it: &TypeCount| {
         let part = if is_growth { String::new() } else { share(it.bytes as f64, bytes as f64) };
-        [figure(size, it.bytes), part, figure(count, it.count), it.type_name.to_string()]
+        let loader = it.loader_name.as_ref().map(|name| format!(" of {name}"));
+        let address = it.loader.map(|address| format!(" at {}", at(address, histogram.gc)));
+        let name = format!("{}{}{}", it.type_name, or_blank(loader), or_blank(address));
+        [figure(size, it.bytes), part, figure(count, it.count), name]
     };
+    if let Some(ReachableOwners { owners, .. }) =
+        histogram.reachable.as_ref().filter(|it| is_growth && !it.owners.is_empty())
+    {
+        let row = |it: &OwnerSize| [signed(size, it.bytes), it.holder.clone()];
+        first(text, owners, limit, |text, owners| text.table([">RETAINED", "OWNER"], owners.iter().map(row)));
+        text.blank();
+    }
+    let noun = histogram.by.unwrap_or_default().to_string();
     first(text, &histogram.types, limit, |text, types| {
-        text.table([">BYTES", ">", ">COUNT", "TYPE"], types.iter().map(row))
+        text.table([">BYTES", ">", ">COUNT", &noun.to_uppercase()], types.iter().map(row))
     });
-    let types = counted(histogram.types.len() as u64, "type");
-    let total = format!("{} in {} objects of {types}", figure(size, bytes), figure(count, objects));
+    let types = counted(histogram.types.len() as u64, &noun);
+    let objects_are = if histogram.reachable.is_some() { "reachable objects" } else { "objects" };
+    let total = format!("{} in {} {objects_are} of {types}", figure(size, bytes), figure(count, objects));
     text.styled(DIM, total + &paused(histogram.paused_ms));
     histogram.notes.iter().for_each(|note| text.note(note));
     gaps(text, &histogram.completeness);

@@ -8,6 +8,7 @@ pub mod follow;
 pub mod graph;
 pub mod heap;
 mod held;
+mod leaks;
 mod manual;
 mod native;
 mod native_text;
@@ -76,6 +77,8 @@ const TABLE: &[Entry] = &[
     entry::<heap::Compare>("compare", Scope::Target(Takes::AnotherCore)),
     entry::<check::Verify>("verify", ANY),
     entry::<check::Check>("check", Scope::Shell),
+    entry::<leaks::Leaks>("leaks", ANY),
+    entry::<leaks::Loaders>("loaders", ANY),
     entry::<graph::Why>("why", ANY),
     entry::<graph::Retained>("retained", ANY),
     entry::<graph::Referrers>("referrers", ANY),
@@ -123,7 +126,7 @@ Exit status: 0 answered, 1 faults found, 2 could not be done.
 Examples:
   tospace demo
   tospace follow 4242 --type 'Shop$Order'
-  tospace retained core.4242";
+  tospace leaks core.4242";
 
 impl Entry {
     fn is_offered(&self, frontend: Frontend) -> bool {

@@ -147,7 +147,15 @@ impl Pick {
             }
         }
         let limit = self.limit.or(type_name.as_ref().map(|_| INSTANCES));
-        Ok(RetainedParams { addresses: Some(addresses), handles: Some(handles), type_name, root, limit, gc })
+        Ok(RetainedParams {
+            addresses: Some(addresses),
+            handles: Some(handles),
+            type_name,
+            root,
+            limit,
+            gc,
+            ..Default::default()
+        })
     }
 
     /// Says so if the default limit may have left instances out.

@@ -144,7 +144,7 @@ impl Adapter<'_> {
             Node::Roots => self.roots().map(|all| (page(&all, &range).0.cloned().collect(), all.len() as u64)),
             Node::Held => self.held(range),
             Node::Types => {
-                let histogram = self.cx.call::<methods::HeapHistogram>(Empty {})?;
+                let histogram = self.cx.call::<methods::HeapHistogram>(HistogramParams::default())?;
                 let (types, total) = page(&histogram.types, &range);
                 let variable = |it: &TypeCount| {
                     let value = format!("{}, {}", counted(it.count as u64, "object"), size(it.bytes));
@@ -213,7 +213,7 @@ impl Adapter<'_> {
         let found = self.cx.call::<methods::HeapRoots>(Empty {})?;
         let mut kinds: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for root in &found.roots {
-            let name = format!("{}{}", root.name, crate::commands::graph::caveat(root));
+            let name = format!("{}{}", root.name, root.caveat());
             kinds.entry(&root.kind).or_default().push((name, ObjectArg::Address(root.address, Some(found.gc))));
         }
         let group = |(kind, mut roots): (&Arc<str>, Vec<(String, ObjectArg)>)| {

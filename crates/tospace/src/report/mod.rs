@@ -8,21 +8,23 @@ use tospace_protocol::methods::Method;
 use tospace_protocol::*;
 
 use crate::commands::Command;
-use crate::commands::graph::path_expression;
 use crate::commands::heap::{headline, target_info};
 use crate::context::{Answer, Context, Result};
 use crate::files;
 use crate::output::remark;
 
-/// Owners in the treemap.
-const OWNERS: u64 = 300;
+/// Boxes in the treemap, and types whose retained size is given.
+const ROWS: u64 = 400;
 
-/// Write one page with pictures: spaces, types, retained sizes, resident memory and damage
+/// Write one page with pictures: suspects, waste, loaders, threads, retained sizes, types and resident memory
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tospace report 4242 shop.html")]
 pub struct Report {
     #[arg(value_name = "FILE.html")]
     path: PathBuf,
+    /// Let paths show the keys of maps, which are the program's data
+    #[arg(long)]
+    contents: bool,
 }
 
 impl Command for Report {
@@ -30,18 +32,11 @@ impl Command for Report {
         files::check_writable(&self.path)?;
         let target = target_info(cx)?;
         let mut data = heading(&target, "Memory report");
-        // Each part makes its own pause, so that the target runs while the graph is analysed.
         if target.capabilities.heap {
             part::<methods::HeapGetState>(cx, &mut data, "state", Empty {})?;
-            part::<methods::HeapHistogram>(cx, &mut data, "histogram", Empty {})?;
-            let params = RetainedParams { limit: Some(OWNERS), ..Default::default() };
-            if let Some(retained) = part::<methods::HeapRetained>(cx, &mut data, "retained", params)? {
-                let paths = retained
-                    .objects
-                    .iter()
-                    .filter_map(|it| Some((it.address.to_string(), path_expression(it.why.as_ref()?))));
-                data["paths"] = paths.collect();
-            }
+            part::<methods::HeapHistogram>(cx, &mut data, "histogram", HistogramParams::default())?;
+            // Within one pause the graph is built once.
+            cx.while_paused(|cx| owners(cx, &mut data, !self.contents))?;
             let verified = part::<methods::HeapVerify>(cx, &mut data, "verified", Empty {})?;
             cx.faults |= verified.is_some_and(|verified| !verified.findings.is_empty());
         }
@@ -50,6 +45,20 @@ impl Command for Report {
         let written = Answer::of(&json!({ "path": self.path.to_string_lossy(), "missing": data["missing"] }))?;
         cx.show(&written, |text, _| text.line(format_args!("wrote {}", self.path.display())))
     }
+}
+
+/// Adds the parts that come from the graph.
+fn owners(cx: &mut Context, data: &mut Value, redact: bool) -> Result {
+    part::<methods::HeapLeaks>(cx, data, "leaks", LeaksParams { redact })?;
+    // Most runtimes have none.
+    if let Ok(loaders) = cx.call::<methods::HeapLoaders>(LeaksParams { redact }) {
+        data["loaders"] = json!(loaders);
+    }
+    let params = RetainedParams { limit: Some(ROWS), redact, ..Default::default() };
+    if part::<methods::HeapRetained>(cx, data, "retained", params)?.is_some() {
+        data["retained"]["objects"].take();
+    }
+    Ok(())
 }
 
 /// Adds a method's result to the page or, if only this part cannot be had, the reason.
@@ -83,6 +92,9 @@ fn heading(target: &TargetInfo, title: &str) -> Value {
 fn page(data: &Value) -> String {
     // With no `<` in it, nothing in the data can end its element.
     let data = data.to_string().replace('<', "\\u003c");
-    let script = include_str!("page/page.js");
+    // The modules become one, which has nothing left to import.
+    let modules = [include_str!("page/draw.js"), include_str!("page/verdict.js"), include_str!("page/page.js")];
+    let lines = modules.iter().flat_map(|module| module.split_inclusive('\n'));
+    let script: String = lines.filter(|line| !line.starts_with("import ")).collect();
     format!(include_str!("page/page.html"), style = include_str!("page/page.css"), data = data, script = script)
 }

@@ -7,10 +7,28 @@ interface Partly {
 }
 
 interface Space { name: string; start: string; top: string; end: string; used: number }
-interface HeapState { phase: string; gcCompleted: number; spaces: Space[] }
-interface Histogram extends Partly { types: { type: string; count: number; bytes: number }[] }
-interface Owner { address: string; type: string; size: number; retained: number; owner?: string }
-interface Retained extends Partly { objects: Owner[]; types: { type: string; retained: number }[]; reachable: number; gc: number }
+interface HeapState extends Partly { phase: string; gcCompleted: number; spaces: Space[] }
+interface TypeCount { type: string; count: number; bytes: number; loaderName?: string }
+interface Histogram extends Partly { types: TypeCount[] }
+interface Row { depth: number; type: string; name?: string; field?: string; count: number; retained: number; address: string; why?: string }
+interface Retained extends Partly { tree: Row[]; types: { type: string; retained: number }[]; reachable: number; gc: number }
+
+interface Link { type: string; name?: string; field: string | null; key?: string; internal?: boolean; repeats?: number }
+interface Suspect {
+  kind: string;
+  summary: string;
+  retained: number;
+  share: number;
+  root: { name: string };
+  path: Link[];
+  expression: string;
+  contents: TypeCount[];
+}
+interface Leaks extends Partly { suspects: Suspect[]; reachable: number }
+interface Waste extends Partly { items: { kind: string; bytes: number; count: number; holder: string }[] }
+interface Loader { type?: string; name?: string; classes: number; instances: number; retained: number; closed: boolean; reachable: boolean; why?: string }
+interface Loaders extends Partly { loaders: Loader[]; reachable: number }
+interface Threads { threads: { id: number; name: string; state?: string }[]; deadlocks: number[][] }
 
 interface Finding { kind: string; message: string; holder?: string; holderType?: string; field?: string; value?: string }
 interface Verified extends Partly { findings: Finding[]; objects: number }
@@ -45,8 +63,10 @@ interface Data {
   state?: HeapState;
   histogram?: Histogram;
   retained?: Retained;
-  /** From a root to each top-level owner, by address. */
-  paths?: Record<string, string>;
+  leaks?: Leaks;
+  waste?: Waste;
+  loaders?: Loaders;
+  threads?: Threads;
   verified?: Verified;
   native?: Census;
   growth?: Census;

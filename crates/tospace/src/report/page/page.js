@@ -1,208 +1,10 @@
-// Draws the page from its data. Text from the target enters the document only as text nodes.
+// Draws the page from its data.
+
+import { bar, count, counted, flameGraph, h, notes, palette, percent, searchBox, signed, size, styled, sum, swatch, table, tip, withTip } from "./draw.js";
+import { leaksPart, loadersPart, retainedPart, threadsPart, wastePart } from "./verdict.js";
 
 /** @type {Data} */
 const data = JSON.parse(document.getElementById("data")?.textContent ?? "");
-
-/** @param {string} name A tag, with `.class` after it. @param {Content[]} children */
-function h(name, ...children) {
-  const [tag, ...classes] = name.split(".");
-  const element = document.createElement(tag);
-  element.classList.add(...classes);
-  element.append(...children.filter((child) => typeof child === "string" || child instanceof Node));
-  return element;
-}
-
-/** @param {HTMLElement} element @param {Record<string, string | number>} properties */
-function styled(element, properties) {
-  Object.entries(properties).forEach(([name, value]) => element.style.setProperty(name, String(value)));
-  return element;
-}
-
-/** @param {number} bytes */
-function size(bytes) {
-  const power = Math.min(5, Math.floor(Math.log2(Math.abs(bytes) || 1) / 10));
-  return power ? `${(bytes / 1024 ** power).toFixed(1)} ${" KMGTP"[power]}iB` : `${bytes} B`;
-}
-
-const count = (/** @type {number} */ number) => number.toLocaleString("en-US");
-const counted = (/** @type {number} */ number, /** @type {string} */ noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
-const percent = (/** @type {number} */ part, /** @type {number} */ whole) => `${(whole ? (100 * part) / whole : 0).toFixed(1)}%`;
-const signed = (/** @type {number} */ number, figure = size) => (number > 0 ? "+" : "") + figure(number);
-const sum = (/** @type {number[]} */ numbers) => numbers.reduce((total, number) => total + number, 0);
-
-const HUES = [215, 160, 35, 265, 350, 90, 190, 15, 235, 52, 315, 130];
-
-/** Gives each name a hue, in the order in which they are first asked for. */
-function palette() {
-  /** @type {Map<string, number>} */
-  const given = new Map();
-  return (/** @type {string} */ name) => {
-    given.set(name, given.get(name) ?? HUES[given.size % HUES.length]);
-    return given.get(name) ?? 0;
-  };
-}
-
-const tip = h("div.tip");
-
-/** @param {HTMLElement} element @param {string[]} lines */
-function withTip(element, [first, ...rest]) {
-  element.onpointermove = (event) => {
-    event.stopPropagation();
-    tip.replaceChildren(h("b", first), ...rest.map((line) => h("div", line)));
-    tip.style.display = "block";
-    const left = Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20);
-    const below = event.clientY + 18;
-    const top = below + tip.offsetHeight < innerHeight ? below : event.clientY - tip.offsetHeight - 10;
-    styled(tip, { left: `${Math.max(0, left)}px`, top: `${top}px` });
-  };
-  element.onpointerleave = () => (tip.style.display = "none");
-  return element;
-}
-
-/** @param {number} part @param {number} whole */
-const bar = (part, whole, hue = HUES[0]) => h("div.bar", styled(h("i"), { width: percent(Math.max(0, part), whole), "--hue": hue }));
-const swatch = (/** @type {number} */ hue) => styled(h("i.swatch"), { "--hue": hue });
-
-/**
- * Shows the first rows, and a button for more.
- * @template T
- * @param {string[]} headings One that starts with `>` is a column of figures.
- * @param {T[]} items @param {(item: T) => Content[]} row
- */
-function table(headings, items, row, first = 15) {
-  const cell = (/** @type {string} */ tag, /** @type {Content} */ content, /** @type {number} */ index) =>
-    h(headings[index].startsWith(">") ? `${tag}.figure` : tag, content);
-  const [body, more] = [h("tbody"), h("button")];
-  const grow = (/** @type {number} */ rows) => {
-    const shown = body.childElementCount;
-    body.append(...items.slice(shown, shown + rows).map((item) => h("tr", ...row(item).map((it, index) => cell("td", it, index)))));
-    more.textContent = `Show more (${count(items.length - body.childElementCount)} left)`;
-    more.hidden = body.childElementCount === items.length;
-  };
-  more.onclick = () => grow(100);
-  grow(first);
-  const head = h("tr", ...headings.map((heading, index) => cell("th", heading.replace(/^>/, ""), index)));
-  return h("div.table", h("table", h("thead", head), body), more);
-}
-
-/** @param {string} label @param {(text: string) => void} changed */
-function searchBox(label, changed) {
-  const input = Object.assign(document.createElement("input"), { type: "search", placeholder: label, ariaLabel: label });
-  input.oninput = () => changed(input.value.trim().toLowerCase());
-  return input;
-}
-
-/** What a reader must know about an answer. @param {Partly} answer */
-function caveats({ complete, gaps = [], notes = [] }) {
-  const left = gaps.slice(0, 5).map((gap) => `${size(gap.bytes)} at ${gap.start} left out: ${gap.reason}`);
-  return [...(complete ? [] : ["This answer is not complete."]), ...left, ...notes].map((note) => h("p.note", note));
-}
-
-/**
- * Cuts a box into one for each weight, as near to square as it can. The weights must be positive, largest first.
- * @param {number[]} weights @param {number} total @param {Box} box
- */
-function squarify(weights, total, { x, y, width, height }) {
-  const areas = weights.map((weight) => (weight / total) * width * height);
-  /** @type {Box[]} */
-  const boxes = [];
-  while (boxes.length < areas.length) {
-    const [start, side] = [boxes.length, Math.min(width, height)];
-    const thickness = (/** @type {number} */ end) => sum(areas.slice(start, end)) / side;
-    const worst = (/** @type {number} */ end) => Math.max(areas[start] / thickness(end) ** 2, thickness(end) ** 2 / areas[end - 1]);
-    let end = start + 1;
-    while (end < areas.length && worst(end + 1) <= worst(end)) end++;
-    const [depth, upright] = [thickness(end), width >= height];
-    let along = 0;
-    for (const length of areas.slice(start, end).map((area) => area / depth)) {
-      boxes.push(upright ? { x, y: y + along, width: depth, height: length } : { x: x + along, y, width: length, height: depth });
-      along += length;
-    }
-    if (upright) [x, width] = [x + depth, width - depth];
-    else [y, height] = [y + depth, height - depth];
-  }
-  return boxes;
-}
-
-/** @typedef {(node: Tree, path: Tree[], box: Box, kind: string) => void} Place */
-
-/**
- * A picture of a tree, which a click zooms into. `layOut` places the nodes, and gives the picture's height.
- * @param {Tree} root @param {(path: Tree[], width: number, place: Place) => number} layOut
- */
-function zoomable(root, layOut) {
-  const [trail, canvas] = [h("div.trail"), h("div.canvas")];
-  let [path, wanted, drawnWidth] = [[root], "", 0];
-  const draw = () => {
-    const crumb = (/** @type {Tree} */ node, /** @type {number} */ depth) =>
-      Object.assign(h("button", node.name.slice(0, 60)), { onclick: () => zoom(path.slice(0, depth + 1)) });
-    trail.replaceChildren(...path.map(crumb).filter((_, depth) => depth === 0 || depth >= path.length - 3));
-    canvas.replaceChildren();
-    drawnWidth = canvas.clientWidth;
-    const height = layOut(path, drawnWidth, (node, to, { x, y, width, height }, kind) => {
-      const faint = wanted && !`${node.name} ${node.label ?? ""}`.toLowerCase().includes(wanted) ? ".faint" : "";
-      const label = node.label ?? node.name;
-      const hasRoom = kind === "leaf" ? width > 64 && height > 38 : width > 7 * label.length + 76;
-      const text = width > 36 && height > 17 ? [h("span", label), hasRoom && h("small", size(node.bytes))] : [];
-      const cell = h(`div.cell.${kind}${faint}`, ...text);
-      styled(cell, { left: `${x}px`, top: `${y}px`, width: `${width}px`, height: `${height}px`, "--hue": node.hue });
-      cell.onclick = () => zoom(to);
-      canvas.append(withTip(cell, [node.name, `${size(node.bytes)}, ${percent(node.bytes, root.bytes)}`, ...node.detail]));
-    });
-    canvas.style.height = `${height}px`;
-  };
-  const zoom = (/** @type {Tree[]} */ to) => {
-    path = to;
-    tip.style.display = "none";
-    draw();
-  };
-  new ResizeObserver(() => trail.parentElement?.clientWidth !== drawnWidth && requestAnimationFrame(draw)).observe(trail);
-  addEventListener("load", draw);
-  const search = searchBox("Highlight", (text) => {
-    wanted = text;
-    draw();
-  });
-  return h("div", h("div.tools", trail, search), canvas);
-}
-
-const largestFirst = (/** @type {Tree} */ node) => node.children.filter((it) => it.bytes > 0).sort((a, b) => b.bytes - a.bytes);
-
-/** @param {Tree} root */
-function treemap(root) {
-  const [HEIGHT, LABEL, EDGE] = [440, 22, 4];
-  return zoomable(root, (path, width, place) => {
-    const queue = [{ path, box: { x: 0, y: 0, width, height: HEIGHT } }];
-    for (const { path, box } of queue) {
-      const node = path[path.length - 1];
-      const children = box.width > 50 && box.height > 2 * LABEL ? largestFirst(node) : [];
-      place(node, path, box, node === root ? "whole" : children.length ? "parent" : "leaf");
-      const inner = { x: box.x + EDGE, y: box.y + LABEL, width: box.width - 2 * EDGE, height: box.height - LABEL - EDGE };
-      squarify(children.map((it) => it.bytes), node.bytes, inner).forEach((box, index) => {
-        if (box.width > 4 && box.height > 4) queue.push({ path: [...path, children[index]], box });
-      });
-    }
-    return HEIGHT;
-  });
-}
-
-/** Callers above, callees below. @param {Tree} root */
-function flameGraph(root) {
-  const ROW = 22;
-  return zoomable(root, (path, width, place) => {
-    const box = (/** @type {number} */ x, /** @type {number} */ depth, /** @type {number} */ width) => ({ x, y: depth * ROW, width, height: ROW });
-    path.slice(0, -1).forEach((node, depth) => place(node, path.slice(0, depth + 1), box(0, depth, width), "frame.faint"));
-    const [queue, scale] = [[{ path, x: 0 }], width / path[path.length - 1].bytes];
-    for (let { path, x } of queue) {
-      const node = path[path.length - 1];
-      place(node, path, box(x, path.length - 1, node.bytes * scale), node === root ? "frame.whole" : "frame");
-      for (const child of largestFirst(node).filter((it) => it.bytes * scale >= 5)) {
-        queue.push({ path: [...path, child], x });
-        x += child.bytes * scale;
-      }
-    }
-    return queue[queue.length - 1].path.length * ROW;
-  });
-}
 
 /** Adds up spaces of one name: all of them, or only those side by side. @param {Space[]} spaces @param {boolean} adjacent */
 function merged(spaces, adjacent) {
@@ -242,48 +44,19 @@ function typesPart(histogram) {
   const list = (/** @type {string} */ wanted) => {
     const matching = types.filter((it) => it.type.toLowerCase().includes(wanted));
     holder.replaceChildren(table(["Type", ">Objects", ">Bytes", ">Share", "", ">Retained"], matching, (it) => [
-      h("code", it.type), count(it.count), size(it.bytes), percent(it.bytes, total), bar(it.bytes, types[0].bytes), retained.get(it.type),
+      h("span", h("code", it.type), it.loaderName && h("small", ` of ${it.loaderName}`)), count(it.count), size(it.bytes), percent(it.bytes, total),
+      bar(it.bytes, types[0].bytes), !it.loaderName && retained.get(it.type),
     ]));
   };
   list("");
   const lead = h("p", `${counted(types.length, "type")}, by their objects' own bytes. Garbage counts until it is collected.`);
-  return [h("div.tools", lead, searchBox("Filter types", list)), holder, ...caveats(histogram)];
-}
-
-/** Leaves out a Java package. */
-const unqualified = (/** @type {string} */ name) => name.replace(/^([a-z]\w*\.)+(?=[A-Z])/, "");
-
-/** @param {Retained} retained */
-function retainedPart(retained) {
-  const [hue, paths] = [palette(), data.paths ?? {}];
-  /** @type {Tree} */
-  const root = { name: "All reachable objects", bytes: retained.reachable, detail: ["The bare part has smaller owners."], hue: 0, children: [] };
-  /** @type {Map<string | undefined, Tree>} */
-  const nodes = new Map(retained.objects.map(({ address, type, retained: bytes, size: own }) => {
-    const detail = [`${address}@${retained.gc}, itself ${size(own)}`, paths[address]].filter(Boolean);
-    const label = [type, paths[address]?.replace(/^(static|global) /, "")].filter(Boolean).map(unqualified).join(" · ");
-    return [address, { name: type, label, bytes, detail, hue: hue(type), children: [] }];
-  }));
-  for (const { address, owner } of retained.objects) {
-    (nodes.get(owner) ?? root).children.push(nodes.get(address) ?? root);
-  }
-  // The cells of a list each own the rest of it, and one box says that better than a nest of them.
-  for (const node of nodes.values()) {
-    const isRest = (/** @type {Tree} */ child) => child.name === node.name && child.bytes > 0.98 * node.bytes;
-    while (node.children.some(isRest)) node.children = node.children.flatMap((child) => (isRest(child) ? child.children : [child]));
-  }
-  const owners = retained.objects.filter((it) => !nodes.has(it.owner));
-  const rows = table(["Owner", "Kept alive by", ">Retained", ">Share"], owners, (it) => [
-    h("code", swatch(hue(it.type)), it.type), h("code.path", paths[it.address]), size(it.retained), percent(it.retained, root.bytes),
-  ], 8);
-  const lead = h("p", "A box's area is what would be freed with its object. Boxes within it are what it owns. Click one to zoom.");
-  return [lead, root.bytes > 0 && treemap(root), rows, ...caveats(retained)];
+  return [h("div.tools", lead, searchBox("Filter types", list)), holder, ...notes(histogram.notes)];
 }
 
 /** @param {Census} snapshot */
-function nativeCaveats({ notes, lostRecords }) {
+function nativeCaveats({ notes: texts, lostRecords }) {
   const lost = lostRecords ? [`${counted(lostRecords, "record")} lost, so the tracked figures fall short.`] : [];
-  return caveats({ complete: true, notes: [...lost, ...notes] });
+  return notes([...lost, ...texts]);
 }
 
 /** @param {Census} snapshot */
@@ -315,7 +88,7 @@ function damagePart(verified) {
   const rows = findings.length > 0 && table(["Kind", "Holder", "Field", "Value", "What is wrong"], findings, (it) => [
     h("code.bad", it.kind), h("code", [it.holderType, it.holder].filter(Boolean).join(" at ")), h("code", it.field), h("code", it.value), it.message,
   ]);
-  return [h(findings.length ? "p.verdict.bad" : complete ? "p.verdict.good" : "p.verdict", verdict), rows, ...caveats(verified)];
+  return [h(findings.length ? "p.verdict.bad" : complete ? "p.verdict.good" : "p.verdict", verdict), rows];
 }
 
 const frameName = (/** @type {Frame} */ frame) => frame.function ?? [frame.pc ?? "?", frame.module].filter(Boolean).join(" in ");
@@ -372,7 +145,7 @@ function categoriesPart({ categories }) {
 
 /**
  * A section, or why it is absent.
- * @template {"state" | "histogram" | "retained" | "verified" | "native" | "growth"} K
+ * @template {"leaks" | "waste" | "loaders" | "threads" | "state" | "histogram" | "retained" | "verified" | "native" | "growth"} K
  * @param {string} title @param {K} name @param {(answer: NonNullable<Data[K]>) => Content[]} draw
  */
 function section(title, name, draw) {
@@ -399,6 +172,18 @@ function tiles() {
     tile("threads", growth?.threads || undefined, (number) => signed(number, count)));
 }
 
+/** What any part lacks, with the reason. Parts often share one. */
+function incompleteness() {
+  const { leaks, waste, loaders, histogram, retained, verified, state } = data;
+  const gaps = [leaks, waste, loaders, histogram, retained, verified, state].flatMap((it) => it?.gaps ?? []);
+  const reasons = [...new Set([
+    ...gaps.map((gap) => (gap.bytes ? `${size(gap.bytes)} at ${gap.start} left out: ${gap.reason}` : gap.reason)),
+    ...Object.values(data.missing),
+  ])];
+  const shown = [...reasons.slice(0, 8), ...(reasons.length > 8 ? [`and ${count(reasons.length - 8)} more`] : [])];
+  return reasons.length > 0 && h("div.note", h("b", "This page is not complete."), ...shown.map((reason) => h("div", reason)));
+}
+
 const damage = section("Damage", "verified", damagePart);
 const isDamaged = Boolean(data.verified?.findings.length);
 const noHeap = data.growth ? undefined : data.target.capabilities.missing.heap;
@@ -406,15 +191,20 @@ const when = new Date(data.time * 1000).toISOString().slice(0, 16).replace("T", 
 document.title = `${data.title}: ${data.headline}`;
 document.body.append(tip, h("main",
   h("header", h("h1", data.title), h("p", data.headline), h("small", `${when} UTC · tospace ${data.version}`)),
+  incompleteness(),
   tiles(),
   noHeap && h("p.note", `The heap is not shown: ${noHeap}`),
   ...(data.growth ? nativeCaveats(data.growth) : []),
   isDamaged && damage,
-  section("Spaces", "state", spacesPart),
-  section("Types", "histogram", typesPart),
+  section("Suspects", "leaks", leaksPart),
+  section("Waste", "waste", wastePart),
+  section("Class loaders", "loaders", loadersPart),
+  section("Threads", "threads", threadsPart),
   section("Retained sizes", "retained", retainedPart),
+  section("Types", "histogram", typesPart),
   section("Where the memory is", "native", nativePart),
   !isDamaged && damage,
+  section("Spaces", "state", spacesPart),
   section("Malloc", "growth", ({ sites = [] }) => sitesPart(sites, "live blocks")),
   section("Mappings", "growth", (growth) => sitesPart(regionsOf(growth), "committed bytes")),
   data.growth?.categories.some(hasChanged) && section("Categories", "growth", categoriesPart)));

@@ -1,0 +1,159 @@
+//! A graph together with the view that it was copied from, which names its objects.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+use tospace_heap::{ByType, HeapError, HeapView, Libraries, Object, TypeId, TypeKind, base_name, object_name};
+use tospace_job::Job;
+use tospace_protocol::{Address, Link, Referrers};
+
+use crate::{Graph, Node, WEAK};
+
+/// The questions about a graph. It reads the view's snapshot for names and keys, and never walks the heap.
+pub struct Analysis<'a> {
+    pub(crate) graph: &'a Graph,
+    pub(crate) view: &'a dyn HeapView,
+    pub(crate) libraries: Option<Box<dyn Libraries + 'a>>,
+    pub(crate) job: &'a Job,
+    /// Whether paths leave out the keys of maps.
+    pub(crate) redact: bool,
+    types: RefCell<TypeTable>,
+}
+
+/// Stands for a type's base name. Types that share one, as those of several loaders do, are grouped as one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct NameId(u32);
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct TypeInfo {
+    pub name: NameId,
+    pub kind: TypeKind,
+}
+
+#[derive(Default)]
+struct TypeTable {
+    known: ByType<Option<TypeInfo>>,
+    names: Vec<Arc<str>>,
+    by_name: FxHashMap<Arc<str>, NameId>,
+}
+
+impl TypeInfo {
+    pub fn is_collection(self) -> bool {
+        matches!(self.kind, TypeKind::Collection(_) | TypeKind::ThreadLocalMap)
+    }
+
+    /// Whether it has entries or elements rather than fields.
+    pub fn is_container(self) -> bool {
+        self.is_collection() || matches!(self.kind, TypeKind::CollectionPart | TypeKind::ObjectArray)
+    }
+
+    /// Whether an object is taken for part of the collection that the object before it is, or is part of.
+    /// An array or a collection that a node or an array holds is an entry instead.
+    #[inline]
+    pub fn is_internal(self, before: impl FnOnce() -> Self) -> bool {
+        self.kind == TypeKind::CollectionPart || self.is_container() && before().is_collection()
+    }
+}
+
+impl<'a> Analysis<'a> {
+    /// `view` is the one that `graph` was captured from.
+    pub fn new(graph: &'a Graph, view: &'a dyn HeapView, job: &'a Job) -> Self {
+        Self { graph, view, libraries: view.libraries(), job, redact: false, types: RefCell::default() }
+    }
+
+    /// With `redact`, no answer holds a map's key.
+    pub fn redacting(self, redact: bool) -> Self {
+        Self { redact, ..self }
+    }
+
+    #[inline]
+    pub(crate) fn info(&self, type_id: TypeId) -> TypeInfo {
+        let known = *self.types.borrow_mut().known.slot(type_id);
+        known.unwrap_or_else(|| self.learn(type_id))
+    }
+
+    #[cold]
+    fn learn(&self, type_id: TypeId) -> TypeInfo {
+        let libraries = self.libraries.as_deref();
+        let name = base_name(libraries, self.graph.types.name(type_id));
+        let TypeTable { known, names, by_name } = &mut *self.types.borrow_mut();
+        let name = *by_name.entry(name).or_insert_with_key(|name| {
+            names.push(name.clone());
+            NameId(names.len() as u32 - 1)
+        });
+        *known.slot(type_id).insert(TypeInfo { name, kind: libraries.map(|it| it.kind(type_id)).unwrap_or_default() })
+    }
+
+    #[inline]
+    pub(crate) fn info_of(&self, node: Node) -> TypeInfo {
+        self.info(self.graph.type_and_size(node).0)
+    }
+
+    pub(crate) fn spelled(&self, name: NameId) -> Arc<str> {
+        self.types.borrow().names[name.0 as usize].clone()
+    }
+
+    pub(crate) fn name_of(&self, object: &Object) -> Option<String> {
+        object_name(self.libraries.as_deref()?, &*self.graph.types, object)
+    }
+
+    pub(crate) fn field_name(&self, object: &Object, offset: Option<u64>) -> String {
+        let read = offset.and_then(|offset| self.libraries.as_ref()?.link_name(object, offset));
+        read.filter(|name| !(self.redact && name.starts_with('[')))
+            .unwrap_or_else(|| self.graph.field_name(object, offset))
+    }
+
+    /// The field by which one node points to another, if it does. It costs a look at each edge before that one.
+    pub(crate) fn field_between(&self, source: Node, target: Node) -> Option<String> {
+        let (_, offset) = self.graph.slots(source).find(|slot| slot.0 == target)?;
+        Some(self.field_name(&self.graph.object(source), offset))
+    }
+
+    /// Every node of the `wanted` kinds, in order.
+    pub(crate) fn nodes_of_kind(&self, wanted: impl Fn(TypeKind) -> bool) -> Vec<Node> {
+        const CHUNK: usize = 1 << 16;
+        let graph = self.graph;
+        let chunks = || (0..graph.len()).into_par_iter().step_by(CHUNK).map(|at| at..graph.len().min(at + CHUNK));
+        let type_of = |node: usize| graph.type_and_size(node as Node).0.0 as usize;
+        let note = |mut present: Vec<bool>, nodes: std::ops::Range<usize>| {
+            for index in nodes.map(type_of) {
+                if index >= present.len() {
+                    present.resize(index + 1, false);
+                }
+                present[index] = true;
+            }
+            present
+        };
+        let mut is_wanted = Vec::new();
+        for present in chunks().fold(Vec::new, note).collect::<Vec<_>>() {
+            is_wanted.resize(is_wanted.len().max(present.len()), false);
+            for (index, _) in present.into_iter().enumerate().filter(|&(_, is_present)| is_present) {
+                is_wanted[index] = wanted(self.info(TypeId(index as u32)).kind);
+            }
+        }
+        chunks().flat_map_iter(|nodes| nodes.filter(|&node| is_wanted[type_of(node)]).map(|it| it as Node)).collect()
+    }
+
+    /// The objects that point to the one around `address`, weakly too, once for each field.
+    pub fn referrers(&self, address: Address) -> Result<Referrers, HeapError> {
+        const CHUNK: usize = 1 << 18;
+        let (graph, node) = (self.graph, self.graph.node(address)?);
+        let holders_in = |(chunk, targets): (usize, &[Node])| -> Vec<Node> {
+            let edges = targets.iter().enumerate().filter(|&(_, &target)| target & !WEAK == node);
+            edges.map(|(index, _)| graph.source(chunk * CHUNK + index)).collect()
+        };
+        let mut holders: Vec<_> = graph.targets.par_chunks(CHUNK).enumerate().flat_map_iter(holders_in).collect();
+        holders.dedup();
+        let mut referrers = Vec::new();
+        for holder in holders {
+            let object = graph.object(holder);
+            let (address, type_name, name) = (object.address, graph.types.name(object.type_id), self.name_of(&object));
+            let link = Link { address, type_name, name, ..Link::default() };
+            let slots = graph.slots(holder).filter(|(target, _)| target & !WEAK == node);
+            referrers.extend(slots.map(|(_, at)| Link { field: Some(self.field_name(&object, at)), ..link.clone() }));
+        }
+        Ok(Referrers { referrers, completeness: graph.completeness() })
+    }
+}

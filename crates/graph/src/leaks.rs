@@ -1,0 +1,283 @@
+//! The suspects of a leak: accumulation points that have one holder, and class loaders that should be gone.
+
+use std::cmp::Reverse;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use tospace_heap::{ByType, HeapError, TypeKind};
+use tospace_protocol::{Leaks, Suspect, SuspectKind, TypeCount};
+
+use crate::Node;
+use crate::accumulations::{Accumulation, Form, Items, dominant};
+use crate::analysis::{Analysis, NameId};
+use crate::holder::{Holder, HolderKind};
+use crate::loaders::{LoaderId, LoaderTable, Staleness};
+use crate::owners::{CLOSED, Owner, OwnerTree};
+use crate::path::Detail;
+use crate::retained::Ownership;
+use crate::summary::{Facts, Place};
+
+const MIB: u64 = 1 << 20;
+/// A suspect retains at least one of these: a percentage of what is reachable, and so many bytes.
+const THRESHOLDS: [(u64, u64); 2] = [(10, MIB), (5, 4 * MIB)];
+/// One object is often a buffer, which is as large as it was meant to be.
+const OBJECT_THRESHOLDS: [(u64, u64); 2] = [(50, MIB), (10, 16 * MIB)];
+/// A backlog of finalizers, and a loader that was closed, are faults at any share.
+const FAULT_THRESHOLDS: [(u64, u64); 2] = [(1, MIB / 4), (0, 4 * MIB)];
+/// Finding a group's holder takes many paths, so it is done only for one part in this many of the heap.
+const GROUP_PARTS: u64 = 200;
+/// An object with this many references is an array, whatever its runtime says.
+const WIDE: usize = 64;
+const MOST_SUSPECTS: usize = 20;
+const MOST_CONTENTS: usize = 12;
+
+/// Where some bytes are, as far as that is the same for like objects.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Site {
+    holder: Holder,
+    place: Place,
+}
+
+#[derive(Default)]
+struct Candidate {
+    accumulations: Vec<Accumulation>,
+    loaders: Vec<LoaderId>,
+    /// The objects that the holder's field leads to.
+    held: FxHashSet<Node>,
+    /// Of those, the one with most in it, and how much that is. For loaders, one of them.
+    largest: (u64, Node),
+    bytes: u64,
+}
+
+impl Site {
+    fn is_suspect(&self, candidate: &Candidate, bytes: u64, reachable: u64) -> bool {
+        let thresholds = match self.place {
+            Place::Finalizers | Place::Loaders(Staleness::Closed, ..) => FAULT_THRESHOLDS,
+            Place::Field if candidate.held.len() == 1 => OBJECT_THRESHOLDS,
+            _ => THRESHOLDS,
+        };
+        thresholds.iter().any(|&(percent, least)| 100 * bytes >= percent * reachable && bytes >= least)
+    }
+
+    fn kind(&self, items: Items) -> SuspectKind {
+        match (self.place, self.holder.kind) {
+            (Place::Finalizers, _) => SuspectKind::FinalizerQueue,
+            (Place::Loaders(..), _) => SuspectKind::ClassLoader,
+            (_, HolderKind::ThreadLocal) | (Place::ThreadMap, _) => SuspectKind::ThreadLocal,
+            (_, HolderKind::Frame) => SuspectKind::Thread,
+            (Place::Container(_) | Place::Linked, _) => SuspectKind::Collection,
+            _ if items.count == 1 => SuspectKind::Object,
+            _ => SuspectKind::Group,
+        }
+    }
+}
+
+impl Analysis<'_> {
+    /// The few places where most memory is held, largest first. No byte counts in two.
+    pub fn leaks(&self) -> Result<Leaks, HeapError> {
+        let ownership = self.graph.ownership(self.job)?;
+        let (tree, reachable) = (OwnerTree::whole(self, &ownership, None)?, ownership.retained()[0]);
+        let mut candidates = FxHashMap::<Site, Candidate>::default();
+        self.add_accumulations(&ownership, &tree, &mut candidates)?;
+        let mut candidates: Vec<_> =
+            candidates.into_iter().filter(|(site, it)| site.is_suspect(it, it.bytes, reachable)).collect();
+        let mut loaders = self.add_stale_loaders(&mut candidates)?;
+        let contents = self.contents(&ownership, &tree, &candidates, loaders.as_mut())?;
+
+        let mut found = Vec::new();
+        for ((site, candidate), contents) in candidates.iter().zip(contents) {
+            let bytes = contents.iter().map(|row| row.bytes as u64).sum();
+            found.extend(site.is_suspect(candidate, bytes, reachable).then_some((bytes, site, candidate, contents)));
+        }
+        found.sort_by_key(|&(bytes, _, candidate, _)| (Reverse(bytes), candidate.largest.1));
+        let describe = |(bytes, site, candidate, contents)| self.suspect(site, candidate, contents, (bytes, reachable));
+        let suspects = found.into_iter().take(MOST_SUSPECTS).map(describe).collect::<Result<_, _>>()?;
+        Ok(Leaks { suspects, reachable, completeness: self.graph.completeness() })
+    }
+
+    fn add_accumulations(
+        &self,
+        ownership: &Ownership,
+        tree: &OwnerTree,
+        candidates: &mut FxHashMap<Site, Candidate>,
+    ) -> Result<(), HeapError> {
+        let node_of = |rank: u32| ownership.tree.node[rank as usize];
+        let is_wide = |it: &Owner| {
+            it.info.kind == TypeKind::Other && it.rank != 0 && self.graph.edges(node_of(it.rank)).len() >= WIDE
+        };
+        for accumulation in tree.accumulations(is_wide) {
+            let owner = tree.owner(accumulation.owner);
+            let site = match accumulation.form {
+                Form::Group(_) if accumulation.bytes < ownership.retained()[0] / GROUP_PARTS => None,
+                Form::Group(index) => self.common_site(tree.groups[index].samples.iter().map(|&rank| node_of(rank)))?,
+                // The list of all of them is what the runtime names; a node's own path may be the queue.
+                _ if owner.info.kind == TypeKind::Finalizer => {
+                    let mut roots = self.graph.roots.iter().map(|&(node, _)| node);
+                    let head = roots.find(|&node| self.info_of(node).kind == TypeKind::Finalizer);
+                    self.site(head.unwrap_or(node_of(owner.rank)), accumulation.form)?
+                }
+                form => self.site(node_of(owner.rank), form)?,
+            };
+            let Some((site, held)) = site else { continue };
+            let candidate = candidates.entry(site).or_default();
+            candidate.held.insert(held);
+            candidate.largest = candidate.largest.max((accumulation.bytes, held));
+            candidate.bytes += accumulation.bytes;
+            candidate.accumulations.push(accumulation);
+        }
+        Ok(())
+    }
+
+    /// The site of an accumulation at `node`, or of a member of one, and the object that its holder leads to.
+    fn site(&self, node: Node, form: Form) -> Result<Option<(Site, Node)>, HeapError> {
+        let Some(path) = self.path(node, Detail::Pattern)? else { return Ok(None) };
+        let last = path.steps.len() - 1;
+        let (at, info) = (path.outermost(last), path.steps[last].info);
+        let first_alike = (path.anchor().1..last).find(|&at| path.steps[at].info.name == info.name);
+        let (at, place) = match (form, path.container(at)) {
+            _ if info.kind == TypeKind::Finalizer => (last, Place::Finalizers),
+            _ if path.steps[at].info.kind == TypeKind::ThreadLocalMap => (at, Place::ThreadMap),
+            (Form::Container, _) => (at, Place::Container(path.steps[at].info.name)),
+            (Form::Linked, _) => (first_alike.unwrap_or(last), Place::Linked),
+            _ if at < last => (at, Place::Container(path.steps[at].info.name)),
+            (_, Some(container)) => (container, Place::Container(path.steps[container].info.name)),
+            (Form::Group(_), None) if info.kind == TypeKind::Other && first_alike.is_some() => {
+                (first_alike.unwrap_or(last), Place::Linked)
+            }
+            _ => (last, Place::Field),
+        };
+        Ok(Some((Site { holder: self.holder(&path, at), place }, path.steps[at].node)))
+    }
+
+    /// The site that more than half of a group's samples have, if there is one.
+    fn common_site(&self, samples: impl ExactSizeIterator<Item = Node>) -> Result<Option<(Site, Node)>, HeapError> {
+        let (count, mut sites) = (samples.len(), FxHashMap::<Site, (usize, Node)>::default());
+        for sample in samples {
+            if let Some((site, held)) = self.site(sample, Form::Group(0))? {
+                sites.entry(site).or_insert((0, held)).0 += 1;
+            }
+        }
+        Ok(sites.into_iter().find(|(_, (votes, _))| 2 * votes > count).map(|(site, (_, held))| (site, held)))
+    }
+
+    /// Adds a candidate for each holder of stale loaders, and gives the table of loaders if there was one.
+    fn add_stale_loaders(&self, candidates: &mut Vec<(Site, Candidate)>) -> Result<Option<LoaderTable>, HeapError> {
+        let Some(libraries) = self.libraries.as_deref() else { return Ok(None) };
+        let (mut table, mut found) = (LoaderTable::of(self, libraries)?, FxHashMap::<Site, Candidate>::default());
+        let stale = table.stale(self, libraries);
+        for &(id, staleness) in &stale {
+            let Some(node) = table.loaders[id as usize].node else { continue };
+            // The collector frees one that is softly reachable before it runs out of memory.
+            let Some(mut path) = self.path(node, Detail::Pattern)?.filter(|path| !path.is_soft()) else { continue };
+            let loaders: Vec<_> = path.steps.iter().map(|step| table.loader_of(self, step.node)).collect();
+            let is_stale = |id: &LoaderId| stale.binary_search_by_key(id, |it| it.0).is_ok();
+            path.steps.truncate(loaders.iter().position(is_stale).map_or(loaders.len(), |first| first + 1));
+            let last = path.steps.len() - 1;
+            (path.steps[last].static_field, path.steps[last].link.key) = (None, None);
+            let at = path.container(last).unwrap_or(last);
+            let place = Place::Loaders(staleness, self.info_of(node).name, path.steps[last].info.name);
+            let candidate = found.entry(Site { holder: self.holder(&path, at), place }).or_default();
+            candidate.held.insert(path.steps[at].node);
+            candidate.largest = (0, node);
+            candidate.loaders.push(id);
+        }
+        let table = (!found.is_empty()).then_some(table);
+        candidates.extend(found);
+        Ok(table)
+    }
+
+    /// What each candidate retains, by type. What belongs to a stale loader counts there, whoever else dominates it.
+    fn contents(
+        &self,
+        ownership: &Ownership,
+        tree: &OwnerTree,
+        candidates: &[(Site, Candidate)],
+        mut loaders: Option<&mut LoaderTable>,
+    ) -> Result<Vec<Vec<TypeCount>>, HeapError> {
+        // A label is 1 plus a candidate's index, or 0 for none.
+        let (mut of_owner, mut of_group) = (vec![0; tree.owners.len()], FxHashMap::default());
+        let mut of_loader = vec![0; loaders.as_ref().map_or(0, |table| table.loaders.len())];
+        let mut has_group = vec![false; tree.owners.len()];
+        for (label, (_, candidate)) in (1..).zip(candidates) {
+            candidate.loaders.iter().for_each(|&id| of_loader[id as usize] = label);
+            for Accumulation { owner, form, items, .. } in &candidate.accumulations {
+                if let Form::Group(_) = form {
+                    of_group.insert((*owner, items.name), label);
+                    has_group[*owner as usize] = true;
+                } else {
+                    of_owner[*owner as usize] = label;
+                }
+            }
+        }
+        let first_loaders = 1 + candidates.iter().take_while(|(_, it)| it.loaders.is_empty()).count() as u32;
+        let mut totals: Vec<_> = candidates.iter().map(|_| ByType::<(u64, u64)>::default()).collect();
+        let (nodes, idom, owners) = (&ownership.tree.node[..], &ownership.tree.idom[..], &tree.labels[..]);
+        let label = |rank: usize, inherited: u32| {
+            let (node, owner) = (nodes[rank], owners[rank]);
+            let own = match loaders.as_mut().map_or(0, |table| of_loader[table.loader_of(self, node) as usize]) {
+                0 if inherited >= first_loaders => 0,
+                0 if owner != CLOSED => of_owner[owner as usize],
+                0 if inherited == 0 && has_group[owners[idom[rank] as usize] as usize] => {
+                    of_group.get(&(owners[idom[rank] as usize], self.info_of(node).name)).copied().unwrap_or(0)
+                }
+                label => label,
+            };
+            let label = if own == 0 { inherited } else { own };
+            if label != 0 {
+                let (type_id, size) = self.graph.type_and_size(node);
+                let (count, bytes) = totals[label as usize - 1].slot(type_id);
+                (*count, *bytes) = (*count + 1, *bytes + size);
+            }
+            label
+        };
+        if !candidates.is_empty() {
+            ownership.label_downwards(self, label)?;
+        }
+        Ok(totals.iter().map(|totals| self.by_name(totals)).collect())
+    }
+
+    fn by_name(&self, totals: &ByType<(u64, u64)>) -> Vec<TypeCount> {
+        let mut rows = FxHashMap::<NameId, (u64, u64)>::default();
+        for (type_id, (count, bytes)) in totals.entries().filter(|(_, (count, _))| *count > 0) {
+            let row = rows.entry(self.info(type_id).name).or_default();
+            *row = (row.0 + count, row.1 + bytes);
+        }
+        let row = |(name, (count, bytes))| TypeCount::new(self.spelled(name), count, bytes);
+        let mut rows: Vec<_> = rows.into_iter().map(row).collect();
+        rows.sort_by(|one, other| (other.bytes, &one.type_name).cmp(&(one.bytes, &other.type_name)));
+        rows
+    }
+
+    fn suspect(
+        &self,
+        site: &Site,
+        candidate: &Candidate,
+        mut contents: Vec<TypeCount>,
+        (retained, reachable): (u64, u64),
+    ) -> Result<Suspect, HeapError> {
+        let items = match site.place {
+            Place::Loaders(_, name, _) => Items { name, count: candidate.loaders.len() as u64, bytes: retained },
+            _ => dominant(candidate.accumulations.iter().map(|it| it.items)),
+        };
+        let object = self.graph.object(candidate.largest.1);
+        let path = self.path(candidate.largest.1, Detail::Instance)?.expect("a suspect is reachable");
+        let (share, held) = (retained as f64 / reachable as f64, candidate.held.len() as u64);
+        let facts = Facts { holder: &site.holder, place: site.place, items, retained, share, held, path: &path };
+        let item_type = self.spelled(items.name);
+        let mut rank = 0..;
+        contents.retain(|row| rank.next() < Some(MOST_CONTENTS) || row.type_name == item_type);
+        Ok(Suspect {
+            kind: site.kind(items),
+            summary: self.summary(&facts),
+            retained,
+            share,
+            address: object.address,
+            type_name: self.graph.types.name(object.type_id),
+            holder: site.holder.name.clone(),
+            items: TypeCount::new(item_type, items.count, items.bytes),
+            expression: path.expression(),
+            path: path.links(),
+            root: path.root,
+            contents,
+        })
+    }
+}

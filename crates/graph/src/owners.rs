@@ -1,0 +1,198 @@
+//! The dominator tree as a person reads it: large objects one by one, and the small ones beside them by type.
+//!
+//! The internals of a collection count as the collection, so that its entries are its children. Likewise the cells of
+//! a list, or the nodes of a tree, count as the first of them. Building it is one pass over the ranks.
+
+use rustc_hash::FxHashMap;
+use tospace_heap::{HeapError, TypeKind};
+
+use crate::analysis::{Analysis, NameId, TypeInfo};
+use crate::column::Column;
+use crate::dominators::Rank;
+use crate::retained::Ownership;
+
+/// Unless told, an object is an owner if it retains one part in this many of the whole.
+const PARTS: u64 = 2000;
+/// An owner this deep has only groups below it.
+const MOST_DEPTH: u32 = 200;
+/// A group keeps from half this many samples to this many.
+const MOST_SAMPLES: usize = 32;
+
+/// An index of [`OwnerTree::owners`]. A parent's is lower than its children's.
+pub(crate) type OwnerId = u32;
+/// In place of the owner of a rank that is in a group, or below one, or outside the tree.
+pub(crate) const CLOSED: OwnerId = 0;
+/// Above all the others. It is no object.
+pub(crate) const TOP: OwnerId = 1;
+
+#[derive(Default)]
+pub(crate) struct Owner {
+    pub parent: OwnerId,
+    pub rank: Rank,
+    pub info: TypeInfo,
+    depth: u32,
+    pub retained: u64,
+    /// The cells of the list or tree that it heads; 1 if it heads none.
+    pub cells: u64,
+    pub children: Vec<OwnerId>,
+    /// Indices of [`OwnerTree::groups`].
+    pub groups: Vec<usize>,
+}
+
+/// The small children of one owner that have one type.
+pub(crate) struct Group {
+    pub name: NameId,
+    pub count: u64,
+    pub retained: u64,
+    /// The member that retains most, with how much.
+    pub largest: (u64, Rank),
+    /// Every `stride`th member.
+    pub samples: Vec<Rank>,
+    stride: u64,
+}
+
+impl Group {
+    #[inline]
+    fn add(&mut self, rank: Rank, retained: u64) {
+        if self.count & (self.stride - 1) == 0 {
+            if self.samples.len() == MOST_SAMPLES {
+                self.samples = self.samples.iter().copied().step_by(2).collect();
+                self.stride *= 2;
+            }
+            self.samples.push(rank);
+        }
+        self.count += 1;
+        self.retained += retained;
+        if retained > self.largest.0 {
+            self.largest = (retained, rank);
+        }
+    }
+}
+
+pub(crate) struct OwnerTree {
+    pub owners: Vec<Owner>,
+    pub groups: Vec<Group>,
+    pub group_of: FxHashMap<(OwnerId, NameId), usize>,
+    /// By rank: the owner that it is or counts as.
+    pub labels: Column<OwnerId>,
+    /// The least that an owner retains.
+    pub minimum: u64,
+    /// The one owner of all the finalizer nodes that only the roots dominate, as each is in two lists.
+    finalizers: Option<OwnerId>,
+}
+
+impl OwnerTree {
+    /// Of all that is reachable.
+    pub fn whole(analysis: &Analysis, ownership: &Ownership, minimum: Option<u64>) -> Result<Self, HeapError> {
+        let total = ownership.retained()[0];
+        let mut tree = Self::new(ownership, total, minimum.unwrap_or(total / PARTS))?;
+        tree.labels[0] = TOP;
+        tree.fill(analysis, ownership, 1)
+    }
+
+    /// Of some ranks, none of which dominates another.
+    pub fn below(analysis: &Analysis, ownership: &Ownership, tops: &[Rank]) -> Result<Self, HeapError> {
+        let mut tops = tops.to_vec();
+        tops.sort_unstable();
+        tops.dedup();
+        let total = tops.iter().map(|&rank| ownership.retained()[rank as usize]).sum();
+        let mut tree = Self::new(ownership, total, total / PARTS)?;
+        for &rank in &tops {
+            let info = analysis.info_of(ownership.tree.node[rank as usize]);
+            tree.labels[rank as usize] = tree.add_owner(TOP, rank, info, ownership.retained()[rank as usize]);
+        }
+        tree.fill(analysis, ownership, tops.first().map_or(ownership.tree.len, |&first| first as usize))
+    }
+
+    fn new(ownership: &Ownership, retained: u64, minimum: u64) -> Result<Self, HeapError> {
+        let (owners, labels) =
+            (vec![Owner::default(), Owner { retained, ..Owner::default() }], Column::zeroed(ownership.tree.len)?);
+        Ok(Self { owners, groups: Vec::new(), group_of: FxHashMap::default(), labels, minimum, finalizers: None })
+    }
+
+    pub fn owner(&self, id: OwnerId) -> &Owner {
+        &self.owners[id as usize]
+    }
+
+    fn add_owner(&mut self, parent: OwnerId, rank: Rank, info: TypeInfo, retained: u64) -> OwnerId {
+        let (id, depth) = (self.owners.len() as OwnerId, self.owner(parent).depth + 1);
+        self.owners[parent as usize].children.push(id);
+        self.owners.push(Owner { parent, rank, info, depth, retained, cells: 1, ..Owner::default() });
+        id
+    }
+
+    fn fill(mut self, analysis: &Analysis, ownership: &Ownership, first: usize) -> Result<Self, HeapError> {
+        let (idom, node, retained) = (&ownership.tree.idom[..], &ownership.tree.node[..], ownership.retained());
+        let mut column = std::mem::replace(&mut self.labels, Column::zeroed(0)?);
+        let labels = &mut column[..];
+        for rank in first..labels.len() {
+            if rank.is_multiple_of(1 << 18) {
+                analysis.job.advance("grouping by type", rank as u64, labels.len() as u64)?;
+            }
+            let above = idom[rank] as usize;
+            let parent = labels[above];
+            if parent == CLOSED {
+                continue;
+            }
+            let (info, owner) = (analysis.info_of(node[rank]), &mut self.owners[parent as usize]);
+            let is_cell = parent != TOP
+                && matches!(info.kind, TypeKind::Other | TypeKind::Finalizer)
+                && !owner.info.is_container()
+                && (info.name == owner.info.name || ownership.is_nested(rank));
+            labels[rank] = if is_cell {
+                owner.cells += u64::from(info.name == owner.info.name);
+                parent
+            } else if owner.info.is_container() && info.is_internal(|| analysis.info_of(node[above])) {
+                parent
+            } else if parent == TOP && info.kind == TypeKind::Finalizer {
+                self.add_finalizer(rank as Rank, info, retained[rank])
+            } else if retained[rank] >= self.minimum && owner.depth < MOST_DEPTH {
+                self.add_owner(parent, rank as Rank, info, retained[rank])
+            } else {
+                self.group(parent, info.name).add(rank as Rank, retained[rank]);
+                continue;
+            };
+        }
+        Ok(Self { labels: column, ..self })
+    }
+
+    fn add_finalizer(&mut self, rank: Rank, info: TypeInfo, retained: u64) -> OwnerId {
+        let Some(id) = self.finalizers else {
+            let id = self.add_owner(TOP, rank, info, retained);
+            return *self.finalizers.insert(id);
+        };
+        let owner = &mut self.owners[id as usize];
+        (owner.cells, owner.retained) = (owner.cells + 1, owner.retained + retained);
+        id
+    }
+
+    #[inline]
+    fn group(&mut self, owner: OwnerId, name: NameId) -> &mut Group {
+        let index = *self.group_of.entry((owner, name)).or_insert_with(|| {
+            self.owners[owner as usize].groups.push(self.groups.len());
+            self.groups.push(Group { name, count: 0, retained: 0, largest: (0, 0), samples: Vec::new(), stride: 1 });
+            self.groups.len() - 1
+        });
+        &mut self.groups[index]
+    }
+}
+
+impl Ownership {
+    /// Labels each rank after its dominator, whose label `label` is given. Rank 0 has the label 0.
+    #[inline]
+    pub(crate) fn label_downwards(
+        &self,
+        analysis: &Analysis,
+        mut label: impl FnMut(usize, u32) -> u32,
+    ) -> Result<(), HeapError> {
+        let mut column = Column::<u32>::zeroed(self.tree.len)?;
+        let (labels, idom) = (&mut column[..], &self.tree.idom[..]);
+        for rank in 1..labels.len() {
+            if rank.is_multiple_of(1 << 18) {
+                analysis.job.advance("adding up what is held", rank as u64, labels.len() as u64)?;
+            }
+            labels[rank] = label(rank, labels[idom[rank] as usize]);
+        }
+        Ok(())
+    }
+}

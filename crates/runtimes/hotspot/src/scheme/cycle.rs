@@ -218,9 +218,14 @@ impl Cycle {
         if has_gone_on && !self.is_armed() {
             self.miss(Generations::ALL, &mut steps);
         }
-        let open = Vec::from_iter(self.open.map(|open| open.kind));
-        let any = [Kind::Young, Kind::Full, Kind::Sweep];
-        self.account(jvm, if is_collecting && open.is_empty() { &any } else { &open }, &mut steps);
+        let under_way = match self.open {
+            // An armed breakpoint is still ahead of whatever has begun. The young one that a pause found may be over.
+            None | Some(Open { kind: Kind::Young, reached: None }) if is_collecting && self.is_armed() => {
+                vec![Kind::Young, Kind::Full, Kind::Sweep]
+            }
+            open => Vec::from_iter(open.map(|open| open.kind)),
+        };
+        self.account(jvm, &under_way, &mut steps);
         (self.evidence, self.is_imminent) = (Evidence::Same(Fate::Undecided), is_collecting);
         if !is_collecting {
             match self.open {

@@ -3,6 +3,8 @@
 mod breakpoints;
 mod cycle;
 mod fates;
+#[cfg(test)]
+mod tests;
 
 use std::cell::OnceCell;
 use std::sync::Arc;

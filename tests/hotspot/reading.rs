@@ -117,3 +117,15 @@ fn without_a_symbol_table_the_heap_is_read_and_not_followed() {
     assert_eq!((&capabilities["heap"], &capabilities["follow"]), (&json!(true), &json!(false)));
     assert!(capabilities["missing"]["follow"].as_str().unwrap().contains("no symbol table"), "{capabilities}");
 }
+
+#[test]
+fn info_counts_each_of_g1s_regions() {
+    let mut jvm = Jvm::start(21, Gc::G1, &["-XX:G1HeapRegionSize=1m"]);
+    // Each crate is a little over a megabyte.
+    jvm.tell("crates 3");
+    let (spaces, pid) = (jvm.call("heap.state")["spaces"].take(), jvm.subject.arg());
+    assert_eq!(items(&spaces).len(), 32);
+    drop(jvm.server);
+    let info = run(["info", &pid]).ok();
+    assert!(info.lines().any(|line| line.starts_with("humongous") && line.ends_with(" 6 regions")), "{info}");
+}

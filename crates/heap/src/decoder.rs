@@ -1,5 +1,7 @@
 //! The layout of a runtime's objects: their headers, sizes and references.
 
+use std::ops::Range;
+
 use tospace_protocol::Address;
 
 use crate::HeapError;
@@ -83,6 +85,11 @@ impl Slots {
 /// The walker's loop is compiled into each implementation, so mark `cell` `#[inline]` and keep its usual path short.
 pub trait Decoder {
     fn cell(&mut self, start: Address, head: &[u8]) -> Result<Cell, BadCell>;
+
+    /// The name and the bytes, eight at most, of the part of `head` that makes it no cell, unless that is its first word.
+    fn bad_field(&mut self, _head: &[u8], _bad: BadCell) -> Option<(&'static str, Range<u64>)> {
+        None
+    }
 
     /// The address of the copy that a forwarder's cell leads to.
     fn forwardee(&mut self, start: Address, head: &[u8]) -> Option<Address>;

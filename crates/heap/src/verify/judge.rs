@@ -37,16 +37,24 @@ impl<'a> Judge<'a> {
             BadCell::Busy => return None,
         };
         let neighbour = self.object_before(start - 1);
-        let mut message = format!("what stands for the header of an object at {holder} {fault}");
-        if let Some(before) = neighbour.filter(|before| self.end(before) == start) {
+        let (field, bytes) = self.view.head(start).and_then(|head| self.view.decoder().bad_field(&head, bad)).unzip();
+        let (slot, width) = bytes.map_or((start, 8), |bytes| (start + bytes.start, bytes.count()));
+        let value = self.view.memory().uint(slot, width).ok().map(Address);
+        let mut message = match field.zip(value) {
+            Some((field, value)) => format!("the {field} of the object at {holder} is {value}, which is impossible"),
+            None => format!("what stands for the header of an object at {holder} {fault}"),
+        };
+        // An overrun would have reached the first word before any other.
+        if let Some(before) = neighbour.filter(|before| field.is_none() && self.end(before) == start) {
             message +=
                 &format!(": {} just before it may have been overrun, or have a wrong size", self.describe(&before));
         }
         Some(Finding {
             kind,
             holder: Some(holder),
-            offset: Some((start - holder) as i64),
-            value: self.view.memory().pointer(start).ok(),
+            offset: Some((slot - holder) as i64),
+            field: field.map(Into::into),
+            value,
             neighbour: neighbour.map(|object| object.address),
             message,
             ..Finding::default()

@@ -261,6 +261,20 @@ impl Decoder for CellDecoder<'_> {
         }
     }
 
+    fn bad_field(&mut self, head: &[u8], bad: BadCell) -> Option<(&'static str, Range<u64>)> {
+        let (Layout { key_offset, length_offset, .. }, mark) = (self.layout, uint_in(head, 0, 8));
+        if mark & self.layout.impossible_marks != 0 || forwarding_pointer(mark).is_some() {
+            return None;
+        }
+        match (bad, self.class(self.layout.key(head)).map(|class| class.form)) {
+            (BadCell::Header, None) if !self.layout.compact => {
+                Some(("class pointer", key_offset..length_offset))
+            }
+            (BadCell::Size, Some(Form::Array(_))) => Some(("length", length_offset..length_offset + 4)),
+            _ => None,
+        }
+    }
+
     fn forwardee(&mut self, start: Address, head: &[u8]) -> Option<Address> {
         self.layout.forwardee(start, uint_in(head, 0, 8))
     }

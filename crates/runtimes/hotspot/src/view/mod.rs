@@ -57,6 +57,7 @@ pub struct View {
     pub evacuated: CollectionSet,
     /// Left by decoders for the next ones.
     pub caches: Mutex<Vec<Cache>>,
+    /// Unlike `areas`, one for each of G1's regions.
     pub spaces: Vec<Space>,
     classes: RwLock<FxHashMap<Address, Arc<Class>>>,
     java_threads: OnceLock<Result<Vec<JavaThread>>>,
@@ -72,11 +73,12 @@ impl View {
     pub fn new(heap: &Heap, parsability: Parsability, snapshot: &Arc<Snapshot>) -> Result<Self> {
         let heap = heap.over(snapshot);
         let is_copying = matches!(parsability, Parsability::Copying(_));
+        let areas = heap.collector.areas()?;
         let mut view = Self {
             heap: heap.clone(),
             parsability,
             snapshot: snapshot.clone(),
-            areas: join_runs(heap.collector.areas()?),
+            areas: join_runs(areas.clone()),
             evacuated: if is_copying { heap.collector.collection_set()? } else { CollectionSet::default() },
             caches: Mutex::default(),
             spaces: Vec::new(),
@@ -96,7 +98,7 @@ impl View {
             used: area.top - area.range.start,
             role: view.role(area),
         };
-        view.spaces = view.areas.iter().map(space).collect();
+        view.spaces = areas.iter().map(space).collect();
         Ok(view)
     }
 

@@ -64,7 +64,8 @@ fn a_bad_class_pointer_or_length_is_reported_with_its_own_offset_and_value() {
     let mut shop = shop(25, "Serial", &[]);
     shop.run("full");
     let (memory, order, array) = (Memory::of(&shop), orders(&mut shop)[500], unhex(&shop.ask("address orders")));
-    for (object, offset, kind, field) in [(order, 8, "bad-header", "class pointer"), (array, 12, "bad-size", "length")] {
+    for (object, offset, kind, field) in [(order, 8, "bad-header", "class pointer"), (array, 12, "bad-size", "length")]
+    {
         let old = memory.set(object + offset, 0x7bad_0000);
         let verified = Server::attached(shop.pid()).call("heap.verify", json!({}));
         let found = columns(&verified["findings"], &["kind", "holder", "offset", "field", "value"]);
@@ -82,7 +83,9 @@ fn a_class_whose_pointer_map_is_damaged_makes_answers_incomplete() {
     let map = (class + 256..class + 2048).step_by(8).find(|&at| memory.word(at) == 3 << 32 | (customer - 4)).unwrap();
     memory.set(map + 4, 1 << 20);
     let (mut server, customer) = (Server::attached(shop.pid()), hex(memory.get(order + customer).into()));
-    for (method, params) in [("heap.retained", json!({})), ("heap.verify", json!({})), ("heap.referrers", json!({ "address": customer }))] {
+    for (method, params) in
+        [("heap.retained", json!({})), ("heap.verify", json!({})), ("heap.referrers", json!({ "address": customer }))]
+    {
         let answer = server.call(method, params);
         assert!(answer["complete"] == false && answer["gaps"].to_string().contains("Shop$Order"), "{method}: {answer}");
     }

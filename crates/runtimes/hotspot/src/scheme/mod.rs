@@ -161,6 +161,14 @@ impl HeapScheme for Scheme {
         self.cycle.in_pause(&jvm, stage)
     }
 
+    fn count_while_running(&self) -> Option<u64> {
+        let heap = self.heap.get().filter(|_| self.cycle.phase == Phase::Mutating)?;
+        // The counts come first, so that a collection that has raised them is either seen below or over.
+        let counts = heap.counts().ok()?;
+        let is_idle = !heap.is_collecting().ok()? && heap.lock_owner().ok()?.is_null();
+        is_idle.then(|| self.cycle.observation(counts, Vec::new()).started)
+    }
+
     fn fates(&mut self, addresses: &[Address]) -> Result<Vec<Fate>> {
         self.cycle.evidence.fates(&*self.started_heap()?, addresses)
     }

@@ -67,7 +67,8 @@ const A_FULL: (u64, u64, u64) = (0, 1, 0);
 /// `at_choice` are the counts when it chooses old regions, if it does.
 fn g1_young(at_choice: Option<(u64, u64, u64)>) -> Vec<Row> {
     let begin = [(Edge, NONE, Some(Begin))].into_iter().chain(at_choice.map(|it| (Edge, it, Some(MixedAhead))));
-    let rest = [(Edge, None), (Copying, Some(Traced)), (Copying, None), (Freeing, None), (Edge, Some(End)), (Edge, None)];
+    let rest =
+        [(Edge, None), (Copying, Some(Traced)), (Copying, None), (Freeing, None), (Edge, Some(End)), (Edge, None)];
     begin.chain(rest.map(|(stage, point)| (stage, A_YOUNG, point))).collect()
 }
 
@@ -86,7 +87,17 @@ fn recordings() -> [(&'static str, Recording); 3] {
         let (young, mixed, [remark, cleanup]) = (g1_young(None), g1_young(Some(at_choice)), sweeps.map(sweep));
         let full = full([(Compacting, NONE, Some(Begin)), (Compacting, at_full_ahead, Some(FullAhead))]);
         let (young, mixed) = ((Kind::Young, &young[..]), (Kind::Young, &mixed[..]));
-        let collections = [young, (Kind::Sweep, &remark), young, (Kind::Sweep, &cleanup), young, mixed, young, (Kind::Full, &full), young];
+        let collections = [
+            young,
+            (Kind::Sweep, &remark),
+            young,
+            (Kind::Sweep, &cleanup),
+            young,
+            mixed,
+            young,
+            (Kind::Full, &full),
+            young,
+        ];
         Recording::of(Family::G1, counts_sweeps, &collections)
     };
     let young = [Some(Begin), Some(Traced), None, Some(End), None].map(|point| (Copying, A_YOUNG, point));
@@ -138,7 +149,9 @@ impl<'a> Engine<'a> {
             match step {
                 Step::Condemn(generations) => self.is_condemned |= generations.contains(self.generation),
                 Step::Decide => self.is_lost |= is_unknowable,
-                Step::Missed(generations, _) => self.is_lost |= self.is_condemned || generations.contains(self.generation),
+                Step::Missed(generations, _) => {
+                    self.is_lost |= self.is_condemned || generations.contains(self.generation)
+                }
                 Step::Reclaim => {
                     // By its end a full collection has given every fate, and asks for none.
                     self.is_lost |= is_unknowable && kind != Kind::Full;
@@ -173,7 +186,8 @@ fn for_each_pair_of_moments(mut check: impl FnMut(Engine, usize, usize, &str)) {
         let count = recording.moments.len();
         for (start, later) in (0..count).flat_map(|start| (start..count).map(move |later| (start, later))) {
             for generation in [YOUNG, OLD] {
-                let case = format!("{name}: {generation:?} held from {start}, then {:?} at {later}", recording.moments[later]);
+                let case =
+                    format!("{name}: {generation:?} held from {start}, then {:?} at {later}", recording.moments[later]);
                 Engine::attach(&recording, generation, start).into_iter().for_each(|it| check(it, start, later, &case));
             }
         }
@@ -205,8 +219,12 @@ fn a_collection_that_goes_by_with_nothing_armed_is_never_overlooked() {
         let was_condemned = engine.is_condemned;
         engine.cycle.set_armed(Interest::default(), false);
         engine.observe(end, None);
-        let is_counted = |&index: &usize| engine.recording.moments[index].counts != engine.recording.moments[index - 2].counts || engine.recording.moments[index].kind != Kind::Sweep;
-        let has_gone_by = engine.recording.decisions(engine.generation, start).iter().any(|it| *it < end && is_counted(it));
+        let is_counted = |&index: &usize| {
+            engine.recording.moments[index].counts != engine.recording.moments[index - 2].counts
+                || engine.recording.moments[index].kind != Kind::Sweep
+        };
+        let has_gone_by =
+            engine.recording.decisions(engine.generation, start).iter().any(|it| *it < end && is_counted(it));
         assert!(!has_gone_by || engine.is_lost || was_condemned, "{case}");
     });
 }

@@ -267,9 +267,7 @@ impl Decoder for CellDecoder<'_> {
             return None;
         }
         match (bad, self.class(self.layout.key(head)).map(|class| class.form)) {
-            (BadCell::Header, None) if !self.layout.compact => {
-                Some(("class pointer", key_offset..length_offset))
-            }
+            (BadCell::Header, None) if !self.layout.compact => Some(("class pointer", key_offset..length_offset)),
             (BadCell::Size, Some(Form::Array(_))) => Some(("length", length_offset..length_offset + 4)),
             _ => None,
         }

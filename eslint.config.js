@@ -5,5 +5,5 @@ export default [
   { ignores: ["target/"] },
   js.configs.recommended,
   { files: ["crates/**/*.js"], languageOptions: { globals: globals.browser } },
-  { files: ["tests/**/*.js"], languageOptions: { globals: globals.node } },
+  { files: ["tests/**/*.js", "test-vms/node/*.{cjs,mjs}"], languageOptions: { globals: globals.node } },
 ];

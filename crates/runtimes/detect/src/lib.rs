@@ -14,7 +14,7 @@ use tospace_symbols::Modules;
 type Detector = fn(&Arc<Modules>) -> Result<Option<Arc<dyn Runtime>>, HeapError>;
 
 /// The runtimes that are recognised with no description.
-const DETECTORS: &[Detector] = &[tospace_hotspot::detect, tospace_ocaml::detect];
+const DETECTORS: &[Detector] = &[tospace_hotspot::detect, tospace_ocaml::detect, tospace_v8::detect];
 
 /// The runtime in a target, if there is one that tospace knows or that `description` describes.
 pub fn detect(modules: &Arc<Modules>, description: Option<&Path>) -> Result<Option<Arc<dyn Runtime>>, Error> {

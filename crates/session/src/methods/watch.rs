@@ -43,6 +43,9 @@ fn bytes_to_watch(request: &Request, pause: &Pause, address: Address, params: Wa
         _ => return Err(invalid_params("a watchpoint takes either \"field\" or \"offset\"")),
     };
     let Field { name, offset, size, .. } = field_named(request, pause, address, &name)?;
+    if size == 0 {
+        return Err(invalid_params(format!("the value of {name} is kept in another object: watch that one")));
+    }
     if !matches!(size, 1 | 2 | 4 | 8) || !address.offset(offset).0.is_multiple_of(size) {
         return Err(invalid_params(format!("{name} does not fit one debug register: watch an offset within it")));
     }

@@ -1,0 +1,53 @@
+//! Paths, retained sizes and damage.
+
+use std::fs::OpenOptions;
+use std::os::unix::fs::FileExt;
+
+use tospace_testkit::*;
+
+use crate::shop::*;
+use crate::snapshots::oracle;
+
+matrix!(paths_and_retained_sizes_follow_the_program);
+fn paths_and_retained_sizes_follow_the_program(build: &str) {
+    let mut shop = Shop::start(build, &[], 300);
+    shop.tell("attach, full");
+    let receipt = field(&shop.sample("closure"), "captured buffer")["value"].clone();
+    let why = shop.server.call("heap.pathToRoot", json!({ "address": receipt }));
+    assert_eq!(why["complete"], true, "{why}");
+    assert!(why.to_string().contains("module shop.cjs") && why.to_string().contains("captured buffer"), "{why}");
+
+    // The attachment points back to its key, which only the program's array keeps alive.
+    let attachment = shop.server.call("heap.find", json!({ "type": "Attachment" }))["addresses"][0].clone();
+    assert!(shop.server.call("heap.pathToRoot", json!({ "address": attachment }))["root"].is_object());
+    shop.tell("detach");
+    assert_eq!(shop.server.call("heap.pathToRoot", json!({ "type": "Attachment" }))["root"], Value::Null);
+    shop.tell("full");
+    assert_eq!(shop.count("Attachment"), 0);
+}
+
+matrix!(retained_sizes_agree_with_another_tool: node_20 "20", node_26 "26");
+fn retained_sizes_agree_with_another_tool(build: &str) {
+    let (mut shop, folder) = (Shop::start(build, &[], 300), tempdir().unwrap());
+    let snapshot = folder.path().join("own.heapsnapshot");
+    shop.tell(&format!("chain 400, snapshot {}", snapshot.display()));
+    let ours = shop.server.call("heap.retained", json!({ "type": "Chain" }));
+    assert_eq!(ours["objects"][0]["retained"], oracle(&snapshot, &["Chain"])["retained"], "{ours}");
+}
+
+#[test]
+fn an_overwritten_property_is_found_and_named() {
+    let mut shop = Shop::start("24", &[], 10);
+    shop.tell("full");
+    let rush = shop.sample("rush");
+    let slot = address(&rush["address"]) + field(&rush, "lines")["offset"].as_u64().unwrap();
+    let memory = OpenOptions::new().write(true).open(format!("/proc/{}/mem", shop.subject.pid())).unwrap();
+    shop.call("target.pause");
+    memory.write_all_at(&0x1001u64.to_le_bytes(), slot).unwrap();
+    let verified = shop.call("heap.verify");
+    let [finding] = items(&verified["findings"]) else { panic!("{verified}") };
+    assert_eq!(
+        [&finding["kind"], &finding["holder"], &finding["field"]],
+        [&json!("wild-pointer"), &rush["address"], &json!("lines")]
+    );
+}

@@ -1,0 +1,9 @@
+//! Node.js, against what the program and V8's own snapshots say.
+
+mod busy;
+mod cores;
+mod following;
+mod graph;
+mod reading;
+mod shop;
+mod snapshots;

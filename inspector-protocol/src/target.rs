@@ -202,6 +202,29 @@ pub struct At<T> {
     pub paused_ms: f64,
 }
 
+results! {
+    /// How a snapshot of a running process was taken.
+    pub struct CaptureInfo {
+        pub method: CaptureMethod,
+        /// Why no method with a shorter pause was used, if there might have been one.
+        pub reason: Option<String>,
+    }
+}
+
+words! {
+    pub enum CaptureMethod {
+        /// The process was stopped while it was read.
+        #[default]
+        Pause,
+        /// Most objects were counted while it ran.
+        CountAhead,
+        /// Most of its memory was copied while it ran.
+        PreCopy,
+        /// It was stopped while its memory was copied.
+        Copy,
+    }
+}
+
 /// The moment for which an answer's addresses are good.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, schemars::JsonSchema)]
 pub struct Stamp {

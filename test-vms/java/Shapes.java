@@ -16,7 +16,8 @@ import java.util.concurrent.locks.LockSupport;
  * answers each line of its input with one line. The shapes are the cases of {@link #build}, at about 35 bytes an object.
  *
  * <p>{@code pause} gives the longest gap in a 1 ms heartbeat since it was last asked, and {@code full} the length of a
- * full collection, both in nanoseconds.
+ * full collection, both in nanoseconds. {@code idle}, {@code paced} and {@code flat} set how hard a worker updates the
+ * accounts of the shape {@code mixed}, and {@code work} gives the batches that it has done.
  */
 public final class Shapes {
     static final class Account {
@@ -51,6 +52,12 @@ public final class Shapes {
 
     private static final AtomicLong LONGEST = new AtomicLong();
 
+    private static final AtomicLong BATCHES = new AtomicLong();
+
+    private static volatile String pace = "idle";
+    private static volatile Object garbage;
+    private static Thread worker;
+
     private Shapes() {}
 
     public static void main(String[] args) throws Exception {
@@ -64,6 +71,8 @@ public final class Shapes {
             System.out.println(switch (command.trim()) {
                 case "pause" -> longestPause();
                 case "full" -> timeFullCollection();
+                case "idle", "paced", "flat" -> setPace(command.trim());
+                case "work" -> BATCHES.get();
                 default -> throw new IllegalArgumentException(command);
             });
         }
@@ -177,6 +186,35 @@ public final class Shapes {
         parked.countDown();
         while (true) {
             LockSupport.park();
+        }
+    }
+
+    private static long setPace(String wanted) {
+        pace = wanted;
+        if (worker == null) {
+            worker = new Thread(Shapes::work, "worker");
+            worker.setDaemon(true);
+            worker.start();
+        }
+        return BATCHES.get();
+    }
+
+    /** A batch writes to 15 old objects and allocates 60 KB. When paced, there is one in a millisecond. */
+    private static void work() {
+        List<?> maps = (List<?>) root;
+        SplittableRandom random = new SplittableRandom(2);
+        while (true) {
+            if (!pace.equals("flat")) {
+                LockSupport.parkNanos(1_000_000);
+            }
+            for (int write = 0; write < 15 && !pace.equals("idle"); write++) {
+                int i = random.nextInt((maps.size() - 1) * 10_000);
+                ((Account) ((Map<?, ?>) maps.get(i / 10_000)).get(Long.toString(1_000_000L * i + 7))).id++;
+                for (int part = 0; part < 32; part++) {
+                    garbage = new byte[112];
+                }
+            }
+            BATCHES.incrementAndGet();
         }
     }
 

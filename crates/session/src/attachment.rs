@@ -10,7 +10,7 @@ use tospace_native::Accounts;
 use tospace_protocol::{Backtrace, Error, ErrorKind};
 use tospace_runtime::Runtime;
 use tospace_symbols::{ManagedFrames, Modules, unwind};
-use tospace_target::{Snapshot, Target, Thread};
+use tospace_target::{ProcessCopy, Snapshot, Target, Thread};
 
 /// The target, for as long as it is attached.
 pub struct Attachment {
@@ -48,6 +48,15 @@ pub struct TargetState {
 impl TargetState {
     pub fn new(attachment: Arc<Attachment>, threads: Vec<Thread>, cycle: Result<Cycle, Error>) -> Self {
         let snapshot = Snapshot::new(attachment.target.clone(), threads);
+        Self::of(attachment, snapshot, cycle)
+    }
+
+    /// The same moment, read from a copy that was made in it.
+    pub fn over(&self, copy: Arc<ProcessCopy>) -> Self {
+        Self::of(self.attachment.clone(), Snapshot::new(copy, self.snapshot.threads().to_vec()), self.cycle.clone())
+    }
+
+    fn of(attachment: Arc<Attachment>, snapshot: Arc<Snapshot>, cycle: Result<Cycle, Error>) -> Self {
         let (modules, (view, frames, starts, graph)) = (attachment.modules.over(&snapshot), Default::default());
         Self { attachment, snapshot, modules, cycle, view, frames, starts, graph }
     }

@@ -4,6 +4,7 @@
 //! client has a worker thread, which runs its requests in order, and asks the engine for pauses.
 
 mod attachment;
+mod capture;
 mod connection;
 mod engine;
 mod methods;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::bounded;
 use rustc_hash::FxBuildHasher;
 use tospace_heap::{Cycle, HeapView};
-use tospace_protocol::{At, Error, ErrorKind, Stamp};
+use tospace_protocol::{At, CaptureInfo, Error, ErrorKind, Stamp};
 use tospace_target::Target;
 
 use crate::attachment::TargetState;
@@ -29,6 +29,7 @@ pub struct Pause<'a, View = Arc<dyn HeapView>> {
     since: Instant,
     /// Pauses that this request took before this one.
     earlier: Duration,
+    capture: Option<CaptureInfo>,
 }
 
 impl Request<'_> {
@@ -50,7 +51,7 @@ impl Request<'_> {
         if by == PausedBy::ThisClient {
             self.peer.own_pause.replace(Arc::downgrade(&state));
         }
-        Ok(Pause { view: (), request: self, state, by, since, earlier: Duration::ZERO })
+        Ok(Pause { view: (), request: self, state, by, since, earlier: Duration::ZERO, capture: None })
     }
 
     /// Answers a question about the heap. If the target was resumed meanwhile, that is the error, whatever was read.
@@ -66,7 +67,7 @@ impl Request<'_> {
         let may_be_running = self.peer.own_pause.borrow().strong_count() == 0;
         if may_be_running && let Some((state, view)) = self.scope(|scope| Ok(scope.attached.read_running()))? {
             let (by, since) = (PausedBy::ThisClient, Instant::now());
-            let running = Pause { view, request: self, state, by, since, earlier: Duration::ZERO };
+            let running = Pause { view, request: self, state, by, since, earlier: Duration::ZERO, capture: None };
             let answer = ask(&running);
             if self.scope(|scope| Ok(scope.attached.cycle_while_running()))? == Some(running.cycle()) {
                 return running.answer(answer?);
@@ -77,16 +78,18 @@ impl Request<'_> {
 
     /// Stops every thread and gives the heap. `gc` is what the request passed back, if anything.
     pub fn pause_heap(&self, gc: Option<u64>) -> Result<Pause<'_>, Error> {
-        let pause = self.pause_between_collections()?;
-        let view = pause.state.view.get().expect("the engine made the view").clone()?;
-        let pause = pause.with_view(view);
-        gc.map_or(Ok(()), |gc| pause.check_gc(gc))?;
-        Ok(pause)
+        self.pause_between_collections()?.into_heap(gc)
+    }
+
+    /// For a state that reads a copy, and so holds no thread.
+    pub fn read_copy(&self, state: Arc<TargetState>) -> Pause<'_, ()> {
+        let (by, since) = (PausedBy::ThisClient, Instant::now());
+        Pause { view: (), request: self, state, by, since, earlier: Duration::ZERO, capture: None }
     }
 
     /// Lets a collection end first, since addresses from the middle of one are stale at once. It cannot end while a
     /// client keeps the target paused.
-    fn pause_between_collections(&self) -> Result<Pause<'_, ()>, Error> {
+    pub fn pause_between_collections(&self) -> Result<Pause<'_, ()>, Error> {
         let start = Instant::now();
         let (mut pause, mut last_progress, mut is_stalled) = (self.begin_pause(true)?, start, false);
         while pause.by.is_request()
@@ -120,11 +123,44 @@ impl Request<'_> {
     }
 }
 
+impl<'a> Pause<'a, ()> {
+    /// It must have been taken between collections, which makes the view.
+    pub fn into_heap(self, gc: Option<u64>) -> Result<Pause<'a>, Error> {
+        let view = self.state.view.get().expect("the engine made the view").clone()?;
+        let pause = self.with_view(view);
+        gc.map_or(Ok(()), |gc| pause.check_gc(gc))?;
+        Ok(pause)
+    }
+}
+
 impl<'a, View> Pause<'a, View> {
+    /// Notes how the snapshot was taken, and the pauses that this took before.
+    pub fn captured(mut self, capture: CaptureInfo, earlier: Duration) -> Self {
+        (self.capture, self.earlier) = (Some(capture), self.earlier + earlier);
+        self
+    }
+
+    pub fn capture(&self) -> Option<CaptureInfo> {
+        self.capture.clone()
+    }
+
+    /// Whether only requests keep the target stopped.
+    pub fn ends_with_request(&self) -> bool {
+        self.by.is_request()
+    }
+
     pub fn with_view<Other>(mut self, view: Other) -> Pause<'a, Other> {
         // The new guard is the one that ends the pause.
         let by = std::mem::replace(&mut self.by, PausedBy::ThisClient);
-        Pause { view, request: self.request, state: self.state(), by, since: self.since, earlier: self.earlier }
+        Pause {
+            view,
+            request: self.request,
+            state: self.state(),
+            by,
+            since: self.since,
+            earlier: self.earlier,
+            capture: self.capture.take(),
+        }
     }
 
     /// What is known of this moment, which outlives the pause.

@@ -38,7 +38,7 @@ pub struct Attached {
     /// Held with `state`, so that a guard which a request drops cannot end the pause.
     pub(super) guard: Option<PauseGuard>,
     pub(super) paused_since: Instant,
-    pub(super) max_pause: Option<Duration>,
+    pub max_pause: Option<Duration>,
     pub(super) armed: Vec<Trap>,
     /// Why the breakpoints that are needed now could not be set.
     pub(super) arm_error: Option<Error>,

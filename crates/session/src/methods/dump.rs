@@ -7,6 +7,7 @@ use tospace_protocol::*;
 use tospace_target::{Dump, DumpError};
 
 use super::graph;
+use crate::capture::{Work, used_ranges, view_of};
 use crate::pause::Pause;
 use crate::request::Request;
 
@@ -32,7 +33,7 @@ fn export(request: &Request, DumpParams { path, format, redact }: DumpParams) ->
         let message = || format!("this runtime has no {format} format: dump it as core or parquet");
         let unsupported = || Err(Error::new(ErrorKind::Unsupported, message()));
         let export = |pause: &Pause| pause.view.export(format, file, redact, &request.job).unwrap_or_else(unsupported);
-        let At { answer: completeness, paused_ms, .. } = request.with_heap(None, export)?;
+        let At { answer: completeness, paused_ms, .. } = request.with_capture(None, Work::Export, export)?;
         let bytes = file.metadata().map_err(|error| write_failed(&path, &error))?.len();
         Ok::<_, Error>(Dumped { path: path.clone(), format, bytes, paused_ms, completeness })
     })
@@ -44,17 +45,12 @@ fn dump_core(request: &Request, path: &Path) -> Result<Dumped, Error> {
     let modules: Vec<_> = attachment.modules.all().iter().filter_map(|module| module.to_carried()).collect();
     write_private(path, |file| {
         // Any process can be dumped, whether or not its heap can be read.
-        let (pause, mut needed): (_, Vec<_>) = match request.pause_heap(None) {
-            Ok(pause) => {
-                let used = pause.view.spaces().iter().map(|space| space.range.start..space.top).collect();
-                (pause.with_view(()), used)
-            }
-            Err(_) => (request.pause()?, Vec::new()),
-        };
+        let pause = request.capture_process(Work::Core)?;
+        let mut needed = Vec::from_iter(view_of(&pause).into_iter().flat_map(|view| used_ranges(&**view)));
         let pcs = pause.snapshot.threads().iter().map(|thread| thread.registers.pc());
         needed.extend(pcs.map(|pc| pc - CODE_AROUND_THREADS..pc + CODE_AROUND_THREADS));
         let dump =
-            Dump { target: &*attachment.target, threads: pause.snapshot.threads(), modules: &modules, needed: &needed };
+            Dump { target: &*pause.snapshot, threads: pause.snapshot.threads(), modules: &modules, needed: &needed };
         let outcome = dump.write(file, &request.job);
         let paused_ms = pause.finish()?;
         let written = outcome.map_err(|error| match error {

@@ -10,13 +10,14 @@ use tospace_symbols::{ManagedFrames, Modules, Stack, unwind};
 use tospace_target::{Mapping, Registers, Target, Thread};
 
 use crate::attachment::TargetState;
+use crate::capture::Work;
 use crate::request::Request;
 
 pub fn holders(request: &Request, AddressParams { address, gc }: AddressParams) -> Result<At<Holders>, Error> {
     if address.is_null() {
         return Err(super::invalid_params("every empty word holds 0x0: give the address of an object"));
     }
-    request.with_heap(gc, |pause| {
+    request.with_capture(gc, Work::Pointers, |pause| {
         let threads = pause.snapshot.threads();
         let unlisted = |error| Error::new(ErrorKind::Io, format!("cannot list the target's mappings: {error}"));
         let mappings = pause.snapshot.mappings().map_err(unlisted)?;

@@ -105,6 +105,14 @@ impl Copier {
         Ok(self.store.prepare(self.resident)?)
     }
 
+    /// While the process runs: how long a pause would take to copy it all.
+    pub fn rehearse(&mut self, job: &Job) -> Result<Duration> {
+        let start = Instant::now();
+        let remainder = self.remainder()?;
+        self.store.copy(&self.process, &remainder.stale, job)?;
+        Ok(start.elapsed())
+    }
+
     /// In a pause: registers every mapping that can be tracked. `known` saves doing that again for most.
     pub fn track(&mut self, tracker: &WriteTracker, known: Option<Remainder>) -> Result<()> {
         let (sources, registered) = match known {

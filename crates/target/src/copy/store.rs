@@ -99,7 +99,7 @@ impl Store {
                     // A piece ends where a batch might, and so at the end of a block.
                     let follows = |last: &&mut Piece| {
                         (last.start + last.bytes() as u64, last.slot + last.pages) == (start, *slot)
-                            && *slot as usize % (BATCH_BYTES / PAGE as usize) != 0
+                            && !(*slot as usize).is_multiple_of(BATCH_BYTES / PAGE as usize)
                     };
                     match pieces.last_mut().filter(follows) {
                         Some(last) => last.pages += 1,

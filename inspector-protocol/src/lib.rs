@@ -21,6 +21,8 @@ pub mod openrpc;
 mod refs;
 mod spelling;
 mod target;
+mod threads;
+mod waste;
 
 pub use address::{Address, ParseAddressError};
 pub use check::*;
@@ -34,6 +36,9 @@ pub use native::*;
 pub use refs::*;
 pub use spelling::{RootClass, named};
 pub use target::*;
+pub use threads::*;
+pub use threads::{ThreadInfo, Threads};
+pub use waste::*;
 
 /// Rises only when a client written against an earlier value would break.
 pub const PROTOCOL_VERSION: u32 = 1;

@@ -76,8 +76,8 @@ protocol! {
         TargetDetach "target.detach" (Empty) -> Done;
         /// Pauses the target whenever its collector enters one of these phases.
         TargetStopAt "target.stopAt" (StopAtParams) -> Done;
-        /// Lists the threads.
-        TargetThreads "target.threads" (Empty) -> Threads;
+        /// Lists the threads, with their states, locks, deadlocks and stacks.
+        TargetThreads "target.threads" (ThreadsParams) -> Threads;
         /// Unwinds one thread's native stack.
         TargetBacktrace "target.backtrace" (ThreadParams) -> Backtrace;
         /// Reads raw bytes.
@@ -108,6 +108,8 @@ protocol! {
         HeapLoaders "heap.loaders" (LeaksParams) -> At<Loaders>;
         /// Gives the growth by type and by owner since a saved histogram or a core.
         HeapCompare "heap.compare" (CompareParams) -> At<Histogram>;
+        /// Finds duplicates, empty and sparse collections and boxes, by the field that holds them.
+        HeapWaste "heap.waste" (WasteParams) -> At<Waste>;
         /// Writes a compact core, an HPROF file or Parquet tables.
         HeapDump "heap.dump" (DumpParams) -> Dumped;
         /// Takes hold of the object at each address. One object has one handle, which one release ends.

@@ -2,6 +2,7 @@
 
 mod analysis;
 mod check;
+mod contents;
 mod cores;
 mod frontends;
 mod graph;
@@ -19,8 +20,10 @@ const GROUPS: &[(&str, fn())] = &[
     ("verify", analysis::verify),
     ("status", analysis::status),
     ("backtraces", analysis::backtraces),
+    ("threads", contents::threads),
     ("huge", analysis::huge),
     ("retained", graph::retained),
+    ("waste", contents::waste),
     ("hprof", graph::hprof),
     ("million-handles", handles::million),
     ("soak", handles::soak),

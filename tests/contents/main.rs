@@ -1,6 +1,8 @@
 //! What objects hold and what threads do, through the shipped binary, against what each program says of itself.
 
 mod collections;
+mod threads;
+mod waste;
 
 /// Makes one test of `$check(jdk)` for each JDK.
 macro_rules! on_each_jdk {

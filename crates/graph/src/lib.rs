@@ -25,6 +25,7 @@ mod search;
 mod summary;
 #[cfg(test)]
 mod tests;
+mod waste;
 
 use std::ops::Range;
 use std::sync::Arc;

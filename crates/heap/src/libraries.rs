@@ -151,6 +151,7 @@ pub trait Libraries {
     }
 
     /// Those of the bytes at `range` that the elements of a [`TypeKind::PrimitiveArray`] have, and how many they have.
+    /// A string may give its own too, followed by any that tell its encoding: they serve only to find equal strings.
     fn bytes(&self, _array: &Object, _range: Range<u64>) -> Result<Option<(Vec<u8>, u64)>, HeapError> {
         Ok(None)
     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tospace_job::Job;
-use tospace_protocol::{Address, Completeness, DumpFormat, Error, Root};
+use tospace_protocol::{Address, Completeness, DumpFormat, Error, Root, ThreadDetail, Threads};
 use tospace_target::Memory;
 pub use tospace_target::holding;
 
@@ -75,6 +75,11 @@ pub trait HeapView: Send + Sync {
 
     /// Every root that holds a pointer. The engine drops conservative ones that lead to no object.
     fn roots(&self) -> Result<RootSet, HeapError>;
+
+    /// The runtime's own threads, in any order. The engine adds the kernel's others, the owners of locks and deadlocks.
+    fn threads(&self, _detail: ThreadDetail, _job: &Job) -> Result<Threads, HeapError> {
+        Ok(Threads::none(Completeness::COMPLETE))
+    }
 
     /// The collector's record of old-to-young pointers, if it keeps one and it should be whole at this moment.
     fn remembered(&self) -> Result<Option<Box<dyn Remembered + '_>>, HeapError> {

@@ -21,6 +21,11 @@ pub trait Runtime: Send + Sync {
         None
     }
 
+    /// Whether its view says anything of [threads](tospace_heap::HeapView::threads). If not, listing them takes no pause.
+    fn describes_threads(&self) -> bool {
+        false
+    }
+
     /// Its own part in `check`, for a launched program whose heap has just come to exist. With `every_call`, native code
     /// is provoked on all its calls, and not ever more rarely.
     fn probes(&self, _every_call: bool) -> Result<Option<Box<dyn Probes>>, HeapError> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use tospace_heap::{Extent, Field, HeapView, Libraries, Object, Remembered, RootSet, Scanner, Shape, Space, Types};
 use tospace_job::Job;
-use tospace_protocol::{Address, Completeness, DumpFormat, Error};
+use tospace_protocol::{Address, Completeness, DumpFormat, Error, ThreadDetail, Threads};
 use tospace_target::Memory;
 
 use crate::Result;
@@ -64,6 +64,10 @@ impl HeapView for View {
 
     fn roots(&self) -> Result<RootSet> {
         self.read_roots()
+    }
+
+    fn threads(&self, detail: ThreadDetail, job: &Job) -> Result<Threads> {
+        self.thread_dump(detail, job)
     }
 
     fn remembered(&self) -> Result<Option<Box<dyn Remembered + '_>>> {

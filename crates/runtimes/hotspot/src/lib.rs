@@ -1,6 +1,7 @@
 //! Stock HotSpot, read through the tables that it exports for its own debugger.
 
 mod collectors;
+mod dump;
 mod frames;
 mod heap_view;
 mod hprof;
@@ -77,6 +78,10 @@ impl Runtime for HotSpot {
     fn frames(&self, modules: &Arc<Modules>) -> Option<Arc<dyn ManagedFrames>> {
         let classes = Classes::new(&self.vm().ok()??.over(modules.clone())).ok()?;
         Some(Arc::new(Frames::new(&Arc::new(classes)).ok()?))
+    }
+
+    fn describes_threads(&self) -> bool {
+        true
     }
 
     fn native(&self) -> Option<Arc<dyn NativeFacts>> {

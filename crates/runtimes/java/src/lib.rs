@@ -10,6 +10,7 @@ mod objects;
 mod reader;
 mod spelling;
 mod text;
+mod threads;
 mod types;
 
 use tospace_heap::HeapError;
@@ -17,6 +18,7 @@ use tospace_heap::HeapError;
 pub use self::objects::Objects;
 pub use self::reader::Reader;
 pub use self::spelling::{quoted, value};
+pub use self::threads::{OWNABLE_SYNCHRONIZER, ThreadFacts, VIRTUAL_THREAD};
 pub use self::types::{Basic, Declared, descriptor_name, java_name};
 
 type Result<T, E = HeapError> = std::result::Result<T, E>;

@@ -136,6 +136,14 @@ impl<O: Objects> Libraries for Reader<O> {
     }
 
     fn bytes(&self, array: &Object, range: Range<u64>) -> Result<Option<(Vec<u8>, u64)>> {
+        if self.kind(array.type_id) == TypeKind::String {
+            let value =
+                self.follow(array, "value")?.filter(|value| self.kind(value.type_id) == TypeKind::PrimitiveArray);
+            let mut read = value.map(|value| self.bytes(&value, range)).transpose()?.flatten();
+            let coder = self.member(array, "coder")?.map(|(_, coder)| coder as u8);
+            read.iter_mut().for_each(|(bytes, _)| bytes.extend(coder));
+            return Ok(read);
+        }
         let Some(size) = self.class(array.type_id)?.element.and_then(Basic::primitive_size) else { return Ok(None) };
         let (element, length) = self.array(array)?;
         let range = clamp(range, length * size);

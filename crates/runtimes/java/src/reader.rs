@@ -102,12 +102,18 @@ impl<O: Objects> Reader<O> {
         if !["java.lang.Object", "java.util.EnumMap$1"].contains(&&*self.class(object.type_id)?.name) {
             return Ok(bits);
         }
-        if !self.statics.borrow().contains_key(&(class, field)) {
-            let id = self.objects.classes_named(class)?.pop();
-            let found = id.map(|id| self.objects.static_field(id, field)).transpose()?.flatten();
-            self.statics.borrow_mut().insert((class, field), found.map(|(_, bits)| bits));
+        Ok(if self.constant(class, field, None)? == Some(bits) { 0 } else { bits })
+    }
+
+    /// The bits of a final static field of one of the JDK's classes. Its id spares a search.
+    pub(crate) fn constant(&self, class: &'static str, field: &'static str, id: Option<TypeId>) -> Result<Option<u64>> {
+        if let Some(&known) = self.statics.borrow().get(&(class, field)) {
+            return Ok(known);
         }
-        Ok(if self.statics.borrow()[&(class, field)] == Some(bits) { 0 } else { bits })
+        let id = if id.is_some() { id } else { self.objects.classes_named(class)?.pop() };
+        let bits = id.map(|id| self.objects.static_field(id, field)).transpose()?.flatten().map(|(_, bits)| bits);
+        self.statics.borrow_mut().insert((class, field), bits);
+        Ok(bits)
     }
 }
 

@@ -118,6 +118,10 @@ pub fn histogram(
     request.with_heap(None, |pause| Ok(tospace_heap::histogram_by(&*pause.view, by, &request.job)?))
 }
 
+pub fn waste(request: &Request, WasteParams { redact }: WasteParams) -> Result<At<Waste>, Error> {
+    analyse(request, None, |analysis| analysis.redacting(redact).waste())
+}
+
 /// Writes the Parquet tables into a folder, which is made if need be. If it fails, an earlier dump there stays whole.
 pub fn dump_tables(request: &Request, folder: &Path) -> Result<Dumped, Error> {
     let is_new = !folder.is_dir();

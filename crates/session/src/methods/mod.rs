@@ -10,6 +10,7 @@ mod native;
 mod refs;
 mod stats;
 mod target;
+mod threads;
 mod watch;
 
 use serde_json::Value;
@@ -40,7 +41,7 @@ pub fn call(request: &Request, id: &Value, method: &str, params: Option<Box<RawV
         TargetResume => target::resume,
         TargetDetach => target::detach,
         TargetStopAt => target::stop_at,
-        TargetThreads => target::threads,
+        TargetThreads => threads::threads,
         TargetBacktrace => target::backtrace,
         MemoryRead => target::read_memory,
 
@@ -60,6 +61,7 @@ pub fn call(request: &Request, id: &Value, method: &str, params: Option<Box<RawV
         HeapRetained => graph::retained,
         HeapLeaks => graph::leaks,
         HeapLoaders => graph::loaders,
+        HeapWaste => graph::waste,
         HeapDump => dump::dump,
 
         RefMake => refs::make,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tospace_native::Recording;
 use tospace_protocol::*;
-use tospace_target::{Core, Process, ThreadId};
+use tospace_target::{Core, Process};
 
 use super::{invalid_params, within};
 use crate::engine::{Origin, Source};
@@ -102,14 +102,6 @@ pub fn stop_at(request: &Request, StopAtParams { phases }: StopAtParams) -> Resu
         }
         Ok(Done {})
     })
-}
-
-pub fn threads(request: &Request, _: Empty) -> Result<Threads, Error> {
-    let target = &request.attachment()?.target;
-    let ids =
-        target.thread_ids().map_err(|error| Error::new(ErrorKind::Io, format!("cannot list threads: {error}")))?;
-    let info = |id: ThreadId| ThreadInfo { id: id.0, name: target.thread_name(id).unwrap_or_default() };
-    Ok(Threads { threads: ids.into_iter().map(info).collect() })
 }
 
 pub fn backtrace(request: &Request, ThreadParams { thread: id }: ThreadParams) -> Result<Backtrace, Error> {

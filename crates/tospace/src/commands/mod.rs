@@ -16,6 +16,8 @@ pub mod objects;
 pub mod pick;
 pub mod process;
 mod steer;
+mod threads;
+mod waste;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches};
 
@@ -81,6 +83,7 @@ const TABLE: &[Entry] = &[
     entry::<leaks::Loaders>("loaders", ANY),
     entry::<graph::Why>("why", ANY),
     entry::<graph::Retained>("retained", ANY),
+    entry::<waste::Waste>("waste", ANY),
     entry::<graph::Referrers>("referrers", ANY),
     entry::<graph::Holders>("holders", ANY),
     entry::<graph::Roots>("roots", ANY),
@@ -91,8 +94,8 @@ const TABLE: &[Entry] = &[
     Entry { define: native::Track::define, ..entry::<native::Track>("native track", Scope::Shell) },
     entry::<native::Switch>("native track", Scope::Prompt),
     entry::<crate::report::Report>("report", ANY),
-    entry::<process::Threads>("threads", ANY),
-    entry::<process::Backtrace>("backtrace", ANY),
+    entry::<threads::Threads>("threads", ANY),
+    entry::<threads::Backtrace>("backtrace", ANY),
     entry::<process::Read>("read", ANY),
     entry::<process::Call>("call", ANY),
     entry::<held::Hold>("hold", Scope::Prompt),

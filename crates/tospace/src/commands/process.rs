@@ -1,82 +1,13 @@
-//! The process beneath the runtime: `threads`, `backtrace` and `read`; and `call`, for any method.
+//! The process beneath the runtime: `read`; and `call`, for any method.
 
 use clap::builder::PossibleValuesParser;
 use serde_json::{Map, Value};
 use tospace_protocol::methods::Method;
-use tospace_protocol::{self as protocol, *};
+use tospace_protocol::*;
 
 use super::Command;
 use super::pick::PickOne;
 use crate::context::{Answer, Context, Frontend, Result};
-use crate::text::{BOLD, DIM, Text};
-
-/// List the threads
-#[derive(clap::Args)]
-#[command(after_help = "Example:\n  tospace threads 4242")]
-pub struct Threads {}
-
-impl Command for Threads {
-    fn run(self, cx: &mut Context) -> Result {
-        let answer = cx.ask::<methods::TargetThreads>(Empty {})?;
-        cx.show(&answer, |text, found| {
-            text.table([">THREAD", "NAME"], found.threads.into_iter().map(|it| [it.id.to_string(), it.name]));
-        })
-    }
-}
-
-/// Print the stack of one thread, or of all
-#[derive(clap::Args)]
-#[command(visible_alias = "bt", after_help = "Example:\n  tospace backtrace 4242 4250")]
-pub struct Backtrace {
-    /// A thread's id, as `threads` prints it
-    thread: Option<u32>,
-}
-
-#[derive(serde::Serialize, serde::Deserialize)]
-struct Stacks {
-    threads: Vec<Stack>,
-}
-
-#[derive(serde::Serialize, serde::Deserialize)]
-struct Stack {
-    #[serde(flatten)]
-    thread: ThreadInfo,
-    #[serde(flatten)]
-    backtrace: protocol::Backtrace,
-}
-
-impl Command for Backtrace {
-    fn run(self, cx: &mut Context) -> Result {
-        if let Some(thread) = self.thread {
-            let answer = cx.ask::<methods::TargetBacktrace>(ThreadParams { thread })?;
-            return cx.show(&answer, stack);
-        }
-        let threads = cx.while_paused(|cx| {
-            let threads = cx.call::<methods::TargetThreads>(Empty {})?.threads;
-            let unwind = |thread: ThreadInfo| {
-                Ok(Stack {
-                    backtrace: cx.call::<methods::TargetBacktrace>(ThreadParams { thread: thread.id })?,
-                    thread,
-                })
-            };
-            threads.into_iter().map(unwind).collect()
-        })?;
-        cx.show(&Answer::of(&Stacks { threads })?, |text, stacks| {
-            for Stack { thread, backtrace } in stacks.threads {
-                text.styled(BOLD, format_args!("thread {} {}", thread.id, thread.name));
-                stack(text, backtrace);
-                text.blank();
-            }
-        })
-    }
-}
-
-fn stack(text: &mut Text, backtrace: protocol::Backtrace) {
-    text.frames(&backtrace.frames);
-    if !backtrace.complete {
-        text.styled(DIM, "  … the rest could not be unwound");
-    }
-}
 
 /// Print raw memory, as words and as characters
 #[derive(clap::Args)]

@@ -150,7 +150,14 @@ impl Adapter<'_> {
     }
 
     pub(super) fn stopped(&mut self, reason: &str, thread: Option<u64>, mut body: Value) {
-        let first = || self.cx.call::<methods::TargetThreads>(Empty {}).ok()?.threads.first().map(|it| it.id.into());
+        let first = || {
+            self.cx
+                .call::<methods::TargetThreads>(ThreadsParams { detail: ThreadDetail::Names })
+                .ok()?
+                .threads
+                .first()
+                .map(|it| it.id.into())
+        };
         body["threadId"] = json!(thread.filter(|&id| id > 0).or_else(first));
         body["reason"] = reason.into();
         body["allThreadsStopped"] = true.into();

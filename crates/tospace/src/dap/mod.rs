@@ -158,7 +158,11 @@ impl Adapter<'_> {
 
     fn threads(&mut self) -> Result<Value> {
         let is_there = self.cx.target.is_some() && !self.cx.has_exited;
-        let found = if is_there { self.cx.call::<methods::TargetThreads>(Empty {})?.threads } else { Vec::new() };
+        let found = if is_there {
+            self.cx.call::<methods::TargetThreads>(ThreadsParams { detail: ThreadDetail::Names })?.threads
+        } else {
+            Vec::new()
+        };
         let threads: Vec<_> =
             found.iter().map(|it| json!({ "id": it.id, "name": Safe(&it.name).to_string() })).collect();
         Ok(json!({ "threads": threads }))

@@ -37,6 +37,22 @@ pub struct Compiled {
     pub references: Option<Vec<Location>>,
     /// True for a stub that resolves a call: the arguments of that call are in no map.
     pub holds_arguments: bool,
+    /// For each scope, the list of its monitors if it has any.
+    pub monitors: Vec<Option<Address>>,
+    /// The method's table of objects.
+    pub constants: Address,
+    /// At a handler of deoptimisation: where in the frame its own pc is.
+    pub original_pc: Option<u64>,
+}
+
+impl Compiled {
+    /// Where in its frame a stub has saved one of its caller's registers.
+    pub fn saved(&self, register: u32) -> Option<u64> {
+        self.references.iter().flatten().find_map(|&location| match location {
+            Location::Saved { offset, number } if number == register => Some(offset),
+            _ => None,
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,6 +139,8 @@ struct DebugTables {
     places: Range<Address>,
     scopes: Address,
     metadata: Address,
+    constants: Address,
+    deoptimisation_handlers: [Address; 2],
 }
 
 impl DebugTables {
@@ -133,12 +151,25 @@ impl DebugTables {
                 places: from(blob, "nmethod::_scopes_pcs_offset")?..from(blob, "nmethod::_dependencies_offset")?,
                 scopes: vm.pointer(blob, "CompiledMethod::_scopes_data_begin")?,
                 metadata: from(blob, "nmethod::_metadata_offset")?,
+                constants: from(blob, "nmethod::_oops_offset")?,
+                deoptimisation_handlers: [
+                    vm.pointer(blob, "CompiledMethod::_deopt_handler_begin")?,
+                    vm.pointer(blob, "CompiledMethod::_deopt_mh_handler_begin")?,
+                ],
             });
         }
         let data = vm.pointer(blob, "nmethod::_immutable_data")?;
         let scopes = from(data, "nmethod::_scopes_data_offset")?;
         let metadata = from(vm.pointer(blob, "CodeBlob::_mutable_data")?, "CodeBlob::_relocation_size")?;
-        Ok(Self { places: from(data, "nmethod::_scopes_pcs_offset")?..scopes, scopes, metadata })
+        Ok(Self {
+            places: from(data, "nmethod::_scopes_pcs_offset")?..scopes,
+            scopes,
+            metadata,
+            constants: from(blob, "CodeBlob::_data_offset")?,
+            // Newer JDKs have one handler for all calls.
+            deoptimisation_handlers: ["nmethod::_deopt_handler_offset", "nmethod::_deopt_mh_handler_offset"]
+                .map(|field| from(blob, field).unwrap_or_default()),
+        })
     }
 }
 
@@ -167,37 +198,46 @@ impl Frames {
         // Only a `RuntimeStub` has the field. The other kinds with maps are methods, or named for their class.
         let is_runtime_stub = !name.ends_with("nmethod") && !name.ends_with("Blob");
         let flag = blob + vm.offset("CodeBlob::_caller_must_gc_arguments")?;
+        let tables = name.ends_with("nmethod").then(|| DebugTables::of(vm, blob)).transpose()?;
+        let scopes = tables.as_ref().map(|tables| self.scopes(blob, tables, offset)).transpose()?;
+        let (scopes, monitors) = scopes.into_iter().flatten().unzip();
+        let is_deoptimised = tables.as_ref().is_some_and(|tables| tables.deoptimisation_handlers.contains(&pc));
         Ok(Some(Code::Compiled(Arc::new(Compiled {
             holds_arguments: is_runtime_stub && vm.memory().u8(flag)? != 0,
             frame_bytes: u64::from(vm.int(blob, "CodeBlob::_frame_size")?) * WORD,
             is_framed: offset as i64 >= framed_from.into(),
-            scopes: if name.ends_with("nmethod") { self.scopes(blob, offset)? } else { Vec::new() },
+            scopes,
+            monitors,
+            constants: tables.map_or(Address::NULL, |tables| tables.constants),
+            original_pc: is_deoptimised.then(|| vm.int(blob, "nmethod::_orig_pc_offset").map(u64::from)).transpose()?,
             references: self.references(vm.pointer(blob, "CodeBlob::_oop_maps")?, offset)?,
             name,
         }))))
     }
 
-    /// The scopes at an offset. Between the places that have a record, only the outermost method is certain.
-    fn scopes(&self, blob: Address, offset: u64) -> Result<Vec<Scope>> {
+    /// The scopes at an offset, and their lists of monitors. Between the places that have a record, only the outermost method is certain.
+    fn scopes(&self, blob: Address, tables: &DebugTables, offset: u64) -> Result<Vec<(Scope, Option<Address>)>> {
         let vm = &self.classes.vm;
-        let tables = DebugTables::of(vm, blob)?;
         let (at, record) = (vm.offset("PcDesc::_pc_offset")?, vm.offset("PcDesc::_scope_decode_offset")?);
         let places = table(vm, tables.places.start, tables.places.end - tables.places.start)?;
         let place = places.chunks_exact(vm.size_of("PcDesc")?.max(1) as usize).find(|it| uint_in(it, at, 4) == offset);
         let (mut next, mut scopes) = (place.map_or(0, |place| uint_in(place, record, 4)), Vec::new());
         while next != 0 && scopes.len() < MOST_INLINED {
-            let bytes = vm.memory().bytes_up_to(tables.scopes + next, 15);
+            let bytes = vm.memory().bytes_up_to(tables.scopes + next, 30);
             let mut stream = Stream::new(&bytes, vm.release.stream_bias);
-            let [Some(caller), Some(method), Some(index)] = [(); 3].map(|()| stream.unsigned()) else {
+            let [Some(caller), Some(method), Some(index), _locals, _operands, Some(monitors)] =
+                [(); 6].map(|()| stream.unsigned())
+            else {
                 return Err(damaged(tables.scopes + next, "a scope is cut short"));
             };
             // Both count from 1. The index 0 is the method's entry.
             let method = self.method(self.word(tables.metadata, i64::from(method) - 1)?)?;
-            scopes.push(Scope { method, index: Some(index.saturating_sub(1)) });
+            let monitors = (monitors != 0).then_some(tables.scopes + monitors.into());
+            scopes.push((Scope { method, index: Some(index.saturating_sub(1)) }, monitors));
             next = caller.into();
         }
         if scopes.is_empty() {
-            scopes.push(Scope { method: self.method(vm.pointer(blob, "nmethod::_method")?)?, index: None });
+            scopes.push((Scope { method: self.method(vm.pointer(blob, "nmethod::_method")?)?, index: None }, None));
         }
         Ok(scopes)
     }

@@ -1,5 +1,6 @@
 //! Frames of interpreted and compiled Java code: what runs in each, and where its caller is.
 
+mod activation;
 mod chunk;
 mod code;
 mod locals;
@@ -13,6 +14,7 @@ use rustc_hash::FxHashMap;
 use tospace_protocol::{Address, Frame};
 use tospace_symbols::{ManagedFrames, StackFrame, Step};
 
+pub use self::activation::Activation;
 pub use self::chunk::{ChunkFrames, ChunkSlot};
 pub use self::code::{Code, CodeCache, Compiled, Location};
 pub use self::methods::Method;
@@ -87,6 +89,17 @@ impl Frames {
         Ok(Scope { index: method.index_of(self.word(fp, frame::BYTECODE)?), method })
     }
 
+    /// The innermost Java frame that a `JavaFrameAnchor` records.
+    pub fn anchored(&self, anchor: Address) -> Result<Option<FramePosition>> {
+        let field = |name| self.classes.vm.pointer(anchor, name);
+        let (sp, pc) = (field("JavaFrameAnchor::_last_Java_sp")?, field("JavaFrameAnchor::_last_Java_pc")?);
+        if sp.is_null() {
+            return Ok(None);
+        }
+        let pc = if pc.is_null() { self.word(sp, -1).unwrap_or_default() } else { pc };
+        Ok(Some(FramePosition { pc, sp, fp: field("JavaFrameAnchor::_last_Java_fp")? }))
+    }
+
     /// The caller of a frame that is whole. `None` for the stub by which the JVM itself calls Java.
     pub fn caller(&self, code: &Code, at: FramePosition) -> Result<Option<FramePosition>> {
         // The caller's frame pointer and return address lie at `link`.
@@ -102,7 +115,7 @@ impl Frames {
     }
 
     /// The caller of a frame that was stopped anywhere, perhaps while it was being built or taken down.
-    fn caller_of_interrupted(&self, code: &Code, at: FramePosition) -> Option<FramePosition> {
+    pub fn caller_of_interrupted(&self, code: &Code, at: FramePosition) -> Option<FramePosition> {
         let is_return = |place: &FramePosition| match self.code_at(place.pc) {
             Some(Code::Compiled(compiled)) => compiled.references.is_some(),
             other => other.is_some(),

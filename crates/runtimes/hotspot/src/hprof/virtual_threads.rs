@@ -1,7 +1,7 @@
 //! What the frames of virtual threads hold. They lie in stack chunks, but an HPROF instance has only its declared
 //! fields, so the references in them are written as roots of a thread, as the JVM's own dump does.
 
-use tospace_heap::{CellKind, Decoder, HeapView, Object, TypeId};
+use tospace_heap::{Decoder, HeapView, Object, TypeId};
 use tospace_protocol::{Address, Root};
 
 use crate::Result;
@@ -9,9 +9,6 @@ use crate::roots::{ThreadRoots, kind};
 use crate::view::View;
 use crate::view::chunks::Chunk;
 use crate::view::decoder::CellDecoder;
-
-/// Bounds the chain of one thread's chunks.
-const MOST_CHUNKS: usize = 1 << 12;
 
 /// None if the JVM has not loaded the class.
 pub fn type_id(view: &View) -> Result<Option<TypeId>> {
@@ -22,12 +19,11 @@ pub fn type_id(view: &View) -> Result<Option<TypeId>> {
 
 /// For each of `threads` that has frames in the heap.
 pub fn roots(view: &View, threads: &[Address]) -> Result<Vec<ThreadRoots>> {
-    let (mut decoder, mut found) = (CellDecoder::new(view), Vec::new());
+    let (java, mut decoder, mut found) = (view.java(), CellDecoder::new(view), Vec::new());
     let root = |kind: &str, address| (None, Root { kind: kind.into(), address, ..Root::default() });
     for &thread in threads {
-        let tail = continuation(view, &mut decoder, thread)?.and_then(|it| view.member_object(it, "tail"));
         let (mut roots, mut scopes) = (vec![root(kind::THREAD, thread)], Vec::new());
-        for chunk in std::iter::successors(tail, |it| view.member_object(it.address, "parent")).take(MOST_CHUNKS) {
+        for chunk in view.chunks_of(&java, thread) {
             let head = decoder.head_at(chunk.address);
             scopes.extend(Chunk::new(view, &chunk, &head)?.frames().unwrap_or_default().scopes);
             roots
@@ -38,15 +34,6 @@ pub fn roots(view: &View, threads: &[Address]) -> Result<Vec<ThreadRoots>> {
         }
     }
     Ok(found)
-}
-
-fn continuation(view: &View, decoder: &mut CellDecoder, thread: Address) -> Result<Option<Address>> {
-    let (classes, pointers) = (&view.heap.classes, view.shape().pointers);
-    let Ok(CellKind::Object(id)) = decoder.cell_at(thread).map(|cell| cell.kind) else { return Ok(None) };
-    let class = classes.by_id(id);
-    // `Thread` has a field of the same name, for the continuation that a carrier has mounted.
-    let Some(field) = classes.fields(&class)?.iter().rfind(|field| &*field.name == "cont") else { return Ok(None) };
-    Ok(pointers.decode(view.heap.vm.memory().uint(thread + field.offset, pointers.width.into())?))
 }
 
 fn held_by_frames(view: &View, decoder: &mut CellDecoder, chunk: &Object, head: &[u8]) -> Result<Vec<Address>> {

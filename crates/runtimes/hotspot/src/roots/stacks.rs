@@ -93,7 +93,8 @@ impl<'a> Reader<'a> {
         for slot in THREAD_FIELDS.iter().filter_map(|field| Some(owner + vm.offset(field).ok()?)) {
             self.add(kind::VM, vm.memory().pointer(slot)?, Some(slot), true);
         }
-        let innermost = self.anchored(owner + vm.offset("JavaThread::_anchor")?)?.filter(|_| java.state != State::Java);
+        let innermost =
+            self.frames.anchored(owner + vm.offset("JavaThread::_anchor")?)?.filter(|_| java.state != State::Java);
         if let Some(thread) = java.thread.filter(|_| matches!(java.state, State::Java | State::Vm)) {
             for value in thread.registers.general {
                 self.add(kind::STACK, Address(value), None, true);
@@ -162,14 +163,6 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    /// The innermost Java frame that a `JavaFrameAnchor` records.
-    fn anchored(&self, anchor: Address) -> Result<Option<FramePosition>> {
-        let field = |name| self.view.heap.vm.pointer(anchor, &format!("JavaFrameAnchor::_last_Java_{name}"));
-        let (sp, pc) = (field("sp")?, field("pc")?);
-        let pc = if pc.is_null() { Address(self.load(sp - WORD, 8)) } else { pc };
-        Ok((!sp.is_null()).then_some(FramePosition { pc, sp, fp: field("fp")? }))
-    }
-
     /// Reads frames from the innermost outwards, and gives the start of the stack that it could not read.
     fn walk(&mut self, innermost: FramePosition) -> Address {
         let (mut next, mut read_to) = (Some(innermost), innermost.sp);
@@ -201,7 +194,7 @@ impl<'a> Reader<'a> {
                 let wrapper = Address(self.load(at.fp.offset(frame::CALL_WRAPPER * 8), 8));
                 (self.name, self.scope) = (self.thread_name.clone(), None);
                 self.add_jni_handles(Address(self.load(wrapper + WORD, 8)), false)?;
-                return self.anchored(wrapper + self.view.heap.vm.offset("JavaCallWrapper::_anchor")?);
+                return self.frames.anchored(wrapper + self.view.heap.vm.offset("JavaCallWrapper::_anchor")?);
             }
         }
         self.frames.caller(code, at)
@@ -222,11 +215,7 @@ impl<'a> Reader<'a> {
         self.enter(std::slice::from_ref(&scope));
         self.scan(operands..fp.offset(frame::MONITORS * 8), false);
         self.add_slot(fp.offset(frame::MIRROR * 8), false, false);
-        // Newer JDKs keep a number of words from the frame pointer, which no address is as small as.
-        let first = match self.load(fp.offset(frame::LOCALS * 8), 8) {
-            words @ ..0x20000 => fp + words * WORD,
-            address => Address(address),
-        };
+        let first = self.frames.frame_pointer_at(fp, frame::LOCALS)?;
         let count = scope.method.local_count() as u64;
         match scope.method.references_at(scope.index) {
             Some(locals) => locals.iter().for_each(|&local| self.add_slot(first - local as u64 * WORD, false, false)),
@@ -243,13 +232,7 @@ impl<'a> Reader<'a> {
             return self.scan_frame(compiled, at);
         };
         let stub = self.stub.take();
-        let saved = |wanted| {
-            let (stub, at) = stub.as_ref()?;
-            stub.references.iter().flatten().find_map(|&location| match location {
-                Location::Saved { offset, number } if number == wanted => Some(at.sp + offset),
-                _ => None,
-            })
-        };
+        let saved = |number| stub.as_ref().and_then(|(stub, at)| Some(at.sp + stub.saved(number)?));
         for &location in references {
             match location {
                 Location::Stack { offset, is_narrow } => self.add_slot(at.sp + offset, is_narrow, false),

@@ -3,17 +3,29 @@
 use std::ops::Range;
 
 use tospace_heap::{Object, Slots};
+use tospace_java::{Objects, Reader};
 use tospace_protocol::Address;
 
 use super::View;
 use crate::Result;
 use crate::collectors::bitmap::Bitmap;
-use crate::frames::{ChunkFrames, ChunkSlot};
+use crate::frames::{Activation, ChunkFrames, ChunkSlot};
 use crate::layout::WORD;
 use crate::vm::uint_in;
 
+/// Bounds the chain of one thread's chunks.
+const MOST_CHUNKS: usize = 1 << 12;
 /// The flag of a chunk whose references a collection has listed in a bitmap.
 const HAS_BITMAP: u64 = 1 << 4;
+
+impl View {
+    /// A virtual thread's chunks, innermost first.
+    pub fn chunks_of(&self, java: &Reader<impl Objects>, thread: Address) -> Vec<Object> {
+        let follow = |object: &Object, field| java.follow(object, field).ok().flatten();
+        let tail = java.objects.object_at(thread).and_then(|thread| follow(&follow(&thread, "cont")?, "tail"));
+        std::iter::successors(tail, |chunk| follow(chunk, "parent")).take(MOST_CHUNKS).collect()
+    }
+}
 
 pub struct Chunk<'a> {
     view: &'a View,
@@ -37,7 +49,11 @@ impl<'a> Chunk<'a> {
             view,
             address: chunk.address,
             used: (sp - 2 * WORD).max(start).min(end)..end,
-            frames: place("bottom").ok().map(|bottom| sp..bottom),
+            // At first the JVM recorded the size of the outermost frame's arguments instead.
+            frames: place("bottom")
+                .or_else(|_| place("argsize").map(|it| end - (it - start)))
+                .ok()
+                .map(|bottom| sp..bottom),
             bitmap: (field("flags", 1)? & HAS_BITMAP != 0).then_some(bitmap),
         })
     }
@@ -45,6 +61,12 @@ impl<'a> Chunk<'a> {
     /// None if some frame has no map.
     pub fn frames(&self) -> Option<ChunkFrames> {
         self.view.frames().ok()?.in_chunk(self.frames.clone()?)
+    }
+
+    /// Innermost first. None if they cannot all be read.
+    pub fn activations(&self) -> Option<Vec<Activation>> {
+        let found = self.view.frames().ok()?.chunk_activations(self.frames.clone()?, self.bitmap.is_some())?;
+        Some(found.into_iter().map(|(activation, _)| activation).collect())
     }
 
     /// The references in its frames, once it has a bitmap.

@@ -37,7 +37,6 @@ pub use refs::*;
 pub use spelling::{RootClass, named};
 pub use target::*;
 pub use threads::*;
-pub use threads::{ThreadInfo, Threads};
 pub use waste::*;
 
 /// Rises only when a client written against an earlier value would break.

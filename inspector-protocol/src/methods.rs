@@ -72,6 +72,12 @@ protocol! {
         TargetPause "target.pause" (PauseParams) -> Done;
         /// Ends one of this client's pauses.
         TargetResume "target.resume" (Empty) -> Done;
+        /// Counts this client's pauses.
+        TargetPauses "target.pauses" (Empty) -> Pauses;
+        /// Copies the target. From then on this client's questions are about that moment, while the target runs on.
+        TargetSnapshot "target.snapshot" (Empty) -> SnapshotTaken;
+        /// Frees this client's snapshot, if it has one.
+        TargetReleaseSnapshot "target.releaseSnapshot" (Empty) -> Done;
         /// Lets go of the target, and ends every handle.
         TargetDetach "target.detach" (Empty) -> Done;
         /// Pauses the target whenever its collector enters one of these phases.

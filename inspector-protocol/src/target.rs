@@ -82,6 +82,15 @@ results! {
     /// A result with no members.
     pub struct Done {}
 
+    pub struct SnapshotTaken {
+        pub paused_ms: f64,
+    }
+
+    pub struct Pauses {
+        /// Those that this client holds, from `target.pause`, a launch and stops.
+        pub held: u64,
+    }
+
     /// Whatever a client says of itself is skipped.
     pub struct InitializeParams {}
 
@@ -116,15 +125,6 @@ results! {
         pub watchpoints: u32,
         /// For each capability that is missing, why.
         pub missing: BTreeMap<String, String>,
-    }
-
-    pub struct Threads {
-        pub threads: Vec<ThreadInfo>,
-    }
-
-    pub struct ThreadInfo {
-        pub id: u32,
-        pub name: String,
     }
 
     pub struct Backtrace {

@@ -6,4 +6,5 @@ mod dumps;
 mod files;
 mod memory;
 mod runtimes;
+mod snapshots;
 mod stored;

@@ -9,7 +9,7 @@ use tospace_testkit::*;
 use crate::corpse::{dump, gdb, install, open, open_with};
 
 /// Every answer about the heap and about some objects of one type.
-fn answers(server: &mut Server, type_name: &str) -> Vec<(&'static str, Value)> {
+pub fn answers(server: &mut Server, type_name: &str) -> Vec<(&'static str, Value)> {
     let found = server.call("heap.find", json!({ "type": type_name }));
     let objects = items(&found["addresses"]);
     assert!(objects.len() >= 100, "{found}");

@@ -79,3 +79,33 @@ fn an_address_from_the_middle_of_a_collection_is_refused_after_it_by_any_client(
         run(["show", &target, &format!("{}@1", hex(vm.address_of("p")))]).ok();
     }
 }
+
+#[test]
+fn the_state_the_statistics_and_handles_of_a_jvm_stop_no_thread() {
+    for collector in ["-XX:+UseSerialGC", "-XX:+UseParallelGC", "-XX:+UseG1GC"] {
+        let mut shop = Subject::ready(&mut java(21, &[collector, "-Xmx64m"], "Shop"));
+        let mut server = Server::attached(shop.pid());
+        let handles = server.call("heap.find", json!({ "root": "Shop.customer", "hold": true }))["handles"].take();
+        shop.run("full");
+        // The launcher's thread only waits for the JVM to end, so nothing but a pause wakes it.
+        let wakes = || thread_statuses(shop.pid(), "voluntary_ctxt_switches").remove(0);
+        let found = server.call("heap.find", json!({ "root": "Shop.customer" }));
+        eventually("questions that wake no thread", || {
+            let before = wakes();
+            let held = server.call("ref.get", json!({ "handles": handles }));
+            assert_eq!((&held["refs"][0]["address"], &held["gc"]), (&found["addresses"][0], &found["gc"]));
+            assert_eq!(server.call("heap.state", json!({}))["gcCompleted"], found["gc"]);
+            assert_eq!(server.call("session.stats", json!({}))["mapped"], 1);
+            (wakes() == before).then_some(())
+        });
+
+        // A young collection takes no stop for an old object, and the count still follows it.
+        shop.run("young");
+        let counts = ["ref.get", "heap.find"].map(|method| {
+            let params =
+                if method == "ref.get" { json!({ "handles": handles }) } else { json!({ "root": "Shop.customer" }) };
+            server.call(method, params)["gc"].as_u64()
+        });
+        assert!(counts[0] == counts[1] && counts[0] > found["gc"].as_u64(), "{counts:?}");
+    }
+}

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use tospace_heap::Owner;
 use tospace_job::Job;
-use tospace_protocol::Error;
+use tospace_protocol::{Error, ErrorKind};
 
 use crate::Session;
 use crate::attachment::{Attachment, TargetState};
@@ -22,13 +22,30 @@ pub struct Peer {
     pub last_gc: Cell<u64>,
     /// False while it cannot have a handle.
     pub made_handles: Cell<bool>,
+    pub snapshot: RefCell<Option<ClientSnapshot>>,
+}
+
+/// A copy of the target that answers all of one client's questions, in place of the target.
+pub struct ClientSnapshot {
+    pub state: Arc<TargetState>,
+    /// Its `target` is the copy.
+    pub attachment: Arc<Attachment>,
 }
 
 impl Peer {
     pub fn join(session: &Session, outbox: Arc<Outbox>) -> Result<Self, Error> {
         let owner = session.engine.call(move |engine| Ok(engine.join(outbox)))?;
-        let (own_pause, last_gc, made_handles) = Default::default();
-        Ok(Self { session: session.clone(), owner, own_pause, last_gc, made_handles })
+        let (own_pause, last_gc, made_handles, snapshot) = Default::default();
+        Ok(Self { session: session.clone(), owner, own_pause, last_gc, made_handles, snapshot })
+    }
+
+    /// Runs on the engine thread, even while the client has a snapshot.
+    pub fn engine<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Engine, Owner) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let owner = self.owner;
+        self.session.engine.call(move |engine| work(engine, owner))
     }
 }
 
@@ -49,6 +66,9 @@ pub struct Request<'a> {
 
 impl<'a> Request<'a> {
     pub fn new(peer: &'a Peer, job: Arc<Job>) -> Self {
+        if let Some(snapshot) = &*peer.snapshot.borrow() {
+            peer.own_pause.replace(Arc::downgrade(&snapshot.state));
+        }
         Self { peer, job }
     }
 
@@ -57,8 +77,12 @@ impl<'a> Request<'a> {
         &self,
         work: impl FnOnce(&mut Engine, Owner) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let owner = self.peer.owner;
-        self.peer.session.engine.call(move |engine| work(engine, owner))
+        if self.peer.snapshot.borrow().is_some() {
+            let message =
+                "this needs the live target, and the client has a snapshot: call target.releaseSnapshot first";
+            return Err(Error::new(ErrorKind::NotLive, message));
+        }
+        self.peer.engine(work)
     }
 
     /// Runs on the engine thread, with the target and this client's part in it.
@@ -69,8 +93,11 @@ impl<'a> Request<'a> {
         self.engine(move |engine, owner| work(engine.scope(owner)?))
     }
 
-    /// The target, running or not.
+    /// The target, running or not, or the client's snapshot of it.
     pub fn attachment(&self) -> Result<Arc<Attachment>, Error> {
+        if let Some(snapshot) = &*self.peer.snapshot.borrow() {
+            return Ok(snapshot.attachment.clone());
+        }
         self.scope(|scope| Ok(scope.attached.attachment.clone()))
     }
 }

@@ -68,8 +68,6 @@ pub struct Context {
     pub core_files: CoreFiles,
     pub names: Names,
     pub has_exited: bool,
-    /// This client's pauses, those that stops made for it included.
-    pauses: u32,
     /// Notifications that came during a request.
     backlog: VecDeque<Notice>,
     /// Moves that came while a line was being typed, for the next `wait` or `follow`.
@@ -96,7 +94,6 @@ impl Context {
             core_files: CoreFiles::default(),
             names: Names::default(),
             has_exited: false,
-            pauses: 0,
             backlog: VecDeque::new(),
             unshown: UnshownMoves::default(),
         })
@@ -148,20 +145,16 @@ impl Context {
     }
 
     fn forget_target(&mut self) {
-        (self.target, self.core_files, self.names, self.has_exited, self.pauses, self.backlog, self.unshown) =
-            Default::default();
+        (self.target, self.core_files, self.names, self.has_exited, self.backlog, self.unshown) = Default::default();
     }
 
     /// Keeps up with what a request did to the session, whichever command or custom request sent it.
     fn account_for(&mut self, method: &str, result: &RawValue) -> Result {
         match method {
-            methods::TargetPause::NAME => self.pauses += 1,
-            methods::TargetResume::NAME => self.pauses = self.pauses.saturating_sub(1),
             methods::TargetDetach::NAME => self.forget_target(),
-            methods::TargetAttach::NAME | methods::TargetOpenCore::NAME => {
+            methods::TargetAttach::NAME | methods::TargetOpenCore::NAME | methods::TargetLaunch::NAME => {
                 self.target = Some(decode(result)?);
             }
-            methods::TargetLaunch::NAME => (self.target, self.pauses) = (Some(decode(result)?), 1),
             _ => {}
         }
         Ok(())
@@ -179,8 +172,13 @@ impl Context {
         self.target.as_ref().is_some_and(|target| target.live)
     }
 
+    /// This client's pauses, those that stops made for it included. Their notifications have come by then.
+    fn pauses(&self) -> u64 {
+        self.client.call::<methods::TargetPauses>(Empty {}).map_or(0, |pauses| pauses.held)
+    }
+
     pub fn is_paused(&self) -> bool {
-        self.pauses > 0
+        self.pauses() > 0
     }
 
     pub fn call<M: Method>(&mut self, params: M::Params) -> Result<M::Result> {
@@ -217,9 +215,6 @@ impl Context {
             }
         };
         self.screen.progress(None);
-        if reply.as_ref().is_err_and(|error| error.kind == ErrorKind::PauseBudget) {
-            self.pauses = 0;
-        }
         let json = reply?;
         // The request ended before it saw the cancellation, which then goes to whatever waits next.
         if cancelled && self.frontend != Frontend::Console {
@@ -233,11 +228,7 @@ impl Context {
         if let Some(progress) = notice.get::<Progress>() {
             return self.screen.progress(Some(&progress));
         }
-        match &*notice.method {
-            Stopped::NAME => self.pauses += 1,
-            Exited::NAME => (self.pauses, self.has_exited) = (0, true),
-            _ => {}
-        }
+        self.has_exited |= notice.method == Exited::NAME;
         self.backlog.push_back(notice);
     }
 
@@ -247,13 +238,18 @@ impl Context {
         self.unshown.pop().or_else(|| self.backlog.pop_front())
     }
 
+    pub fn has_unread_stop(&mut self) -> bool {
+        self.catch_up();
+        self.backlog.iter().any(|notice| notice.method == Stopped::NAME)
+    }
+
     /// About how many bytes of notifications wait their turn.
     pub fn unread_bytes(&mut self) -> usize {
         self.catch_up();
         self.backlog.front().map_or(0, |next| next.params.get().len() * self.backlog.len())
     }
 
-    /// Takes note of the stops that have come, and keeps their notifications for later.
+    /// Takes the notifications that have come, and keeps them for later.
     pub fn catch_up(&mut self) {
         while let Ok(notice) = self.client.notices().try_recv() {
             self.take_note(notice);
@@ -294,24 +290,39 @@ impl Context {
 
     /// Ends one pause. Nothing cancels this.
     fn resume_once(&mut self) -> Result {
-        self.pauses = self.pauses.saturating_sub(1);
-        self.client.call::<methods::TargetResume>(Empty {}).map(drop)
+        match self.client.call::<methods::TargetResume>(Empty {}) {
+            Err(error) if error.kind != ErrorKind::TargetExited => Err(error),
+            _ => Ok(()),
+        }
     }
 
-    /// Ends every pause that this client knows of.
+    /// Ends every pause of this client.
     pub fn resume(&mut self) -> Result {
-        (0..self.pauses).try_for_each(|_| self.resume_once())
+        (0..self.pauses()).try_for_each(|_| self.resume_once())
     }
 
     /// Runs requests that must describe one moment. Lay out and print their answers afterwards.
     pub fn while_paused<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        if !self.is_live() || self.is_paused() {
+        if !self.is_live() {
             return work(self);
         }
         self.ask::<methods::TargetPause>(PauseParams { between_collections: true })?;
         let result = work(self);
-        let resumed = if self.is_paused() { self.resume_once() } else { Ok(()) };
+        let resumed = self.resume_once();
         result.and_then(|result| resumed.map(|()| result))
+    }
+
+    /// Runs requests that only read on a copy of one moment, while the target runs on. Where there is no room or time for
+    /// a copy, it says so, and each request takes its own pause.
+    pub fn in_snapshot<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        match self.call::<methods::TargetSnapshot>(Empty {}) {
+            Err(error) if matches!(error.kind, ErrorKind::LimitExceeded | ErrorKind::PauseBudget) => {
+                crate::output::remark(format_args!("the parts are of different moments, as no copy was made: {error}"));
+            }
+            taken => drop(taken?),
+        }
+        let result = work(self);
+        self.client.call::<methods::TargetReleaseSnapshot>(Empty {}).and(result)
     }
 
     /// Prints an answer: as it is under `--json`, else as `lay_out` has it.

@@ -9,7 +9,8 @@ use rustyline::completion::{Completer, FilenameCompleter, Pair};
 use rustyline::error::ReadlineError;
 use rustyline::history::FileHistory;
 use rustyline::{Behavior, CompletionType, Config, Editor, ExternalPrinter};
-use tospace_protocol::{Error, ErrorKind};
+use tospace_protocol::methods::Notification;
+use tospace_protocol::{Error, ErrorKind, Stopped};
 use tospace_session::spawn;
 
 use crate::commands::Command;
@@ -138,7 +139,9 @@ impl LineReader {
         let _ = self.prompts.send((prompt, Vocabulary::of(&cx.names)));
         loop {
             let mut text = Text::new(cx.screen.has_colour());
-            match cx.wait_for(&self.lines)? {
+            let wake = cx.wait_for(&self.lines)?;
+            let is_stop = matches!(&wake, Wake::Notice(notice) if notice.method == Stopped::NAME);
+            match wake {
                 Wake::Input(line) => return Ok(line),
                 Wake::Notice(notice) => match Event::of(&notice) {
                     Some(Event::Collected(collected)) => {
@@ -150,7 +153,7 @@ impl LineReader {
                 Wake::Signal if cx.quitting => cx.close().map(|()| signals::die())?,
                 Wake::Signal => {}
             }
-            if cx.is_paused() && !std::mem::replace(&mut said_paused, true) {
+            if is_stop && !std::mem::replace(&mut said_paused, true) {
                 text.styled(DIM, "paused: `resume` goes on");
             }
             match (text.finish(), &mut self.printer) {

@@ -103,6 +103,10 @@ impl Engine {
         guard
     }
 
+    pub fn pauses_of(&self, owner: Owner) -> u64 {
+        self.clients.get(&owner).map_or(0, |client| client.pauses)
+    }
+
     pub fn pause(&mut self, owner: Owner) -> Result<(), Error> {
         self.stop_all(owner)?;
         self.scope(owner)?.client.pauses += 1;

@@ -13,7 +13,7 @@ use crate::request::Request;
 const DEFAULT_FIELDS: u64 = 100;
 
 pub fn state(request: &Request, _: Empty) -> Result<At<HeapState>, Error> {
-    request.with_heap(None, |pause| {
+    request.with_spaces(|pause| {
         let info = |space: &tospace_heap::Space| SpaceInfo {
             name: space.name.clone(),
             start: space.range.start,
@@ -37,7 +37,7 @@ pub fn status_at(request: &Request, AddressesParams { addresses, gc }: Addresses
         let (starts, target) = (&pause.starts, &*pause.snapshot);
         let mut statuses = tospace_heap::status_at(&*pause.view, starts, target, &addresses, &request.job)?;
         add_native(&mut statuses, pause, &request.job)?;
-        if request.peer.made_handles.get() {
+        if request.peer.made_handles.get() && request.peer.snapshot.borrow().is_none() {
             let occupants = refs::former_occupants(request, addresses.clone())?;
             statuses.statuses.iter_mut().for_each(|status| status.was = occupants.get(&status.address).cloned());
         }

@@ -8,6 +8,7 @@ mod heap;
 mod holders;
 mod native;
 mod refs;
+mod snapshot;
 mod stats;
 mod target;
 mod threads;
@@ -39,6 +40,9 @@ pub fn call(request: &Request, id: &Value, method: &str, params: Option<Box<RawV
         TargetOpenCore => target::open_core,
         TargetPause => target::pause,
         TargetResume => target::resume,
+        TargetPauses => target::pauses,
+        TargetSnapshot => snapshot::take,
+        TargetReleaseSnapshot => snapshot::release,
         TargetDetach => target::detach,
         TargetStopAt => target::stop_at,
         TargetThreads => threads::threads,

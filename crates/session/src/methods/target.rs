@@ -12,7 +12,7 @@ use crate::engine::{Origin, Source};
 use crate::request::Request;
 
 pub fn initialize(request: &Request, _: InitializeParams) -> Result<Initialized, Error> {
-    let target = request.scope(|scope| Ok(scope.attached.info())).ok();
+    let target = request.peer.engine(|engine, owner| Ok(engine.scope(owner)?.attached.info())).ok();
     Ok(Initialized { protocol_version: PROTOCOL_VERSION, version: env!("CARGO_PKG_VERSION").into(), target })
 }
 
@@ -68,6 +68,10 @@ pub fn pause(request: &Request, params: PauseParams) -> Result<Done, Error> {
 pub fn resume(request: &Request, _: Empty) -> Result<Done, Error> {
     request.peer.own_pause.take();
     request.engine(|engine, owner| engine.resume(owner)).map(|()| Done {})
+}
+
+pub fn pauses(request: &Request, _: Empty) -> Result<Pauses, Error> {
+    request.peer.engine(|engine, owner| Ok(Pauses { held: engine.pauses_of(owner) }))
 }
 
 pub fn detach(request: &Request, _: Empty) -> Result<Done, Error> {

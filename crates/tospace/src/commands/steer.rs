@@ -81,6 +81,8 @@ impl Command for Wait {
         loop {
             let notice = match cx.next_notice() {
                 None if !cx.is_paused() && !cx.has_exited => cx.wait()?,
+                // The stop's notification may have come with that answer.
+                None => cx.next_notice(),
                 earlier => earlier,
             };
             let Some(notice) = notice else { break };

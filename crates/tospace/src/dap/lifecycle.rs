@@ -140,7 +140,9 @@ impl Adapter<'_> {
     pub(super) fn show_run_state(&mut self, command: &str) {
         let Some(target) = self.cx.target.as_ref().filter(|_| !self.cx.has_exited) else { return };
         let (pid, is_stopped) = (target.pid, self.cx.is_paused() || !target.live);
-        if is_stopped && !self.session.shown_stopped && self.session.is_configured {
+        // A stop that has just happened is announced with its own reason.
+        let is_unannounced = !self.session.shown_stopped && !self.cx.has_unread_stop();
+        if is_stopped && is_unannounced && self.session.is_configured {
             let reason = if ["attach", "launch", "configurationDone"].contains(&command) { "entry" } else { "pause" };
             self.stopped(reason, self.session.focus, json!({}));
         } else if !is_stopped && self.session.shown_stopped {

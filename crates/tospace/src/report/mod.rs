@@ -33,12 +33,14 @@ impl Command for Report {
         let target = target_info(cx)?;
         let mut data = heading(&target, "Memory report");
         if target.capabilities.heap {
-            part::<methods::HeapGetState>(cx, &mut data, "state", Empty {})?;
-            part::<methods::HeapHistogram>(cx, &mut data, "histogram", HistogramParams::default())?;
-            // Within one pause the graph is built once.
-            cx.while_paused(|cx| owners(cx, &mut data, !self.contents))?;
-            let verified = part::<methods::HeapVerify>(cx, &mut data, "verified", Empty {})?;
-            cx.faults |= verified.is_some_and(|verified| !verified.findings.is_empty());
+            cx.in_snapshot(|cx| {
+                part::<methods::HeapGetState>(cx, &mut data, "state", Empty {})?;
+                part::<methods::HeapHistogram>(cx, &mut data, "histogram", HistogramParams::default())?;
+                owners(cx, &mut data, !self.contents)?;
+                let verified = part::<methods::HeapVerify>(cx, &mut data, "verified", Empty {})?;
+                cx.faults |= verified.is_some_and(|verified| !verified.findings.is_empty());
+                Ok(())
+            })?;
         }
         part::<methods::NativeSnapshot>(cx, &mut data, "native", SnapshotParams::default())?;
         files::write(&self.path, page(&data).as_bytes())?;

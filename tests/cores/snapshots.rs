@@ -66,3 +66,20 @@ fn an_ocaml_program() {
     shop.ask("make");
     outlives(shop, "block tag 7 size 4", "compact");
 }
+
+#[test]
+fn a_report_on_a_vm_that_never_stops_collecting_is_of_one_moment() {
+    let (vm, folder) = (vms::semispace().start(&["--heap", "256K", "v = nodes(300)", "churn(1)"]), tempdir().unwrap());
+    let path = folder.path().join("page.html");
+    run(["report", &vm.arg(), path.to_str().unwrap()]).ok();
+    let page = std::fs::read_to_string(path).unwrap();
+    let data: Value = serde_json::Deserializer::from_str(&page[page.find("{\"title\"").unwrap()..])
+        .into_iter()
+        .next()
+        .unwrap()
+        .unwrap();
+    let counts = ["state", "histogram", "leaks", "retained", "verified"].map(|part| data[part]["gc"].as_u64().unwrap());
+    assert_eq!(counts, [counts[0]; 5]);
+    let objects: u64 = items(&data["histogram"]["types"]).iter().map(|row| row["count"].as_u64().unwrap()).sum();
+    assert_eq!(data["verified"]["objects"], objects);
+}

@@ -15,9 +15,9 @@ assert.equal(await editor.command("p.head"), "7");
 const { memoryReference } = await editor.body("evaluate", { expression: "p", context: "watch" });
 await editor.command(`dump ${given.core}`);
 
-const endless = editor.customRequest("check.run", given.endless);
+const endless = assert.rejects(editor.customRequest("check.run", given.endless), /^Error: cancelled$/);
 await editor.customRequest("cancel", { requestId: editor.sequence - 1 });
-await assert.rejects(endless, /^Error: cancelled$/);
+await endless;
 
 await editor.during("terminated", () => editor.continueRequest({ threadId }));
 assert.equal(editor.messages.find((message) => message.event === "exited").body.exitCode, 0);

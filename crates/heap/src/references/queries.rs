@@ -46,21 +46,21 @@ impl References {
 
     /// For each address that one of the owner's objects has left: the last to leave it, and in which collection.
     /// It costs one pass over the handles.
-    pub fn former_tenants(&self, owner: Owner, addresses: &[Address]) -> FxHashMap<Address, (HandleKey, u64)> {
+    pub fn former_occupants(&self, owner: Owner, addresses: &[Address]) -> FxHashMap<Address, (HandleKey, u64)> {
         let asked: FxHashSet<_> = addresses.iter().collect();
-        let mut tenants = FxHashMap::default();
+        let mut occupants = FxHashMap::default();
         for (key, reference) in self.handles.owned_by(owner) {
             reference.former_addresses(|address, left: Epoch| {
                 if asked.contains(&address) {
                     let left = left.widen(self.gc);
-                    let last = tenants.entry(address).or_insert((key, left));
+                    let last = occupants.entry(address).or_insert((key, left));
                     if left > last.1 {
                         *last = (key, left);
                     }
                 }
             });
         }
-        tenants
+        occupants
     }
 
     /// The address, state and status of every reference in the maps.

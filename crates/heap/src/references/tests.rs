@@ -279,8 +279,8 @@ fn history_is_bounded_and_marks_what_it_forgot() {
 
     let history: Vec<_> = machine.history(owner, key).unwrap().iter().map(|it| (it.gc, it.address, it.gap)).collect();
     assert_eq!(history, (25..=40).map(|gc| (gc, Some(place(gc)), gc == 25)).collect::<Vec<_>>());
-    let tenants = machine.former_tenants(owner, &[place(24), place(30), place(39), place(40)]);
-    assert_eq!(tenants, [(place(30), (key, 31)), (place(39), (key, 40))].into_iter().collect());
+    let occupants = machine.former_occupants(owner, &[place(24), place(30), place(39), place(40)]);
+    assert_eq!(occupants, [(place(30), (key, 31)), (place(39), (key, 40))].into_iter().collect());
 }
 
 #[test]

@@ -103,7 +103,7 @@ pub fn former_occupants(request: &Request, addresses: Vec<Address>) -> Result<Fx
         let Table { references, owner, spelling } = Table::of(scope)?;
         let now = |key| references.get(owner, key).and_then(|held| held.address);
         let was = |(address, (key, gc))| (address, Was { handle: spelling.spell(key), gc, address: now(key) });
-        Ok(references.former_tenants(owner, &addresses).into_iter().map(was).collect())
+        Ok(references.former_occupants(owner, &addresses).into_iter().map(was).collect())
     })
 }
 

@@ -54,10 +54,19 @@ fn check(leak: Leak, jdk: u32, flags: &[&str]) -> OutOfMemory {
     let is_held = |owner: &&Value| {
         items(&roots["roots"]).iter().filter(is_holder).any(|root| root["address"] == owner["address"])
     };
-    // Every session of H2 leads to its tables too, so the table's own map is all that dominates the rows.
-    let is_table = |owner: &&Value| leak == Leak::ROWS && owner["type"].as_str().unwrap().contains("MVMap");
-    assert!(owners.iter().any(|owner| is_held(owner) || is_table(owner)), "{case}: {retained:#}");
-    assert_eq!(owners[0]["why"]["root"]["conservative"], false, "{case}: {retained:#}");
+    // A frame may hold a part of the collection, such as its table. Then that part is the owner, by a path through the field.
+    let (largest, field) = (&retained["objects"][0], leak.holder.rsplit('.').next().unwrap());
+    assert!(owners.iter().any(is_held) || largest["why"].to_string().contains(field), "{case}: {retained:#}");
+    assert_eq!(largest["why"]["root"]["conservative"], false, "{case}: {retained:#}");
+    // H2's tree is copied on write, so the subtrees that two roots share have no one owner.
+    let is_table = leak == Leak::ROWS && largest["type"].as_str().unwrap().starts_with("org.h2.mvstore");
+    assert!(is_table && retained["reachable"].as_u64() > Some(leaked) || !owners.is_empty(), "{case}: {retained:#}");
+
+    if leak == Leak::CACHE {
+        let text = run(["retained", crashed.arg()]).ok();
+        let largest = Vec::from_iter(text.lines().take(5)).concat();
+        assert!(largest.contains("shop.Catalog") && largest.contains("CACHE"), "{case}: {text}");
+    }
 
     let (thread, methods) = failing_thread(&crashed.report);
     let backtrace = server.call("target.backtrace", json!({ "thread": thread }));

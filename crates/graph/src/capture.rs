@@ -133,7 +133,8 @@ fn add_roots(graph: &mut Graph, roots: Vec<Root>) {
         }
     }
     graph.statics.sort_by_key(Static::edge);
-    graph.roots.sort_by_key(|(_, root)| root.class());
+    // Of the lasting roots, a handle says least about its object.
+    graph.roots.sort_by_key(|(_, root)| (root.class(), !matches!(&*root.kind, "thread" | "class")));
     let [first, end] =
         [RootClass::Frame, RootClass::Conservative].map(|class| graph.roots.partition_point(|it| it.1.class() < class));
     graph.roots[first..end].reverse();

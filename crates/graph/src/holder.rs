@@ -4,7 +4,7 @@ use tospace_heap::TypeKind;
 use tospace_protocol::RootClass;
 
 use crate::analysis::Analysis;
-use crate::path::{Path, internals_end};
+use crate::path::{Path, Step, internals_end};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum HolderKind {
@@ -24,11 +24,25 @@ pub(crate) struct Holder {
     pub name: String,
     /// The library's fields and the entries that lead from there to the object.
     pub tail: String,
+    /// For a field: the thread-local variable that leads to its object, if one does.
+    pub variable: Option<String>,
 }
 
 impl Holder {
+    fn new(kind: HolderKind, name: String, tail: String) -> Self {
+        Self { kind, name, tail, variable: None }
+    }
+
     pub fn expression(&self) -> String {
         format!("{}{}", self.name, self.tail)
+    }
+}
+
+impl Step {
+    /// The variable whose value the path takes, if this is a thread's map of them.
+    fn thread_local(&self) -> Option<String> {
+        let key = self.link.key.as_ref().filter(|_| self.info.kind == TypeKind::ThreadLocalMap)?;
+        Some(key.strip_prefix('[')?.strip_suffix(']')?.into())
     }
 }
 
@@ -63,9 +77,8 @@ impl Analysis<'_> {
         for at in (first..end).rev() {
             let step = &path.steps[at];
             let field = step.link.field.as_deref().unwrap_or_default();
-            if let (TypeKind::ThreadLocalMap, Some(key)) = (step.info.kind, &step.link.key) {
-                let name = key.strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(key).into();
-                return Holder { kind: HolderKind::ThreadLocal, name, tail: path.tail(at + 1..end) };
+            if let Some(name) = step.thread_local() {
+                return Holder::new(HolderKind::ThreadLocal, name, path.tail(at + 1..end));
             }
             let is_recursive =
                 path.steps[first..=end].iter().filter(|it| it.info.name == step.info.name).nth(1).is_some();
@@ -77,17 +90,18 @@ impl Analysis<'_> {
             let declaring = declaring.unwrap_or_else(|| self.spelled(step.info.name));
             if !libraries.is_some_and(|it| it.is_library(&declaring)) {
                 let name = format!("{declaring}.{field}");
-                return Holder { kind: HolderKind::Field, name, tail: path.tail(at + 1..end) };
+                let variable = path.steps[first..at].iter().rev().find_map(Step::thread_local);
+                return Holder { kind: HolderKind::Field, name, tail: path.tail(at + 1..end), variable };
             }
         }
         let kind = if root.is_frame() { HolderKind::Frame } else { HolderKind::Root };
         let (name, tail) = (root.anonymous(), path.tail(first..end));
         match root.class() {
-            RootClass::Named => Holder { kind, name: name.name.to_string(), tail },
-            _ if tail.is_empty() => Holder { kind, name: name.to_string(), tail },
+            RootClass::Named => Holder::new(kind, name.name.to_string(), tail),
+            _ if tail.is_empty() => Holder::new(kind, name.to_string(), tail),
             _ => {
                 let tail = format!(": {}{tail}", path.steps[0].link.object());
-                Holder { kind, name: name.to_string(), tail }
+                Holder::new(kind, name.to_string(), tail)
             }
         }
     }

@@ -12,7 +12,7 @@ use crate::analysis::{Analysis, NameId};
 use crate::holder::{Holder, HolderKind};
 use crate::loaders::{LoaderId, LoaderTable, Staleness};
 use crate::owners::{CLOSED, Owner, OwnerTree};
-use crate::path::Detail;
+use crate::path::{Detail, Path};
 use crate::retained::Ownership;
 use crate::summary::{Facts, Place};
 
@@ -46,25 +46,31 @@ struct Candidate {
     /// Of those, the one with most in it, and how much that is. For loaders, one of them.
     largest: (u64, Node),
     bytes: u64,
+    /// Whether other sites hold some of it.
+    is_shared: bool,
 }
 
 impl Site {
     fn is_suspect(&self, candidate: &Candidate, bytes: u64, reachable: u64) -> bool {
         let thresholds = match self.place {
             Place::Finalizers | Place::Loaders(Staleness::Closed, ..) => FAULT_THRESHOLDS,
-            Place::Field if candidate.held.len() == 1 => OBJECT_THRESHOLDS,
+            Place::Field if candidate.held.len() == 1 && !self.is_thread_local() => OBJECT_THRESHOLDS,
             _ => THRESHOLDS,
         };
         thresholds.iter().any(|&(percent, least)| 100 * bytes >= percent * reachable && bytes >= least)
     }
 
-    fn kind(&self, items: Items) -> SuspectKind {
-        match (self.place, self.holder.kind) {
-            (Place::Finalizers, _) => SuspectKind::FinalizerQueue,
-            (Place::Loaders(..), _) => SuspectKind::ClassLoader,
-            (_, HolderKind::ThreadLocal) | (Place::ThreadMap, _) => SuspectKind::ThreadLocal,
-            (_, HolderKind::Frame) => SuspectKind::Thread,
-            (Place::Container(_) | Place::Linked, _) => SuspectKind::Collection,
+    fn is_thread_local(&self) -> bool {
+        self.place == Place::ThreadMap || self.holder.kind == HolderKind::ThreadLocal || self.holder.variable.is_some()
+    }
+
+    fn kind(&self, items: Items, path: &Path) -> SuspectKind {
+        match self.place {
+            Place::Finalizers => SuspectKind::FinalizerQueue,
+            Place::Loaders(..) => SuspectKind::ClassLoader,
+            _ if self.is_thread_local() => SuspectKind::ThreadLocal,
+            _ if path.anchor().0.is_frame() => SuspectKind::Thread,
+            Place::Container(_) | Place::Linked => SuspectKind::Collection,
             _ if items.count == 1 => SuspectKind::Object,
             _ => SuspectKind::Group,
         }
@@ -106,9 +112,14 @@ impl Analysis<'_> {
         };
         for accumulation in tree.accumulations(is_wide) {
             let owner = tree.owner(accumulation.owner);
+            let mut is_shared = false;
             let site = match accumulation.form {
                 Form::Group(_) if accumulation.bytes < ownership.retained()[0] / GROUP_PARTS => None,
-                Form::Group(index) => self.common_site(tree.groups[index].samples.iter().map(|&rank| node_of(rank)))?,
+                Form::Group(index) => {
+                    let common = self.common_site(tree.groups[index].samples.iter().map(|&rank| node_of(rank)))?;
+                    is_shared = common.as_ref().is_some_and(|(.., is_only)| !is_only);
+                    common.map(|(site, held, _)| (site, held))
+                }
                 // The list of all of them is what the runtime names; a node's own path may be the queue.
                 _ if owner.info.kind == TypeKind::Finalizer => {
                     let mut roots = self.graph.roots.iter().map(|&(node, _)| node);
@@ -120,6 +131,7 @@ impl Analysis<'_> {
             let Some((site, held)) = site else { continue };
             let candidate = candidates.entry(site).or_default();
             candidate.held.insert(held);
+            candidate.is_shared |= is_shared;
             candidate.largest = candidate.largest.max((accumulation.bytes, held));
             candidate.bytes += accumulation.bytes;
             candidate.accumulations.push(accumulation);
@@ -148,15 +160,22 @@ impl Analysis<'_> {
         Ok(Some((Site { holder: self.holder(&path, at), place }, path.steps[at].node)))
     }
 
-    /// The site that more than half of a group's samples have, if there is one.
-    fn common_site(&self, samples: impl ExactSizeIterator<Item = Node>) -> Result<Option<(Site, Node)>, HeapError> {
-        let (count, mut sites) = (samples.len(), FxHashMap::<Site, (usize, Node)>::default());
+    /// The commonest site of a group's samples, with an object there, and whether nearly all have it.
+    /// `None` if they are in many places, as a heap's strings are.
+    fn common_site(&self, samples: impl ExactSizeIterator<Item = Node>) -> Result<Option<(Site, Node, bool)>, HeapError> {
+        let (count, mut sites) = (samples.len(), Vec::<(usize, Site, Node)>::new());
         for sample in samples {
-            if let Some((site, held)) = self.site(sample, Form::Group(0))? {
-                sites.entry(site).or_insert((0, held)).0 += 1;
+            let Some((site, held)) = self.site(sample, Form::Group(0))? else { continue };
+            // A list that is linked both ways is reached from both its ends.
+            match sites.iter_mut().find(|it| it.1 == site || it.1.place == Place::Linked && site.place == Place::Linked) {
+                Some((votes, ..)) => *votes += 1,
+                None => sites.push((1, site, held)),
             }
         }
-        Ok(sites.into_iter().find(|(_, (votes, _))| 2 * votes > count).map(|(site, (_, held))| (site, held)))
+        sites.sort_by_key(|&(votes, ..)| Reverse(votes));
+        let few: usize = sites.iter().take(3).map(|&(votes, ..)| votes).sum();
+        let commonest = sites.into_iter().next().filter(|&(votes, ..)| 2 * votes > count || 5 * few >= 4 * count);
+        Ok(commonest.map(|(votes, site, held)| (site, held, 10 * votes >= 9 * count)))
     }
 
     /// Adds a candidate for each holder of stale loaders, and gives the table of loaders if there was one.
@@ -261,12 +280,12 @@ impl Analysis<'_> {
         let object = self.graph.object(candidate.largest.1);
         let path = self.path(candidate.largest.1, Detail::Instance)?.expect("a suspect is reachable");
         let (share, held) = (retained as f64 / reachable as f64, candidate.held.len() as u64);
-        let facts = Facts { holder: &site.holder, place: site.place, items, retained, share, held, path: &path };
+        let facts = Facts { holder: &site.holder, place: site.place, items, retained, share, held, is_shared: candidate.is_shared, path: &path };
         let item_type = self.spelled(items.name);
         let mut rank = 0..;
         contents.retain(|row| rank.next() < Some(MOST_CONTENTS) || row.type_name == item_type);
         Ok(Suspect {
-            kind: site.kind(items),
+            kind: site.kind(items, &path),
             summary: self.summary(&facts),
             retained,
             share,

@@ -14,6 +14,10 @@ use crate::owners::{OwnerId, OwnerTree, TOP};
 use crate::path::Detail;
 use crate::retained::Ownership;
 
+/// A path may take a search of the whole graph. In a large one, that is spared a row below one part in this many.
+const PATH_PARTS: u64 = 100;
+const SMALL_GRAPH: usize = 1 << 20;
+
 /// Siblings of one type that are held by one field, or by one kind of root.
 #[derive(Default)]
 struct Siblings {
@@ -68,20 +72,21 @@ impl Analysis<'_> {
         }
         let (mut rows, mut stack) = (Vec::new(), Vec::from_iter(levels[0].shown.iter().rev()));
         while let Some(Level { siblings, depth, shown }) = stack.pop().map(|&index| &levels[index]) {
-            rows.push(self.row(ownership.tree.node[siblings.largest.1 as usize], siblings, depth - 1)?);
+            rows.push(self.row(ownership, siblings, depth - 1)?);
             stack.extend(shown.iter().rev());
         }
         Ok(rows)
     }
 
-    fn row(&self, node: Node, siblings: &Siblings, depth: u32) -> Result<RetainedRow, HeapError> {
-        let (object, is_alone) = (
-            self.graph.object(node),
-            siblings.count == 1 || siblings.owners.len() == 1 && siblings.largest.0 == siblings.retained,
-        );
-        let why = match (depth, is_alone, &siblings.field) {
-            (0, true, _) => self.path(node, Detail::Instance)?.map(|path| path.expression()),
-            (0, false, root) => root.clone(),
+    fn row(&self, ownership: &Ownership, siblings: &Siblings, depth: u32) -> Result<RetainedRow, HeapError> {
+        let node = ownership.tree.node[siblings.largest.1 as usize];
+        let (object, is_alone) = (self.graph.object(node), siblings.largest.0 == siblings.retained);
+        let is_small = siblings.retained < ownership.retained()[0] / PATH_PARTS;
+        let why = match (depth, &siblings.field) {
+            (0, root) if is_alone && (root.is_some() || !is_small || self.graph.len() < SMALL_GRAPH) => {
+                self.path(node, Detail::Instance)?.map(|path| path.expression())
+            }
+            (0, root) => root.clone(),
             _ => None,
         };
         Ok(RetainedRow {
@@ -115,6 +120,7 @@ impl Analysis<'_> {
                     _ if parent.info.is_container() || parent.cells > 1 => None,
                     _ => self.field_between(node_of(id), node_of(child)).filter(|it| !it.starts_with(['[', '<'])),
                 };
+                // A large class is known by its name, and an object that is most of its parent by its address.
                 let is_distinct = owner.info.kind == TypeKind::Class && parents.owners.len() == 1;
                 let is_alone = is_distinct && owner.retained >= 20 * tree.minimum
                     || 2 * owner.retained > parent.retained && parents.owners.len() == 1;

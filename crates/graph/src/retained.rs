@@ -159,6 +159,16 @@ impl Graph {
             None => cached.insert(Arc::new(Ownership::of(self, job)?)).clone(),
         })
     }
+
+    /// The ranks and nodes that retain most. The search has then reached each of them that only the roots dominate.
+    fn find_largest(&self, ownership: &Ownership, limit: usize, job: &Job) -> Result<(Vec<Rank>, Vec<Node>), HeapError> {
+        let ranks = ownership.largest(limit);
+        let nodes: Vec<_> = ranks.iter().map(|&rank| ownership.tree.node[rank as usize]).collect();
+        for (_, &node) in ranks.iter().zip(&nodes).filter(|&(&rank, _)| ownership.tree.idom[rank as usize] == 0) {
+            self.search(|search| search.origin(self, node, job))?;
+        }
+        Ok((ranks, nodes))
+    }
 }
 
 impl Analysis<'_> {
@@ -178,8 +188,13 @@ impl Analysis<'_> {
     /// The objects and the types that retain most, with the path to each object that no listed one owns.
     pub fn largest(&self, limit: usize, rows: usize) -> Result<Retained, HeapError> {
         let ownership = self.graph.ownership(self.job)?;
-        let ranks = ownership.largest(limit);
-        let nodes: Vec<_> = ranks.iter().map(|&rank| ownership.tree.node[rank as usize]).collect();
+        let (graph, job, mut listed) = (self.graph, self.job, None);
+        // The searches for paths need no view, and so can run beside the pass that groups by type.
+        let tree = rayon::in_place_scope(|scope| {
+            scope.spawn(|_| listed = Some(graph.find_largest(&ownership, limit, job)));
+            OwnerTree::whole(self, &ownership, None)
+        })?;
+        let (ranks, nodes) = listed.expect("the scope has ended")?;
         let mut retained = self.listing(&ownership, &nodes, &ranks);
         for (object, &node) in retained.objects.iter_mut().zip(&nodes).filter(|(object, _)| object.owner.is_none()) {
             object.why = Some(self.root_path(node)?);
@@ -191,7 +206,7 @@ impl Analysis<'_> {
             retained,
         };
         retained.types = ownership.by_type.iter().take(limit).map(describe).collect();
-        retained.tree = self.levels(&ownership, &OwnerTree::whole(self, &ownership, None)?, rows)?;
+        retained.tree = self.levels(&ownership, &tree, rows)?;
         Ok(retained)
     }
 

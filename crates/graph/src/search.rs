@@ -9,6 +9,8 @@ use crate::{Graph, Node, Stride, WEAK, bit};
 
 /// A path from a static field is preferred to one from an unnamed root unless it is this many links longer.
 const STATIC_ALLOWANCE: usize = 4;
+/// The other lasting roots join the search from statics and globals at this depth, or a long list would delay them.
+const NAMED_DEPTH: u32 = 32;
 
 /// A search that goes only as far as it has been asked to.
 struct Frontier {
@@ -24,7 +26,7 @@ impl Frontier {
         Ok(Self { via: Column::zeroed(nodes)?, queue: Column::zeroed(nodes)?, head: 0, tail: 0 })
     }
 
-    #[inline]
+    #[inline(always)]
     fn reach(&mut self, node: Node, via: u32) {
         if node < WEAK && self.via[node as usize] == 0 {
             self.via[node as usize] = via;
@@ -32,7 +34,7 @@ impl Frontier {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn enqueue(&mut self, node: Node) {
         self.queue[self.tail] = node;
         self.tail += 1;
@@ -93,6 +95,8 @@ pub(crate) struct Search {
     frontier: Frontier,
     /// The roots that have been queued.
     roots: usize,
+    /// While only statics and globals are searched from: the depth reached, and where that level ends in the queue.
+    level: Option<(u32, usize)>,
     /// Soft edges that were met and not yet followed, each as its source and target.
     soft: Vec<(Node, Node)>,
     /// From the static fields of classes that can be unloaded, which are no roots. Made when it is first needed.
@@ -109,7 +113,7 @@ impl Search {
                 frontier.via[node as usize] = WEAK | index as u32;
             }
         }
-        Ok(Self { frontier, roots: 0, soft: Vec::new(), from_statics: None })
+        Ok(Self { frontier, roots: 0, level: Some((0, 0)), soft: Vec::new(), from_statics: None })
     }
 
     /// Gives the queue its next sources. False if there are none left.
@@ -119,6 +123,9 @@ impl Search {
         if class.is_none_or(|class| class == RootClass::Conservative) && !self.soft.is_empty() {
             self.soft.drain(..).for_each(|(source, target)| self.frontier.reach(target, source + 1));
             return true;
+        }
+        if class != Some(RootClass::Named) {
+            self.level = None;
         }
         let most = if class == Some(RootClass::Frame) { 1 } else { usize::MAX };
         for &(node, _) in rest.iter().take_while(|(_, root)| Some(root.class()) == class).take(most) {
@@ -135,6 +142,14 @@ impl Search {
     /// What reached `goal`; `None` if it is unreachable.
     pub fn origin(&mut self, graph: &Graph, goal: Node, job: &Job) -> Result<Option<Origin>, HeapError> {
         while self.frontier.via[goal as usize] == 0 {
+            match self.level {
+                Some((NAMED_DEPTH, _)) if graph.roots.get(self.roots).is_some_and(|it| it.1.class() == RootClass::Lasting) => {
+                    self.refill(graph);
+                }
+                Some((NAMED_DEPTH, _)) => self.level = None,
+                Some((depth, end)) if end == self.frontier.head && end < self.frontier.tail => self.level = Some((depth + 1, self.frontier.tail)),
+                _ => {}
+            }
             match self.frontier.next(job)? {
                 Some(node) if bit(&graph.has_soft, node as usize) => {
                     for edge in graph.edges(node) {

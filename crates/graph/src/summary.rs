@@ -8,7 +8,7 @@ use crate::accumulations::Items;
 use crate::analysis::{Analysis, NameId};
 use crate::holder::{Holder, HolderKind};
 use crate::loaders::Staleness;
-use crate::path::Path;
+use crate::path::{ANY_ENTRY, Path};
 
 /// How a holder holds what accumulates.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -33,62 +33,90 @@ pub(crate) struct Facts<'a> {
     pub share: f64,
     /// How many objects the holder's field leads to, in all the objects or threads that have it.
     pub held: u64,
+    /// Whether other fields hold some of the items.
+    pub is_shared: bool,
     /// To one of them.
     pub path: &'a Path,
 }
 
+impl Facts<'_> {
+    /// Whether the objects that are held are entries of something, rather than one for each object or thread.
+    fn has_entries(&self) -> bool {
+        self.holder.tail.contains(ANY_ENTRY) || self.holder.kind == HolderKind::Root
+    }
+
+    /// Such as ` of 10 threads`, or nothing for one.
+    fn of_many(&self, noun: &str) -> Option<String> {
+        (self.held > 1 && !self.has_entries()).then(|| format!(" of {} {noun}", HumanCount(self.held)))
+    }
+
+    /// The holder, and where it is in turn.
+    fn holder(&self) -> String {
+        let (name, (anchor, _)) = (self.holder.expression(), self.path.anchor());
+        // A loader's own path goes on through its classes, whose statics hold nothing for it.
+        let anchor = (!matches!(self.place, Place::Loaders(..))).then_some(anchor);
+        match (self.holder.kind, anchor) {
+            (HolderKind::Root, _) => name,
+            (HolderKind::Frame, Some(frame)) if self.held == 1 => {
+                format!("a local variable on the {frame}{}", self.holder.tail)
+            }
+            (HolderKind::Frame, _) => format!("a local variable on the {name}"),
+            (HolderKind::ThreadLocal, _) => {
+                let thread = anchor.filter(|_| self.held == 1).map(|thread| format!(" of {thread}"));
+                format!("the thread local {name}{}", self.of_many("threads").or(thread).unwrap_or_default())
+            }
+            (HolderKind::Field, _) => {
+                let variable = self.holder.variable.as_ref().map(|variable| format!("the thread local {variable}"));
+                let from = variable.or(anchor.map(ToString::to_string)).map(|from| format!(", reached from {from}"));
+                name + &self.of_many("objects").unwrap_or_default() + &from.unwrap_or_default()
+            }
+        }
+    }
+}
+
 impl Analysis<'_> {
     pub(crate) fn summary(&self, facts: &Facts) -> String {
-        let &Facts { holder, place, items, retained, share, held, path } = facts;
-        let amount = format!("({}, {:.0}%)", ByteSize(retained).display().iec(), 100.0 * share);
-        let (count, item) = (HumanCount(items.count), self.spelled(items.name));
+        let &Facts { place, items, held, path, .. } = facts;
+        let amount = format!("({}, {:.0}%)", ByteSize(facts.retained).display().iec(), 100.0 * facts.share);
+        let (count, item, holder) = (HumanCount(items.count), self.spelled(items.name), facts.holder());
         let (anchor, _) = path.anchor();
-        let many = |noun: &str| if held > 1 { format!(" of {} {noun}", HumanCount(held)) } else { String::new() };
-        let name = holder.expression();
-        let field = match holder.kind {
-            HolderKind::Root => name,
-            HolderKind::Frame if held > 1 => format!("{name}, in {} frames", HumanCount(held)),
-            HolderKind::Frame => format!("{anchor}{}", holder.tail),
-            HolderKind::ThreadLocal if held > 1 => format!("the thread local {name}{}", many("threads")),
-            HolderKind::ThreadLocal if !matches!(place, Place::Loaders(..)) => {
-                format!("the thread local {name} of {anchor}")
-            }
-            HolderKind::ThreadLocal => format!("the thread local {name}"),
-            HolderKind::Field if matches!(place, Place::Loaders(..)) => format!("{name}{}", many("objects")),
-            HolderKind::Field => format!("{name}{}, reached from {anchor}", many("objects")),
-        };
-        let field = if holder.kind == HolderKind::Frame { format!("a local variable on the {field}") } else { field };
-        let is_named =
-            holder.kind == HolderKind::Field || holder.kind == HolderKind::Root && anchor.class() == RootClass::Named;
-        let sentence = match place {
+        let mut sentence = match place {
             Place::Container(name) => {
                 let container = self.spelled(name);
                 let container = container.rsplit_once('.').map_or(&*container, |(_, simple)| simple);
-                format!("{count} {item} {amount} in the {container} {}{field}", if is_named { "" } else { "held by " })
+                let is_named = facts.holder.kind == HolderKind::Field
+                    || facts.holder.kind == HolderKind::Root && anchor.class() == RootClass::Named;
+                match (held > 1 && facts.has_entries(), is_named) {
+                    (true, _) => format!("{count} {item} {amount} in {} {container} held by {holder}", HumanCount(held)),
+                    (_, true) => format!("{count} {item} {amount} in the {container} {holder}"),
+                    _ => format!("{count} {item} {amount} in the {container} held by {holder}"),
+                }
             }
-            Place::Linked => format!("{count} {item} {amount} linked from {field}"),
-            Place::Field if items.count == 1 => format!("One {item} {amount} held by {field}"),
-            Place::Field => format!("{count} {item} {amount} held by {field}"),
-            Place::ThreadMap if held > 1 => format!("{count} {item} {amount} in the thread locals{}", many("threads")),
-            Place::ThreadMap => format!("{count} {item} {amount} in the thread locals of {anchor}"),
-            Place::Finalizers => format!("{count} {item} {amount} wait for their finalizers to run, in {field}"),
+            Place::Linked => format!("{count} {item} {amount} linked from {holder}"),
+            Place::Field if items.count == 1 => format!("One {item} {amount} held by {holder}"),
+            Place::Field => format!("{count} {item} {amount} held by {holder}"),
+            Place::ThreadMap if held == 1 => format!("{count} {item} {amount} in the thread locals of {anchor}"),
+            Place::ThreadMap => format!("{count} {item} {amount} in the thread locals of {} threads", HumanCount(held)),
+            Place::Finalizers => format!("{count} {item} {amount} wait for their finalizers to run, in {holder}"),
             Place::Loaders(staleness, loader, pin) => {
                 let loaders = match staleness {
                     Staleness::Closed => format!("{count} closed {item} {amount}"),
                     Staleness::Copy => format!("{count} {item} {amount}, whose classes other loaders define too,"),
                 };
-                let (pin, each) = (self.spelled(pin), if items.count > 1 { "each" } else { "it" });
-                let what = if pin == self.spelled(loader) { each.into() } else { format!("a {pin} of {each}") };
-                format!("{loaders} cannot be unloaded: {field} holds {what}")
+                let each = if items.count > 1 { "each" } else { "it" };
+                let what = if pin == loader { each.into() } else { format!("a {} of {each}", self.spelled(pin)) };
+                format!("{loaders} cannot be unloaded: {holder} holds {what}")
             }
         };
-        let caveat = match path.root.conservative {
-            _ if path.is_soft() && place != Place::Finalizers => "; only a soft reference leads there",
-            true if !sentence.contains("may be no pointer") => {
-                "; its root was found by scanning, and may be no pointer"
-            }
-            _ => "",
-        };
-        sentence + caveat
+        if facts.is_shared {
+            sentence += "; other fields hold some of them";
+        }
+        if path.is_soft() && place != Place::Finalizers {
+            sentence += "; only a soft reference leads there";
+        }
+        if path.root.conservative && !sentence.contains(path.root.caveat()) {
+            sentence += "; its root was found by scanning, and may be no pointer";
+        }
+        sentence
     }
 }

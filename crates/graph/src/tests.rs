@@ -169,6 +169,17 @@ fn a_global_beats_a_nearer_frame_and_an_outer_frame_an_inner_one() {
     assert_eq!(expressions, ["global table[0]", "stack outer: shop.Node[0]"]);
 }
 
+#[test]
+fn a_list_that_is_held_by_both_ends_is_one_suspect() {
+    const CELLS: usize = 100_000;
+    let slots: Vec<_> = (0..CELLS).map(|at| vec![at.checked_sub(1), Some(at + 1).filter(|&it| it < CELLS)]).collect();
+    let (mut toy, addresses) = heap(&slots);
+    toy.root("first", addresses[0]);
+    toy.root("last", addresses[CELLS - 1]);
+    let suspects = graph_of(&toy).leaks().unwrap().suspects;
+    assert!(matches!(&suspects[..], [it] if it.retained == 24 * CELLS as u64 && it.summary.contains("linked from")));
+}
+
 /// No one object dominates the items, so the dominator tree alone would not say who holds them.
 #[test]
 fn items_that_two_arrays_share_are_blamed_on_one_of_them() {

@@ -20,18 +20,17 @@ const ADVICE = {
   "thread": "It is freed when that function returns. See whether it gathers what it could stream.",
 };
 
-/** @param {Suspect} suspect */
-function suspectCard({ kind, summary, retained, share, contents, expression, root, path }) {
+/** @param {Suspect} suspect @param {number} index */
+function suspectCard({ kind, summary, retained, share, contents, expression, root, path }, index) {
   const links = path.filter((link) => !link.internal).map((link) => h("div",
     h("code", named(link)), " ", h("code.path", link.key ?? link.field, link.repeats !== undefined && !link.key && ` (and ${count(link.repeats)} more like it)`)));
-  const types = table(["It retains", ">Objects", ">Bytes", ""], contents, (it) => [h("code", it.type), count(it.count), size(it.bytes), bar(it.bytes, retained)], 3);
+  const types = table(["It retains", ">Objects", ">Bytes", ""], contents, (it) => [h("code", it.type), count(it.count), size(it.bytes), bar(it.bytes, retained)], 4);
   return h("div.suspect",
     h("div.share", h("b", percent(share, 1)), h("span", size(retained)), h("small", kind)),
     h("div",
-      h("h3", summary),
+      Object.assign(h("h3", summary.replaceAll(/\b([a-z]\w*\.){2,}(?=[A-Z])/g, "")), { title: summary }),
       ADVICE[kind] && h("p", ADVICE[kind]),
-      h("details", h("summary", h("code", expression)), h("div", h("small", `from ${root.name}`)), ...links),
-      types));
+      Object.assign(h("details", h("summary", h("code", expression)), h("div", h("small", `from ${root.name}`)), ...links, types), { open: index === 0 })));
 }
 
 /** @param {Leaks} leaks */

@@ -162,12 +162,16 @@ impl Analysis<'_> {
 
     /// The commonest site of a group's samples, with an object there, and whether nearly all have it.
     /// `None` if they are in many places, as a heap's strings are.
-    fn common_site(&self, samples: impl ExactSizeIterator<Item = Node>) -> Result<Option<(Site, Node, bool)>, HeapError> {
+    fn common_site(
+        &self,
+        samples: impl ExactSizeIterator<Item = Node>,
+    ) -> Result<Option<(Site, Node, bool)>, HeapError> {
         let (count, mut sites) = (samples.len(), Vec::<(usize, Site, Node)>::new());
         for sample in samples {
             let Some((site, held)) = self.site(sample, Form::Group(0))? else { continue };
             // A list that is linked both ways is reached from both its ends.
-            match sites.iter_mut().find(|it| it.1 == site || it.1.place == Place::Linked && site.place == Place::Linked) {
+            match sites.iter_mut().find(|it| it.1 == site || it.1.place == Place::Linked && site.place == Place::Linked)
+            {
                 Some((votes, ..)) => *votes += 1,
                 None => sites.push((1, site, held)),
             }
@@ -280,7 +284,16 @@ impl Analysis<'_> {
         let object = self.graph.object(candidate.largest.1);
         let path = self.path(candidate.largest.1, Detail::Instance)?.expect("a suspect is reachable");
         let (share, held) = (retained as f64 / reachable as f64, candidate.held.len() as u64);
-        let facts = Facts { holder: &site.holder, place: site.place, items, retained, share, held, is_shared: candidate.is_shared, path: &path };
+        let facts = Facts {
+            holder: &site.holder,
+            place: site.place,
+            items,
+            retained,
+            share,
+            held,
+            is_shared: candidate.is_shared,
+            path: &path,
+        };
         let item_type = self.spelled(items.name);
         let mut rank = 0..;
         contents.retain(|row| rank.next() < Some(MOST_CONTENTS) || row.type_name == item_type);

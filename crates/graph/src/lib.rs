@@ -143,18 +143,21 @@ impl Graph {
         self.first.partition_point(|&first| first as usize <= edge) as Node - 1
     }
 
-    #[inline]
+    #[inline(always)]
     fn type_and_size(&self, node: Node) -> (TypeId, u64) {
         match self.labels[node as usize] {
-            Label::LARGE => {
-                let (_, type_id, size) = self.large[self.large.partition_point(|large| large.0 < node)];
-                (type_id, size)
-            }
+            Label::LARGE => self.large_type_and_size(node),
             label => {
                 let (type_id, units) = Label::unpack(label);
                 (type_id, units * self.alignment)
             }
         }
+    }
+
+    #[cold]
+    fn large_type_and_size(&self, node: Node) -> (TypeId, u64) {
+        let (_, type_id, size) = self.large[self.large.partition_point(|large| large.0 < node)];
+        (type_id, size)
     }
 
     fn object(&self, node: Node) -> Object {

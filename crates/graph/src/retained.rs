@@ -161,7 +161,12 @@ impl Graph {
     }
 
     /// The ranks and nodes that retain most. The search has then reached each of them that only the roots dominate.
-    fn find_largest(&self, ownership: &Ownership, limit: usize, job: &Job) -> Result<(Vec<Rank>, Vec<Node>), HeapError> {
+    fn find_largest(
+        &self,
+        ownership: &Ownership,
+        limit: usize,
+        job: &Job,
+    ) -> Result<(Vec<Rank>, Vec<Node>), HeapError> {
         let ranks = ownership.largest(limit);
         let nodes: Vec<_> = ranks.iter().map(|&rank| ownership.tree.node[rank as usize]).collect();
         for (_, &node) in ranks.iter().zip(&nodes).filter(|&(&rank, _)| ownership.tree.idom[rank as usize] == 0) {

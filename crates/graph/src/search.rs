@@ -143,11 +143,15 @@ impl Search {
     pub fn origin(&mut self, graph: &Graph, goal: Node, job: &Job) -> Result<Option<Origin>, HeapError> {
         while self.frontier.via[goal as usize] == 0 {
             match self.level {
-                Some((NAMED_DEPTH, _)) if graph.roots.get(self.roots).is_some_and(|it| it.1.class() == RootClass::Lasting) => {
+                Some((NAMED_DEPTH, _))
+                    if graph.roots.get(self.roots).is_some_and(|it| it.1.class() == RootClass::Lasting) =>
+                {
                     self.refill(graph);
                 }
                 Some((NAMED_DEPTH, _)) => self.level = None,
-                Some((depth, end)) if end == self.frontier.head && end < self.frontier.tail => self.level = Some((depth + 1, self.frontier.tail)),
+                Some((depth, end)) if end == self.frontier.head && end < self.frontier.tail => {
+                    self.level = Some((depth + 1, self.frontier.tail))
+                }
                 _ => {}
             }
             match self.frontier.next(job)? {

@@ -87,7 +87,9 @@ impl Analysis<'_> {
                 let is_named = facts.holder.kind == HolderKind::Field
                     || facts.holder.kind == HolderKind::Root && anchor.class() == RootClass::Named;
                 match (held > 1 && facts.has_entries(), is_named) {
-                    (true, _) => format!("{count} {item} {amount} in {} {container} held by {holder}", HumanCount(held)),
+                    (true, _) => {
+                        format!("{count} {item} {amount} in {} {container} held by {holder}", HumanCount(held))
+                    }
                     (_, true) => format!("{count} {item} {amount} in the {container} {holder}"),
                     _ => format!("{count} {item} {amount} in the {container} held by {holder}"),
                 }

@@ -25,10 +25,10 @@ interface Suspect {
   contents: TypeCount[];
 }
 interface Leaks extends Partly { suspects: Suspect[]; reachable: number }
-interface Waste extends Partly { items: { kind: string; bytes: number; count: number; holder: string }[] }
+interface Waste extends Partly { items: { kind: string; bytes: number; count: number; holder: string }[]; bytes: number }
 interface Loader { type?: string; name?: string; classes: number; instances: number; retained: number; closed: boolean; reachable: boolean; why?: string }
 interface Loaders extends Partly { loaders: Loader[]; reachable: number }
-interface Threads { threads: { id: number; name: string; state?: string }[]; deadlocks: number[][] }
+interface Threads extends Partly { threads: { id: number; name: string; state?: string }[]; deadlocks: number[][] }
 
 interface Finding { kind: string; message: string; holder?: string; holderType?: string; field?: string; value?: string }
 interface Verified extends Partly { findings: Finding[]; objects: number }

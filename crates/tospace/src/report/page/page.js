@@ -174,8 +174,8 @@ function tiles() {
 
 /** What any part lacks, with the reason. Parts often share one. */
 function incompleteness() {
-  const { leaks, waste, loaders, histogram, retained, verified, state } = data;
-  const gaps = [leaks, waste, loaders, histogram, retained, verified, state].flatMap((it) => it?.gaps ?? []);
+  const { leaks, waste, loaders, threads, histogram, retained, verified, state } = data;
+  const gaps = [leaks, waste, loaders, threads, histogram, retained, verified, state].flatMap((it) => it?.gaps ?? []);
   const reasons = [...new Set([
     ...gaps.map((gap) => (gap.bytes ? `${size(gap.bytes)} at ${gap.start} left out: ${gap.reason}` : gap.reason)),
     ...Object.values(data.missing),

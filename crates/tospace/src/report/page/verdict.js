@@ -43,12 +43,12 @@ export function leaksPart({ suspects, reachable, complete }) {
 }
 
 /** @param {Waste} waste */
-export function wastePart({ items }) {
+export function wastePart({ items, bytes }) {
   if (!items.length) return [h("p", "None was found.")];
   const rows = table(["Held by", "Kind", ">Objects", ">To be saved", ""], items, (it) => [
     h("code", it.holder), it.kind.replace("-", " "), count(it.count), size(it.bytes), bar(it.bytes, items[0].bytes),
   ], 5);
-  return [h("p", `${size(sum(items.map((it) => it.bytes)))} could be saved without losing any data.`), rows];
+  return [h("p", `${size(bytes)} could be saved without losing any data.`), rows];
 }
 
 /** @param {Loaders} answer */

@@ -25,7 +25,7 @@ impl Root {
         match &*self.kind {
             _ if self.conservative => RootClass::Conservative,
             _ if self.is_frame() => RootClass::Frame,
-            "static" | "global" => RootClass::Named,
+            "static" | "global" | "module" => RootClass::Named,
             _ => RootClass::Lasting,
         }
     }
@@ -73,6 +73,7 @@ impl Link {
         let onward = match (&self.key, &self.field) {
             (Some(key), _) => return key.clone(),
             (_, Some(field)) if field.starts_with('[') => field.clone(),
+            (_, Some(field)) if field.starts_with("captured ") => format!(" → {field}"),
             (_, Some(field)) => format!(".{field}"),
             (None, None) => String::new(),
         };

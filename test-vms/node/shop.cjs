@@ -65,6 +65,7 @@ function makeSamples() {
   const text = "abcdefghijklmnopqrstuvwxyz".repeat(2).split("").join("");
   const customer = Object.assign(new Customer(), { name: "Zoë ☃", vip: true, note: null, age: undefined, big: -(2n ** 70n) });
   for (let index = 0; index < 12; index++) Object.defineProperty(customer, `extra${index}`, { value: index });
+  Object.defineProperty(customer, "late", { value: new Receipt() });
   const dictionary = Object.fromEntries(Array.from({ length: 2000 }, (_, index) => [`key${index}`, index]));
   delete dictionary.key0;
   const map = new Map([["gone", 0], ["one", 1], ["two", 2.5]]);
@@ -80,7 +81,6 @@ function makeSamples() {
     cons: text + process.argv.length,
     sliced: text.slice(3, 40),
     external: Buffer.alloc(2 << 20, "x").toString("latin1"),
-    closure: sessions.get("abc")?.onClose,
     large: new Array(100_000).fill(null),
   });
 }
@@ -111,6 +111,13 @@ function steady(look) {
   }
 }
 
+/** The longest time between two ticks of a timer that `pause` starts, in milliseconds. */
+const ticks = { last: 0, longest: 0 };
+function tick() {
+  const now = performance.now();
+  [ticks.longest, ticks.last] = [Math.max(ticks.longest, now - (ticks.last || now)), now];
+}
+
 const found = new Float64Array(100_000);
 
 /** @type {Record<string, (...words: string[]) => unknown>} */
@@ -123,9 +130,11 @@ const commands = {
   full: () => void gc?.(),
   churn: (count) => churn(+count),
   forget: () => void (ring = []),
+  hang: () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0),
+  committed: () => String(v8.getHeapStatistics().total_heap_size),
   shift: () => void queue.shift(),
   store: () => hex(queue, true),
-  sample: (name) => hex(samples[name]),
+  sample: (name) => hex(name === "closure" ? sessions.get("abc")?.onClose : samples[name]),
   addresses: () =>
     steady(() => {
       orders.forEach((order, index) => (found[index] = order ? address(order) : 0));
@@ -157,6 +166,13 @@ const commands = {
   attach: () => void attachments.set((keys[0] = new Key()), Object.assign(new Attachment(), { key: keys[0], data: new Array(5000).fill(0) })),
   detach: () => void keys.pop(),
   busy: () => void setImmediate(stayBusy),
+  pause() {
+    if (!ticks.last) setInterval(tick, 1);
+    tick();
+    const { longest } = ticks;
+    ticks.longest = 0;
+    return String(longest);
+  },
   snapshot: (path) => void v8.writeHeapSnapshot(path),
   worker: (count) =>
     new Promise((resolve) => {

@@ -15,7 +15,10 @@ fn paths_and_retained_sizes_follow_the_program(build: &str) {
     let receipt = field(&shop.sample("closure"), "captured buffer")["value"].clone();
     let why = shop.server.call("heap.pathToRoot", json!({ "address": receipt }));
     assert_eq!(why["complete"], true, "{why}");
-    assert!(why.to_string().contains("module shop.cjs") && why.to_string().contains("captured buffer"), "{why}");
+    assert_eq!(why["expression"], r#"module shop.cjs → sessions["abc"].onClose → captured buffer"#);
+    let name = field(&shop.sample("customer"), "late")["value"].clone();
+    let why = shop.server.call("heap.pathToRoot", json!({ "address": name }));
+    assert_eq!(why["expression"], "module shop.cjs → samples.customer.late");
 
     // The attachment points back to its key, which only the program's array keeps alive.
     let attachment = shop.server.call("heap.find", json!({ "type": "Attachment" }))["addresses"][0].clone();

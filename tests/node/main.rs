@@ -4,6 +4,8 @@ mod busy;
 mod cores;
 mod following;
 mod graph;
+mod leaks;
+mod native;
 mod reading;
 mod shop;
 mod snapshots;

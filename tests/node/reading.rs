@@ -54,6 +54,18 @@ fn objects_are_found_counted_and_shown(build: &str) {
     assert_eq!(closure["type"], format!("function onClose (shop.cjs:{})", line_of("shop.cjs", "    onClose() {")));
     assert_eq!(field(&closure, "captured buffer")["type"], "Receipt");
 
+    let entries = |object: Value| {
+        let shown = |it: &Value| if it["text"].is_string() { it["text"].clone() } else { it["value"].clone() };
+        Value::from_iter(items(&object["entries"]).iter().map(|it| json!([shown(&it["key"]), shown(&it["value"])])))
+    };
+    assert_eq!(entries(shop.sample("map")), json!([["\"one\"", 1], ["\"two\"", 2.5]]));
+    assert_eq!(entries(shop.sample("set")), json!([[null, 3], [null, "\"four\""]]));
+    assert_eq!(entries(shop.sample("holey")), json!([[null, 1], [null, "<empty>"], [null, "\"three\""]]));
+    assert_eq!(entries(shop.sample("doubles")), json!([[null, 0.25], [null, 8.0]]));
+    assert_eq!([&dictionary["length"], &shop.sample("large")["length"]], [1999, 100_000]);
+    let cheap = shop.server.call("heap.find", json!({ "type": "Order", "where": "price < 3 && lines[0] > 0" }));
+    assert_eq!(BTreeSet::from_iter(items(&cheap["addresses"]).iter().map(address)).len(), 2, "{cheap}");
+
     let text = "abcdefghijklmnopqrstuvwxyz".repeat(2);
     for (sample, kind, expected) in [
         ("sequential", "string", format!("{text:?}")),

@@ -90,7 +90,7 @@ impl Path {
             (Some(key), _) if key == ANY_KEY || step.info.kind == TypeKind::ThreadLocalMap => key.clone(),
             (Some(_), _) => ANY_ENTRY.into(),
             (None, field) if field.starts_with('[') => ANY_ENTRY.into(),
-            (None, field) => format!(".{field}"),
+            (None, field) => Link { field: Some(field.into()), ..Link::default() }.onward(),
         };
         let mut fields: Vec<_> = steps.map(|step| (step.info.name, field(step), step.info.is_container())).collect();
         fields.dedup_by(|next, run| next == run && !run.2);
@@ -154,7 +154,35 @@ impl Analysis<'_> {
         let alike = |one: usize, other: usize| graph.type_and_size(nodes[one]).0 == graph.type_and_size(nodes[other]).0;
         let mut steps: Vec<_> = fold(nodes.len(), alike).into_iter().map(step).collect();
         self.fold_collections(&mut steps, detail)?;
+        self.fold_parts(&mut steps);
         Ok(Some(Path { root: graph.roots[root].1.clone(), steps }))
+    }
+
+    /// Marks the parts in which objects keep some of their fields, and takes a module's variable for a static.
+    fn fold_parts(&self, steps: &mut [Step]) {
+        let Some(libraries) = self.libraries.as_deref() else { return };
+        let mut owner = 0;
+        for at in 1..steps.len() {
+            let (outer, part) = (&steps[owner], &steps[at]);
+            let is_plain = |link: &Link| link.key.is_none() && link.repeats.is_none() && link.internal.is_none();
+            let fields = outer.link.field.as_deref().zip(part.link.field.as_deref());
+            let name = fields.filter(|_| is_plain(&outer.link) && is_plain(&part.link)).and_then(|(field, onward)| {
+                libraries.field_through(&self.graph.object(outer.node), field, &self.graph.object(part.node), onward)
+            });
+            match name {
+                Some(name) => (steps[owner].link.field, steps[at].link.internal) = (Some(name), Some(true)),
+                None => owner = at,
+            }
+        }
+        for at in 1..steps.len() {
+            let Link { type_name, field, .. } = &steps[at - 1].link;
+            let variable = field.as_ref().filter(|field| !field.starts_with(['<', '+']));
+            if let Some((module, variable)) = libraries.module_of(type_name).zip(variable) {
+                let (kind, name, address) =
+                    ("module".into(), format!("{module} → {variable}").into(), steps[at].link.address);
+                steps[at - 1].static_field = Some(Root { kind, name, address, ..Root::default() });
+            }
+        }
     }
 
     /// Marks the internals between each collection and an entry of it, and gives the collection's link the key.

@@ -118,6 +118,16 @@ pub trait Libraries {
         None
     }
 
+    /// The name of a module, if the fields of this type are its variables. A path starts at one as it does at a static.
+    fn module_of(&self, _type_name: &str) -> Option<String> {
+        None
+    }
+
+    /// If `owner` keeps some of its fields in `part`, to which its `field` leads: its own name for the part's `onward`.
+    fn field_through(&self, _owner: &Object, _field: &str, _part: &Object, _onward: &str) -> Option<String> {
+        None
+    }
+
     /// The field that the program's source would mean by this name; `None` if the object has none.
     fn field(&self, object: &Object, name: &str) -> Result<Option<Value>, HeapError>;
 

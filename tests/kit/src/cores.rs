@@ -39,6 +39,11 @@ impl Subject {
         core_in(self, folder)
     }
 
+    /// Waits for a subject that is [`dumpable`] in `folder` to crash by itself, and gives the kernel's core.
+    pub fn crashed(self, folder: &Path) -> PathBuf {
+        core_in(self, folder)
+    }
+
     /// The resident set, in bytes.
     pub fn rss(&self) -> u64 {
         let statm = fs::read_to_string(format!("/proc/{}/statm", self.pid())).unwrap();

@@ -6,6 +6,7 @@ mod frames;
 mod heap;
 mod interpreter;
 mod layout;
+mod native;
 mod objects;
 mod program;
 mod view;
@@ -13,6 +14,7 @@ mod view;
 use std::sync::Arc;
 
 use tospace_heap::{HeapError, HeapScheme, Identity};
+use tospace_native::NativeFacts;
 use tospace_runtime::Runtime;
 use tospace_symbols::{ManagedFrames, Modules};
 
@@ -57,6 +59,10 @@ impl Runtime for Node {
         // Before the first pause. A failure comes up again there.
         let _ = program.layout();
         Ok(Box::new(collector::Scheme::new(program)))
+    }
+
+    fn native(&self) -> Option<Arc<dyn NativeFacts>> {
+        Some(self.program.clone().ok()?)
     }
 
     fn frames(&self, modules: &Arc<Modules>) -> Option<Arc<dyn ManagedFrames>> {

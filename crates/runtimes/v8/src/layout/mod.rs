@@ -17,7 +17,7 @@ pub use self::rule::{Rule, Size};
 pub use self::visitor::Body;
 use crate::binary::Binary;
 use crate::heap::{Isolate, IsolateOffsets};
-use crate::interpreter::Interpreter;
+use crate::interpreter::{Fault, Interpreter};
 
 /// What V8 said of an object holds for another of its map if V8 read only this much, and that is the same.
 const COMPARED_BYTES: usize = 40;
@@ -142,6 +142,15 @@ impl Layout {
         payloads.sort_by_key(|payload| payload.start);
         payloads.dedup();
         payloads
+    }
+
+    /// From Node 24 on, functions have their code in this table, which is outside the heap.
+    pub fn dispatch_table(&self, memory: &dyn Memory, isolate: &Isolate) -> Result<Address, HeapError> {
+        let function =
+            self.binary.functions.dispatch_table.ok_or_else(|| Fault::Call("a function with no symbol".into()));
+        let table = function
+            .and_then(|function| Interpreter::new(&self.binary.image, memory).call(function, &[isolate.address.0]));
+        table.map(Address).map_err(|fault| fault.explain("find the dispatch table"))
     }
 
     /// False until the snapshot of a starting isolate has been deserialised.

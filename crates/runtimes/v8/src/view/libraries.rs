@@ -1,8 +1,9 @@
 //! What JavaScript's own collections, strings and numbers mean.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::ops::{ControlFlow, Range};
 
+use rustc_hash::FxHashMap;
 use tospace_heap::{
     CellKind, CollectionEntry, CollectionKind, CollectionSize, Decoder, HeapError, Libraries, Object, TypeId, TypeKind,
     Value,
@@ -10,21 +11,20 @@ use tospace_heap::{
 use tospace_target::{Address, Memory};
 
 use super::decoder::V8Decoder;
+use super::types::is_library_function;
 use super::{HEAD_BYTES, View};
 use crate::layout::Kind;
 use crate::objects::{ELEMENTS, FIRST_OWN_FIELD, PROPERTIES_FIELD, hole, pointer};
 
-/// Types whose fields are Node's own business.
-const BUILT_IN: [&str; 8] = ["Array", "Map", "Promise", "Set", "TimersList", "Timeout", "WeakMap", "WeakSet"];
-
 pub struct JavaScript<'v> {
     view: &'v View,
     decoder: RefCell<V8Decoder<'v>>,
+    library_functions: OnceCell<FxHashMap<String, bool>>,
 }
 
 impl<'v> JavaScript<'v> {
     pub fn new(view: &'v View) -> Self {
-        Self { view, decoder: RefCell::new(V8Decoder::new(view)) }
+        Self { view, decoder: RefCell::new(V8Decoder::new(view)), library_functions: OnceCell::new() }
     }
 
     fn slot_of(&self, object: &Object, name: &str) -> Result<Option<Address>, HeapError> {
@@ -78,7 +78,38 @@ impl Libraries for JavaScript<'_> {
     }
 
     fn is_library(&self, type_name: &str) -> bool {
-        type_name.starts_with("v8::") || type_name.starts_with("module node:") || BUILT_IN.contains(&type_name)
+        let function = type_name.strip_prefix("scope of ").unwrap_or(type_name);
+        ["v8::", "module node:", "bound function"].iter().any(|start| type_name.starts_with(start))
+            || is_library_function(type_name)
+            || self.library_functions.get_or_init(|| self.view.catalogue.library_functions()).get(function)
+                == Some(&true)
+    }
+
+    fn module_of(&self, type_name: &str) -> Option<String> {
+        type_name.strip_prefix("module ").map(Into::into)
+    }
+
+    fn field_through(&self, owner: &Object, field: &str, part: &Object, onward: &str) -> Option<String> {
+        let part_type = self.view.catalogue.get(part.type_id);
+        let subscript = || onward.strip_prefix('[')?.strip_suffix(']');
+        match (field, part_type.kind) {
+            (_, Kind::ContextCell | Kind::PropertyCell) if onward == "<value>" => Some(field.into()),
+            ("<properties>", Kind::PropertyArray) => {
+                let offset = ELEMENTS + 8 * subscript()?.parse::<u64>().ok()?;
+                let owner = self.view.catalogue.get(owner.type_id);
+                owner.out_of_object.iter().find(|(at, _)| *at == offset).map(|(_, name)| name.clone())
+            }
+            ("<properties>", Kind::NameDictionary | Kind::GlobalDictionary) => {
+                let name = subscript()?.trim_matches('"');
+                let is_identifier = name.chars().all(|it| it.is_alphanumeric() || "_$#".contains(it));
+                Some(if is_identifier { name } else { onward }.into())
+            }
+            ("<elements>", Kind::FixedArray) => subscript().map(|_| onward.into()),
+            ("<context>" | "<outer scope>", Kind::Context) if self.module_of(&part_type.name).is_none() => {
+                Some(onward.into())
+            }
+            _ => None,
+        }
     }
 
     /// A property that is in a hash table.

@@ -29,7 +29,6 @@ use self::pages::Pages;
 pub use self::types::Catalogue;
 use crate::frames::SafePoints;
 use crate::heap::{Heap, Isolate, page_of};
-use crate::interpreter::{Fault, Interpreter};
 use crate::layout::{Kind, Layout};
 use crate::objects::{Objects, pointer};
 
@@ -107,15 +106,7 @@ impl View {
     /// The code to which an object's handle leads. An entry's second word has it above 16 other bits.
     fn dispatched(&self, object: Address, handle: u32) -> Result<Option<Address>, HeapError> {
         let Some(&heap) = self.pages.owners.get(&page_of(object)).filter(|_| handle != 0) else { return Ok(None) };
-        let binary = &self.layout.binary;
-        let table = |isolate: &Isolate| {
-            let function =
-                binary.functions.dispatch_table.ok_or_else(|| Fault::Call("a function with no symbol".into()));
-            let table = function.and_then(|function| {
-                Interpreter::new(&binary.image, &*self.snapshot).call(function, &[isolate.address.0])
-            });
-            table.map(Address).map_err(|fault| fault.explain("find the dispatch table"))
-        };
+        let table = |isolate| self.layout.dispatch_table(&*self.snapshot, isolate);
         let table = self.dispatch_tables.get_or_init(|| self.isolates.iter().map(table).collect())[heap].clone()?;
         Ok(Some(Address(self.snapshot.u64(table + 16 * u64::from(handle >> 8) + 8)? >> 16 & !3)))
     }
@@ -212,6 +203,12 @@ impl HeapView for View {
     }
 
     fn notes(&self) -> Vec<String> {
-        vec!["Objects that have died since V8 last collected their space are counted too.".into()]
+        let workers = (self.heaps.len() > 1).then(|| {
+            format!(
+                "this counts the heaps of {} threads together: --heap picks one of those that `info` lists",
+                self.heaps.len()
+            )
+        });
+        workers.into_iter().collect()
     }
 }

@@ -82,8 +82,10 @@ impl View {
             });
             let (kind, name, address) = (kind.clone(), name.clone(), Address(word & !3));
             // A handle to a backing store that `shift` has trimmed leads to filler until the next collection.
-            let conservative = index >= exact || name.starts_with("handle scope") && !self.is_object(address);
-            set.roots.push(Root { kind, name, address, slot: Some(slot), thread: None, conservative, weak: false });
+            let is_local = name.starts_with("handle scope");
+            let (conservative, thread) =
+                (index >= exact || is_local && !self.is_object(address), is_local.then_some(heap.thread.0));
+            set.roots.push(Root { kind, name, address, slot: Some(slot), thread, conservative, weak: false });
         }
         let (kind, words) = (Arc::<str>::from("v8"), self.snapshot.words(table.start, self.layout.root_names.len())?);
         for ((index, name), word) in (0..).zip(&self.layout.root_names).zip(words) {

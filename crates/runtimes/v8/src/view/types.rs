@@ -89,6 +89,10 @@ impl Type {
     }
 }
 
+pub fn is_library_function(title: &str) -> bool {
+    title.ends_with(" (native)") || title.contains(" (node:")
+}
+
 /// Every type that a session has met.
 pub struct Catalogue {
     node: u32,
@@ -107,6 +111,17 @@ impl Catalogue {
             list.push(new.clone());
             TypeId(list.len() as u32 - 1)
         })
+    }
+
+    /// For the name of each function that has been met, whether all functions of that name are Node's or V8's own.
+    pub fn library_functions(&self) -> FxHashMap<String, bool> {
+        let mut functions = FxHashMap::default();
+        for it in self.types.read().0.iter().filter(|it| it.kind == Kind::Function) {
+            if let Some((name, _)) = it.name.strip_prefix("function ").and_then(|title| title.split_once(" (")) {
+                *functions.entry(name.into()).or_insert(true) &= is_library_function(&it.name);
+            }
+        }
+        functions
     }
 
     pub fn get(&self, type_id: TypeId) -> Arc<Type> {

@@ -1,0 +1,41 @@
+//! The classic leaks, live and in the core of a process that they have killed.
+
+use std::process::Stdio;
+
+use tospace_testkit::*;
+
+use crate::shop::*;
+
+/// The one suspect, which must have most of the payloads.
+fn suspect(target: &str) -> Value {
+    let mut leaks = run(["leaks", target, "--json"]).json();
+    assert_eq!(leaks["complete"], true, "{}", leaks["gaps"]);
+    let suspect = leaks["suspects"][0].take();
+    let payloads = items(&suspect["contents"]).iter().find(|row| row["type"] == "Payload");
+    assert!(payloads.is_some_and(|row| row["count"].as_u64() > Some(1400)), "{suspect}");
+    suspect
+}
+
+#[test]
+fn each_is_put_down_to_its_variable() {
+    for (build, leak, holder, culprit) in [
+        ("20", "map", "leaks.cjs → sessions", "Map"),
+        ("22", "listeners", "leaks.cjs → bus", "onUpdate (leaks.cjs:"),
+        ("24", "timers", "node:internal/timers → timerList", "poll (leaks.cjs:"),
+        ("26", "closure", "leaks.cjs → latest", "describe (leaks.cjs:"),
+        ("conda-24", "promises", "leaks.cjs → never", "Payload"),
+    ] {
+        let subject = Subject::ready(node(build, &[], "leaks.cjs").args([leak, "1500"]));
+        let suspect = suspect(&subject.arg());
+        assert!(suspect["holder"].as_str().unwrap().starts_with(holder), "{leak}: {suspect}");
+        assert!(suspect.to_string().contains(culprit), "{leak}: {suspect}");
+    }
+}
+
+matrix!(the_core_of_an_abort_for_want_of_memory_names_the_leak);
+fn the_core_of_an_abort_for_want_of_memory_names_the_leak(build: &str) {
+    let (folder, mut command) = (tempdir().unwrap(), node(build, &["--max-old-space-size=20"], "leaks.cjs"));
+    let subject = Subject::spawn(dumpable(command.arg("map"), folder.path()).stderr(Stdio::null()));
+    let core = subject.crashed(folder.path());
+    assert_eq!(suspect(core.to_str().unwrap())["holder"], "leaks.cjs → sessions");
+}

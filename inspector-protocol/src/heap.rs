@@ -253,6 +253,8 @@ results! {
         pub size: Option<u64>,
         /// Where a forwarder's object is now.
         pub forwarded_to: Option<Address>,
+        /// Where `address` leads, if it is a coloured pointer. The other members then describe that place.
+        pub decoded_to: Option<Address>,
         /// Where `address` leads, read as a forwarding word.
         pub forwarding_word_to: Option<Address>,
         /// Where a forwarding word that survives in dead memory leads. It is evidence, not proof.

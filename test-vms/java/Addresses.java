@@ -19,6 +19,9 @@ final class Addresses {
     private static final long WIDTH = constant("ARRAY_OBJECT_INDEX_SCALE");
     private static long base;
     private static int shift;
+    /** True under ZGC. */
+    private static boolean coloured;
+    private static volatile Object loaded;
 
     private Addresses() {}
 
@@ -45,6 +48,10 @@ final class Addresses {
                     }
                 }
             }
+            coloured = true;
+            if (holdsMagic(memory, of(probe, 0) + firstLong)) {
+                return;
+            }
         }
         throw new IllegalStateException("cannot tell how references are compressed");
     }
@@ -52,9 +59,16 @@ final class Addresses {
     /** The address of an array's element, or 0 for null. After its first calls it allocates nothing. */
     static long of(Object[] holder, int index) {
         long offset = FIRST_REFERENCE + WIDTH * index;
+        // A concurrent collector brings an element up to date when it is loaded.
+        loaded = holder[index];
+        loaded = null;
         try {
             if (WIDTH == 8) {
-                return (long) GET_LONG.invokeExact((Object) holder, offset);
+                long word = (long) GET_LONG.invokeExact((Object) holder, offset);
+                if (!coloured) {
+                    return word;
+                }
+                return word >>> 16 == 0 ? 0 : word >>> Long.numberOfTrailingZeros(word & 0xf000) + 1;
             }
             long narrow = Integer.toUnsignedLong((int) GET_INT.invokeExact((Object) holder, offset));
             return narrow == 0 ? 0 : base + (narrow << shift);

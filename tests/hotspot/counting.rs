@@ -19,7 +19,7 @@ fn source_name(name: &str) -> String {
     spelled.split("/0x").next().unwrap().to_owned() + &"[]".repeat(name.len() - element.len())
 }
 
-fn jcmd_histogram(jvm: &Jvm) -> BTreeMap<String, (u64, u64)> {
+pub fn jcmd_histogram(jvm: &Jvm) -> BTreeMap<String, (u64, u64)> {
     let mut jcmd = jdk_tool(jvm.jdk, "jcmd");
     let text =
         output_of(jcmd.args(["-J-Xint", "-J-XX:+UseSerialGC", &jvm.subject.arg(), "GC.class_histogram", "-all"]));
@@ -37,14 +37,14 @@ fn jcmd_histogram(jvm: &Jvm) -> BTreeMap<String, (u64, u64)> {
 
 /// The JVM's own compilers and its attach listener allocate now and then, so the two are compared until `jcmd` has
 /// given the same answer before and after.
-fn assert_same_as_jcmd(jvm: &mut Jvm) -> BTreeMap<String, (u64, u64)> {
+pub fn assert_same_as_jcmd(jvm: &mut Jvm) -> BTreeMap<String, (u64, u64)> {
     let mut before = jcmd_histogram(jvm);
     let (mut ours, mut theirs) = eventually("a still heap", || {
         let (ours, after) = (jvm.histogram(), jcmd_histogram(jvm));
         (std::mem::replace(&mut before, after.clone()) == after).then_some((ours, after))
     });
     theirs.retain(|name, _| !name.starts_with("jdk.internal.vm.Filler"));
-    if jvm.jdk == 17 {
+    if jvm.jdk == 17 && jvm.gc != Gc::Shenandoah {
         // To count, the JVM pads the unused end of each thread's buffer with an array.
         let (ours, theirs) = (ours.remove("int[]").unwrap(), theirs.remove("int[]").unwrap());
         assert!(ours.0 <= theirs.0 && theirs.0 < ours.0 + 20, "{ours:?} {theirs:?}");

@@ -12,6 +12,9 @@ pub enum Gc {
     Serial,
     Parallel,
     G1,
+    Z,
+    Shenandoah,
+    Epsilon,
 }
 
 /// Makes one test of `$check(jdk, gc)` for each JDK and collector.
@@ -56,6 +59,7 @@ pub fn stripped_jvm() -> String {
 
 pub struct Jvm {
     pub jdk: u32,
+    pub gc: Gc,
     pub server: Server,
     pub subject: Subject,
     folder: TempDir,
@@ -74,9 +78,17 @@ impl Jvm {
         let usual =
             [&collector, &log, "-Xms32m", "-Xmx32m", "-XX:ParallelGCThreads=2", "-XX:+IgnoreUnrecognizedVMOptions"];
         let quiet = (jdk >= 24).then_some("--sun-misc-unsafe-memory-access=allow");
-        let flags: Vec<_> = usual.into_iter().chain(quiet).chain(flags.iter().copied()).collect();
+        let unlocked = ["-XX:+UnlockExperimentalVMOptions", "-XX:+UnlockDiagnosticVMOptions"];
+        let own = match gc {
+            Gc::Z if jdk == 21 => Some("-XX:+ZGenerational"),
+            // Its advice would go to the standard output.
+            Gc::Epsilon => Some("-XX:+AlwaysPreTouch"),
+            _ => None,
+        };
+        let flags: Vec<_> =
+            unlocked.into_iter().chain(usual).chain(own).chain(quiet).chain(flags.iter().copied()).collect();
         let subject = Subject::ready(java(jdk, &flags, "Shop").arg(orders.to_string()));
-        Self { jdk, server: Server::attached(subject.pid()), subject, folder }
+        Self { jdk, gc, server: Server::attached(subject.pid()), subject, folder }
     }
 
     /// Gives orders, which are separated by commas.

@@ -1,5 +1,6 @@
 //! Stock JVMs, through the shipped binary, against what each JVM says of itself.
 
+mod concurrent;
 mod counting;
 mod following;
 mod hprof;

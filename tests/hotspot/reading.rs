@@ -13,7 +13,8 @@ fn column(object: &Value, name: &str) -> Value {
     items(&object["fields"]).iter().map(|field| field[name].clone()).collect()
 }
 
-matrix!(objects_read_as_in_java: serial_17 17 Serial, parallel_21 21 Parallel, g1_25 25 G1);
+matrix!(objects_read_as_in_java: serial_17 17 Serial, parallel_21 21 Parallel, g1_25 25 G1,
+    z_21 21 Z, shenandoah_17 17 Shenandoah, epsilon_25 25 Epsilon);
 fn objects_read_as_in_java(jdk: u32, gc: Gc) {
     let mut jvm = Jvm::start(jdk, gc, &["-XX:+UseCompactObjectHeaders"]);
     let samples = jvm.addresses("Extras.samples");
@@ -95,14 +96,17 @@ fn a_jvm_that_is_stopped_and_takes_no_attach_is_read_like_any_other() {
 }
 
 #[test]
-fn other_collectors_are_refused_by_name() {
-    for (flag, name) in [("-XX:+UseZGC", "ZGC"), ("-XX:+UseShenandoahGC", "Shenandoah")] {
-        let mut subject = Subject::spawn(jdk_tool(25, "jdb").args([format!("-J{flag}"), "-J-Xmx64m".into()]));
+fn the_zgc_of_one_generation_is_refused_by_name() {
+    for jdk in [17, 21] {
+        let (name, flags) = ("ZGC", ["-J-XX:+UseZGC", "-J-Xmx64m"]);
+        let mut subject = Subject::spawn(jdk_tool(jdk, "jdb").args(flags));
         subject.skip_to("Initializing");
         let mut server = Server::start();
         let info = server.call("target.attach", json!({ "pid": subject.pid() }));
         assert_eq!((&info["runtime"], &info["collector"]), (&json!("hotspot"), &json!(name)));
-        assert!(info["version"].as_str().unwrap().starts_with("25") && info["capabilities"]["heap"] == false);
+        assert!(
+            info["version"].as_str().unwrap().starts_with(&jdk.to_string()) && info["capabilities"]["heap"] == false
+        );
         let error = server.refused("heap.histogram", json!({}));
         assert!(error.kind == "unsupported" && error.message.contains(name), "{error:?}");
     }

@@ -1,6 +1,6 @@
 //! Every word that holds an address, whether or not an object is still there.
 
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 
 use rayon::prelude::*;
 use tospace_job::Job;
@@ -8,7 +8,7 @@ use tospace_protocol::{Address, Completeness, Gap, Holder, HolderKind, Holders, 
 use tospace_target::Memory;
 
 use crate::extents::UNMAPPED;
-use crate::walk::{Cause, Unparsed};
+use crate::walk::{Cause, Unparsed, walk};
 use crate::{Encoding, HeapError, HeapView, Located, Object, Slots, StartTable};
 
 const PIECE: u64 = 256 << 10;
@@ -70,7 +70,13 @@ pub fn holders(
     let (mut hits, searched) = search(view.memory(), needle, ranges, job)?;
     let mut completeness = view.completeness().and(searched);
     unmapped.iter().for_each(|extent| completeness.add(unreadable(extent.range.clone())));
+    if view.shape().decodes_slots {
+        let (slots, walked) = decoded_slots(view, Address(needle.plain), job)?;
+        hits.extend(slots.into_iter().map(|slot| (slot, true)));
+        completeness.merge(walked);
+    }
     hits.sort_unstable();
+    hits.dedup_by_key(|&mut (slot, _)| slot);
     let slots: Vec<_> = hits.iter().map(|&(slot, _)| slot).collect();
     let types = view.types();
     let holder = |(&(slot, plain), located): (&(Address, bool), Located)| {
@@ -91,6 +97,24 @@ pub fn holders(
     };
     let holders = hits.iter().zip(starts.locate(view, &slots, job)?).filter_map(holder).collect();
     Ok(Holders { holders, completeness })
+}
+
+/// The fields and roots that lead to an address, whatever their bits are.
+fn decoded_slots(view: &dyn HeapView, address: Address, job: &Job) -> Result<(Vec<Address>, Completeness), HeapError> {
+    let walked = walk(view, view.extents()?, (job, "decoding pointers"), Vec::new, |slots, batch| {
+        batch.pointers(|_, _, pointer| slots.extend((pointer.value == address).then_some(pointer.slot)));
+        if slots.len() > limits::HOLDERS { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    })?;
+    let (mut slots, mut completeness) = (walked.parts.concat(), walked.completeness);
+    match view.roots() {
+        Ok(set) => slots.extend(set.roots.iter().filter(|root| root.address == address).filter_map(|root| root.slot)),
+        Err(error) => completeness.lack(format_args!("the roots were not decoded: {error}")),
+    }
+    if slots.len() > limits::HOLDERS {
+        slots.truncate(limits::HOLDERS);
+        completeness.lack(format_args!("only the first {} words are listed", limits::HOLDERS));
+    }
+    Ok((slots, completeness))
 }
 
 /// The parts of a range that lie in no space.

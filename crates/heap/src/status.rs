@@ -21,11 +21,12 @@ pub fn status_at(
     addresses: &[Address],
     job: &Job,
 ) -> Result<Statuses, HeapError> {
-    let located = starts.locate(view, addresses, job)?;
+    let places = Vec::from_iter(addresses.iter().map(|&given| view.decode_pointer(given.0).unwrap_or(given)));
+    let located = starts.locate(view, &places, job)?;
     let mappings = if located.contains(&Located::Outside) { target.mappings().unwrap_or_default() } else { Vec::new() };
     let (types, mut names) = (view.types(), FxHashMap::default());
     let mut completeness = view.completeness();
-    let status = |(&address, located): (&Address, Located)| {
+    let status = |((&given, address), located): ((&Address, Address), Located)| {
         let (object, memory) = match located {
             Located::Object { .. } => (ObjectStatus::Live, MemoryStatus::Live),
             Located::Forwarder { .. } => (ObjectStatus::Forwarder, MemoryStatus::Live),
@@ -38,7 +39,9 @@ pub fn status_at(
         let space = space.or_else(|| Mapping::holding(&mappings, address).map(mapping_name));
         // Any number can have the form of a forwarding word: it is one only if it leads into the heap.
         let forwarding_word_to = view.forwarding_word(address.0).filter(|&to| view.space_at(to).is_some());
-        let mut status = AddressStatus { address, object, memory, space, forwarding_word_to, ..Default::default() };
+        let mut status =
+            AddressStatus { address: given, object, memory, space, forwarding_word_to, ..Default::default() };
+        status.decoded_to = (address != given).then_some(address);
         if let Located::Object { object, .. } | Located::Forwarder { object, .. } = located {
             let offset = (address - object.address) as i64;
             status.origin = Some(object.address);
@@ -60,7 +63,7 @@ pub fn status_at(
         }
         status
     };
-    let statuses = addresses.iter().zip(located).map(status).collect();
+    let statuses = addresses.iter().zip(places).zip(located).map(status).collect();
     Ok(Statuses { statuses, completeness })
 }
 
@@ -79,6 +82,7 @@ pub fn read_object(
     count: u64,
     job: &Job,
 ) -> Result<wire::Object, HeapError> {
+    let address = view.decode_pointer(address.0).unwrap_or(address);
     let object = match current(view, starts, &[address], job)?[0] {
         Located::Object { object, .. } => object,
         Located::Unknown(why) => {

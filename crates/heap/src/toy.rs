@@ -107,7 +107,7 @@ fn word(head: &[u8], index: usize) -> u64 {
     u64::from_le_bytes(head.as_chunks().0[index])
 }
 
-struct Parser;
+pub(crate) struct Parser;
 
 impl Decoder for Parser {
     fn cell(&mut self, _: Address, head: &[u8]) -> Result<Cell, BadCell> {

@@ -52,6 +52,16 @@ pub trait HeapView: Send + Sync {
         None
     }
 
+    /// Where a word leads, if it is a pointer in a form that no address has, such as a coloured one.
+    fn decode_pointer(&self, _word: u64) -> Option<Address> {
+        None
+    }
+
+    /// Whether the collector runs beside the program, and may move objects before the count of collections changes.
+    fn is_relocating(&self) -> bool {
+        false
+    }
+
     /// Where the bytes at a dead object's address lead, if they still look like a forwarder.
     fn stale_forwarding(&self, _object: Address) -> Option<Address> {
         None

@@ -203,7 +203,7 @@ impl Pause<'_> {
         let registers = self.snapshot.threads().iter().map(|thread| thread.registers.general);
         let moment = || 1 + FxBuildHasher.hash_one(Vec::from_iter(registers)) % Stamp::MOMENTS;
         let Cycle { started, .. } = self.cycle();
-        if self.cycle().in_collection() { Stamp::join(started, moment()) } else { started }
+        if self.cycle().in_collection() || self.view.is_relocating() { Stamp::join(started, moment()) } else { started }
     }
 
     /// Ends the pause, and stamps an answer with its moment.

@@ -11,6 +11,7 @@ use tospace_protocol::{Address, Completeness, DumpFormat, Error, ThreadDetail, T
 use tospace_target::Memory;
 
 use crate::Result;
+use crate::collectors::Family;
 use crate::collectors::cards::card_table;
 use crate::layout::forwarding_pointer;
 use crate::remembered::Record;
@@ -23,7 +24,7 @@ impl HeapView for View {
     }
 
     fn shape(&self) -> Shape {
-        self.heap.classes.layout.shape()
+        Shape { decodes_slots: self.heap.family.is_concurrent(), ..self.heap.classes.layout.shape() }
     }
 
     fn spaces(&self) -> &[Space] {
@@ -38,12 +39,28 @@ impl HeapView for View {
         Box::new(CellDecoder::new(self))
     }
 
+    fn completeness(&self) -> Completeness {
+        self.trace_completeness()
+    }
+
+    fn decode_pointer(&self, word: u64) -> Option<Address> {
+        let barrier = self.heap.classes.barrier().filter(|_| self.heap.family == Family::Z)?;
+        barrier.resolve(word).filter(|&address| address.0 != word)
+    }
+
+    fn is_relocating(&self) -> bool {
+        self.heap.classes.barrier().is_some_and(|barrier| barrier.is_relocating())
+    }
+
     fn forwarding_word(&self, word: u64) -> Option<Address> {
         forwarding_pointer(word).filter(|copy| copy.0.is_multiple_of(self.heap.classes.layout.alignment))
     }
 
     fn stale_forwarding(&self, object: Address) -> Option<Address> {
-        self.forwarding_word(self.memory().u64(object).ok()?)
+        match self.heap.classes.barrier().filter(|_| self.heap.family == Family::Z) {
+            Some(barrier) => barrier.forwardee(object),
+            None => self.forwarding_word(self.memory().u64(object).ok()?),
+        }
     }
 
     fn types(&self) -> Arc<dyn Types> {
@@ -71,7 +88,7 @@ impl HeapView for View {
     }
 
     fn remembered(&self) -> Result<Option<Box<dyn Remembered + '_>>> {
-        Ok(if self.is_at_rest() { Some(Box::new(Record::read(self)?)) } else { None })
+        Ok(if self.heap.family.has_cards() && self.is_at_rest() { Some(Box::new(Record::read(self)?)) } else { None })
     }
 
     fn export(&self, format: DumpFormat, file: &File, redact: bool, job: &Job) -> Option<Result<Completeness, Error>> {
@@ -81,11 +98,15 @@ impl HeapView for View {
     fn descriptors(&self) -> BTreeMap<String, Address> {
         let mut descriptors = self.heap.collector.descriptors();
         descriptors.insert("heap".into(), self.heap.address);
-        descriptors.extend(card_table(&self.heap.vm).map(|table| ("cardTable".into(), table)));
+        let cards = card_table(&self.heap.vm).ok().filter(|_| self.heap.family.has_cards());
+        descriptors.extend(cards.map(|table| ("cardTable".into(), table)));
         descriptors
     }
 
     fn notes(&self) -> Vec<String> {
+        if self.heap.family.is_concurrent() {
+            return vec!["under this collector only the objects that the roots lead to are counted".into()];
+        }
         let note = "this JDK pads its heap with plain int[] and java.lang.Object, so their counts include that padding";
         Vec::from_iter((self.heap.vm.major < crate::vm::releases::FIRST_WITH_FILLER_CLASSES).then(|| note.into()))
     }

@@ -50,11 +50,7 @@ impl HeapObjects<'_> {
     }
 
     fn decoded(&self, basic: Basic, stored: u64) -> u64 {
-        if basic == Basic::Reference {
-            self.classes.layout.pointers.decode(stored).map_or(0, |it| it.0)
-        } else {
-            stored
-        }
+        if basic == Basic::Reference { self.classes.decode(stored).map_or(0, |it| it.0) } else { stored }
     }
 
     fn bits_at(&self, owner: Address, field: &Declared) -> Result<u64> {
@@ -134,8 +130,7 @@ impl Objects for HeapObjects<'_> {
     fn loader(&self, class: TypeId) -> Result<Option<Address>> {
         let vm = &self.classes.vm;
         let data = vm.pointer(self.classes.by_id(class).klass, "Klass::_class_loader_data")?;
-        let handle = vm.pointer(data, "ClassLoaderData::_class_loader")?;
-        Ok((!handle.is_null()).then(|| self.memory.pointer(handle)).transpose()?.filter(|it| !it.is_null()))
+        self.classes.in_handle(vm.pointer(data, "ClassLoaderData::_class_loader")?)
     }
 
     fn classes_named(&self, name: &str) -> Result<Vec<TypeId>> {

@@ -60,6 +60,7 @@ fn describe(status: &AddressStatus, gc: u64, names: &crate::names::Names) -> Str
         format!("was {} until collection {}, now {now}", names.label(&was.handle), was.gc)
     });
     let parts = [
+        status.decoded_to.map(|to| format!("a coloured pointer to {}", at(to, gc))),
         object,
         status.native.as_ref().map(super::native_text::location),
         status.forwarded_to.map(|to| format!("moved to {}", at(to, gc))),

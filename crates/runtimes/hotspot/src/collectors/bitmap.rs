@@ -44,6 +44,11 @@ pub struct Bits {
 }
 
 impl Bits {
+    /// The first bit of `words` stands for `start`.
+    pub fn new(start: Address, shift: u32, words: Vec<u64>) -> Self {
+        Self { start, shift, words }
+    }
+
     #[inline]
     pub fn has(&self, address: Address) -> bool {
         let bit = (address - self.start) >> self.shift;

@@ -6,8 +6,11 @@ use std::sync::Arc;
 use tospace_protocol::Address;
 use tospace_target::Snapshot;
 
+use super::epsilon::Epsilon;
 use super::g1::G1;
 use super::generational::Generational;
+use super::shenandoah::Shenandoah;
+use super::z::Zgc;
 use super::{Collector, Counts, Family, reserved};
 use crate::Result;
 use crate::layout::classes::Classes;
@@ -30,9 +33,16 @@ impl Heap {
     pub fn open(vm: &Arc<Vm>) -> Result<Self> {
         let (family, classes) = (Family::of(vm)?, Arc::new(Classes::new(vm)?));
         let address = vm.static_pointer("Universe::_collectedHeap")?;
-        let reserved = reserved(vm)?;
+        let mut reserved = reserved(vm)?;
         let collector: Box<dyn Collector> = match family {
             Family::G1 => Box::new(G1::open(vm, address, reserved.clone())?),
+            Family::Epsilon => Box::new(Epsilon::open(vm, address)?),
+            Family::Shenandoah => Box::new(Shenandoah::open(vm, address, reserved.clone())?),
+            Family::Z => {
+                let zgc = Zgc::open(vm, address)?;
+                reserved = zgc.reserved.clone();
+                Box::new(zgc)
+            }
             _ => Box::new(Generational::open(vm, family, address, classes.layout.alignment)?),
         };
         let lock = vm.symbol("Heap_lock").ok().map(|lock| vm.memory().pointer(lock)).transpose()?;
@@ -40,10 +50,11 @@ impl Heap {
     }
 
     /// The same heap in a snapshot.
-    pub fn over(&self, snapshot: &Arc<Snapshot>) -> Arc<Self> {
+    pub fn over(&self, snapshot: &Arc<Snapshot>) -> Result<Arc<Self>> {
         let vm = self.vm.over(self.vm.modules.over(snapshot));
-        let (classes, collector) = (self.classes.over(&vm), self.collector.over(&vm));
-        Arc::new(Self { vm, classes, collector, reserved: self.reserved.clone(), ..*self })
+        let collector = self.collector.over(&vm);
+        let classes = self.classes.over(&vm, collector.load_barrier()?);
+        Ok(Arc::new(Self { vm, classes, collector, reserved: self.reserved.clone(), ..*self }))
     }
 
     /// The thread that holds the heap's lock, as one does throughout every collection; null if none is known to.

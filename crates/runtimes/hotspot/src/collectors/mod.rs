@@ -1,10 +1,13 @@
-//! What Serial, Parallel and G1 each say about their heaps.
+//! What each collector says about its heap.
 
 pub mod bitmap;
 pub mod cards;
+pub mod epsilon;
 pub mod g1;
 pub mod generational;
 pub mod heap;
+pub mod shenandoah;
+pub mod z;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -15,6 +18,7 @@ use tospace_protocol::Address;
 
 use self::bitmap::Bitmap;
 use crate::Result;
+use crate::layout::barrier::LoadBarrier;
 use crate::vm::Vm;
 
 pub const YOUNG: Generation = Generation(0);
@@ -27,9 +31,9 @@ const COLLECTORS: [(&str, &str, Option<Family>); 7] = [
     ("UseG1GC", "G1", Some(Family::G1)),
     ("UseSerialGC", "Serial", Some(Family::Serial)),
     ("UseParallelGC", "Parallel", Some(Family::Parallel)),
-    ("UseZGC", "ZGC", None),
-    ("UseShenandoahGC", "Shenandoah", None),
-    ("UseEpsilonGC", "Epsilon", None),
+    ("UseZGC", "ZGC", Some(Family::Z)),
+    ("UseShenandoahGC", "Shenandoah", Some(Family::Shenandoah)),
+    ("UseEpsilonGC", "Epsilon", Some(Family::Epsilon)),
     ("UseConcMarkSweepGC", "CMS", None),
 ];
 
@@ -37,7 +41,13 @@ pub fn name(vm: &Vm) -> &'static str {
     COLLECTORS.iter().find(|(flag, ..)| vm.flag(flag)).map_or("unknown", |&(_, name, _)| name)
 }
 
-/// The addresses that the Java heap can grow into.
+fn unknown_build(what: &str) -> HeapError {
+    HeapError::Unsupported(format!(
+        "this build keeps {what} where tospace cannot find it: use another build of the JDK"
+    ))
+}
+
+/// The addresses that the Java heap can grow into. ZGC does not record them here.
 pub fn reserved(vm: &Vm) -> Result<Range<Address>> {
     let region = vm.static_pointer("Universe::_collectedHeap")? + vm.offset("CollectedHeap::_reserved")?;
     let start = vm.pointer(region, "MemRegion::_start")?;
@@ -49,17 +59,41 @@ pub enum Family {
     Serial,
     Parallel,
     G1,
+    Z,
+    Shenandoah,
+    Epsilon,
 }
 
 impl Family {
     pub fn of(vm: &Vm) -> Result<Self> {
-        COLLECTORS.iter().find(|(flag, ..)| vm.flag(flag)).and_then(|&(.., family)| family).ok_or_else(|| {
-            let name = name(vm);
-            HeapError::Unsupported(format!(
-                "tospace cannot read the heap of the {name} collector: run the JVM with G1, Parallel or Serial \
-                 (the native commands work as it is)"
-            ))
-        })
+        let family = COLLECTORS.iter().find(|(flag, ..)| vm.flag(flag)).and_then(|&(.., family)| family);
+        let (case, remedy) = match family {
+            None => ("", "run the JVM with G1, Parallel or Serial"),
+            Some(Self::Z) if !z::is_generational(vm) => {
+                (" with one generation", "use JDK 25, or JDK 21 with -XX:+ZGenerational")
+            }
+            Some(family) if family.is_concurrent() && vm.major != vm.release.major => {
+                (" in this JDK", "use JDK 21 or 25, or run the JVM with G1")
+            }
+            Some(family) if family.is_concurrent() && !vm.library.has_symtab() => {
+                (" without the symbol table of libjvm.so", "install the JDK's debug symbols")
+            }
+            Some(family) => return Ok(family),
+        };
+        Err(HeapError::Unsupported(format!(
+            "tospace cannot read the heap of the {} collector{case}: {remedy} (the native commands work as it is)",
+            name(vm)
+        )))
+    }
+
+    /// Whether it moves objects while the program runs.
+    pub fn is_concurrent(self) -> bool {
+        matches!(self, Self::Z | Self::Shenandoah)
+    }
+
+    /// Whether its record of pointers from old objects to young ones is a card table that tospace can check.
+    pub fn has_cards(self) -> bool {
+        matches!(self, Self::Serial | Self::Parallel | Self::G1)
     }
 }
 
@@ -75,10 +109,12 @@ pub enum Usage {
     Humongous,
     /// A later region of a humongous object.
     Continued,
+    /// A page of ZGC whose objects are sliding within it.
+    Compacting,
     Free,
 }
 
-/// A space, or a region of G1.
+/// A space, a region or a page.
 #[derive(Clone, Debug)]
 pub struct Area {
     pub name: &'static str,
@@ -97,7 +133,7 @@ impl Area {
     pub fn generation(&self) -> Generation {
         match self.usage {
             Usage::Eden | Usage::Survivor | Usage::Spare | Usage::Free => YOUNG,
-            Usage::Old | Usage::Immortal => OLD,
+            Usage::Old | Usage::Immortal | Usage::Compacting => OLD,
             Usage::Humongous | Usage::Continued => HUMONGOUS,
         }
     }
@@ -141,13 +177,24 @@ pub trait Collector: Send + Sync {
     }
 
     /// Given the JVM's own totals, which mean something else under each collector.
-    fn counts(&self, totals: Counts) -> Result<Counts>;
+    fn counts(&self, totals: Counts) -> Result<Counts> {
+        Ok(totals)
+    }
 
     /// Valid while a young collection copies.
-    fn collection_set(&self) -> Result<CollectionSet>;
+    fn collection_set(&self) -> Result<CollectionSet> {
+        Ok(CollectionSet::default())
+    }
 
     /// The bitmap that a full collection marks in; none if it marks in headers.
-    fn full_marks(&self) -> Result<Option<Bitmap>>;
+    fn full_marks(&self) -> Result<Option<Bitmap>> {
+        Ok(None)
+    }
+
+    /// None unless references can be stale while the program runs.
+    fn load_barrier(&self) -> Result<Option<Box<dyn LoadBarrier>>> {
+        Ok(None)
+    }
 
     /// The bitmap of the last concurrent marking that was finished.
     fn last_marks(&self) -> Result<Option<Bitmap>> {

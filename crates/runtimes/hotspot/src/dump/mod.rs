@@ -86,7 +86,7 @@ impl Dumper<'_> {
     fn handle(&self, owner: Address, field: &str) -> Result<Option<Object>> {
         let vm = &self.view.heap.vm;
         let handle = if vm.has(field) { vm.pointer(owner, field)? } else { Address::NULL };
-        Ok(if handle.is_null() { None } else { self.java.objects.object_at(vm.memory().pointer(handle)?) })
+        Ok(self.view.heap.classes.in_handle(handle)?.and_then(|object| self.java.objects.object_at(object)))
     }
 
     fn lock(&self, kind: LockKind, address: Address, frame: Option<usize>) -> Lock {
@@ -149,7 +149,7 @@ impl Dumper<'_> {
             self.add(thread, &stack, None);
             (thread, stack) = (inner, inner_stack);
         }
-        let locker = Locker { vm: &self.view.heap.vm, thread: owner };
+        let locker = Locker::new(&self.view.heap.classes, owner);
         if let Some(monitor) = locker.pending()?.or(locker.waiting()?) {
             // After a notification it waits for the monitor again.
             let is_entering = thread.state == Some(ThreadState::Blocked) || locker.waiting()?.is_none();
@@ -287,7 +287,7 @@ impl Dumper<'_> {
         let held: rustc_hash::FxHashSet<_> = held.map(|lock| lock.address).collect();
         for monitor in std::mem::take(&mut self.contended).into_iter().filter(|it| !held.contains(&it.object)) {
             for (index, thread) in self.lockers.clone() {
-                let locker = Locker { vm: &self.view.heap.vm, thread };
+                let locker = Locker::new(&self.view.heap.classes, thread);
                 if locker.owns(monitor.address)? || locker.lock_stack()?.contains(&monitor.object) {
                     self.hold(index, LockKind::Monitor, monitor.object, None);
                 }

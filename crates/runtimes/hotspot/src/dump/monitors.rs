@@ -3,6 +3,7 @@
 use tospace_protocol::Address;
 
 use crate::Result;
+use crate::layout::classes::Classes;
 use crate::layout::{MARKED, WORD};
 use crate::vm::Vm;
 
@@ -12,8 +13,9 @@ const LOCK_STACK_CAPACITY: u64 = 8;
 
 /// One `JavaThread`.
 pub struct Locker<'a> {
-    pub vm: &'a Vm,
-    pub thread: Address,
+    classes: &'a Classes,
+    vm: &'a Vm,
+    thread: Address,
 }
 
 /// An `ObjectMonitor`, and its object.
@@ -23,7 +25,11 @@ pub struct Monitor {
     pub object: Address,
 }
 
-impl Locker<'_> {
+impl<'a> Locker<'a> {
+    pub fn new(classes: &'a Classes, thread: Address) -> Self {
+        Self { classes, vm: &classes.vm, thread }
+    }
+
     /// The monitor that it is entering.
     pub fn pending(&self) -> Result<Option<Monitor>> {
         self.monitor("JavaThread::_current_pending_monitor")
@@ -37,7 +43,7 @@ impl Locker<'_> {
     fn monitor(&self, field: &str) -> Result<Option<Monitor>> {
         let address = self.vm.pointer(self.thread, field)?;
         let handle = if address.is_null() { address } else { self.vm.pointer(address, "ObjectMonitor::_object")? };
-        (!handle.is_null()).then(|| Ok(Monitor { address, object: self.vm.memory().pointer(handle)? })).transpose()
+        Ok(self.classes.in_handle(handle)?.map(|object| Monitor { address, object }))
     }
 
     fn is_on_stack(&self, address: Address) -> Result<bool> {
@@ -52,7 +58,9 @@ impl Locker<'_> {
         let top = self.vm.int(self.thread + offset, "LockStack::_top")?;
         let base = offset + self.vm.offset("LockStack::_base[0]")?;
         let count = (u64::from(top).saturating_sub(base) / WORD).min(LOCK_STACK_CAPACITY);
-        Ok(self.vm.memory().words(self.thread + base, count as usize)?.into_iter().map(Address).collect())
+        let colour = self.classes.stack_colours(self.thread)?.of_caller(Address::NULL);
+        let words = self.vm.memory().words(self.thread + base, count as usize)?;
+        Ok(words.into_iter().map(|word| self.classes.in_frame(Address(word), colour)).collect())
     }
 
     /// A monitor names its owner by its address, by a lock word on its stack or, since JDK 24, by its id.

@@ -8,6 +8,7 @@ use tospace_symbols::Unwinder;
 use crate::Result;
 use crate::frames::{Activation, Code, FramePosition, Frames};
 use crate::layout::WORD;
+use crate::layout::barrier::StackColours;
 use crate::threads::{JavaThread, State};
 use crate::view::View;
 use crate::vm::arch::frame;
@@ -36,6 +37,7 @@ impl Walker<'_> {
     /// `continuation` is that of the virtual thread that it carries.
     pub fn platform(&self, owner: Address, java: &JavaThread, continuation: Option<Address>) -> Result<Stack> {
         let (vm, mut stack) = (&self.view.heap.vm, Stack::default());
+        let colours = self.view.heap.classes.stack_colours(owner)?;
         let mut next = self.frames.anchored(owner + vm.offset("JavaThread::_anchor")?)?;
         if let (State::Java, Some(thread)) = (java.state, &java.thread) {
             let mut native = Unwinder::new(&vm.modules, thread, None).take(MOST_NATIVE_FRAMES);
@@ -57,10 +59,11 @@ impl Walker<'_> {
                     .caller(&code, at)
                     .ok()
                     .flatten()
-                    .or_else(|| self.continuation_entry(at, continuation?))
+                    .or_else(|| self.continuation_entry(at, continuation?, &colours))
                     .map(Some),
             };
-            stack.frames.push(Activation { code, at, is_compressed: false });
+            let colour = colours.of_caller(stack.frames.last().map_or(Address::NULL, |callee| callee.at.sp));
+            stack.frames.push(Activation { code, at, is_compressed: false, colour });
             let Some(caller) = caller.filter(|caller| caller.is_none_or(|caller| caller.sp >= at.sp && caller != at))
             else {
                 return Ok(stack);
@@ -80,13 +83,26 @@ impl Walker<'_> {
 
     /// A virtual thread's outer frames stay in its chunks until it returns to them, and a stub stands for them. Beyond it
     /// is the carrier's frame, which starts with the parent's entry, of which there is none, and the continuation.
-    fn continuation_entry(&self, stub: FramePosition, continuation: Address) -> Option<FramePosition> {
+    fn continuation_entry(
+        &self,
+        stub: FramePosition,
+        continuation: Address,
+        colours: &StackColours,
+    ) -> Option<FramePosition> {
         let vm = &self.view.heap.vm;
         let words = vm.memory().words(stub.sp, ENTRY_REACH).or_else(|_| vm.memory().words(stub.sp, 32)).ok()?;
-        let index = words.windows(2).position(|pair| pair == [0, continuation.0])?;
+        let leads_there =
+            |word| colours.around(stub.sp).any(|it| self.view.heap.classes.in_frame(word, it) == continuation);
         let pc =
             vm.address("ContinuationEntry::_return_pc").or_else(|_| vm.symbol("_ZN17ContinuationEntry10_return_pcE"));
-        Some(FramePosition { pc: vm.memory().pointer(pc.ok()?).ok()?, sp: stub.sp + index as u64 * WORD, fp: stub.fp })
+        let pc = vm.memory().pointer(pc.ok()?).ok()?;
+        let code = self.frames.code_at(pc)?;
+        // The arguments may look the same, but no return address lies where theirs would.
+        let returns_to_java = |&at: &FramePosition| {
+            self.frames.caller(&code, at).ok().flatten().is_some_and(|caller| self.frames.code_at(caller.pc).is_some())
+        };
+        let starts = words.windows(2).zip(0..).filter(|(pair, _)| pair[0] == 0 && leads_there(Address(pair[1])));
+        starts.map(|(_, index)| FramePosition { pc, sp: stub.sp + index * WORD, fp: stub.fp }).find(returns_to_java)
     }
 
     /// Takes the frames that are inside a continuation from those of its carrier.

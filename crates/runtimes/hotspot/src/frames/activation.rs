@@ -3,7 +3,7 @@
 use tospace_protocol::Address;
 
 use super::{Code, FramePosition, Frames, Location, Scope};
-use crate::layout::WORD;
+use crate::layout::{MARKED, WORD};
 use crate::vm::arch::frame;
 use crate::vm::stream::Stream;
 use crate::{Result, damaged};
@@ -20,6 +20,8 @@ pub struct Activation {
     pub at: FramePosition,
     /// True in a chunk whose references a collection has compressed where they lie.
     pub is_compressed: bool,
+    /// That of its references, under ZGC.
+    pub colour: u64,
 }
 
 impl Frames {
@@ -52,10 +54,10 @@ impl Frames {
     fn decode(&self, frame: &Activation, word: Address, is_narrow: bool) -> Option<Address> {
         let pointers = self.classes.layout.pointers;
         if (is_narrow || frame.is_compressed) && pointers.width == 4 {
-            return pointers.decode(word.0 & 0xffff_ffff);
+            return self.classes.decode(word.0 & 0xffff_ffff);
         }
         // Compiled code keeps the heap's base where a null compressed reference was decoded.
-        Some(word).filter(|word| !word.is_null() && word.0 != pointers.base)
+        Some(self.classes.in_frame(word, frame.colour)).filter(|word| !word.is_null() && word.0 != pointers.base)
     }
 
     /// The reference at a place in a compiled frame. No register but the frame pointer survives a call, unless the callee
@@ -83,6 +85,14 @@ impl Frames {
         Ok(locals.filter_map(|local| self.decode(frame, self.word(first, -(local as i64)).ok()?, false)).collect())
     }
 
+    /// A method's constants may have been brought up to date before its frame was, and the header tells whether they were.
+    fn locked_constant(&self, frame: &Activation, word: Address) -> Address {
+        const UNLOCKED: u64 = 1;
+        let is_locked = |object: &Address| self.word(*object, 0).is_ok_and(|mark| mark.0 & MARKED != UNLOCKED);
+        let remapped = self.classes.in_frame(word, frame.colour);
+        [remapped, word].into_iter().find(is_locked).unwrap_or(remapped)
+    }
+
     /// The objects that one of a frame's scopes has locked or is locking, the latest first.
     pub fn monitors_of(&self, frame: &Activation, callee: Option<&Activation>, scope: usize) -> Result<Vec<Address>> {
         let (fp, vm) = (frame.at.fp, &self.classes.vm);
@@ -101,7 +111,9 @@ impl Frames {
         let object = |owner| match owner {
             Owner::At(location) => self.reference_at(frame, callee, location),
             // Constants count from 1.
-            Owner::Constant(index) => self.word(compiled.constants, i64::from(index) - 1).ok(),
+            Owner::Constant(index) => {
+                Some(self.locked_constant(frame, self.word(compiled.constants, i64::from(index) - 1).ok()?))
+            }
         };
         let objects = owners.and_then(|owners| owners.into_iter().rev().map(object).collect());
         objects.ok_or_else(|| damaged(list, "a compiled frame's monitors cannot be read"))

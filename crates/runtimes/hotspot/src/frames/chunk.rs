@@ -57,7 +57,7 @@ impl Frames {
             if sp <= inner {
                 return None;
             }
-            found.push((Activation { code, at, is_compressed }, link));
+            found.push((Activation { code, at, is_compressed, colour: 0 }, link));
         }
         Some(found)
     }

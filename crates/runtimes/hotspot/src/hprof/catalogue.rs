@@ -158,13 +158,17 @@ fn statics(view: &View, class: &Class, mirror: Address) -> Result<Vec<(Arc<str>,
     let (classes, vm, mut statics) = (&view.heap.classes, &view.heap.vm, Vec::new());
     for field in classes.declared(class.klass, |field| field.is_static)? {
         let bits = vm.memory().uint(mirror + field.offset, field.basic.size(&classes.layout) as usize)?;
-        let decoded = || classes.layout.pointers.decode(bits).unwrap_or_default().0;
+        let decoded = || classes.decode(bits).unwrap_or_default().0;
         statics.push((field.name, field.basic, if field.basic == Basic::Reference { decoded() } else { bits }));
     }
     let cache = vm.pointer(vm.pointer(class.klass, "InstanceKlass::_constants")?, "ConstantPool::_cache")?;
     let handle = if cache.is_null() { cache } else { vm.pointer(cache, "ConstantPoolCache::_resolved_references")? };
     if !handle.is_null() {
-        statics.push(("<resolved_references>".into(), Basic::Reference, vm.memory().u64(handle)?));
+        statics.push((
+            "<resolved_references>".into(),
+            Basic::Reference,
+            classes.in_handle(handle)?.unwrap_or_default().0,
+        ));
     }
     Ok(statics)
 }

@@ -2,14 +2,14 @@
 
 use std::ops::ControlFlow;
 
+use tospace_heap::CellKind;
 use tospace_heap::walk::Batch;
-use tospace_heap::{CellKind, Encoding};
 use tospace_protocol::{Address, Completeness, Error};
 
 use super::catalogue::{Catalogue, Entry};
 use super::records::{Buffer, Output, dump, tag, type_tag};
 use super::{Forwarders, NO_TRACE, STRETCH};
-use crate::layout::classes::Form;
+use crate::layout::classes::{Classes, Form};
 use crate::layout::fields::Basic;
 use crate::view::View;
 use crate::vm::uint_in;
@@ -33,7 +33,7 @@ pub struct Encoder<'a> {
 /// Turns the target's values into the file's.
 #[derive(Clone, Copy)]
 struct Values<'a> {
-    pointers: Encoding,
+    classes: &'a Classes,
     forwarders: &'a Forwarders,
     redact: bool,
 }
@@ -41,7 +41,7 @@ struct Values<'a> {
 impl Values<'_> {
     #[inline]
     fn id(&self, slot: u64) -> u64 {
-        self.forwarders.id(self.pointers.decode(slot).unwrap_or_default())
+        self.forwarders.id(self.classes.decode(slot).unwrap_or_default())
     }
 
     #[inline]
@@ -65,7 +65,7 @@ impl Values<'_> {
 
 impl<'a> Encoder<'a> {
     pub fn new(view: &'a View, catalogue: &'a Catalogue, output: &'a Output, redact: bool) -> Self {
-        let values = Values { pointers: view.heap.classes.layout.pointers, forwarders: catalogue.forwarders, redact };
+        let values = Values { classes: &view.heap.classes, forwarders: catalogue.forwarders, redact };
         Self {
             view,
             catalogue,

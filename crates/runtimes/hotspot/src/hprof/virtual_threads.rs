@@ -43,7 +43,9 @@ fn held_by_frames(view: &View, decoder: &mut CellDecoder, chunk: &Object, head: 
     let (fields_end, pointers) = (view.heap.classes.by_id(chunk.type_id).size, view.shape().pointers);
     // In the frames, each run is one slot.
     for slot in slots.iter().filter(|slot| slot.offset >= fields_end) {
-        held.extend(pointers.decode(view.heap.vm.memory().uint(chunk.address + slot.offset, pointers.width.into())?));
+        held.extend(
+            view.heap.classes.decode(view.heap.vm.memory().uint(chunk.address + slot.offset, pointers.width.into())?),
+        );
     }
     Ok(held)
 }

@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use tospace_heap::{EdgeKind, Object, Slots, TypeId, Types, follow_list};
 use tospace_protocol::Address;
 
+use super::barrier::{LoadBarrier, StackColours};
 use super::fields::{Basic, Declared, Record, descriptor_name, java_name, parse_stream, parse_table};
 use super::{Layout, WORD};
 use crate::vm::{Vm, pointer_in, uint_in};
@@ -74,6 +75,8 @@ pub struct Classes {
     pub layout: Layout,
     offsets: Offsets,
     known: Arc<RwLock<Known>>,
+    /// Only in a snapshot.
+    barrier: Option<Box<dyn LoadBarrier>>,
 }
 
 impl Classes {
@@ -89,12 +92,44 @@ impl Classes {
             symbol_length: vm.offset("Symbol::_length")?,
             symbol_body: vm.offset("Symbol::_body")?,
         };
-        Ok(Self { vm: vm.clone(), layout: Layout::read(vm)?, offsets, known: Arc::default() })
+        Ok(Self { vm: vm.clone(), layout: Layout::read(vm)?, offsets, known: Arc::default(), barrier: None })
     }
 
     /// The same classes, read through `vm`.
-    pub fn over(&self, vm: &Arc<Vm>) -> Arc<Self> {
-        Arc::new(Self { vm: vm.clone(), known: self.known.clone(), ..*self })
+    pub fn over(&self, vm: &Arc<Vm>, barrier: Option<Box<dyn LoadBarrier>>) -> Arc<Self> {
+        Arc::new(Self { vm: vm.clone(), known: self.known.clone(), barrier, ..*self })
+    }
+
+    #[inline]
+    pub fn barrier(&self) -> Option<&dyn LoadBarrier> {
+        self.barrier.as_deref()
+    }
+
+    /// The object that the bits of a field or an element lead to.
+    #[inline]
+    pub fn decode(&self, bits: u64) -> Option<Address> {
+        self.resolve(self.layout.pointers.decode(bits)?.0)
+    }
+
+    /// The same for the word in a global handle, which is never compressed.
+    #[inline]
+    pub fn resolve(&self, word: u64) -> Option<Address> {
+        self.barrier().map_or((word != 0).then_some(Address(word)), |barrier| barrier.resolve(word))
+    }
+
+    /// The present address for a word in a frame of a colour.
+    pub fn in_frame(&self, word: Address, colour: u64) -> Address {
+        self.barrier().map_or(word, |barrier| barrier.resolve_uncoloured(word, colour))
+    }
+
+    /// Those of a `JavaThread`.
+    pub fn stack_colours(&self, thread: Address) -> Result<StackColours> {
+        self.barrier().map_or(Ok(StackColours::default()), |barrier| barrier.stack_colours(thread))
+    }
+
+    /// The object in the slot of an `OopHandle` or a `WeakHandle`, which may be null.
+    pub fn in_handle(&self, slot: Address) -> Result<Option<Address>> {
+        Ok(if slot.is_null() { None } else { self.resolve(self.vm.memory().u64(slot)?) })
     }
 
     pub fn by_id(&self, id: TypeId) -> Arc<Class> {
@@ -182,9 +217,7 @@ impl Classes {
 
     /// The `java.lang.Class` of a class, if it has one yet.
     pub fn mirror(&self, klass: Address) -> Result<Option<Address>> {
-        let handle = self.vm.pointer(klass, "Klass::_java_mirror")?;
-        let mirror = if handle.is_null() { handle } else { self.vm.memory().pointer(handle)? };
-        Ok(Some(mirror).filter(|mirror| !mirror.is_null()))
+        self.in_handle(self.vm.pointer(klass, "Klass::_java_mirror")?)
     }
 
     /// The class that a `java.lang.Class` stands for; none for a primitive type.

@@ -1,5 +1,6 @@
 //! Object headers and references, as this JVM's flags have laid them out.
 
+pub mod barrier;
 pub mod classes;
 pub mod fields;
 

@@ -27,6 +27,7 @@ pub mod kind {
 const STORAGES: &str = "_ZN13OopStorageSet9_storagesE";
 /// The strong storages come first in the JVM's list of them.
 const STRONG_STORAGES: usize = 5;
+const WEAK_STORAGES: usize = 10;
 /// A storage's block has this many slots, and then a bit for each that is in use.
 const BLOCK_SLOTS: usize = 64;
 const MOST_BLOCKS: u64 = 1 << 24;
@@ -51,6 +52,7 @@ impl View {
         }
         roots.extend(self.thread_roots()?.into_iter().flat_map(|thread| thread.roots).map(|(_, root)| root));
         let completeness = self.add_handles(&mut roots)?;
+        roots.retain(|root| !root.weak || !self.is_untraced(root.address));
         Ok(RootSet { roots, completeness })
     }
 
@@ -65,7 +67,7 @@ impl View {
         for field in classes.declared(klass, |field| field.is_static)?.iter().filter(|it| it.basic == Basic::Reference)
         {
             let slot = mirror + field.offset;
-            if let Some(address) = pointers.decode(memory.uint(slot, pointers.width.into())?) {
+            if let Some(address) = classes.decode(memory.uint(slot, pointers.width.into())?) {
                 let name = format!("{}.{}", class.name, field.name).into();
                 roots.push(Root { weak, ..root(kind::STATIC, &name, address, Some(slot)) });
             }
@@ -95,6 +97,17 @@ impl View {
         Ok(Completeness::COMPLETE)
     }
 
+    /// The objects in the JVM's weak handles, such as interned strings. They keep nothing alive, and are no roots.
+    pub fn weak_handles(&self) -> Result<Vec<Address>> {
+        let (vm, mut handles) = (&self.heap.vm, Vec::new());
+        let storages = vm.memory().words(vm.symbol(STORAGES)?, STRONG_STORAGES + WEAK_STORAGES)?;
+        for &storage in &storages[STRONG_STORAGES..] {
+            // A JVM that was built without some service has fewer, and what follows them is no storage.
+            let _ = self.add_storage(kind::VM, Address(storage), &mut handles);
+        }
+        Ok(handles.into_iter().map(|handle| handle.address).collect())
+    }
+
     /// An `OopStorage`, whose layout is not exported: its name, and then its array of blocks.
     fn add_storage(&self, kind: &str, storage: Address, roots: &mut Vec<Root>) -> Result<()> {
         let memory = self.heap.vm.memory();
@@ -110,8 +123,11 @@ impl View {
             if owner != storage.0 {
                 return Err(unknown());
             }
-            let used = (0..BLOCK_SLOTS).filter(|&index| in_use >> index & 1 == 1 && words[index] != 0);
-            roots.extend(used.map(|index| root(kind, &name, Address(words[index]), Some(block + index as u64 * WORD))));
+            let handle = |index: usize| {
+                let object = self.heap.classes.resolve(words[index])?;
+                Some(root(kind, &name, object, Some(block + index as u64 * WORD)))
+            };
+            roots.extend((0..BLOCK_SLOTS).filter(|&index| in_use >> index & 1 == 1).filter_map(handle));
         }
         Ok(())
     }

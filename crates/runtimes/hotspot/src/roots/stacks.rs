@@ -15,6 +15,7 @@ use super::{kind, root};
 use crate::Result;
 use crate::frames::{Code, Compiled, FramePosition, Frames, Location, Scope};
 use crate::layout::WORD;
+use crate::layout::barrier::StackColours;
 use crate::threads::{self, JavaThread, State};
 use crate::view::View;
 use crate::vm::arch::frame;
@@ -61,14 +62,16 @@ struct Reader<'a> {
     scope: Option<usize>,
     /// The stub that the next frame has called, which has saved that frame's registers.
     stub: Option<(Arc<Compiled>, FramePosition)>,
+    colours: StackColours,
+    /// A place in the frame that the one being read has called; null for the innermost. None while frames are not told apart.
+    callee: Option<Address>,
     found: ThreadRoots,
 }
 
 impl<'a> Reader<'a> {
     fn new(view: &'a View, frames: &'a Frames, owner: Address, java: &JavaThread) -> Result<Self> {
         let (vm, id) = (&view.heap.vm, java.thread.map(|thread| thread.id.0));
-        let handle = vm.pointer(owner, "JavaThread::_threadObj")?;
-        let object = (!handle.is_null()).then(|| vm.memory().pointer(handle)).transpose()?.filter(|it| !it.is_null());
+        let object = view.heap.classes.in_handle(vm.pointer(owner, "JavaThread::_threadObj")?)?;
         let name = object.and_then(|object| view.text(&view.member_object(object, "name")?, 100).ok()?);
         let name: Arc<str> = format!("thread {}", name.unwrap_or_else(|| owner.to_string())).into();
         let base = vm.pointer(owner, "JavaThread::_stack_base")?;
@@ -81,13 +84,15 @@ impl<'a> Reader<'a> {
         let bytes = vm.memory().bytes_up_to(Address(top), base.0.saturating_sub(top).min(MOST_STACK_BYTES) as usize);
         let (stack, found) =
             (Address(top)..Address(top) + bytes.len() as u64, ThreadRoots { object, ..Default::default() });
-        Ok(Self { view, frames, id, thread_name: name.clone(), stack, bytes, name, scope: None, stub: None, found })
+        let (thread_name, colours, callee) =
+            (name.clone(), view.heap.classes.stack_colours(owner)?, Some(Address::NULL));
+        Ok(Self { view, frames, id, thread_name, stack, bytes, name, scope: None, stub: None, colours, callee, found })
     }
 
     fn read(mut self, owner: Address, java: &JavaThread) -> Result<ThreadRoots> {
         let vm = &self.view.heap.vm;
         if let Some(object) = self.found.object {
-            self.add(kind::THREAD, object, None, false);
+            self.push(kind::THREAD, object, None, false);
         }
         self.add_jni_handles(vm.pointer(owner, "JavaThread::_active_handles")?, java.is_running())?;
         for slot in THREAD_FIELDS.iter().filter_map(|field| Some(owner + vm.offset(field).ok()?)) {
@@ -100,18 +105,35 @@ impl<'a> Reader<'a> {
                 self.add(kind::STACK, Address(value), None, true);
                 self.add(kind::STACK, self.decode(value & 0xffff_ffff, true), None, true);
             }
+            self.callee = None;
             self.scan(self.stack.start..innermost.map_or(self.stack.end, |frame| frame.sp), true);
         }
         if let Some(innermost) = innermost {
             let unread = self.walk(innermost);
-            (self.name, self.scope) = (self.thread_name.clone(), None);
+            (self.name, self.scope, self.callee) = (self.thread_name.clone(), None, None);
             self.scan_stub();
             self.scan(unread..self.stack.end, true);
         }
         Ok(self.found)
     }
 
-    fn add(&mut self, kind: &str, address: Address, slot: Option<Address>, conservative: bool) {
+    /// Adds a word of the frame being read. If its colour is in doubt, so is each object that it could lead to.
+    fn add(&mut self, kind: &str, word: Address, slot: Option<Address>, conservative: bool) {
+        let classes = &self.view.heap.classes;
+        if classes.barrier().is_none() {
+            return self.push(kind, word, slot, conservative);
+        }
+        let resolve = |colour| classes.in_frame(word, colour);
+        let mut objects: Vec<_> = match self.callee {
+            Some(callee) => self.colours.beyond(callee).map(resolve).collect(),
+            None => self.colours.around(slot.unwrap_or(self.stack.end)).map(resolve).collect(),
+        };
+        objects.sort_unstable();
+        objects.dedup();
+        objects.iter().for_each(|&object| self.push(kind, object, slot, conservative || objects.len() > 1));
+    }
+
+    fn push(&mut self, kind: &str, address: Address, slot: Option<Address>, conservative: bool) {
         // Compiled code keeps the heap's base where a null compressed reference was decoded.
         let is_null = address.is_null() || address.0 == self.view.shape().pointers.base;
         if !is_null && (!conservative || self.view.heap.reserved.contains(&address)) {
@@ -166,6 +188,7 @@ impl<'a> Reader<'a> {
     /// Reads frames from the innermost outwards, and gives the start of the stack that it could not read.
     fn walk(&mut self, innermost: FramePosition) -> Address {
         let (mut next, mut read_to) = (Some(innermost), innermost.sp);
+        self.callee = Some(Address::NULL);
         while let Some(at) = next {
             let code = self.frames.code_at(at.pc).filter(|_| self.stack.contains(&at.sp));
             let Some(code) = code else { return read_to };
@@ -174,6 +197,7 @@ impl<'a> Reader<'a> {
                 Ok(None) if matches!(code, Code::Entry) => None,
                 _ => return at.sp,
             };
+            self.callee = Some(at.sp);
         }
         self.stack.end
     }

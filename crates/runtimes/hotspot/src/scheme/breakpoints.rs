@@ -74,7 +74,7 @@ impl Breakpoints {
                 "_ZN17PSParallelCompact7compactE",
                 ["_ZTV22ParallelScavengeTracer", "_ZTV17ParallelOldTracer"],
             ),
-            Family::G1 => (
+            _ => (
                 "_ZN15G1FullCollector18prepare_collectionE",
                 "_ZN15G1FullCollector20phase4_do_compactionE",
                 ["_ZTV11G1NewTracer", "_ZTV14G1FullGCTracer"],

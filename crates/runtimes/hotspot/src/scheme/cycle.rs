@@ -13,7 +13,7 @@ use crate::collectors::{CollectionSet, Counts, Family, HUMONGOUS, OLD, YOUNG};
 use crate::view::{Parsability, Progress};
 use crate::vm::releases::GcStage;
 
-const MOVING: &str = "a full collection is moving the objects";
+pub const MOVING: &str = "a full collection is moving the objects";
 const FREEING: &str = "a young collection is freeing the spaces that it has evacuated";
 const SWEEPING: &str = "G1 is finishing a concurrent cycle";
 const UNKNOWN_STAGE: &str = "a collection is under way, and this JVM does not show how far it has come";
@@ -113,7 +113,7 @@ impl Cycle {
         }
     }
 
-    fn is_armed(&self) -> bool {
+    pub fn is_armed(&self) -> bool {
         self.armed != Interest::default()
     }
 

@@ -3,10 +3,11 @@
 mod breakpoints;
 mod cycle;
 mod fates;
+mod followers;
 #[cfg(test)]
 mod tests;
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::sync::Arc;
 
 use tospace_heap::{
@@ -17,10 +18,11 @@ use tospace_runtime::Runtime;
 use tospace_target::{Snapshot, Thread, ThreadId};
 
 use self::breakpoints::{Breakpoints, Kind, Point, STARTED};
-use self::cycle::{Cycle, Reading};
+use self::cycle::{Cycle, MOVING, Reading};
+use self::followers::{Follower, WHOLE_HEAP};
 use crate::collectors::heap::Heap;
 use crate::collectors::{Area, Counts, Family, YOUNG};
-use crate::view::View;
+use crate::view::{Parsability, View};
 use crate::vm::missing_symbol;
 use crate::vm::releases::GcStage;
 use crate::{HotSpot, Result, threads};
@@ -35,13 +37,15 @@ pub struct Scheme {
     /// The address of [`Point::MarkingReturns`], once a pause has found a full collection marking.
     marking_returns: Option<Address>,
     cycle: Cycle,
+    /// Takes the place of `cycle` and `breakpoints` under a collector that they do not serve.
+    follower: OnceCell<RefCell<Box<dyn Follower>>>,
 }
 
 impl Scheme {
     /// Fails if the JVM has a heap that cannot be read.
     pub fn new(hotspot: HotSpot) -> Result<Self> {
-        let (heap, breakpoints, vm_thread, last_hit, marking_returns, cycle) = Default::default();
-        let scheme = Self { hotspot, heap, breakpoints, vm_thread, last_hit, marking_returns, cycle };
+        let (heap, breakpoints, vm_thread, last_hit, marking_returns, cycle, follower) = Default::default();
+        let scheme = Self { hotspot, heap, breakpoints, vm_thread, last_hit, marking_returns, cycle, follower };
         scheme.heap()?;
         Ok(scheme)
     }
@@ -52,6 +56,9 @@ impl Scheme {
             && let Some(vm) = self.hotspot.vm()?
         {
             let heap = Arc::new(Heap::open(vm)?);
+            if let Some(follower) = followers::for_heap(&heap)? {
+                self.follower.get_or_init(|| follower.into());
+            }
             self.heap.get_or_init(|| heap);
         }
         Ok(self.heap.get().cloned())
@@ -111,9 +118,10 @@ impl HeapScheme for Scheme {
     }
 
     fn can_follow(&self) -> Result<()> {
-        match self.heap()? {
-            Some(heap) => self.known_breakpoints(&heap).map(drop),
-            None => self.start_breakpoint().map(drop),
+        match (self.heap()?, self.follower.get()) {
+            (_, Some(follower)) => follower.borrow().breakpoints(false).map(drop),
+            (Some(heap), _) => self.known_breakpoints(&heap).map(drop),
+            (None, _) => self.start_breakpoint().map(drop),
         }
     }
 
@@ -121,6 +129,9 @@ impl HeapScheme for Scheme {
         let Some(heap) = self.heap.get().filter(|_| self.cycle.phase != Phase::Starting) else {
             return Ok(vec![self.start_breakpoint()?]);
         };
+        if let Some(follower) = self.follower.get() {
+            return follower.borrow().breakpoints(interest.phases);
+        }
         let known = self.known_breakpoints(heap)?;
         let announces_old = heap.family != Family::G1 || known.address(Point::MixedAhead).is_some();
         let address = |point| if point == Point::MarkingReturns { self.marking_returns } else { known.address(point) };
@@ -129,6 +140,9 @@ impl HeapScheme for Scheme {
     }
 
     fn set_armed(&mut self, interest: Interest, breakpoints: &[Breakpoint]) {
+        if self.follower.get().is_some() && self.cycle.phase != Phase::Starting {
+            return self.cycle.set_armed(interest, false);
+        }
         let known = self.breakpoints.get().and_then(|known| known.as_ref().ok());
         let known = known.filter(|_| self.cycle.phase != Phase::Starting);
         let full_ahead = known.and_then(|known| known.address(Point::FullAhead));
@@ -140,6 +154,13 @@ impl HeapScheme for Scheme {
         let Some(heap) = self.heap()? else {
             return Ok(Observation { phase: Phase::Starting, ..Observation::default() });
         };
+        if let Some(follower) = self.follower.get() {
+            let observation = follower.borrow_mut().observe(moment, self.cycle.is_armed())?;
+            let is_moving = observation.phase == Phase::Reclaiming;
+            self.cycle.parsability = if is_moving { Parsability::Unparsable(MOVING) } else { Parsability::Normal };
+            self.cycle.phase = observation.phase;
+            return Ok(observation);
+        }
         let (counts, collection_set) = (heap.counts()?, || heap.collector.collection_set());
         let jvm = Reading { family: heap.family, counts, collection_set: &collection_set };
         if let Some(thread) = moment.hit
@@ -162,7 +183,8 @@ impl HeapScheme for Scheme {
     }
 
     fn count_while_running(&self) -> Option<u64> {
-        let heap = self.heap.get().filter(|_| self.cycle.phase == Phase::Mutating)?;
+        let heap =
+            self.heap.get().filter(|heap| self.cycle.phase == Phase::Mutating && !heap.family.is_concurrent())?;
         // The counts come first, so that a collection that has raised them is either seen below or over.
         let counts = heap.counts().ok()?;
         let is_idle = !heap.is_collecting().ok()? && heap.lock_owner().ok()?.is_null();
@@ -170,10 +192,16 @@ impl HeapScheme for Scheme {
     }
 
     fn fates(&mut self, addresses: &[Address]) -> Result<Vec<Fate>> {
-        self.cycle.evidence.fates(&*self.started_heap()?, addresses)
+        match self.follower.get() {
+            Some(follower) => follower.borrow_mut().fates(addresses),
+            None => self.cycle.evidence.fates(&*self.started_heap()?, addresses),
+        }
     }
 
     fn generations(&mut self, addresses: &[Address]) -> Result<Vec<Generation>> {
+        if let Some(follower) = self.follower.get() {
+            return follower.borrow_mut().note_held(addresses).map(|()| vec![WHOLE_HEAP; addresses.len()]);
+        }
         // A region of G1 whose evacuation fails turns old, and the breakpoints for young objects cover those too.
         let areas = self.started_heap()?.collector.areas_at(addresses)?;
         Ok(addresses
@@ -184,6 +212,9 @@ impl HeapScheme for Scheme {
 
     fn not_at_safe_point(&mut self, threads: &[Thread]) -> Result<Vec<ThreadId>> {
         let Some(heap) = self.heap()? else { return Ok(Vec::new()) };
+        if let Some(follower) = self.follower.get() {
+            return follower.borrow().not_at_safe_point(threads);
+        }
         if self.is_at_last_hit(threads, heap.counts()?) {
             return Ok(Vec::new());
         }

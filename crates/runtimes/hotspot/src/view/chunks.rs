@@ -35,6 +35,8 @@ pub struct Chunk<'a> {
     /// From the innermost frame to the end of the outermost, if the JVM records the latter.
     frames: Option<Range<Address>>,
     bitmap: Option<Bitmap>,
+    /// That of its frames, which ZGC keeps in place of the bitmap.
+    colour: u64,
 }
 
 impl<'a> Chunk<'a> {
@@ -54,6 +56,7 @@ impl<'a> Chunk<'a> {
                 .or_else(|_| place("argsize").map(|it| end - (it - start)))
                 .ok()
                 .map(|bottom| sp..bottom),
+            colour: if classes.barrier().is_some() { classes.vm.memory().u64(end)? } else { 0 },
             bitmap: (field("flags", 1)? & HAS_BITMAP != 0).then_some(bitmap),
         })
     }
@@ -66,7 +69,7 @@ impl<'a> Chunk<'a> {
     /// Innermost first. None if they cannot all be read.
     pub fn activations(&self) -> Option<Vec<Activation>> {
         let found = self.view.frames().ok()?.chunk_activations(self.frames.clone()?, self.bitmap.is_some())?;
-        Some(found.into_iter().map(|(activation, _)| activation).collect())
+        Some(found.into_iter().map(|(activation, _)| Activation { colour: self.colour, ..activation }).collect())
     }
 
     /// The references in its frames, once it has a bitmap.
@@ -90,7 +93,8 @@ impl<'a> Chunk<'a> {
         let wide = |slot: Address| Address(uint_in(&bytes, slot - self.used.start, 8));
         let narrow =
             |slot: Address| layout.pointers.decode(uint_in(&bytes, slot - self.used.start, 4)).unwrap_or_default();
-        let mut add = |address: Address, is_exact: bool| {
+        let mut add = |word: Address, is_exact: bool| {
+            let address = heap.classes.in_frame(word, self.colour);
             let is_possible = heap.reserved.contains(&address) && address.0.is_multiple_of(layout.alignment);
             into.extend((is_possible && (is_exact || is_object(address))).then_some(address));
         };

@@ -4,7 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tospace_heap::{BadCell, Cell, CellKind, Decoder, EdgeKind, KNOWN_HEAD, Object, Slots, TypeId, WalkHints};
+use tospace_heap::{
+    BadCell, CHUNK, Cell, CellKind, Decoder, EdgeKind, KNOWN_HEAD, Marks, Object, Slots, TypeId, WalkHints,
+};
 use tospace_protocol::Address;
 
 use super::chunks::Chunk;
@@ -82,6 +84,8 @@ pub struct CellDecoder<'a> {
     trusted: (Address, u64),
     /// Outside that range, the marks that were read last.
     marks: Bits,
+    /// What the view's trace has reached. All else is garbage.
+    traced: Option<&'a Marks>,
 }
 
 impl Drop for CellDecoder<'_> {
@@ -92,10 +96,17 @@ impl Drop for CellDecoder<'_> {
 
 impl<'a> CellDecoder<'a> {
     pub fn new(view: &'a View) -> Self {
+        let mut decoder = Self::untraced(view);
+        decoder.traced = view.trace.get().map(|trace| &trace.marks);
+        decoder
+    }
+
+    /// One for the trace itself.
+    pub fn untraced(view: &'a View) -> Self {
         let (layout, cache) = (view.heap.classes.layout, view.caches.lock().pop());
         let line_shift = CLASS_SPACING.saturating_sub(layout.klass_shift);
 
-        Self { view, layout, line_shift, cache, trusted: (Address::NULL, 0), marks: Bits::default() }
+        Self { view, layout, line_shift, cache, trusted: (Address::NULL, 0), marks: Bits::default(), traced: None }
     }
 
     #[inline]
@@ -141,7 +152,8 @@ impl<'a> CellDecoder<'a> {
 
     /// The cell at an address that is said to start one.
     pub fn cell_at(&mut self, address: Address) -> Result<Cell, BadCell> {
-        self.cell(address, &self.head_at(address))
+        let head = self.head_at(address);
+        if self.traced.is_some() { self.by_header(address, &head) } else { self.cell(address, &head) }
     }
 
     /// A cell by its class alone.
@@ -186,6 +198,10 @@ impl<'a> CellDecoder<'a> {
         {
             return Ok(Cell { size: end - start, kind: CellKind::Garbage });
         }
+        self.by_header(start, head)
+    }
+
+    fn by_header(&mut self, start: Address, head: &[u8]) -> Result<Cell, BadCell> {
         let mark = uint_in(head, 0, 8);
         if mark & self.layout.impossible_marks != 0 {
             return Err(BadCell::Header);
@@ -223,6 +239,9 @@ impl<'a> CellDecoder<'a> {
 
     /// Where the next object starts, if a bitmap says that none starts at `start`.
     fn garbage_end(&mut self, start: Address) -> Result<Option<Address>> {
+        if let Some(traced) = self.traced {
+            return Ok(self.next_traced(traced, start).filter(|&end| end != start));
+        }
         let Some((bitmap, marked_ranges)) = self.view.marked_ranges()? else {
             self.trusted = (Address::NULL, if self.view.marks_in_headers() { 0 } else { u64::MAX });
             return Ok(None);
@@ -235,6 +254,17 @@ impl<'a> CellDecoder<'a> {
             return Ok(None);
         }
         Ok(Some(self.next_mark(bitmap, start..next.end)?).filter(|&end| end != start))
+    }
+
+    fn next_traced(&mut self, traced: &Marks, start: Address) -> Option<Address> {
+        if !self.marks.range().contains(&start) {
+            let chunk = Address(start.0 / CHUNK * CHUNK);
+            self.marks = Bits::new(chunk, self.layout.alignment.ilog2(), traced.words_around(start));
+        }
+        self.marks.next(start).or_else(|| {
+            let end = traced.range_at(start)?.end;
+            Some(traced.next(start..end).unwrap_or(end))
+        })
     }
 
     fn next_mark(&mut self, bitmap: &Bitmap, mut range: Range<Address>) -> Result<Address> {
@@ -294,7 +324,9 @@ impl Decoder for CellDecoder<'_> {
                 // Once a collection has found the referent unreachable, it sets `next`, and keeps the referent until its
                 // finalizer has run. Before that, whatever else refers to the referent is what holds it.
                 if class.is_finalizer
-                    && uint_in(head, classes.field_offset(class, "next")?, layout.pointers.width.into()) != 0
+                    && classes
+                        .decode(uint_in(head, classes.field_offset(class, "next")?, layout.pointers.width.into()))
+                        .is_some()
                 {
                     let referent = classes.field_offset(class, "referent")?;
                     into[first..].iter_mut().filter(|it| it.offset == referent).for_each(|it| it.kind = EdgeKind::Soft);
@@ -306,6 +338,13 @@ impl Decoder for CellDecoder<'_> {
             }
         }
         Ok(())
+    }
+
+    #[inline]
+    fn edge(&mut self, word: u64, kind: EdgeKind) -> Option<(Address, EdgeKind)> {
+        let target = self.view.heap.classes.decode(word)?;
+        // The collector clears a reference some time after it has found the referent dead.
+        (kind == EdgeKind::Strong || self.traced.is_none_or(|traced| traced.contains(target))).then_some((target, kind))
     }
 
     #[inline]

@@ -27,6 +27,9 @@ impl View {
                 |area: &Area| Extent { range: area.range.clone(), role: Role::Condemned, parse: Parse::Unknown(why) };
             return vet_extents(target, self.areas.iter().map(whole).collect());
         }
+        if self.heap.family.is_concurrent() {
+            return self.traced_extents();
+        }
         self.marked_ranges()?;
         let mut buffers: Vec<_> = self.java_threads()?.iter().filter(|thread| !thread.tlab.start.is_null()).collect();
         buffers.sort_unstable_by_key(|thread| thread.tlab.start);

@@ -44,13 +44,20 @@ impl Loaders {
         let (mut loaders, mut decoder, unloads) = (Self::default(), CellDecoder::new(view), vm.flag("ClassUnloading"));
         for address in classes.list(vm.static_pointer("ClassLoaderDataGraph::_head")?, "ClassLoaderData::_next")? {
             let data = vm.memory().bytes(address, vm.size_of("ClassLoaderData")?.min(4096) as usize)?;
+            let handle = vm.offset("ClassLoaderData::_class_loader")?;
+            // A concurrent collector clears the weak handle before that one, frees the loader's objects, and only then
+            // takes it off the list.
+            let weak = pointer_in(&data, handle - WORD);
+            if view.heap.family.is_concurrent() && !weak.is_null() && classes.in_handle(weak)?.is_none() {
+                continue;
+            }
             let first_klass = vm.offset("ClassLoaderData::_klasses")?;
             let mut klasses = Vec::new();
             for klass in classes.list(pointer_in(&data, first_klass), "Klass::_next_link")? {
                 klasses.extend(classes.is_loaded(klass)?.then_some(klass));
             }
-            let handle = pointer_in(&data, vm.offset("ClassLoaderData::_class_loader")?);
-            let object = (!handle.is_null()).then(|| vm.memory().pointer(handle)).transpose()?;
+            let handle = pointer_in(&data, handle);
+            let object = classes.in_handle(handle)?;
             let is_hidden = uint_in(&data, vm.offset("ClassLoaderData::_has_class_mirror_holder")?, 1) != 0;
             // A hidden class comes after its array classes in the list.
             let holder =
@@ -91,8 +98,8 @@ fn read_handles(view: &View, mut chunk: Address) -> Result<Vec<(Address, Address
         }
         let words = view.heap.vm.memory().words(chunk, CHUNK_SLOTS as usize + 2)?;
         let used = u64::from(words[CHUNK_SLOTS as usize] as u32).min(CHUNK_SLOTS);
-        let slots = (0..used).map(|index| (chunk + index * WORD, Address(words[index as usize])));
-        handles.extend(slots.filter(|(_, object)| !object.is_null()));
+        let handle = |index| Some((chunk + index * WORD, view.heap.classes.resolve(words[index as usize])?));
+        handles.extend((0..used).filter_map(handle));
         chunk = Address(words[CHUNK_SLOTS as usize + 1]);
     }
     Err(damaged(chunk, "a class loader's list of handles has no end"))

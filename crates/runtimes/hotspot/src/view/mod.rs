@@ -4,6 +4,7 @@ pub mod chunks;
 pub mod decoder;
 mod extents;
 pub mod loaders;
+mod traced;
 mod values;
 
 use std::ops::Range;
@@ -11,11 +12,11 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
 use rustc_hash::FxHashMap;
-use tospace_heap::{Extent, Role, Space, holding};
+use tospace_heap::{Extent, Role, Space, Trace, holding};
 use tospace_protocol::Address;
 use tospace_target::Snapshot;
 
-use self::decoder::Cache;
+use self::decoder::{Cache, CellDecoder};
 use self::loaders::Loaders;
 use crate::Result;
 use crate::collectors::bitmap::Bitmap;
@@ -67,11 +68,13 @@ pub struct View {
     loaders: OnceLock<Result<Loaders>>,
     frames: OnceLock<Result<Frames>>,
     extents: OnceLock<Vec<Extent>>,
+    /// Under a concurrent collector, once the extents have been asked for.
+    trace: OnceLock<Trace>,
 }
 
 impl View {
     pub fn new(heap: &Heap, parsability: Parsability, snapshot: &Arc<Snapshot>) -> Result<Self> {
-        let heap = heap.over(snapshot);
+        let heap = heap.over(snapshot)?;
         let is_copying = matches!(parsability, Parsability::Copying(_));
         let areas = heap.collector.areas()?;
         let mut view = Self {
@@ -90,6 +93,7 @@ impl View {
             loaders: OnceLock::new(),
             frames: OnceLock::new(),
             extents: OnceLock::new(),
+            trace: OnceLock::new(),
         };
         let space = |area: &Area| Space {
             name: area.name.into(),
@@ -190,6 +194,10 @@ impl View {
 
     /// See [`WalkHints::cell_before`](tospace_heap::WalkHints::cell_before).
     pub fn cell_before(&self, address: Address) -> Option<Address> {
+        if let Some(trace) = self.trace.get() {
+            // A damaged pointer may have had the middle of an object marked.
+            return trace.marks.at_or_before(address).filter(|&start| CellDecoder::new(self).cell_at(start).is_ok());
+        }
         let area = holding(&self.areas, address, |area| &area.range)?;
         if area.usage != Usage::Old || address >= area.top || !self.is_at_rest() || self.has_thread_in_vm().ok()? {
             return None;

@@ -69,6 +69,14 @@ pub fn calls(code: &[u8], start: Address, callee: Address) -> bool {
     Decoder::with_ip(64, code, start.0, DecoderOptions::NONE).into_iter().any(|it| it.near_branch_target() == callee.0)
 }
 
+/// The offset of the field of its first argument that a function begins by using.
+pub fn first_field(code: &[u8]) -> Option<u64> {
+    decode(code).into_iter().find_map(|it| match it.mnemonic() {
+        Mnemonic::Add if it.op0_register() == Register::RDI => it.try_immediate(1).ok(),
+        _ => (it.memory_base() == Register::RDI).then(|| it.memory_displacement64()),
+    })
+}
+
 /// The interpreter's frame and the call stub's, in words from the frame pointer.
 pub mod frame {
     pub const CALLER_SP: i64 = -1;

@@ -260,6 +260,12 @@ impl Vm {
         self.memory().u64(Address(self.flags.find(name)?)).ok()
     }
 
+    /// The offset of a field that is not exported, from the code of its accessor. A dump may not have the code.
+    pub fn field_used_by(&self, accessor: &str) -> Option<u64> {
+        let (start, text) = (self.symbol(accessor).ok()?, self.library.section(".text")?);
+        arch::first_field(text.data.get((start - text.address) as usize..)?.get(..32)?)
+    }
+
     /// A symbol of the library by its mangled name. Only the first question about it searches the table.
     pub fn symbol(&self, name: &str) -> Result<Address> {
         let find = || self.library.symbol(name).map(|symbol| symbol.address);

@@ -1,0 +1,47 @@
+//! The objects of ZGC and Shenandoah, which only a trace finds: a dead one may have lost its class, and its fields are
+//! never brought up to date.
+
+use tospace_heap::{Extent, HeapView, Parse, Role, Trace, TraceRoots, trace, vet_extents};
+use tospace_protocol::{Address, Completeness};
+
+use super::View;
+use super::decoder::CellDecoder;
+use crate::Result;
+use crate::collectors::{Area, Usage};
+
+const COMPACTING: Parse = Parse::Unknown("the collector is compacting this page in place");
+
+impl View {
+    /// The used part of each area, in which what the trace has not reached is garbage.
+    pub(super) fn traced_extents(&self) -> Result<Vec<Extent>> {
+        let parse = |area: &Area| if area.usage == Usage::Compacting { COMPACTING } else { Parse::Whole };
+        let extent = |area: &Area| Extent { range: area.used(), role: Role::Settled, parse: parse(area) };
+        let extents = vet_extents(&**self.heap.vm.modules.target(), self.areas.iter().map(extent).collect())?;
+        if self.trace.get().is_none() {
+            let (listed, mut roots) = (self.read_roots()?, TraceRoots::default());
+            for root in listed.roots {
+                if root.conservative || root.weak { &mut roots.uncertain } else { &mut roots.certain }
+                    .push(root.address);
+            }
+            roots.uncertain.extend(self.weak_handles()?);
+            let mapped = extents.iter().filter(|extent| [Parse::Whole, COMPACTING].contains(&extent.parse));
+            let ranges = Vec::from_iter(mapped.map(|extent| extent.range.clone()));
+            let traced = trace(self.memory(), self.shape(), &ranges, roots, || CellDecoder::untraced(self));
+            self.trace.get_or_init(|| Trace { completeness: traced.completeness.and(listed.completeness), ..traced });
+        }
+        Ok(extents)
+    }
+
+    /// Whether an object is one that the trace has left out.
+    pub fn is_untraced(&self, object: Address) -> bool {
+        self.trace.get().is_some_and(|trace| !trace.marks.contains(object))
+    }
+
+    pub fn trace_completeness(&self) -> Completeness {
+        let mut completeness = self.trace.get().map_or(Completeness::COMPLETE, |trace| trace.completeness.clone());
+        if let Some(error) = self.heap.classes.barrier().and_then(|barrier| barrier.failure()) {
+            completeness.lack(format_args!("some references may be stale: {error}"));
+        }
+        completeness
+    }
+}

@@ -100,8 +100,8 @@ fn a_jvmti_agents_walk_is_no_damage() {
 #[test]
 fn flight_recorders_search_for_roots_is_no_damage() {
     let cases: [(_, _, &[&str]); 3] = [
-        (Leak::MESSAGES, 25, &["-XX:+UseG1GC", "-XX:+UseCompactObjectHeaders"]),
         (Leak::CACHE, 21, &["-XX:+UseSerialGC"]),
+        (Leak::MESSAGES, 25, &["-XX:+UseG1GC", "-XX:+UseCompactObjectHeaders"]),
         (Leak::CACHE, 17, &["-XX:+UseParallelGC"]),
     ];
     for (leak, jdk, flags) in cases.into_iter().take(rounds(1, 3)) {

@@ -74,7 +74,12 @@ impl MappedFile {
     pub(crate) fn map_part(file: &File, offset: u64, length: u64) -> io::Result<Self> {
         // SAFETY: the mapping is read-only, and its bytes are parsed as untrusted. Like the dynamic loader, we rely on
         // files being replaced, not rewritten in place.
-        let map = unsafe { MmapOptions::new().offset(offset).len(length as usize).map(file) }?;
+        let map = unsafe { MmapOptions::new().offset(offset).len(length as usize).map(file) };
+        // Callers take a file that cannot be mapped for one that is missing.
+        if map.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::OutOfMemory) {
+            tospace_job::interrupt_all_for_memory();
+        }
+        let map = map?;
         Ok(Self { range: 0..map.len(), owner: Arc::new(Owner::Mapped(map)) })
     }
 

@@ -211,6 +211,10 @@ impl Engine {
         let opened = Attached::open(source, self.targets, &mut |tracer| self.next_launch_event(tracer, &job));
         (self.launch, *self.waker.lock()) = (None, None);
         let attached = opened?;
+        // If memory ran out, files that could not be mapped would seem missing from now on. A launch checks as it waits.
+        if !attached.is_paused() {
+            job.check()?;
+        }
         self.targets += 1;
         *self.waker.lock() = attached.waker();
         if let Some(client) = self.clients.get_mut(&owner).filter(|_| attached.is_paused()) {

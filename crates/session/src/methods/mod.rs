@@ -16,6 +16,7 @@ mod watch;
 
 use serde_json::Value;
 use serde_json::value::RawValue;
+use tospace_job::Interrupted;
 use tospace_protocol::methods::*;
 use tospace_protocol::{Error, ErrorKind, message};
 use tospace_target::own_memory::keep_reserve;
@@ -103,7 +104,10 @@ fn run<M: Method>(
     let parsed = serde_json::from_str(text).map_err(|error| invalid_params(format!("{}: {error}", M::NAME)))?;
     // A million addresses are worth freeing before the work begins.
     drop(params);
-    message::success(id, &handler(request, parsed)?)
+    // A lack of memory can show as another error, such as a missing symbol.
+    let true_cause =
+        |error| request.job.check().err().filter(|&why| why == Interrupted::OutOfMemory).map_or(error, Error::from);
+    message::success(id, &handler(request, parsed).map_err(true_cause)?)
 }
 
 fn unknown(method: &str) -> Error {

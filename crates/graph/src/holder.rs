@@ -4,7 +4,7 @@ use tospace_heap::TypeKind;
 use tospace_protocol::RootClass;
 
 use crate::analysis::Analysis;
-use crate::path::{Path, Step, internals_end};
+use crate::path::{ANY_ENTRY, Path, Step, internals_end};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum HolderKind {
@@ -42,7 +42,8 @@ impl Step {
     /// The variable whose value the path takes, if this is a thread's map of them.
     fn thread_local(&self) -> Option<String> {
         let key = self.link.key.as_ref().filter(|_| self.info.kind == TypeKind::ThreadLocalMap)?;
-        Some(key.strip_prefix('[')?.strip_suffix(']')?.into())
+        // An entry outlives its variable, and then has no key.
+        Some(if key == ANY_ENTRY { "<unreachable>" } else { key.strip_prefix('[')?.strip_suffix(']')? }.into())
     }
 }
 

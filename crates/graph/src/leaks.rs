@@ -145,16 +145,16 @@ impl Analysis<'_> {
         let last = path.steps.len() - 1;
         let (at, info) = (path.outermost(last), path.steps[last].info);
         let first_alike = (path.anchor().1..last).find(|&at| path.steps[at].info.name == info.name);
+        let follows_its_like = path.steps[..last].last().is_some_and(|before| before.info.name == info.name);
+        let is_linked = info.kind == TypeKind::Other && follows_its_like;
         let (at, place) = match (form, path.container(at)) {
             _ if info.kind == TypeKind::Finalizer => (last, Place::Finalizers),
             _ if path.steps[at].info.kind == TypeKind::ThreadLocalMap => (at, Place::ThreadMap),
             (Form::Container, _) => (at, Place::Container(path.steps[at].info.name)),
             (Form::Linked, _) => (first_alike.unwrap_or(last), Place::Linked),
+            (Form::Group(_), _) if is_linked => (first_alike.unwrap_or(last), Place::Linked),
             _ if at < last => (at, Place::Container(path.steps[at].info.name)),
             (_, Some(container)) => (container, Place::Container(path.steps[container].info.name)),
-            (Form::Group(_), None) if info.kind == TypeKind::Other && first_alike.is_some() => {
-                (first_alike.unwrap_or(last), Place::Linked)
-            }
             _ => (last, Place::Field),
         };
         Ok(Some((Site { holder: self.holder(&path, at), place }, path.steps[at].node)))

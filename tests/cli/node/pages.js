@@ -29,7 +29,7 @@ async function open(file) {
   return page.getByRole("heading", { level: 2 }).allTextContents();
 }
 
-assert.deepEqual(await open(given.report), ["Damage", "Suspects", "Retained sizes", "Types", "Where the memory is", "Spaces"]);
+assert.deepEqual(await open(given.report), ["Damage", "Suspects", "Threads", "Retained sizes", "Types", "Where the memory is", "Spaces"]);
 assert.equal((await rows("Damage")).length, 1);
 assert.deepEqual((await rows("Types"))[0].slice(0, 2), [given.type, "20,000"]);
 await page.getByPlaceholder("Filter types").fill("PAIR");

@@ -41,6 +41,7 @@ impl Command for Report {
                 cx.faults |= verified.is_some_and(|verified| !verified.findings.is_empty());
                 Ok(())
             })?;
+            threads(cx, &mut data)?;
         }
         part::<methods::NativeSnapshot>(cx, &mut data, "native", SnapshotParams::default())?;
         files::write(&self.path, page(&data).as_bytes())?;
@@ -52,10 +53,8 @@ impl Command for Report {
 /// Adds the parts that come from the graph.
 fn owners(cx: &mut Context, data: &mut Value, redact: bool) -> Result {
     part::<methods::HeapLeaks>(cx, data, "leaks", LeaksParams { redact })?;
-    // Most runtimes have none.
-    if let Ok(loaders) = cx.call::<methods::HeapLoaders>(LeaksParams { redact }) {
-        data["loaders"] = json!(loaders);
-    }
+    optional_part::<methods::HeapWaste>(cx, data, "waste", WasteParams { redact: true })?;
+    optional_part::<methods::HeapLoaders>(cx, data, "loaders", LeaksParams { redact })?;
     let params = RetainedParams { limit: Some(ROWS), redact, ..Default::default() };
     if part::<methods::HeapRetained>(cx, data, "retained", params)?.is_some() {
         data["retained"]["objects"].take();
@@ -63,9 +62,30 @@ fn owners(cx: &mut Context, data: &mut Value, redact: bool) -> Result {
     Ok(())
 }
 
+/// Adds the threads' names and states. Their locks may have the program's text, and are left out.
+fn threads(cx: &mut Context, data: &mut Value) -> Result {
+    if let Some(found) = part::<methods::TargetThreads>(cx, data, "threads", ThreadsParams::default())? {
+        let brief = |it: &ThreadInfo| json!({ "id": it.id, "name": it.name, "state": it.state });
+        data["threads"]["threads"] = found.threads.iter().map(brief).collect();
+    }
+    Ok(())
+}
+
+/// As [`part`], for what only some runtimes have.
+fn optional_part<M: Method>(cx: &mut Context, data: &mut Value, name: &str, params: M::Params) -> Result {
+    match cx.call::<M>(params) {
+        Err(error) if error.kind == ErrorKind::Unsupported => Ok(()),
+        outcome => add::<M>(data, name, outcome).map(drop),
+    }
+}
+
 /// Adds a method's result to the page or, if only this part cannot be had, the reason.
 fn part<M: Method>(cx: &mut Context, data: &mut Value, name: &str, params: M::Params) -> Result<Option<M::Result>> {
-    match cx.call::<M>(params) {
+    add::<M>(data, name, cx.call::<M>(params))
+}
+
+fn add<M: Method>(data: &mut Value, name: &str, outcome: Result<M::Result>) -> Result<Option<M::Result>> {
+    match outcome {
         Ok(result) => {
             data[name] = json!(result);
             Ok(Some(result))

@@ -1,9 +1,11 @@
 //! What a runtime supplies to the engine.
 
+mod file;
 mod probes;
 
 use std::sync::Arc;
 
+pub use file::{FileFormat, HeapFile};
 pub use probes::{Probes, Subject};
 use tospace_heap::{HeapError, HeapScheme, Identity};
 use tospace_native::NativeFacts;
@@ -24,6 +26,11 @@ pub trait Runtime: Send + Sync {
     /// Whether its view says anything of [threads](tospace_heap::HeapView::threads). If not, listing them takes no pause.
     fn describes_threads(&self) -> bool {
         false
+    }
+
+    /// The name of the format, if this is a [`HeapFile`].
+    fn file_format(&self) -> Option<&'static str> {
+        None
     }
 
     /// Its own part in `check`, for a launched program whose heap has just come to exist. With `every_call`, native code

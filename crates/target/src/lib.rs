@@ -20,7 +20,7 @@ mod tracer;
 
 pub use arch::{PAGE, Prologue, Registers};
 pub use copy::{Copier, ProcessCopy, Rates, Remainder, WriteTracker};
-pub use core::{Core, CoreError, Flaw};
+pub use core::{Core, CoreError, Flaw, open_expanded};
 pub use dump::{CarriedModule, Dump, DumpError, Written};
 pub use error::ProcessError;
 pub use fake::FakeTarget;

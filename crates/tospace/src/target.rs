@@ -11,7 +11,7 @@ use crate::files::absolute;
 
 #[derive(clap::Args, Default)]
 pub struct TargetArgs {
-    /// A process id, a core file, or the socket of a running `tospace serve`
+    /// A process id, a core, a heap file, or the socket of a running `tospace serve`
     #[arg(value_hint = ValueHint::FilePath)]
     pub target: Option<String>,
     /// A TOML description of the target's VM
@@ -91,7 +91,7 @@ impl TargetArgs {
         }
         let found = absolute(name).and_then(|path| Ok((path.metadata()?.file_type(), path)));
         let (kind, path) = found.map_err(|error| {
-            Error::new(ErrorKind::Io, format!("{name}: {error}; give a process id, a core file or a server's socket"))
+            Error::new(ErrorKind::Io, format!("{name}: {error}; give a process id, a core, a heap file or a server's socket"))
         })?;
         if !kind.is_socket() {
             return Ok(Some(Target::Core(OpenCoreParams { path, executable, sysroot, description })));

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use tospace_heap::{Owner, Spelling, Tracker};
 use tospace_protocol::{Capabilities, Error, ErrorKind, Exited, Phase, TargetInfo};
+use tospace_runtime::HeapFile;
 use tospace_runtimes::{Launched, detect, launch};
 use tospace_symbols::Modules;
-use tospace_target::{Core, Event, PauseGuard, Process, Target, Tracer, Trap, Waker};
+use tospace_target::{Core, Event, FakeTarget, PauseGuard, Process, Target, Tracer, Trap, Waker};
 
 use super::watches::Watchpoint;
 use crate::attachment::{Attachment, TargetState};
@@ -25,6 +26,7 @@ pub enum Origin {
     Attach { process: Arc<Process>, max_pause: Option<Duration> },
     Launch(Command),
     Core(Arc<Core>),
+    File(HeapFile),
 }
 
 pub struct Attached {
@@ -69,6 +71,12 @@ impl Attached {
                 (attached, None)
             }
             Origin::Core(core) => (new(Modules::new(core.clone()), None), Some(core.threads().to_vec())),
+            Origin::File(file) => {
+                // There is no process behind it: no memory, mappings or threads.
+                let mut attached = new(Modules::new(Arc::new(FakeTarget::default())), None);
+                attached.tracker = Ok(Tracker::new(attached.attachment.runtime.get_or_init(|| Arc::new(file)).scheme()?));
+                (attached, Some(Vec::new()))
+            }
             Origin::Launch(command) => {
                 let Launched { tracer, modules, runtime, tracker, threads } =
                     launch(command, description.as_deref(), next_event)?;
@@ -227,7 +235,7 @@ impl Drop for Attached {
 }
 
 fn not_live() -> Error {
-    Error::new(ErrorKind::NotLive, "a core does not run: attach to a process for this")
+    Error::new(ErrorKind::NotLive, "a core or a heap file does not run: attach to a process for this")
 }
 
 fn no_runtime() -> Error {

@@ -1,8 +1,9 @@
-//! Expanding a compressed core into a sparse temporary file that has no name.
+//! Expanding a compressed core or heap file into a sparse temporary file that has no name.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use object::LittleEndian as LE;
 use object::read::elf::FileHeader;
@@ -10,13 +11,17 @@ use ruzstd::decoding::StreamingDecoder;
 use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
 use tospace_protocol::limits::DECOMPRESSED_CORE_BYTES as LIMIT;
 
-use super::{Flaw, headers};
+use super::{CoreError, Flaw, headers};
+use crate::MappedFile;
 use crate::arch::{PAGE, is_zero};
+use crate::mapped_file::{locate, open_regular};
 
 /// Holds a table of 65,534 segments, so that a core's size is known from its first block.
 const BLOCK: usize = 4 << 20;
 
 type Input = BufReader<File>;
+/// Gives the most that a stream may hold, by its first block, or refuses it.
+type Limit<'a> = &'a dyn Fn(&[u8]) -> Result<u64, Flaw>;
 
 #[derive(Clone, Copy)]
 pub(super) enum Format {
@@ -36,10 +41,29 @@ impl Format {
     }
 }
 
-/// A stream that ends early gives a core that is cut short. One that fails its checksum is refused.
-pub(super) fn expand(file: File, format: Format) -> Result<File, Flaw> {
+/// A file's bytes, expanded if they are compressed. `None` if `is_wanted` declines their start.
+pub fn open_expanded(path: &Path, is_wanted: impl Fn(&[u8]) -> bool) -> Result<Option<MappedFile>, CoreError> {
+    let file = locate(path).and_then(open_regular).map_err(|cause| CoreError::Io { path: path.into(), cause })?;
+    let limit = |start: &[u8]| if is_wanted(start) { Ok(LIMIT) } else { Err(Flaw::NotElf) };
+    let open = || {
+        let mut start = [0; PAGE as usize];
+        let length = file.read_at(&mut start, 0)?;
+        let file = match Format::of(&start[..length]) {
+            Some(format) => expand(file, format, &limit)?,
+            None => limit(&start[..length]).map(|_| file)?,
+        };
+        Ok(MappedFile::map_part(&file, 0, file.metadata()?.len())?)
+    };
+    match open() {
+        Err(Flaw::NotElf) => Ok(None),
+        opened => opened.map(Some).map_err(|flaw| CoreError::Flawed { path: path.into(), flaw }),
+    }
+}
+
+/// A stream that ends early gives a file that is cut short. One that fails its checksum is refused.
+pub(super) fn expand(file: File, format: Format, limit_of: Limit) -> Result<File, Flaw> {
     let file_out = tempfile::tempfile().map_err(Flaw::Scratch)?;
-    let mut output = Output { file: file_out, block: Vec::with_capacity(BLOCK), written: 0, limit: LIMIT };
+    let mut output = Output { file: file_out, block: Vec::with_capacity(BLOCK), written: 0, limit: LIMIT, limit_of };
     let mut input = BufReader::with_capacity(1 << 16, file);
     while !input.fill_buf()?.is_empty() {
         let outcome = match format {
@@ -77,15 +101,16 @@ fn zstd_frame(input: &mut Input, output: &mut Output) -> Result<(), Flaw> {
     }
 }
 
-struct Output {
+struct Output<'a> {
     file: File,
     block: Vec<u8>,
     written: u64,
     /// The most that the stream may hold, which the core's own headers lower.
     limit: u64,
+    limit_of: Limit<'a>,
 }
 
-impl Output {
+impl Output<'_> {
     fn take_all(&mut self, mut decoder: impl Read) -> Result<(), Flaw> {
         loop {
             let room = (BLOCK - self.block.len()) as u64;
@@ -110,7 +135,7 @@ impl Output {
             rest = later;
         }
         if is_first {
-            self.check_headers()?;
+            self.limit = (self.limit_of)(&self.block)?;
         }
         self.block.clear();
         match self.written > self.limit {
@@ -119,19 +144,17 @@ impl Output {
             false => Ok(()),
         }
     }
+}
 
-    fn check_headers(&mut self) -> Result<(), Flaw> {
-        let header = headers::header(&self.block)?;
-        let tables = header.e_phoff(LE).max(header.e_shoff(LE));
-        let segments = header.program_headers(LE, &self.block[..]).ok();
-        let declared = segments.map_or(0, headers::declared_length).max(tables);
-        if declared > LIMIT {
-            return Err(Flaw::TooLarge);
-        }
-        if segments.is_some() {
-            // gcore ends with a section header for each segment.
-            self.limit = LIMIT.min(declared + 2 * BLOCK as u64);
-        }
-        Ok(())
+/// The most that a core with this first block may hold.
+pub(super) fn core_limit(block: &[u8]) -> Result<u64, Flaw> {
+    let header = headers::header(block)?;
+    let tables = header.e_phoff(LE).max(header.e_shoff(LE));
+    let segments = header.program_headers(LE, block).ok();
+    let declared = segments.map_or(0, headers::declared_length).max(tables);
+    if declared > LIMIT {
+        return Err(Flaw::TooLarge);
     }
+    // gcore ends with a section header for each segment.
+    Ok(if segments.is_some() { LIMIT.min(declared + 2 * BLOCK as u64) } else { LIMIT })
 }

@@ -19,7 +19,10 @@ pub enum CoreError {
 /// What is wrong with a core's file, as the rest of a sentence that starts with its name.
 #[derive(Debug, thiserror::Error)]
 pub enum Flaw {
-    #[error("is not a core: give an ELF core from the kernel, gcore or `tospace dump`, plain or in gzip, zstd or lz4")]
+    #[error(
+        "is not a core, nor a heap file that tospace knows: give an ELF core from the kernel, gcore or `tospace dump`, \
+         or a runtime's own heap dump, plain or in gzip, zstd or lz4"
+    )]
     NotElf,
     #[error("is a program or library, not a core: give a core, or the id of a running process")]
     NotCore,

@@ -22,6 +22,7 @@ use object::elf;
 use object::read::elf::ProgramHeader;
 
 use compressed::Format;
+pub use compressed::open_expanded;
 use contents::Contents;
 pub use error::{CoreError, Flaw};
 use files::{Image, Search};
@@ -80,7 +81,7 @@ impl Core {
             file.read_at(&mut start, 0).map(|read| start[..read].to_vec())
         };
         if let Some(format) = Format::of(&start_of(&file)?) {
-            file = compressed::expand(file, format)?;
+            file = compressed::expand(file, format, &compressed::core_limit)?;
         }
         let header = *headers::header(&start_of(&file)?)?;
         let mut segments = headers::segments(&file, &header)?;

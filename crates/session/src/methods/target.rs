@@ -54,6 +54,13 @@ pub fn launch(request: &Request, params: LaunchParams) -> Result<TargetInfo, Err
 }
 
 pub fn open_core(request: &Request, params: OpenCoreParams) -> Result<TargetInfo, Error> {
+    if let Some(file) = tospace_runtimes::open_file(&params.path, &request.job)? {
+        if params.executable.is_some() || params.sysroot.is_some() || params.description.is_some() {
+            let format = file.format;
+            return Err(invalid_params(format!("this {format} file needs no executable, sysroot or description")));
+        }
+        return open(request, Source { origin: Origin::File(file), description: None });
+    }
     let core = Core::open(&params.path, params.executable.as_deref(), params.sysroot.as_deref())?;
     open(request, Source { origin: Origin::Core(core), description: params.description })
 }
@@ -109,6 +116,9 @@ pub fn stop_at(request: &Request, StopAtParams { phases }: StopAtParams) -> Resu
 }
 
 pub fn backtrace(request: &Request, ThreadParams { thread: id }: ThreadParams) -> Result<Backtrace, Error> {
+    if let Some(recorded) = super::file::backtrace(request, id)? {
+        return Ok(recorded);
+    }
     let pause = request.pause()?;
     let missing = || Error::new(ErrorKind::NoSuchThread, format!("there is no thread {id}: see target.threads"));
     let thread = pause.snapshot.threads().iter().find(|thread| thread.id.0 == id).ok_or_else(missing)?;

@@ -36,6 +36,11 @@ pub trait HeapView: Send + Sync {
         Completeness::COMPLETE
     }
 
+    /// The objects and bytes of each type, by its number, if they are known without a walk.
+    fn totals(&self) -> Option<&[(u64, u64)]> {
+        None
+    }
+
     /// Whether a thread may have taken the memory at `cell`, in a [`Parse::OpenEnded`] extent, and not yet written a
     /// header there. If not, a missing header is damage.
     fn may_be_allocating(&self, _cell: Address) -> bool {

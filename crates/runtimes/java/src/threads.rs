@@ -1,7 +1,7 @@
 //! What a `java.lang.Thread` says of itself, and who owns a lock of `java.util.concurrent`.
 
 use tospace_heap::Object;
-use tospace_protocol::ThreadState;
+use tospace_protocol::{Address, FIRST_VIRTUAL_THREAD, Lock, LockKind, ThreadInfo, ThreadState};
 
 use crate::{Objects, Reader, Result};
 
@@ -66,6 +66,44 @@ impl<O: Objects> Reader<O> {
             is_daemon,
             state,
             blocker,
+        })
+    }
+
+    pub fn lock(&self, kind: LockKind, address: Address) -> Lock {
+        let object = self.objects.object_at(address);
+        let class = object.and_then(|object| {
+            self.objects.mirrored(&object).ok().filter(|_| self.is_instance(&object, "java.lang.Class"))?
+        });
+        let name = |type_id| self.objects.class_name(type_id);
+        Lock {
+            kind,
+            address: object.map_or(address, |object| object.address),
+            type_name: object.map_or("?".into(), |object| name(object.type_id)),
+            text: class.map(|class| format!("{}.class", name(class))),
+            ..Lock::default()
+        }
+    }
+
+    /// All that the heap tells of a thread, which is a virtual one if it has no `id`.
+    pub fn describe_thread(&self, id: Option<u32>, object: &Object) -> Result<ThreadInfo> {
+        let ThreadFacts { name, id: java_id, is_daemon, state, blocker } = self.thread(object)?;
+        let mut waits_for = None;
+        if let Some(blocker) = blocker {
+            let is_lock = self.is_instance(&blocker, OWNABLE_SYNCHRONIZER);
+            let lock = self.lock(if is_lock { LockKind::Synchronizer } else { LockKind::Park }, blocker.address);
+            let owner = self.lock_owner(&blocker)?.map(|owner| self.thread(&owner)).transpose()?;
+            waits_for = Some(Lock { ended_owner: owner.filter(|it| it.state.is_none()).map(|it| it.name), ..lock });
+        }
+        Ok(ThreadInfo {
+            id: id.unwrap_or(FIRST_VIRTUAL_THREAD + java_id.rem_euclid(FIRST_VIRTUAL_THREAD.into()) as u32),
+            name,
+            state,
+            daemon: Some(is_daemon),
+            is_virtual: id.is_none().then_some(true),
+            object: Some(object.address),
+            holds: Some(Vec::new()),
+            waits_for,
+            ..ThreadInfo::default()
         })
     }
 

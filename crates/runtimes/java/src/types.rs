@@ -32,6 +32,15 @@ const BASICS: [(Basic, char, &str); 9] = [
 ];
 
 impl Basic {
+    pub fn all() -> impl Iterator<Item = Self> {
+        BASICS.iter().map(|&(basic, ..)| basic)
+    }
+
+    /// As in Java source.
+    pub fn name(self) -> &'static str {
+        BASICS[self as usize].2
+    }
+
     pub fn of_tag(tag: u8) -> Option<Self> {
         BASICS.get(usize::from(tag.checked_sub(4)?)).map(|&(basic, ..)| basic)
     }
@@ -65,7 +74,7 @@ pub fn descriptor_name(descriptor: &str) -> String {
     let element = descriptor.trim_start_matches('[');
     let name = match element.strip_prefix('L') {
         Some(class) => class_name(class.trim_end_matches(';')),
-        None => BASICS[Basic::of_descriptor(element) as usize].2.into(),
+        None => Basic::of_descriptor(element).name().into(),
     };
     name + &"[]".repeat(descriptor.len() - element.len())
 }

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use tospace_heap::{HeapView, Object, TypeId, instances};
-use tospace_java::{OWNABLE_SYNCHRONIZER, Objects, Reader, ThreadFacts, VIRTUAL_THREAD};
+use tospace_java::{OWNABLE_SYNCHRONIZER, Objects, Reader, VIRTUAL_THREAD};
 use tospace_job::Job;
 use tospace_protocol::{
-    Address, Backtrace, Completeness, FIRST_VIRTUAL_THREAD, Frame, FrameObject, Lock, LockKind, ThreadDetail,
+    Address, Backtrace, Completeness, Frame, FrameObject, Lock, LockKind, ThreadDetail,
     ThreadInfo, ThreadState, Threads,
 };
 
@@ -89,49 +89,11 @@ impl Dumper<'_> {
         Ok(self.view.heap.classes.in_handle(handle)?.and_then(|object| self.java.objects.object_at(object)))
     }
 
-    fn lock(&self, kind: LockKind, address: Address, frame: Option<usize>) -> Lock {
-        let object = self.java.objects.object_at(address);
-        let class = object.and_then(|object| {
-            self.java.objects.mirrored(&object).ok().filter(|_| self.java.is_instance(&object, "java.lang.Class"))?
-        });
-        let name = |type_id| self.java.objects.class_name(type_id);
-        Lock {
-            kind,
-            address: object.map_or(address, |object| object.address),
-            type_name: object.map_or("?".into(), |object| name(object.type_id)),
-            text: class.map(|class| format!("{}.class", name(class))),
-            frame: frame.map(|frame| frame as u32),
-            ..Lock::default()
-        }
-    }
-
-    fn describe(&self, id: Option<u32>, object: &Object) -> Result<ThreadInfo> {
-        let ThreadFacts { name, id: java_id, is_daemon, state, blocker } = self.java.thread(object)?;
-        let mut waits_for = None;
-        if let Some(blocker) = blocker {
-            let is_lock = self.java.is_instance(&blocker, OWNABLE_SYNCHRONIZER);
-            let lock = self.lock(if is_lock { LockKind::Synchronizer } else { LockKind::Park }, blocker.address, None);
-            let owner = self.java.lock_owner(&blocker)?.map(|owner| self.java.thread(&owner)).transpose()?;
-            waits_for = Some(Lock { ended_owner: owner.filter(|it| it.state.is_none()).map(|it| it.name), ..lock });
-        }
-        Ok(ThreadInfo {
-            id: id.unwrap_or(FIRST_VIRTUAL_THREAD + java_id.rem_euclid(FIRST_VIRTUAL_THREAD.into()) as u32),
-            name,
-            state,
-            daemon: Some(is_daemon),
-            is_virtual: id.is_none().then_some(true),
-            object: Some(object.address),
-            holds: Some(Vec::new()),
-            waits_for,
-            ..ThreadInfo::default()
-        })
-    }
-
     fn add_platform(&mut self, owner: Address, java: &JavaThread) -> Result<()> {
         let (Some(object), Some(kernel)) = (self.handle(owner, "JavaThread::_threadObj")?, &java.thread) else {
             return Ok(());
         };
-        let mut thread = self.describe(Some(kernel.id.0), &object)?;
+        let mut thread = self.java.describe_thread(Some(kernel.id.0), &object)?;
         if self.detail == ThreadDetail::Names {
             self.dump.threads.push(ThreadInfo { holds: None, waits_for: None, ..thread });
             return Ok(());
@@ -141,7 +103,7 @@ impl Dumper<'_> {
         let continuation = mounted.map(|mounted| self.java.follow(&mounted, "cont")).transpose()?.flatten();
         let mut stack = self.walker.platform(owner, java, continuation.map(|it| it.address))?;
         if let Some(mounted) = mounted {
-            let (mut inner, mut inner_stack) = (self.describe(None, &mounted)?, self.walker.split_mounted(&mut stack));
+            let (mut inner, mut inner_stack) = (self.java.describe_thread(None, &mounted)?, self.walker.split_mounted(&mut stack));
             // What a mounted thread is doing is recorded in its carrier, which Java takes to be waiting for it.
             inner.state = inner.state.filter(|&state| state != ThreadState::Runnable).or(thread.state);
             (inner.carrier, thread.state) = (Some(thread.id), Some(ThreadState::Waiting));
@@ -154,10 +116,9 @@ impl Dumper<'_> {
             // After a notification it waits for the monitor again.
             let is_entering = thread.state == Some(ThreadState::Blocked) || locker.waiting()?.is_none();
             self.contended.extend(is_entering.then_some(monitor));
-            thread.waits_for = Some(self.lock(
+            thread.waits_for = Some(self.java.lock(
                 if is_entering { LockKind::Monitor } else { LockKind::Notification },
                 monitor.object,
-                None,
             ));
         }
         let index = self.dump.threads.len();
@@ -191,7 +152,7 @@ impl Dumper<'_> {
 
     /// A thread does not hold the monitor that it waits for, though its frames record it.
     fn hold(&mut self, index: usize, kind: LockKind, object: Address, frame: Option<usize>) {
-        let (lock, thread) = (self.lock(kind, object, frame), &mut self.dump.threads[index]);
+        let (lock, thread) = (Lock { frame: frame.map(|it| it as u32), ..self.java.lock(kind, object) }, &mut self.dump.threads[index]);
         let is_awaited =
             |it: &Lock| it.address == lock.address && matches!(it.kind, LockKind::Monitor | LockKind::Notification);
         let holds = thread.holds.get_or_insert_default();
@@ -241,7 +202,7 @@ impl Dumper<'_> {
                     monitors.iter().find(is_receiver).or(monitors.first()).filter(|_| is_waiting),
                 ),
             };
-            thread.waits_for = monitor.map(|&(object, _)| self.lock(kind, object, None));
+            thread.waits_for = monitor.map(|&(object, _)| self.java.lock(kind, object));
         }
         if !is_complete {
             self.dump.completeness.lack("some stacks cannot be read to their ends, so locks may be missing");
@@ -314,7 +275,7 @@ impl Dumper<'_> {
             let mut stack = Stack { is_complete: true, ..Stack::default() };
             self.add_chunks(object, &mut stack)?;
             indices.insert(Some(object.address), self.dump.threads.len());
-            self.add(self.describe(None, object)?, &stack, None);
+            self.add(self.java.describe_thread(None, object)?, &stack, None);
         }
         for lock in locks {
             let owner = self.java.lock_owner(lock).ok().flatten();

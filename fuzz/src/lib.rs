@@ -5,6 +5,7 @@
 mod core_file;
 mod description;
 mod heap;
+mod hprof;
 mod malloc;
 mod mutate;
 mod overlay;
@@ -50,6 +51,7 @@ pub fn harness(name: &str) -> Box<dyn Harness> {
         "description" => Box::new(description::Descriptions::new()),
         "baseline" => Box::new(saved::Saved::baseline()),
         "histogram" => Box::new(saved::Saved::histogram()),
+        "hprof" => Box::new(hprof::Hprof::new()),
         "malloc" => Box::new(overlay::Overwrites::new(specimen::books(), malloc::questions)),
         "described" => Box::new(overlay::Overwrites::new(specimen::described(), heap::described_questions)),
         "ocaml" => Box::new(overlay::Overwrites::new(specimen::ocaml(), heap::questions)),

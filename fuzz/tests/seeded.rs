@@ -40,6 +40,7 @@ exercises! {
     description: 60, 4000;
     baseline: 500, 10_000;
     histogram: 500, 10_000;
+    hprof: 12, 2000;
     malloc: 300, 10_000;
     described: 128, 10_000;
     ocaml: 60, 4000;

@@ -18,7 +18,7 @@ use tospace_protocol::{CancelParams, Error, ErrorKind, Progress, decode, limits}
 use crate::outbox::Outbox;
 use crate::request::{Peer, Request};
 use crate::resources::{check_descriptors, spawn};
-use crate::{Session, methods};
+use crate::{Session, heap_file, methods};
 
 /// Requests read ahead of the worker. Past this the client's writes block.
 const READ_AHEAD: usize = 16;
@@ -98,7 +98,10 @@ fn answer_requests(peer: Peer, queue: &Receiver<Task>, outbox: &Outbox) {
             Task::Call { id, method, params, job } => {
                 let request = Request::new(&peer, job);
                 let id_or_null = id.as_ref().unwrap_or(&Value::Null);
-                let call = AssertUnwindSafe(|| methods::call(&request, id_or_null, &method, params));
+                let call = AssertUnwindSafe(|| {
+                    heap_file::check_method(&request, &method)?;
+                    methods::call(&request, id_or_null, &method, params)
+                });
                 let outcome = catch_unwind(call).unwrap_or_else(|_| {
                     Err(Error::new(ErrorKind::Internal, format!("tospace has a fault in {method}: please report it")))
                 });

@@ -7,6 +7,7 @@ mod attachment;
 mod capture;
 mod connection;
 mod engine;
+mod heap_file;
 mod methods;
 mod outbox;
 mod pause;

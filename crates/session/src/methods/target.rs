@@ -116,7 +116,7 @@ pub fn stop_at(request: &Request, StopAtParams { phases }: StopAtParams) -> Resu
 }
 
 pub fn backtrace(request: &Request, ThreadParams { thread: id }: ThreadParams) -> Result<Backtrace, Error> {
-    if let Some(recorded) = super::file::backtrace(request, id)? {
+    if let Some(recorded) = crate::heap_file::backtrace(request, id)? {
         return Ok(recorded);
     }
     let pause = request.pause()?;

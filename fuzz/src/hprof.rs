@@ -43,7 +43,8 @@ impl Harness for Hprof {
     /// Most of a small dump is names, and the heap comes last.
     fn damage(&self, input: &[u8], random: &mut Rng) -> Vec<u8> {
         let mut bytes = input.to_vec();
-        let places = (0..random.usize(1..50)).map(|_| input.len() - 1 - (random.usize(..input.len()) >> random.u8(..3)));
+        let places =
+            (0..random.usize(1..50)).map(|_| input.len() - 1 - (random.usize(..input.len()) >> random.u8(..3)));
         for place in Vec::from_iter(places) {
             let word = mutate::odd_word(random).to_be_bytes();
             bytes[place..].iter_mut().zip(&word[8 - (1 << random.u8(..4))..]).for_each(|(byte, new)| *byte = *new);

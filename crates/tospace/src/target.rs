@@ -91,7 +91,10 @@ impl TargetArgs {
         }
         let found = absolute(name).and_then(|path| Ok((path.metadata()?.file_type(), path)));
         let (kind, path) = found.map_err(|error| {
-            Error::new(ErrorKind::Io, format!("{name}: {error}; give a process id, a core, a heap file or a server's socket"))
+            Error::new(
+                ErrorKind::Io,
+                format!("{name}: {error}; give a process id, a core, a heap file or a server's socket"),
+            )
         })?;
         if !kind.is_socket() {
             return Ok(Some(Target::Core(OpenCoreParams { path, executable, sysroot, description })));

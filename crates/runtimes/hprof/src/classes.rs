@@ -112,12 +112,18 @@ impl Class {
     }
 
     pub fn contents(&self, length: u64) -> Contents<'_> {
-        if let Form::Array(it) = self.form { Contents::Elements(it, length) } else { Contents::Fields(&self.field_counts) }
+        if let Form::Array(it) = self.form {
+            Contents::Elements(it, length)
+        } else {
+            Contents::Fields(&self.field_counts)
+        }
     }
 
     #[inline(always)]
     pub fn size_of(&self, record: &ObjectRecord, layout: &Layout) -> u64 {
-        let Form::StackChunk(at) = self.form else { return layout.align(self.size + self.element_size * record.length) };
+        let Form::StackChunk(at) = self.form else {
+            return layout.align(self.size + self.element_size * record.length);
+        };
         // A bit for each place that could hold a reference follows the frames.
         let stack = 8 * uint(&record.data[at..at + 4]).min(i32::MAX as u64);
         layout.align(self.size + stack + (stack / layout.reference).div_ceil(64) * 8)
@@ -157,7 +163,8 @@ impl Class {
 }
 
 fn statics(record: &ClassRecord, name: impl Fn(u64) -> Arc<str>) -> Vec<Static> {
-    let own = [("classLoader", record.loader), ("protectionDomain", record.protection_domain), ("signers", record.signers)];
+    let own =
+        [("classLoader", record.loader), ("protectionDomain", record.protection_domain), ("signers", record.signers)];
     let held = own.into_iter().chain(record.constants.iter().map(|&id| ("<constant>", id))).filter(|it| it.1 != 0);
     let held = held.map(|(name, bits)| Static {
         name: name.into(),
@@ -207,9 +214,15 @@ impl Classes {
             for ancestor in std::iter::successors(Some(index), superclass) {
                 let (fields, name) = (&records[ancestor].fields, &*names[ancestor]);
                 room = room.checked_sub(1 + fields.len()).ok_or_else(|| {
-                    bad_file(format_args!("has classes that inherit from themselves, or over {MOST_MEMBERS} fields in all"))
+                    bad_file(format_args!(
+                        "has classes that inherit from themselves, or over {MOST_MEMBERS} fields in all"
+                    ))
                 })?;
-                class.add_fields(fields.iter().map(|&(id, basic)| (field_names[&id].clone(), basic)), outline, &type_names);
+                class.add_fields(
+                    fields.iter().map(|&(id, basic)| (field_names[&id].clone(), basic)),
+                    outline,
+                    &type_names,
+                );
                 class.inherit_from(name);
             }
             class.members.reverse();
@@ -218,8 +231,12 @@ impl Classes {
             class.references = references.map(|it| it.declared.offset as u32).collect();
             let stack = class.member("size").filter(|it| it.declared.basic == Basic::Int);
             class.form = match (name.strip_suffix("[]"), stack) {
-                (Some(element), _) => Form::Array(Basic::all().find(|it| it.name() == element).unwrap_or(Basic::Reference)),
-                (_, Some(it)) if &**name == "jdk.internal.vm.StackChunk" => Form::StackChunk(it.declared.offset as usize),
+                (Some(element), _) => {
+                    Form::Array(Basic::all().find(|it| it.name() == element).unwrap_or(Basic::Reference))
+                }
+                (_, Some(it)) if &**name == "jdk.internal.vm.StackChunk" => {
+                    Form::StackChunk(it.declared.offset as usize)
+                }
                 _ => Form::Plain,
             };
             all.push(class);
@@ -287,7 +304,8 @@ impl Class {
         let first = self.members.len();
         for (name, basic) in fields {
             let (offset, type_name) = (self.record_bytes as u64, types[basic as usize].clone());
-            self.members.push(Member { declared: Declared { name, type_name, basic, offset, is_injected: false }, offset: 0 });
+            self.members
+                .push(Member { declared: Declared { name, type_name, basic, offset, is_injected: false }, offset: 0 });
             self.record_bytes += width(basic, outline.id_size);
         }
         self.members[first..].reverse();

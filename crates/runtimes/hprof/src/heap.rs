@@ -156,7 +156,10 @@ impl Heap {
     pub fn version(&self) -> Option<String> {
         let is_wanted = |name: &str| ["java.lang.VersionProps", "sun.misc.Version"].contains(&name);
         let (_, class) = self.schema.classes.iter().find(|(_, class)| is_wanted(&class.name))?;
-        let field = class.statics.iter().find(|it| it.basic == Basic::Reference && ["java_version", "VERSION"].contains(&&*it.name))?;
+        let field = class
+            .statics
+            .iter()
+            .find(|it| it.basic == Basic::Reference && ["java_version", "VERSION"].contains(&&*it.name))?;
         let (string, _) = self.find(self.index.address(field.bits))?;
         let version = self.java().string(&string, 100).ok()??;
         version.bytes().all(|byte| byte.is_ascii_graphic()).then_some(version)

@@ -3,9 +3,7 @@
 //! A cell has the address and the size of its object. Its first word holds its type and its size in words. Its
 //! references follow, and all else is zero: primitives are read from the file itself.
 
-use tospace_heap::{
-    BadCell, Cell, CellKind, Decoder, EdgeKind, Encoding, HeapError, Object, Slots, TypeId, WalkHints,
-};
+use tospace_heap::{BadCell, Cell, CellKind, Decoder, EdgeKind, Encoding, HeapError, Object, Slots, TypeId, WalkHints};
 use tospace_java::Basic;
 use tospace_protocol::Address;
 use tospace_target::{Memory, ReadError};
@@ -62,7 +60,11 @@ impl Heap {
     #[inline(always)]
     fn encode<const WIDTH: usize>(&self, id: u64) -> u64 {
         let (address, Encoding { base, shift, .. }) = (self.index.address(id).0, self.pointers);
-        if WIDTH == 8 { address } else { u32::try_from(address.wrapping_sub(base).rotate_right(shift.into())).unwrap_or(0).into() }
+        if WIDTH == 8 {
+            address
+        } else {
+            u32::try_from(address.wrapping_sub(base).rotate_right(shift.into())).unwrap_or(0).into()
+        }
     }
 
     /// The references that a `java.lang.Class` holds: those that its cell has room for, and the rest.
@@ -113,7 +115,11 @@ impl Memory for Heap {
     fn read(&self, address: Address, into: &mut [u8]) -> Result<(), ReadError> {
         into.fill(0);
         let piece = &mut Piece { start: address.0, bytes: into };
-        if self.pointers.width == 4 { self.fill::<4>(piece) } else { self.fill::<8>(piece) }
+        if self.pointers.width == 4 {
+            self.fill::<4>(piece)
+        } else {
+            self.fill::<8>(piece)
+        }
         Ok(())
     }
 }
@@ -143,7 +149,9 @@ impl Decoder for ImageDecoder<'_> {
         let (schema, width) = (&*self.0.schema, self.0.schema.layout.reference);
         let (class, first) = (&schema.classes[object.type_id], into.len());
         match class.form {
-            Form::Array(Basic::Reference) => into.push(Slots::strong(class.size, object.size.saturating_sub(class.size) / width)),
+            Form::Array(Basic::Reference) => {
+                into.push(Slots::strong(class.size, object.size.saturating_sub(class.size) / width))
+            }
             Form::Array(_) => {}
             _ if object.type_id == schema.classes.mirror => {
                 into.push(Slots::strong(schema.layout.first_slot(), object.size / width));

@@ -126,7 +126,8 @@ impl Scan {
                 }
                 (run.end, run.objects, run.last) = (record.id.wrapping_add(size), run.objects + 1, type_id);
                 if record.data.len() > LONGEST_RECORD {
-                    self.completeness.lack("the JVM cut an array of over 4 GiB short, as no HPROF record can be longer");
+                    self.completeness
+                        .lack("the JVM cut an array of over 4 GiB short, as no HPROF record can be longer");
                 }
             } else if record.is_some() {
                 self.strays += 1;
@@ -134,7 +135,8 @@ impl Scan {
                 let is_the_cut = outline.is_cut_short && segment.end == outline.file.len();
                 if offset < segment.end && !is_the_cut {
                     let lost = segment.end - offset;
-                    self.completeness.lack(format_args!("the file is damaged at byte {offset}: {lost} bytes are left out"));
+                    self.completeness
+                        .lack(format_args!("the file is damaged at byte {offset}: {lost} bytes are left out"));
                 }
                 return advance(segment.end - reported);
             }
@@ -146,7 +148,9 @@ impl Scan {
         let mut index = self.sorted(classes, layout);
         let runs = &mut index.runs;
         // The size of a `java.lang.Class` is only a guess so far.
-        runs.iter_mut().filter(|run| run.objects == 0).for_each(|run| run.end = run.start.wrapping_add(layout.alignment));
+        runs.iter_mut()
+            .filter(|run| run.objects == 0)
+            .for_each(|run| run.end = run.start.wrapping_add(layout.alignment));
         let is_sane = |run: &Run| run.start.is_multiple_of(layout.alignment) && (1..run.end).contains(&run.start);
         let (mut used, mut covered, mut reached) = (0, 0, runs.first()?.start);
         for run in &*runs {
@@ -223,7 +227,8 @@ impl Index {
             (index, hole.saturating_add(layout.alignment), classes[run.last].static_bytes(layout))
         };
         let (mirrors, mirror) = (Vec::from_iter(mirrors.map(measure)), &classes[classes.mirror]);
-        let fitting = |base: &u64| mirrors.iter().filter(|&&(_, room, statics)| layout.align(base + statics) == room).count();
+        let fitting =
+            |base: &u64| mirrors.iter().filter(|&&(_, room, statics)| layout.align(base + statics) == room).count();
         let bases = (mirror.size.saturating_sub(layout.alignment)..=mirror.size + mirror.most_hidden_bytes).step_by(8);
         let base = bases.filter(|base| *base > 0 && fitting(base) > 0).max_by_key(fitting).unwrap_or(mirror.size);
         for &(index, room, statics) in &mirrors {

@@ -30,7 +30,8 @@ pub struct FieldCounts {
 impl FieldCounts {
     pub fn of(fields: impl Iterator<Item = Basic>) -> Self {
         fields.fold(Self::default(), |mut counts, basic| {
-            *basic.primitive_size().map_or(&mut counts.references, |it| &mut counts.primitives[it.ilog2() as usize]) += 1;
+            *basic.primitive_size().map_or(&mut counts.references, |it| &mut counts.primitives[it.ilog2() as usize]) +=
+                1;
             counts
         })
     }
@@ -64,7 +65,9 @@ impl Layout {
     fn candidates(id_size: usize, alignment: u64, fills_holes: bool) -> impl Iterator<Item = Self> {
         let sizes: &[_] = match id_size {
             4 => &[(8, 12, 4)],
-            _ => &[(12, 16, 4), (12, 16, 8), (8, 12, 4), (8, 12, 8), (16, 24, 8), (16, 20, 8), (16, 24, 4), (16, 20, 4)],
+            _ => {
+                &[(12, 16, 4), (12, 16, 8), (8, 12, 4), (8, 12, 8), (16, 24, 8), (16, 20, 8), (16, 24, 4), (16, 20, 4)]
+            }
         };
         sizes.iter().map(move |&(header, array_header, reference)| Self {
             header,

@@ -32,7 +32,8 @@ pub const FORMAT: FileFormat = FileFormat { recognises: |start| start.starts_wit
 
 fn open(file: MappedFile, job: &Job) -> Result<HeapFile, Error> {
     let heap = Heap::read(file, job)?;
-    let identity = Identity { runtime: "Java".into(), version: heap.version().unwrap_or_default(), collector: "".into() };
+    let identity =
+        Identity { runtime: "Java".into(), version: heap.version().unwrap_or_default(), collector: "".into() };
     Ok(HeapFile { format: "HPROF", identity, view: Arc::new(heap) })
 }
 

@@ -74,7 +74,8 @@ impl Heap {
         };
         if let Form::Array(basic) = class.form {
             let elements = java.elements(object, indices.clone())?.into_iter().zip(indices);
-            let element = |(bits, index)| field(&format!("[{index}]"), basic, class.size + index * class.element_size, bits);
+            let element =
+                |(bits, index)| field(&format!("[{index}]"), basic, class.size + index * class.element_size, bits);
             return Ok((elements.map(element).collect(), java.objects.array_length(object, basic)?));
         }
         let mut fields = Vec::new();
@@ -149,7 +150,9 @@ impl Objects for FileObjects<'_> {
                 let loader = self.mirrored(object)?.map_or(0, |class| self.class(class).loader);
                 Ok(self.heap.index.address(loader).0)
             }
-            (None, name) => Err(HeapError::Unsupported(format!("an HPROF file leaves out the field {name} of a class"))),
+            (None, name) => {
+                Err(HeapError::Unsupported(format!("an HPROF file leaves out the field {name} of a class")))
+            }
         }
     }
 

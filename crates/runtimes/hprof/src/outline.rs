@@ -100,7 +100,9 @@ impl Outline {
             }
         }
         if outline.segments.is_empty() {
-            return Err(bad_file("is an HPROF file with no heap in it: it was cut short early, or holds only a profile"));
+            return Err(bad_file(
+                "is an HPROF file with no heap in it: it was cut short early, or holds only a profile",
+            ));
         }
         Ok(outline)
     }

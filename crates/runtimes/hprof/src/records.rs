@@ -165,7 +165,9 @@ impl<'a> Cursor<'a> {
             tag::ROOT_UNKNOWN | tag::ROOT_STICKY_CLASS | tag::ROOT_MONITOR_USED => (None, None),
             tag::ROOT_JNI_GLOBAL => self.id().map(|_handle| (None, None))?,
             tag::ROOT_NATIVE_STACK | tag::ROOT_THREAD_BLOCK => (Some(self.u4()?), None),
-            tag::ROOT_JNI_LOCAL | tag::ROOT_JAVA_FRAME | tag::ROOT_THREAD_OBJECT => (Some(self.u4()?), Some(self.u4()?)),
+            tag::ROOT_JNI_LOCAL | tag::ROOT_JAVA_FRAME | tag::ROOT_THREAD_OBJECT => {
+                (Some(self.u4()?), Some(self.u4()?))
+            }
             _ => return None,
         };
         Some(RootRecord { tag, id, thread, place })

@@ -24,7 +24,9 @@ impl Heap {
         for (type_id, class) in self.schema.classes.iter().filter(|(_, class)| class.id != 0) {
             // The statics of a class that can be unloaded live only as long as it does.
             let (mirror, weak) = (self.index.address(class.id), self.unloadable[type_id.0 as usize].is_some());
-            for field in class.statics.iter().filter(|it| it.is_declared && it.basic == Basic::Reference && it.bits != 0) {
+            for field in
+                class.statics.iter().filter(|it| it.is_declared && it.basic == Basic::Reference && it.bits != 0)
+            {
                 let (name, address) = (format!("{}.{}", class.name, field.name), self.index.address(field.bits));
                 roots.push(Root { weak, slot: Some(mirror + field.offset), ..root("static", name.into(), address) });
             }

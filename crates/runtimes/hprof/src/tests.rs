@@ -61,7 +61,12 @@ impl Writer {
     }
 
     fn bytes(&mut self, length: usize) -> u64 {
-        self.object("byte[]", self.sizes[1] + length as u64, dump::PRIMITIVE_ARRAY, &[u4(length), vec![8], vec![7; length]])
+        self.object(
+            "byte[]",
+            self.sizes[1] + length as u64,
+            dump::PRIMITIVE_ARRAY,
+            &[u4(length), vec![8], vec![7; length]],
+        )
     }
 
     fn random(mut self, random: &mut fastrand::Rng) -> Self {
@@ -88,7 +93,8 @@ impl Writer {
             let name = self.id(index as u64 + 1);
             file.extend(record(tag::LOAD_CLASS, [u4(index), self.class_id(index), u4(0), name].concat()));
             let superclass = if index == 0 { self.id(0) } else { self.class_id(0) };
-            let fields = if index == 1 { [vec![0, 2], self.id(5), vec![2], self.id(6), vec![10]].concat() } else { vec![0; 2] };
+            let fields =
+                if index == 1 { [vec![0, 2], self.id(5), vec![2], self.id(6), vec![10]].concat() } else { vec![0; 2] };
             let zeros = vec![0; 5 * self.id_size + 8];
             classes.extend([vec![dump::CLASS], self.class_id(index), u4(0), superclass, zeros, fields].concat());
         }
@@ -117,7 +123,8 @@ fn counts(view: &dyn HeapView) -> BTreeMap<String, (u64, u64)> {
 
 #[test]
 fn sizes_follow_the_addresses_in_every_layout_and_order() {
-    let layouts = [(8, [20, 16, 4]), (8, [24, 16, 8]), (8, [16, 12, 4]), (8, [28, 24, 8]), (8, [28, 20, 8]), (4, [16, 12, 4])];
+    let layouts =
+        [(8, [20, 16, 4]), (8, [24, 16, 8]), (8, [16, 12, 4]), (8, [28, 24, 8]), (8, [28, 20, 8]), (4, [16, 12, 4])];
     for (seed, (id_size, sizes)) in (0..18).zip(layouts.into_iter().cycle()) {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut writer = Writer::new(id_size, sizes, 0).random(&mut random);
@@ -140,7 +147,9 @@ fn ids_that_are_no_addresses_get_addresses_and_a_dangling_one_leads_nowhere() {
         assert_eq!(view.notes()[0].contains("sizes assume 8-byte headers"), skew == 1);
         let nodes = instances(&*view, |it| &*view.types().name(it) == "Node", 2, &job).unwrap().0;
         assert_eq!(nodes[0].address == Address(first), skew == 0);
-        let read = |index: usize| read_object(&*view, &StartTable::default(), nodes[index].address, 0, 2, &job).unwrap().fields;
+        let read = |index: usize| {
+            read_object(&*view, &StartTable::default(), nodes[index].address, 0, 2, &job).unwrap().fields
+        };
         assert_eq!((&read(0)[0].type_name, read(0)[1].value.as_u64()), (&None, Some(41)));
         assert_eq!(read(1)[0].value, nodes[0].address.to_string());
     }

@@ -96,7 +96,8 @@ impl Heap {
         let (java, mut held) = (self.java(), FxHashMap::<_, Vec<_>>::default());
         for (thread, frame, id) in locals {
             let Some(object) = java.objects.object_at(self.index.address(id)) else { continue };
-            let (type_name, text) = (java.objects.class_name(object.type_id), java.text(&object, SHORT_TEXT).ok().flatten());
+            let (type_name, text) =
+                (java.objects.class_name(object.type_id), java.text(&object, SHORT_TEXT).ok().flatten());
             held.entry(thread).or_default().push(FrameObject { frame, address: object.address, type_name, text });
         }
         held
@@ -106,7 +107,8 @@ impl Heap {
     fn add_from_heap(&self, dump: &mut Threads, job: &Job) -> Result<(), HeapError> {
         let wanted = |type_id| self.schema.classes.extends(type_id, &[VIRTUAL_THREAD, OWNABLE_SYNCHRONIZER]);
         let (java, (found, _)) = (self.java(), instances(self, wanted, usize::MAX, job)?);
-        let (threads, locks): (Vec<&Object>, Vec<_>) = found.iter().partition(|it| java.is_instance(it, VIRTUAL_THREAD));
+        let (threads, locks): (Vec<&Object>, Vec<_>) =
+            found.iter().partition(|it| java.is_instance(it, VIRTUAL_THREAD));
         let mut indices: FxHashMap<_, _> = dump.threads.iter().map(|thread| thread.object).zip(0..).collect();
         for object in threads {
             job.check()?;

@@ -74,7 +74,8 @@ impl Attached {
             Origin::File(file) => {
                 // There is no process behind it: no memory, mappings or threads.
                 let mut attached = new(Modules::new(Arc::new(FakeTarget::default())), None);
-                attached.tracker = Ok(Tracker::new(attached.attachment.runtime.get_or_init(|| Arc::new(file)).scheme()?));
+                attached.tracker =
+                    Ok(Tracker::new(attached.attachment.runtime.get_or_init(|| Arc::new(file)).scheme()?));
                 (attached, Some(Vec::new()))
             }
             Origin::Launch(command) => {

@@ -10,8 +10,8 @@ use tospace_heap::{HeapView, Object, TypeId, instances};
 use tospace_java::{OWNABLE_SYNCHRONIZER, Objects, Reader, VIRTUAL_THREAD};
 use tospace_job::Job;
 use tospace_protocol::{
-    Address, Backtrace, Completeness, Frame, FrameObject, Lock, LockKind, ThreadDetail,
-    ThreadInfo, ThreadState, Threads,
+    Address, Backtrace, Completeness, Frame, FrameObject, Lock, LockKind, ThreadDetail, ThreadInfo, ThreadState,
+    Threads,
 };
 
 use self::monitors::{Locker, Monitor};
@@ -103,7 +103,8 @@ impl Dumper<'_> {
         let continuation = mounted.map(|mounted| self.java.follow(&mounted, "cont")).transpose()?.flatten();
         let mut stack = self.walker.platform(owner, java, continuation.map(|it| it.address))?;
         if let Some(mounted) = mounted {
-            let (mut inner, mut inner_stack) = (self.java.describe_thread(None, &mounted)?, self.walker.split_mounted(&mut stack));
+            let (mut inner, mut inner_stack) =
+                (self.java.describe_thread(None, &mounted)?, self.walker.split_mounted(&mut stack));
             // What a mounted thread is doing is recorded in its carrier, which Java takes to be waiting for it.
             inner.state = inner.state.filter(|&state| state != ThreadState::Runnable).or(thread.state);
             (inner.carrier, thread.state) = (Some(thread.id), Some(ThreadState::Waiting));
@@ -116,10 +117,9 @@ impl Dumper<'_> {
             // After a notification it waits for the monitor again.
             let is_entering = thread.state == Some(ThreadState::Blocked) || locker.waiting()?.is_none();
             self.contended.extend(is_entering.then_some(monitor));
-            thread.waits_for = Some(self.java.lock(
-                if is_entering { LockKind::Monitor } else { LockKind::Notification },
-                monitor.object,
-            ));
+            thread.waits_for = Some(
+                self.java.lock(if is_entering { LockKind::Monitor } else { LockKind::Notification }, monitor.object),
+            );
         }
         let index = self.dump.threads.len();
         self.lockers.push((index, owner));
@@ -152,7 +152,8 @@ impl Dumper<'_> {
 
     /// A thread does not hold the monitor that it waits for, though its frames record it.
     fn hold(&mut self, index: usize, kind: LockKind, object: Address, frame: Option<usize>) {
-        let (lock, thread) = (Lock { frame: frame.map(|it| it as u32), ..self.java.lock(kind, object) }, &mut self.dump.threads[index]);
+        let (lock, thread) =
+            (Lock { frame: frame.map(|it| it as u32), ..self.java.lock(kind, object) }, &mut self.dump.threads[index]);
         let is_awaited =
             |it: &Lock| it.address == lock.address && matches!(it.kind, LockKind::Monitor | LockKind::Notification);
         let holds = thread.holds.get_or_insert_default();

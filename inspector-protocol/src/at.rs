@@ -7,7 +7,7 @@ use serde::de::value::{MapAccessDeserializer, StringDeserializer};
 use serde::de::{DeserializeSeed, Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use crate::At;
+use crate::{At, CaptureInfo};
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for At<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -25,11 +25,12 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for Members<T> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<At<T>, A::Error> {
-        let mut sieve = Sieve { map, gc: None, stamp: None, paused_ms: None };
+        let mut sieve = Sieve { map, gc: None, stamp: None, paused_ms: None, capture: None };
         Ok(At {
             answer: T::deserialize(MapAccessDeserializer::new(&mut sieve))?,
             gc: sieve.stamp.or(sieve.gc).ok_or_else(|| Error::missing_field("gc"))?,
             paused_ms: sieve.paused_ms.ok_or_else(|| Error::missing_field("pausedMs"))?,
+            capture: sieve.capture,
         })
     }
 }
@@ -40,6 +41,7 @@ struct Sieve<A> {
     gc: Option<u64>,
     stamp: Option<u64>,
     paused_ms: Option<f64>,
+    capture: Option<CaptureInfo>,
 }
 
 impl<'de, A: MapAccess<'de>> MapAccess<'de> for Sieve<A> {
@@ -51,6 +53,7 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for Sieve<A> {
                 "gc" => self.gc = Some(self.map.next_value()?),
                 "stamp" => self.stamp = self.map.next_value()?,
                 "pausedMs" => self.paused_ms = Some(self.map.next_value()?),
+                "capture" => self.capture = self.map.next_value()?,
                 _ => return seed.deserialize(StringDeserializer::new(key)).map(Some),
             }
         }

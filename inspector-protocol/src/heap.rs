@@ -217,6 +217,7 @@ answers! {
         pub format: DumpFormat,
         pub bytes: u64,
         pub paused_ms: f64,
+        pub capture: Option<crate::CaptureInfo>,
     }
 }
 

@@ -200,6 +200,9 @@ pub struct At<T> {
     pub gc: u64,
     /// How long this request paused the target; zero if it was paused already, or needed no pause.
     pub paused_ms: f64,
+    /// For a question about the whole heap of a running process.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub capture: Option<CaptureInfo>,
 }
 
 results! {
@@ -259,7 +262,7 @@ impl Stamp {
 impl<T> At<T> {
     /// Another answer about the same moment.
     pub fn try_map<U>(self, change: impl FnOnce(T) -> Result<U, crate::Error>) -> Result<At<U>, crate::Error> {
-        Ok(At { answer: change(self.answer)?, gc: self.gc, paused_ms: self.paused_ms })
+        Ok(At { answer: change(self.answer)?, gc: self.gc, paused_ms: self.paused_ms, capture: self.capture })
     }
 }
 

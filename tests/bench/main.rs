@@ -10,6 +10,7 @@ mod handles;
 mod hotspot;
 mod methods;
 mod native;
+mod pauses;
 mod stops;
 
 const GROUPS: &[(&str, fn())] = &[
@@ -25,6 +26,9 @@ const GROUPS: &[(&str, fn())] = &[
     ("retained", graph::retained),
     ("waste", contents::waste),
     ("hprof", graph::hprof),
+    ("pauses", pauses::run),
+    ("pause-threads", pauses::threads),
+    ("pause-scale", pauses::scale),
     ("million-handles", handles::million),
     ("soak", handles::soak),
     ("native", native::run),

@@ -1,5 +1,6 @@
 //! The target is never harmed, and is inspected as it is deployed.
 
+mod captures;
 mod clients;
 mod confined;
 mod deployed;

@@ -61,8 +61,26 @@ pub fn histogram(view: &dyn HeapView, job: &Job) -> Result<Histogram, HeapError>
 }
 
 pub fn histogram_by(view: &dyn HeapView, by: Grouping, job: &Job) -> Result<Histogram, HeapError> {
+    let mut totals = Totals::default();
+    let completeness = totals.count(view, view.extents()?, job)?;
+    Ok(totals.tabulate(view, by, completeness))
+}
+
+/// Each type's objects and bytes.
+#[derive(Default)]
+pub(crate) struct Totals(ByType<(u64, u64)>);
+
+impl Totals {
+    pub fn tabulate(&self, view: &dyn HeapView, by: Grouping, completeness: Completeness) -> Histogram {
+        let totals = self.0.entries().map(|(type_id, (count, bytes))| (type_id, count, bytes));
+        tabulate(view, totals, by, None, completeness)
+    }
+
+/// Adds the objects of `extents`, which are the view's or parts of them.
+pub fn count(&mut self, view: &dyn HeapView, extents: &[Extent], job: &Job) -> Result<Completeness, HeapError> {
     let counted = Counted::of(view)?;
-    let walked = walk(view, counted.extents(), (job, "counting objects"), ByType::default, |totals, batch| {
+    let extents = extents.iter().filter(|extent| counted.takes(extent));
+    let walked = walk(view, extents, (job, "counting objects"), ByType::default, |totals, batch| {
         let mut add = |type_id, objects: usize, size| {
             let (count, bytes): &mut (u64, u64) = totals.slot(type_id);
             *count += objects as u64;
@@ -79,13 +97,12 @@ pub fn histogram_by(view: &dyn HeapView, by: Grouping, job: &Job) -> Result<Hist
         }
         ControlFlow::Continue(())
     })?;
-    let mut totals = ByType::<(u64, u64)>::default();
     for (type_id, (count, bytes)) in walked.parts.iter().flat_map(ByType::entries) {
-        let total = totals.slot(type_id);
+        let total = self.0.slot(type_id);
         *total = (total.0 + count, total.1 + bytes);
     }
-    let totals = totals.entries().map(|(type_id, (count, bytes))| (type_id, count, bytes));
-    Ok(tabulate(view, totals, by, None, walked.completeness))
+    Ok(walked.completeness)
+}
 }
 
 /// The first `limit` objects of the types that `wanted` picks, in the order of the heap.

@@ -4,6 +4,7 @@
 //! Everything else here is written once, and names no runtime.
 
 mod by_type;
+mod count_ahead;
 mod decoder;
 mod error;
 mod extents;
@@ -28,6 +29,7 @@ mod view;
 pub mod walk;
 
 pub use by_type::ByType;
+pub use count_ahead::{CountAhead, Uncounted};
 pub use decoder::*;
 pub use error::HeapError;
 pub use extents::vet_extents;

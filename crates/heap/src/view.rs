@@ -28,6 +28,12 @@ pub trait HeapView: Send + Sync {
     /// is [`Role::Vacated`].
     fn extents(&self) -> Result<&[Extent], HeapError>;
 
+    /// True if, until the next collection starts, the cells of each [`Parse::Whole`] extent keep their place, size and
+    /// [`TypeId`]. They may then be counted through this view after the target has been resumed.
+    fn has_stable_cells(&self) -> bool {
+        false
+    }
+
     /// One decoder for each worker, so that its caches need no lock. Even a question about one address makes one.
     fn decoder(&self) -> Box<dyn Scanner + '_>;
 

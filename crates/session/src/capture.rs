@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tospace_heap::HeapView;
+use tospace_heap::{CountAhead, HeapView};
 use tospace_heap::walk::walk;
-use tospace_protocol::{Address, At, CaptureInfo, CaptureMethod, Error, ErrorKind};
+use tospace_protocol::{Address, At, CaptureInfo, CaptureMethod, Error, ErrorKind, Grouping, Histogram};
 use tospace_target::own_memory::check_room;
 use tospace_target::{Copier, Process, ProcessError, Remainder, Target, WriteTracker};
 
@@ -30,7 +30,7 @@ const MAX_PASSES: usize = 4;
 pub enum Work {
     /// A walk that reads each cell's header.
     Cells,
-    /// A walk that follows pointers too.
+    /// A walk that follows pointers too, and the analysis of what it finds.
     Pointers,
     /// The heap is written to a file.
     Export,
@@ -43,7 +43,7 @@ impl Work {
     fn cost(self) -> u64 {
         match self {
             Self::Cells => 1,
-            Self::Pointers => 3,
+            Self::Pointers => 6,
             Self::Export | Self::Core => 10,
         }
     }
@@ -87,6 +87,53 @@ impl Request<'_> {
             Some(capturer) => capturer.run(),
             None => stop(self, work),
         }
+    }
+
+    /// Counts what cannot change while the target runs, if the runtime has such cells.
+    pub fn histogram(&self, by: Grouping) -> Result<At<Histogram>, Error> {
+        let whole = |pause: Pause| {
+            let counted = tospace_heap::histogram_by(&*pause.view, by, &self.job);
+            pause.answer(counted)?.try_map(|counted| Ok(counted?))
+        };
+        let Some(mut capturer) = Capturer::new(self, Work::Cells)? else { return whole(self.pause_heap(None)?) };
+        let (mut ahead, mut restarts) = (CountAhead::default(), 0);
+        for pass in 0.. {
+            let pause = self.pause_heap(None)?;
+            if capturer.is_small(used_bytes(&*pause.view)) || !pause.ends_with_request() {
+                return whole(capturer.label(pause, CaptureMethod::Pause, None));
+            }
+            let (is_continued, remainder) = ahead.remainder(&*pause.view, pause.cycle());
+            restarts += usize::from(pass > 0 && !is_continued);
+            let Some(remainder) = remainder.filter(|_| restarts < 2) else {
+                capturer.resume(pause)?;
+                break;
+            };
+            if remainder.stable_bytes() < LARGE_REMAINDER / 2 && remainder.bytes() < LARGE_REMAINDER || pass == MAX_PASSES {
+                let counted = ahead.finish(&*pause.view, remainder, by, &self.job);
+                return capturer.label(pause, CaptureMethod::CountAhead, None).answer(counted)?.try_map(|counted| Ok(counted?));
+            }
+            let view = pause.view.clone();
+            capturer.resume(pause)?;
+            ahead.count_stable(&*view, remainder, &self.job)?;
+        }
+        whole(capturer.run()?.into_heap(None)?)
+    }
+
+    /// A capture, and the addresses that `resolve` gives for handles at its moment.
+    pub fn capture_resolving<T>(
+        &self,
+        gc: Option<u64>,
+        work: Work,
+        resolve: impl Fn() -> Result<T, Error>,
+    ) -> Result<(Pause<'_>, T), Error> {
+        for _ in 0..MAX_PASSES {
+            let (pause, resolved) = (self.capture(gc, work)?, resolve());
+            // A held object moves only in a collection that the tracker observes.
+            if self.scope(|scope| Ok(scope.attached.tracker()?.cycle()))? == pause.cycle() {
+                return Ok((pause, resolved?));
+            }
+        }
+        Ok((self.pause_heap(gc)?, resolve()?))
     }
 }
 

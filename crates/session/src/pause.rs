@@ -210,7 +210,7 @@ impl Pause<'_> {
     pub fn answer<T>(self, answer: T) -> Result<At<T>, Error> {
         let gc = if self.snapshot.is_live() { self.stamp() } else { self.cycle().started };
         self.request.peer.last_gc.set(gc);
-        Ok(At { answer, gc, paused_ms: self.finish()? })
+        Ok(At { answer, gc, capture: self.capture(), paused_ms: self.finish()? })
     }
 
     fn check_gc(&self, gc: u64) -> Result<(), Error> {

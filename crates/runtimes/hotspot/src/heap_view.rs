@@ -17,6 +17,8 @@ use crate::layout::forwarding_pointer;
 use crate::remembered::Record;
 use crate::view::View;
 use crate::view::decoder::CellDecoder;
+use crate::view::Parsability;
+use crate::collectors::{Counts, Family};
 
 impl HeapView for View {
     fn memory(&self) -> &dyn Memory {
@@ -33,6 +35,18 @@ impl HeapView for View {
 
     fn extents(&self) -> Result<&[Extent]> {
         self.cached_extents()
+    }
+
+    fn has_stable_cells(&self) -> bool {
+        // G1 frees regions at remark and cleanup, of which only its performance counters count both.
+        let counts_every_pause = || self.heap.collector.counts(Counts::default()).is_ok_and(|it| it.sweeps.is_some());
+        // With one bitmap, it overwrites dead objects with fillers while the program runs.
+        let is_scrubbing = || self.heap.vm.release.g1_bitmaps.is_none() && !matches!(self.marked_ranges(), Ok(None));
+        let is_stable = match self.heap.family {
+ Family::G1 => counts_every_pause() && !is_scrubbing(),
+ family => matches!(family, Family::Serial | Family::Parallel),
+};
+ is_stable && self.parsability == Parsability::Normal
     }
 
     fn decoder(&self) -> Box<dyn Scanner + '_> {

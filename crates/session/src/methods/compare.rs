@@ -13,6 +13,7 @@ use tospace_symbols::Modules;
 use tospace_target::{Core, CoreError, Flaw, Snapshot};
 
 use super::graph::graph;
+use crate::capture::Work;
 use crate::request::Request;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -28,7 +29,8 @@ pub fn compare(request: &Request, params: CompareParams) -> Result<At<Histogram>
     } else {
         parse(&read_stored(path, "histogram", limits::HISTOGRAM_BYTES)?).map_err(|why| bad_file(path, &why))?
     };
-    request.with_heap(None, |pause| {
+    let work = if earlier.reachable.is_some() { Work::Pointers } else { Work::Cells };
+    request.with_capture(None, work, |pause| {
         let (view, job) = (&*pause.view, &*request.job);
         let mut now = match &earlier.reachable {
             Some(owners) => {

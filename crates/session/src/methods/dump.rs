@@ -33,9 +33,9 @@ fn export(request: &Request, DumpParams { path, format, redact }: DumpParams) ->
         let message = || format!("this runtime has no {format} format: dump it as core or parquet");
         let unsupported = || Err(Error::new(ErrorKind::Unsupported, message()));
         let export = |pause: &Pause| pause.view.export(format, file, redact, &request.job).unwrap_or_else(unsupported);
-        let At { answer: completeness, paused_ms, .. } = request.with_capture(None, Work::Export, export)?;
+        let At { answer: completeness, paused_ms, capture, .. } = request.with_capture(None, Work::Export, export)?;
         let bytes = file.metadata().map_err(|error| write_failed(&path, &error))?.len();
-        Ok::<_, Error>(Dumped { path: path.clone(), format, bytes, paused_ms, completeness })
+        Ok::<_, Error>(Dumped { path: path.clone(), format, bytes, paused_ms, capture, completeness })
     })
 }
 
@@ -52,7 +52,7 @@ fn dump_core(request: &Request, path: &Path) -> Result<Dumped, Error> {
         let dump =
             Dump { target: &*pause.snapshot, threads: pause.snapshot.threads(), modules: &modules, needed: &needed };
         let outcome = dump.write(file, &request.job);
-        let paused_ms = pause.finish()?;
+        let (capture, paused_ms) = (pause.capture(), pause.finish()?);
         let written = outcome.map_err(|error| match error {
             DumpError::Interrupted(why) => why.into(),
             DumpError::Io(cause) => write_failed(path, &cause),
@@ -61,6 +61,6 @@ fn dump_core(request: &Request, path: &Path) -> Result<Dumped, Error> {
         if !written.complete {
             completeness.lack("some pages of the target could not be read, and are not in the file");
         }
-        Ok::<_, Error>(Dumped { path: path.into(), format: DumpFormat::Core, bytes, paused_ms, completeness })
+        Ok::<_, Error>(Dumped { path: path.into(), format: DumpFormat::Core, bytes, paused_ms, capture, completeness })
     })
 }

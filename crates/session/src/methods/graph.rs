@@ -14,6 +14,7 @@ use tospace_protocol::*;
 
 use super::{invalid_params, refs};
 use crate::pause::Pause;
+use crate::capture::Work;
 use crate::request::Request;
 
 const DEFAULT_LARGEST: u64 = 20;
@@ -33,16 +34,13 @@ pub fn analyse<T>(
     gc: Option<u64>,
     ask: impl FnOnce(Analysis) -> Result<T, HeapError>,
 ) -> Result<At<T>, Error> {
-    request.with_heap(gc, |pause| Ok(ask(Analysis::new(&*graph(request, pause)?, &*pause.view, &request.job))?))
+    request.with_capture(gc, Work::Pointers, |pause| Ok(ask(Analysis::new(&*graph(request, pause)?, &*pause.view, &request.job))?))
 }
 
-/// The addresses of the objects that the params name.
-fn pick(request: &Request, pause: &Pause<'_>, params: RetainedParams) -> Result<Vec<Address>, Error> {
-    let RetainedParams { addresses, handles, type_name, root, limit, .. } = params;
-    let mut addresses = addresses.unwrap_or_default();
-    for handle in handles.into_iter().flatten() {
-        addresses.push(refs::resolve(request, handle)?.1);
-    }
+/// The addresses of the objects that the params name. `held` are those of their handles.
+fn pick(request: &Request, pause: &Pause<'_>, params: RetainedParams, held: Vec<Address>) -> Result<Vec<Address>, Error> {
+    let RetainedParams { addresses, type_name, root, limit, .. } = params;
+    let addresses = [addresses.unwrap_or_default(), held].concat();
     let (view, job) = (&*pause.view, &*request.job);
     let found = match (&type_name, &root) {
         (None, None) => return Ok(addresses),
@@ -66,10 +64,18 @@ fn ask<T>(
     ask: impl FnOnce(Analysis, &[Address]) -> Result<T, HeapError>,
 ) -> Result<At<T>, Error> {
     let redact = params.redact;
-    request.with_heap(params.gc, |pause| {
-        let (addresses, graph) = (pick(request, pause, params)?, graph(request, pause)?);
+    let (pause, held) = match &params.handles {
+        Some(handles) => {
+            let resolve = || handles.iter().map(|handle| Ok(refs::resolve(request, handle.clone())?.1)).collect();
+            request.capture_resolving(params.gc, Work::Pointers, resolve)?
+        }
+        None => (request.capture(params.gc, Work::Pointers)?, Vec::new()),
+    };
+    let answer = pick(request, &pause, params, held).and_then(|addresses| {
+        let graph = graph(request, &pause)?;
         Ok(ask(Analysis::new(&graph, &*pause.view, &request.job).redacting(redact), &addresses)?)
-    })
+    });
+    pause.answer(answer)?.try_map(|answer| answer)
 }
 
 fn one(params: GraphParams) -> Result<RetainedParams, Error> {
@@ -115,7 +121,7 @@ pub fn histogram(
     if reachable {
         return analyse(request, None, |graph| graph.histogram(by, None));
     }
-    request.with_heap(None, |pause| Ok(tospace_heap::histogram_by(&*pause.view, by, &request.job)?))
+    request.histogram(by)
 }
 
 pub fn waste(request: &Request, WasteParams { redact }: WasteParams) -> Result<At<Waste>, Error> {
@@ -139,7 +145,7 @@ pub fn dump_tables(request: &Request, folder: &Path) -> Result<Dumped, Error> {
 fn write_tables(request: &Request, folder: &Path) -> Result<Dumped, Error> {
     let drafts = Table::ALL.iter().map(|table| Draft::new(&folder.join(table.file_name())));
     let (drafts, job) = (drafts.collect::<Result<Vec<_>, _>>()?, &*request.job);
-    let At { answer: (classes, graph), paused_ms, .. } = request.with_heap(None, |pause| {
+    let At { answer: (classes, graph), paused_ms, capture, .. } = request.with_capture(None, Work::Pointers, |pause| {
         let graph = graph(request, pause)?;
         let classes = Analysis::new(&graph, &*pause.view, job).classes()?;
         Ok((classes, graph))
@@ -151,5 +157,5 @@ fn write_tables(request: &Request, folder: &Path) -> Result<Dumped, Error> {
     let bytes = Table::ALL.into_par_iter().zip(&drafts).map(write).sum::<Result<_, Error>>()?;
     Draft::keep_all(drafts)?;
     let (format, completeness) = (DumpFormat::Parquet, graph.completeness());
-    Ok(Dumped { path: folder.into(), format, bytes, paused_ms, completeness })
+    Ok(Dumped { path: folder.into(), format, bytes, paused_ms, capture, completeness })
 }

@@ -8,6 +8,8 @@ use tospace_target::{Mapping, Target};
 
 use super::{invalid_params, refs, within};
 use crate::attachment::TargetState;
+use crate::capture::Work;
+use crate::pause::Pause;
 use crate::request::Request;
 
 const DEFAULT_FIELDS: u64 = 100;
@@ -75,7 +77,7 @@ fn native_status_at(request: &Request, addresses: &[Address], no_runtime: Error)
         status.reason = Some(no_runtime.message.clone());
         answer.completeness.lack(&no_runtime.message);
     }
-    Ok(At { answer, gc: 0, paused_ms })
+    Ok(At { answer, gc: 0, paused_ms, capture: None })
 }
 
 /// Names what the addresses outside the heap lie in.
@@ -102,7 +104,7 @@ pub fn find(request: &Request, params: FindParams) -> Result<At<Found>, Error> {
         columns: params.fields.as_deref().unwrap_or_default(),
         limit: params.limit,
     });
-    request.with_heap(None, |pause| {
+    let find = |pause: &Pause| {
         let (view, root) = (&*pause.view, params.root.as_deref().unwrap_or_default());
         let mut found = match search {
             Some(search) => tospace_query::find(view, search, &request.job)?,
@@ -125,11 +127,12 @@ pub fn find(request: &Request, params: FindParams) -> Result<At<Found>, Error> {
             (found.addresses, found.handles) = (addresses, Some(handles));
         }
         Ok(found)
-    })
+    };
+    if params.hold || search.is_none() { request.with_heap(None, find) } else { request.with_capture(None, Work::Cells, find) }
 }
 
 pub fn verify(request: &Request, _: Empty) -> Result<At<Verified>, Error> {
-    request.with_heap(None, |pause| Ok(tospace_heap::verify(&*pause.view, &request.job)?))
+    request.with_capture(None, Work::Pointers, |pause| Ok(tospace_heap::verify(&*pause.view, &request.job)?))
 }
 
 pub fn roots(request: &Request, _: Empty) -> Result<At<Roots>, Error> {

@@ -16,7 +16,7 @@ pub fn threads(request: &Request, ThreadsParams { detail }: ThreadsParams) -> Re
             Ok(dump)
         });
         match dumped {
-            Ok(At { mut answer, gc, paused_ms }) => {
+            Ok(At { mut answer, gc, paused_ms, .. }) => {
                 (answer.gc, answer.paused_ms) = (Some(gc), Some(paused_ms));
                 find_deadlocks(&mut answer);
                 return Ok(answer);

@@ -269,14 +269,18 @@ fn by_type(text: &mut Text, histogram: &At<protocol::Histogram>, limit: Option<u
     let types = counted(histogram.types.len() as u64, &noun);
     let objects_are = if histogram.reachable.is_some() { "reachable objects" } else { "objects" };
     let total = format!("{} in {} {objects_are} of {types}", figure(size, bytes), figure(count, objects));
-    text.styled(DIM, total + &paused(histogram.paused_ms));
+    text.styled(DIM, total + &paused(histogram.paused_ms, &histogram.capture));
     histogram.notes.iter().for_each(|note| text.note(note));
     gaps(text, &histogram.completeness);
 }
 
-/// `; paused for 1.2 ms`, unless the request made no pause of its own.
-pub fn paused(milliseconds: f64) -> String {
-    or_blank((milliseconds > 0.0).then(|| format!("; paused for {milliseconds:.1} ms")))
+/// `; paused for 1.2 ms (pre-copy)`, unless the request made no pause of its own.
+pub fn paused(milliseconds: f64, capture: &Option<tospace_protocol::CaptureInfo>) -> String {
+    let how = capture.as_ref().and_then(|capture| match &capture.reason {
+        Some(reason) => Some(format!(" (no pre-copy, as {reason})")),
+        None => (capture.method != tospace_protocol::CaptureMethod::Pause).then(|| format!(" ({})", capture.method)),
+    });
+    or_blank((milliseconds > 0.0).then(|| format!("; paused for {milliseconds:.1} ms{}", or_blank(how))))
 }
 
 /// Write a compact core, an HPROF file or Parquet tables
@@ -299,8 +303,8 @@ impl Command for Dump {
         let format = self.format.or_else(named).unwrap_or_default();
         let answer = cx.ask::<methods::HeapDump>(DumpParams { path: self.path, format, redact: self.redact })?;
         cx.show(&answer, |text, dumped| {
-            let Dumped { path, format, bytes, paused_ms, completeness } = dumped;
-            text.line(format_args!("wrote {} ({format}, {}){}", path.display(), size(bytes), paused(paused_ms)));
+            let Dumped { path, format, bytes, paused_ms, capture, completeness } = dumped;
+            text.line(format_args!("wrote {} ({format}, {}){}", path.display(), size(bytes), paused(paused_ms, &capture)));
             gaps(text, &completeness);
         })
     }

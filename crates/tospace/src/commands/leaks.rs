@@ -47,7 +47,7 @@ impl Command for Leaks {
                     "no suspects: nothing in {heap} stands out. `compare` finds a leak that is still small"
                 ));
             }
-            text.styled(DIM, format_args!("{} reachable{}", size(leaks.reachable), paused(leaks.paused_ms)));
+            text.styled(DIM, format_args!("{} reachable{}", size(leaks.reachable), paused(leaks.paused_ms, &leaks.capture)));
             gaps(text, &leaks.completeness);
         })
     }
@@ -102,7 +102,7 @@ impl Command for Loaders {
                     "{} with {} classes{}",
                     counted(loaders, "loader"),
                     count(classes),
-                    paused(found.paused_ms)
+                    paused(found.paused_ms, &found.capture)
                 ),
             );
             gaps(text, &found.completeness);

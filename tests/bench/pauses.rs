@@ -104,12 +104,22 @@ pub fn scale() {
         let mut subject = shapes("G1", "mixed", objects, &[]);
         let pid = subject.arg();
         let mut bounded = tospace(["retained", &pid, "--max-memory", &format!("{megabytes}M")]);
-        at_most(&format!("Retained, {}M: anonymous memory", objects / 1_000_000), peak_anonymous(&mut bounded) / MB, megabytes.into(), "MB");
+        at_most(
+            &format!("Retained, {}M: anonymous memory", objects / 1_000_000),
+            peak_anonymous(&mut bounded) / MB,
+            megabytes.into(),
+            "MB",
+        );
         ["histogram", "retained"].map(|question| cost(&mut subject, 1.0, RUNS, &mut tospace([question, &pid])).pause)
     });
     for (index, name) in ["Histogram", "Retained"].into_iter().enumerate() {
         let (small, large) = (pauses[0][index], pauses[1][index]);
-        at_most(&format!("{name}: pause at 200M ({}) over 20M ({})", time(large), time(small)), large / small, 3.0, "times");
+        at_most(
+            &format!("{name}: pause at 200M ({}) over 20M ({})", time(large), time(small)),
+            large / small,
+            3.0,
+            "times",
+        );
     }
 }
 
@@ -118,7 +128,8 @@ fn peak_anonymous(command: &mut Command) -> f64 {
     let (mut subject, mut peak) = (Subject::spawn(command), 0.0_f64);
     while subject.is_running() {
         let status = std::fs::read_to_string(format!("/proc/{}/status", subject.pid())).unwrap_or_default();
-        let kilobytes = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok());
+        let kilobytes =
+            status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok());
         peak = peak.max(kilobytes.unwrap_or(0.0));
         std::thread::sleep(Duration::from_millis(10));
     }

@@ -50,19 +50,25 @@ fn every_snapshot_of_a_running_jvm_has_all_its_coins() {
         }
         assert_eq!(bank.ask(""), COINS.to_string());
         let descriptors = fs::read_dir(format!("/proc/{}/fd", bank.pid())).unwrap();
-        assert!(!descriptors.flat_map(|it| fs::read_link(it?.path())).any(|it| it.ends_with("anon_inode:[userfaultfd]")));
+        assert!(
+            !descriptors.flat_map(|it| fs::read_link(it?.path())).any(|it| it.ends_with("anon_inode:[userfaultfd]"))
+        );
     }
 }
 
 #[test]
 fn a_histogram_that_is_counted_ahead_equals_one_from_a_pause() {
     for (version, collector) in [(25, "Serial"), (17, "Parallel"), (21, "G1")] {
-        let mut command = java(version, &["-Xms256m", "-Xmx256m", "-Xint", &format!("-XX:+Use{collector}GC")], "Shapes");
+        let mut command =
+            java(version, &["-Xms256m", "-Xmx256m", "-Xint", &format!("-XX:+Use{collector}GC")], "Shapes");
         let mut shapes = Subject::ready(command.args(["wide", "2200000"]));
         shapes.ask("full");
         let mut server = attach(&shapes, true, AMPLE_MS);
         let ahead = server.call("heap.histogram", json!({}));
-        assert_eq!((&ahead["capture"]["method"], count(&ahead, "Shapes$Link")), (&json!("count-ahead"), json!(2_200_000)));
+        assert_eq!(
+            (&ahead["capture"]["method"], count(&ahead, "Shapes$Link")),
+            (&json!("count-ahead"), json!(2_200_000))
+        );
         server.call("target.pause", json!({}));
         assert_eq!(server.call("heap.histogram", json!({}))["types"], ahead["types"]);
     }
@@ -98,7 +104,10 @@ fn other_runtimes_give_from_a_pre_copy_what_they_give_in_a_pause() {
         assert_eq!((&copied["capture"]["method"], &copied["complete"]), (&json!("pre-copy"), &json!(true)), "{copied}");
         server.call("target.pause", json!({}));
         let paused = server.call("heap.retained", json!({ "limit": 3 }));
-        assert_eq!([copied["objects"].take(), copied["reachable"].take()], [paused["objects"].clone(), paused["reachable"].clone()]);
+        assert_eq!(
+            [copied["objects"].take(), copied["reachable"].take()],
+            [paused["objects"].clone(), paused["reachable"].clone()]
+        );
     }
 }
 

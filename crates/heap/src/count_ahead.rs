@@ -69,7 +69,13 @@ impl CountAhead {
     }
 
     /// In the last pause.
-    pub fn finish(mut self, view: &dyn HeapView, remainder: Uncounted, by: Grouping, job: &Job) -> Result<Histogram, HeapError> {
+    pub fn finish(
+        mut self,
+        view: &dyn HeapView,
+        remainder: Uncounted,
+        by: Grouping,
+        job: &Job,
+    ) -> Result<Histogram, HeapError> {
         let completeness = self.totals.count(view, &remainder.0, job)?;
         Ok(self.totals.tabulate(view, by, completeness))
     }
@@ -104,9 +110,13 @@ mod tests {
     fn what_was_counted_must_still_lie_in_parsable_extents() {
         let range = |start, end| Address(start)..Address(end);
         let extent = |start, end, parse| Extent { range: range(start, end), role: Role::Settled, parse };
-        let extents = [extent(0, 80, Parse::Whole), extent(80, 160, Parse::OpenEnded), extent(200, 240, Parse::Unknown(""))];
+        let extents =
+            [extent(0, 80, Parse::Whole), extent(80, 160, Parse::OpenEnded), extent(200, 240, Parse::Unknown(""))];
         let rest = subtract(&extents, &[range(8, 16), range(40, 96)]).unwrap();
-        assert_eq!(Vec::from_iter(rest.into_iter().map(|it| it.range)), [range(0, 8), range(16, 40), range(96, 160), range(200, 240)]);
+        assert_eq!(
+            Vec::from_iter(rest.into_iter().map(|it| it.range)),
+            [range(0, 8), range(16, 40), range(96, 160), range(200, 240)]
+        );
         assert_eq!(subtract(&extents, &[range(152, 168)]), None);
         assert_eq!(subtract(&extents, &[range(200, 208)]), None);
     }

@@ -76,33 +76,33 @@ impl Totals {
         tabulate(view, totals, by, None, completeness)
     }
 
-/// Adds the objects of `extents`, which are the view's or parts of them.
-pub fn count(&mut self, view: &dyn HeapView, extents: &[Extent], job: &Job) -> Result<Completeness, HeapError> {
-    let counted = Counted::of(view)?;
-    let extents = extents.iter().filter(|extent| counted.takes(extent));
-    let walked = walk(view, extents, (job, "counting objects"), ByType::default, |totals, batch| {
-        let mut add = |type_id, objects: usize, size| {
-            let (count, bytes): &mut (u64, u64) = totals.slot(type_id);
-            *count += objects as u64;
-            *bytes += size;
-        };
-        match batch.entries {
-            // Counted one by one, each of a run of one type would wait for the store of the last.
-            all @ [first @ Entry { kind: CellKind::Object(type_id), .. }, .., last]
-                if all.iter().all(|entry| entry.kind == CellKind::Object(*type_id)) =>
-            {
-                add(*type_id, all.len(), last.end() - first.start);
+    /// Adds the objects of `extents`, which are the view's or parts of them.
+    pub fn count(&mut self, view: &dyn HeapView, extents: &[Extent], job: &Job) -> Result<Completeness, HeapError> {
+        let counted = Counted::of(view)?;
+        let extents = extents.iter().filter(|extent| counted.takes(extent));
+        let walked = walk(view, extents, (job, "counting objects"), ByType::default, |totals, batch| {
+            let mut add = |type_id, objects: usize, size| {
+                let (count, bytes): &mut (u64, u64) = totals.slot(type_id);
+                *count += objects as u64;
+                *bytes += size;
+            };
+            match batch.entries {
+                // Counted one by one, each of a run of one type would wait for the store of the last.
+                all @ [first @ Entry { kind: CellKind::Object(type_id), .. }, .., last]
+                    if all.iter().all(|entry| entry.kind == CellKind::Object(*type_id)) =>
+                {
+                    add(*type_id, all.len(), last.end() - first.start);
+                }
+                _ => counted.objects(batch, |object| add(object.type_id, 1, object.size)),
             }
-            _ => counted.objects(batch, |object| add(object.type_id, 1, object.size)),
+            ControlFlow::Continue(())
+        })?;
+        for (type_id, (count, bytes)) in walked.parts.iter().flat_map(ByType::entries) {
+            let total = self.0.slot(type_id);
+            *total = (total.0 + count, total.1 + bytes);
         }
-        ControlFlow::Continue(())
-    })?;
-    for (type_id, (count, bytes)) in walked.parts.iter().flat_map(ByType::entries) {
-        let total = self.0.slot(type_id);
-        *total = (total.0 + count, total.1 + bytes);
+        Ok(walked.completeness)
     }
-    Ok(walked.completeness)
-}
 }
 
 /// The first `limit` objects of the types that `wanted` picks, in the order of the heap.

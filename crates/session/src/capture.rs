@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tospace_heap::{CountAhead, HeapView};
 use tospace_heap::walk::walk;
+use tospace_heap::{CountAhead, HeapView};
 use tospace_protocol::{Address, At, CaptureInfo, CaptureMethod, Error, ErrorKind, Grouping, Histogram};
 use tospace_target::own_memory::check_room;
 use tospace_target::{Copier, Process, ProcessError, Remainder, Target, WriteTracker};
@@ -76,8 +76,8 @@ impl Request<'_> {
         }
         let process = self.scope(|scope| Ok(scope.attached.tracer()?.process().clone()))?;
         let mut copier = Copier::new(process.clone(), true)?;
-        copier.set_heap(view_of(&pause).into_iter().flat_map(|view| used_ranges(&**view)));
-        let (remainder, reason) = (copier.remainder()?, pause.capture().and_then(|capture| capture.reason));
+        let (remainder, reason) =
+            (remainder_at(&mut copier, &pause)?, pause.capture().and_then(|capture| capture.reason));
         let capturer = Capturer { request: self, work: Work::Core, process, max_pause: None, paused_ms: 0.0 };
         capturer.finish_copy(copier, remainder, pause, CaptureMethod::Copy, reason)
     }
@@ -108,9 +108,14 @@ impl Request<'_> {
                 capturer.resume(pause)?;
                 break;
             };
-            if remainder.stable_bytes() < LARGE_REMAINDER / 2 && remainder.bytes() < LARGE_REMAINDER || pass == MAX_PASSES {
+            if remainder.stable_bytes() < LARGE_REMAINDER / 2 && remainder.bytes() < LARGE_REMAINDER
+                || pass == MAX_PASSES
+            {
                 let counted = ahead.finish(&*pause.view, remainder, by, &self.job);
-                return capturer.label(pause, CaptureMethod::CountAhead, None).answer(counted)?.try_map(|counted| Ok(counted?));
+                return capturer
+                    .label(pause, CaptureMethod::CountAhead, None)
+                    .answer(counted)?
+                    .try_map(|counted| Ok(counted?));
             }
             let view = pause.view.clone();
             capturer.resume(pause)?;
@@ -128,7 +133,10 @@ impl Request<'_> {
     ) -> Result<(Pause<'_>, T), Error> {
         for _ in 0..MAX_PASSES {
             let (pause, resolved) = (self.capture(gc, work)?, resolve());
-            // A held object moves only in a collection that the tracker observes.
+            if pause.view.is_relocating() {
+                break;
+            }
+            // Otherwise a held object moves only in a collection that the tracker observes.
             if self.scope(|scope| Ok(scope.attached.tracker()?.cycle()))? == pause.cycle() {
                 return Ok((pause, resolved?));
             }
@@ -155,6 +163,12 @@ pub fn used_ranges(view: &dyn HeapView) -> impl Iterator<Item = Range<Address>> 
 
 pub fn view_of(state: &TargetState) -> Option<&Arc<dyn HeapView>> {
     state.view.get()?.as_ref().ok()
+}
+
+/// A heap in shared memory may have moved into other mappings since the last pause.
+fn remainder_at(copier: &mut Copier, paused: &TargetState) -> Result<Remainder, Error> {
+    copier.set_heap(view_of(paused).into_iter().flat_map(|view| used_ranges(&**view)));
+    Ok(copier.remainder()?)
 }
 
 /// One request's effort to get a snapshot of a running process.
@@ -266,7 +280,7 @@ impl<'a> Capturer<'a> {
         for pass in 1.. {
             copier.catch_up(tracker, &self.request.job)?;
             let pause = stop(self.request, self.work)?;
-            let remainder = copier.remainder()?;
+            let remainder = remainder_at(&mut copier, &pause)?;
             let bytes = remainder.bytes();
             // The rate was measured into memory that had yet to be faulted in.
             let needed = Duration::try_from_secs_f64(bytes as f64 / rate / 2.0).unwrap_or_default();
@@ -299,7 +313,7 @@ impl<'a> Capturer<'a> {
             needed = self.max_pause.map(|_| copier.rehearse(job)).transpose()?;
             if needed <= self.max_pause {
                 let pause = stop(self.request, self.work)?;
-                let remainder = copier.remainder()?;
+                let remainder = remainder_at(&mut copier, &pause)?;
                 return self.finish_copy(copier, remainder, pause, CaptureMethod::Copy, Some(reason));
             }
         }

@@ -13,12 +13,12 @@ use tospace_target::Memory;
 use crate::Result;
 use crate::collectors::Family;
 use crate::collectors::cards::card_table;
+use crate::collectors::{Counts, Family};
 use crate::layout::forwarding_pointer;
 use crate::remembered::Record;
+use crate::view::Parsability;
 use crate::view::View;
 use crate::view::decoder::CellDecoder;
-use crate::view::Parsability;
-use crate::collectors::{Counts, Family};
 
 impl HeapView for View {
     fn memory(&self) -> &dyn Memory {
@@ -43,10 +43,10 @@ impl HeapView for View {
         // With one bitmap, it overwrites dead objects with fillers while the program runs.
         let is_scrubbing = || self.heap.vm.release.g1_bitmaps.is_none() && !matches!(self.marked_ranges(), Ok(None));
         let is_stable = match self.heap.family {
- Family::G1 => counts_every_pause() && !is_scrubbing(),
- family => matches!(family, Family::Serial | Family::Parallel),
-};
- is_stable && self.parsability == Parsability::Normal
+            Family::G1 => counts_every_pause() && !is_scrubbing(),
+            family => matches!(family, Family::Serial | Family::Parallel),
+        };
+        is_stable && self.parsability == Parsability::Normal
     }
 
     fn decoder(&self) -> Box<dyn Scanner + '_> {

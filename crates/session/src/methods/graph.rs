@@ -13,8 +13,8 @@ use tospace_parquet::Table;
 use tospace_protocol::*;
 
 use super::{invalid_params, refs};
-use crate::pause::Pause;
 use crate::capture::Work;
+use crate::pause::Pause;
 use crate::request::Request;
 
 const DEFAULT_LARGEST: u64 = 20;
@@ -34,11 +34,18 @@ pub fn analyse<T>(
     gc: Option<u64>,
     ask: impl FnOnce(Analysis) -> Result<T, HeapError>,
 ) -> Result<At<T>, Error> {
-    request.with_capture(gc, Work::Pointers, |pause| Ok(ask(Analysis::new(&*graph(request, pause)?, &*pause.view, &request.job))?))
+    request.with_capture(gc, Work::Pointers, |pause| {
+        Ok(ask(Analysis::new(&*graph(request, pause)?, &*pause.view, &request.job))?)
+    })
 }
 
 /// The addresses of the objects that the params name. `held` are those of their handles.
-fn pick(request: &Request, pause: &Pause<'_>, params: RetainedParams, held: Vec<Address>) -> Result<Vec<Address>, Error> {
+fn pick(
+    request: &Request,
+    pause: &Pause<'_>,
+    params: RetainedParams,
+    held: Vec<Address>,
+) -> Result<Vec<Address>, Error> {
     let RetainedParams { addresses, type_name, root, limit, .. } = params;
     let addresses = [addresses.unwrap_or_default(), held].concat();
     let (view, job) = (&*pause.view, &*request.job);
@@ -145,11 +152,12 @@ pub fn dump_tables(request: &Request, folder: &Path) -> Result<Dumped, Error> {
 fn write_tables(request: &Request, folder: &Path) -> Result<Dumped, Error> {
     let drafts = Table::ALL.iter().map(|table| Draft::new(&folder.join(table.file_name())));
     let (drafts, job) = (drafts.collect::<Result<Vec<_>, _>>()?, &*request.job);
-    let At { answer: (classes, graph), paused_ms, capture, .. } = request.with_capture(None, Work::Pointers, |pause| {
-        let graph = graph(request, pause)?;
-        let classes = Analysis::new(&graph, &*pause.view, job).classes()?;
-        Ok((classes, graph))
-    })?;
+    let At { answer: (classes, graph), paused_ms, capture, .. } =
+        request.with_capture(None, Work::Pointers, |pause| {
+            let graph = graph(request, pause)?;
+            let classes = Analysis::new(&graph, &*pause.view, job).classes()?;
+            Ok((classes, graph))
+        })?;
     let write = |(table, draft): (Table, &Draft)| {
         table.write(&graph, &classes, &draft.file, job)?;
         Ok(draft.file.metadata().map_err(|error| write_failed(folder, &error))?.len())

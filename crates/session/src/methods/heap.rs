@@ -128,7 +128,11 @@ pub fn find(request: &Request, params: FindParams) -> Result<At<Found>, Error> {
         }
         Ok(found)
     };
-    if params.hold || search.is_none() { request.with_heap(None, find) } else { request.with_capture(None, Work::Cells, find) }
+    if params.hold || search.is_none() {
+        request.with_heap(None, find)
+    } else {
+        request.with_capture(None, Work::Cells, find)
+    }
 }
 
 pub fn verify(request: &Request, _: Empty) -> Result<At<Verified>, Error> {

@@ -26,7 +26,8 @@ impl Command for Verify {
         let limit = self.rows.limit(cx);
         cx.show(&answer, |text, verified| {
             first(text, &verified.findings, limit, findings);
-            let scope = format!("{}{}", counted(verified.objects, "object"), paused(verified.paused_ms, &verified.capture));
+            let scope =
+                format!("{}{}", counted(verified.objects, "object"), paused(verified.paused_ms, &verified.capture));
             verdict(text, &verified.findings, verified.completeness.is_complete(), &scope);
             gaps(text, &verified.completeness);
         })

@@ -121,7 +121,10 @@ impl Command for Retained {
                 text.blank();
                 text.table([">RETAINED", ">", ">OWN", ">COUNT", "TYPE"], types.map(row));
             }
-            text.styled(DIM, format_args!("{} reachable{}", size(retained.reachable), paused(retained.paused_ms, &retained.capture)));
+            text.styled(
+                DIM,
+                format_args!("{} reachable{}", size(retained.reachable), paused(retained.paused_ms, &retained.capture)),
+            );
             gaps(text, &retained.completeness);
         })
     }

@@ -304,7 +304,12 @@ impl Command for Dump {
         let answer = cx.ask::<methods::HeapDump>(DumpParams { path: self.path, format, redact: self.redact })?;
         cx.show(&answer, |text, dumped| {
             let Dumped { path, format, bytes, paused_ms, capture, completeness } = dumped;
-            text.line(format_args!("wrote {} ({format}, {}){}", path.display(), size(bytes), paused(paused_ms, &capture)));
+            text.line(format_args!(
+                "wrote {} ({format}, {}){}",
+                path.display(),
+                size(bytes),
+                paused(paused_ms, &capture)
+            ));
             gaps(text, &completeness);
         })
     }

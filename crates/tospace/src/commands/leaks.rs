@@ -47,7 +47,10 @@ impl Command for Leaks {
                     "no suspects: nothing in {heap} stands out. `compare` finds a leak that is still small"
                 ));
             }
-            text.styled(DIM, format_args!("{} reachable{}", size(leaks.reachable), paused(leaks.paused_ms, &leaks.capture)));
+            text.styled(
+                DIM,
+                format_args!("{} reachable{}", size(leaks.reachable), paused(leaks.paused_ms, &leaks.capture)),
+            );
             gaps(text, &leaks.completeness);
         })
     }

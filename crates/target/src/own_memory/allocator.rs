@@ -42,9 +42,11 @@ pub struct Allocator;
 /// for each thread, for as long as a server runs. It also reserves 64 MB of address space for each thread's arena.
 pub fn tune_malloc() {
     HAS_BACKTRACES.store(std::env::var_os("RUST_BACKTRACE").is_some_and(|value| value != "0"), Relaxed);
+    // Under a stated bound, a buffer that is taken off the budget must leave the resident set too.
+    let mapped = if budget::has_max_memory() { LARGE as libc::c_int } else { 2 << 20 };
     let one_arena = budget::resource_limit(RLIMIT_AS).map(|_| (libc::M_ARENA_MAX, 1));
     for (setting, value) in
-        [(libc::M_MMAP_THRESHOLD, 2 << 20), (libc::M_TRIM_THRESHOLD, 4 << 20)].into_iter().chain(one_arena)
+        [(libc::M_MMAP_THRESHOLD, mapped), (libc::M_TRIM_THRESHOLD, 2 * mapped)].into_iter().chain(one_arena)
     {
         // SAFETY: it takes two numbers, and changes the settings under malloc's own lock.
         unsafe { libc::mallopt(setting, value) };

@@ -32,6 +32,10 @@ pub fn set_max_memory(bytes: u64) {
     *MEASURED.lock() = None;
 }
 
+pub(super) fn has_max_memory() -> bool {
+    MAX_MEMORY.load(Relaxed) != u64::MAX
+}
+
 /// Whether a buffer of this size would get anonymous memory now, and not a scratch file.
 pub fn fits_in_memory(bytes: usize) -> bool {
     is_within(bytes, || {

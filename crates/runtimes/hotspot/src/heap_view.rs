@@ -11,7 +11,6 @@ use tospace_protocol::{Address, Completeness, DumpFormat, Error, ThreadDetail, T
 use tospace_target::Memory;
 
 use crate::Result;
-use crate::collectors::Family;
 use crate::collectors::cards::card_table;
 use crate::collectors::{Counts, Family};
 use crate::layout::forwarding_pointer;

@@ -10,10 +10,17 @@ use crate::shop::*;
 fn suspect(target: &str) -> Value {
     let mut leaks = run(["leaks", target, "--json"]).json();
     assert_eq!(leaks["complete"], true, "{}", leaks["gaps"]);
+    assert_eq!(items(&leaks["suspects"]).len(), 1, "{leaks}");
     let suspect = leaks["suspects"][0].take();
     let payloads = items(&suspect["contents"]).iter().find(|row| row["type"] == "Payload");
     assert!(payloads.is_some_and(|row| row["count"].as_u64() > Some(1400)), "{suspect}");
     suspect
+}
+
+matrix!(a_program_with_no_leak_has_no_suspect: node_20 "20", node_24 "24");
+fn a_program_with_no_leak_has_no_suspect(build: &str) {
+    let subject = Subject::ready(node(build, &[], "leaks.cjs").args(["map", "10"]));
+    assert_eq!(run(["leaks", &subject.arg(), "--json"]).json()["suspects"], json!([]));
 }
 
 #[test]

@@ -10,6 +10,11 @@ use tospace_heap::{Run, Starts};
 /// Runs fewer words apart than this share a zone, so that most heaps have one or two.
 const ZONE_GAP: u64 = 1 << 16;
 
+/// So many places share a hint.
+const HINTED_PLACES: u64 = 1 << 15;
+/// With more zones than this, as where a runtime scatters its pages, a hint is quicker than a search.
+const FEW_ZONES: usize = 8;
+
 /// 32 places where a cell could start, beside the count of those that start before them: one cache miss a look-up.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
@@ -24,11 +29,36 @@ struct Zone {
     blocks: Column<Block>,
 }
 
+impl Zone {
+    fn places(&self) -> std::ops::Range<u64> {
+        self.first..self.first + 32 * self.blocks.len() as u64
+    }
+}
+
+/// `hints` is a power of two.
+#[inline]
+fn hint_index(place: u64, hints: usize) -> usize {
+    ((place / HINTED_PLACES).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize & hints.wrapping_sub(1)
+}
+
+fn hints(zones: &[Zone]) -> Vec<u32> {
+    if zones.len() <= FEW_ZONES {
+        return Vec::new();
+    }
+    let places = |zone: &Zone| zone.places().step_by(HINTED_PLACES as usize).chain([zone.places().end - 1]);
+    let length = (8 * zones.iter().flat_map(places).count()).next_power_of_two();
+    let mut hints = vec![0; length];
+    (0..).zip(zones).for_each(|(index, zone)| places(zone).for_each(|place| hints[hint_index(place, length)] = index));
+    hints
+}
+
 pub(crate) struct Numbering {
     shift: u32,
     header_before: u64,
     /// In address order. None is empty.
     zones: Vec<Zone>,
+    /// By a hash of a place, the index of the zone that most likely covers it. Empty if zones are few.
+    hints: Vec<u32>,
     count: usize,
 }
 
@@ -52,8 +82,8 @@ impl Numbering {
         };
         starts.runs.retain(|run| !run.words.is_empty());
         let zones = starts.runs.chunk_by(|one, next| next.first - one.end() < ZONE_GAP);
-        let zones = zones.map(zone).collect::<Result<_, HeapError>>()?;
-        Ok(Self { shift: alignment.trailing_zeros(), header_before, zones, count: count as usize })
+        let zones = zones.map(zone).collect::<Result<Vec<_>, HeapError>>()?;
+        Ok(Self { shift: alignment.trailing_zeros(), header_before, hints: hints(&zones), zones, count: count as usize })
     }
 
     pub fn len(&self) -> usize {
@@ -65,9 +95,9 @@ impl Numbering {
     fn rank(&self, address: Address) -> (Node, bool) {
         let start = (address - self.header_before).0;
         let place = start >> self.shift;
-        let Some(zone) = self.zones[..self.zones.partition_point(|zone| zone.first <= place)].last() else {
-            return (0, false);
-        };
+        let hinted = self.hints.get(hint_index(place, self.hints.len())).map(|&index| &self.zones[index as usize]);
+        let search = || self.zones[..self.zones.partition_point(|zone| zone.first <= place)].last();
+        let Some(zone) = hinted.filter(|zone| zone.places().contains(&place)).or_else(search) else { return (0, false) };
         let Some(block) = zone.blocks.get(((place - zone.first) / 32) as usize) else {
             return (zone.blocks.last().map_or(0, |last| last.before + last.starts.count_ones()), false);
         };

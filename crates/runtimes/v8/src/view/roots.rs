@@ -67,6 +67,7 @@ impl View {
 
         let (mut names, table) =
             (FxHashMap::default(), isolate.roots..isolate.roots + 8 * self.layout.root_names.len() as u64);
+        let mut entries = 0u32..;
         for (index, (root, slot, word)) in
             visited.into_iter().enumerate().filter(|(_, (_, slot, _))| !table.contains(slot))
         {
@@ -80,7 +81,9 @@ impl View {
                     if name == "global handles" { ("global", "handle of Node's C++".into()) } else { ("v8", name) };
                 (kind.into(), if &*heap.name == "main" { name } else { format!("{name} of {}", heap.name) }.into())
             });
-            let (kind, name, address) = (kind.clone(), name.clone(), Address(word & !3));
+            // The caches of the snapshot that Node starts from never grow. Under one name they would pass for a leak.
+            let name = if name.contains("object cache") { format!("{name}, entry {}", entries.next().unwrap_or(0)).into() } else { name.clone() };
+            let (kind, address) = (kind.clone(), Address(word & !3));
             // A handle to a backing store that `shift` has trimmed leads to filler until the next collection.
             let is_local = name.starts_with("handle scope");
             let (conservative, thread) =

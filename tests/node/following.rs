@@ -119,3 +119,13 @@ fn a_watchpoint_moves_with_its_object_and_names_the_writer(build: &str) {
         assert_eq!(shop.subject.line(), "ok");
     }
 }
+
+matrix!(check_verifies_at_every_collection_that_v8_logs: node_20 "20", conda_24 "conda-24");
+fn check_verifies_at_every_collection_that_v8_logs(build: &str) {
+    let node = runtime(&format!("node-{build}")).join("bin/node");
+    let flags = ["--expose-gc", "--trace-gc", "-e", "gc({ type: 'minor' }); gc()"];
+    let checked = Run::of(tospace(["check", "--"]).arg(node).args(flags));
+    let output = checked.stdout + &checked.stderr;
+    let logged = output.lines().filter(|line| line.contains("Scavenge") || line.contains("Mark-Compact")).count();
+    assert!(logged >= 2 && output.contains(&format!("no damage found in {logged} collections")), "{output}");
+}

@@ -29,7 +29,7 @@ fn each_is_put_down_to_its_variable() {
         ("20", "map", "leaks.cjs → sessions", "Map"),
         ("22", "listeners", "leaks.cjs → bus", "onUpdate (leaks.cjs:"),
         ("24", "timers", "node:internal/timers → timerList", "poll (leaks.cjs:"),
-        ("26", "closure", "leaks.cjs → latest", "describe (leaks.cjs:"),
+        ("26", "closure", "function describe (leaks.cjs:", "captured previous, reached from module leaks.cjs → latest"),
         ("conda-24", "promises", "leaks.cjs → never", "Payload"),
     ] {
         let subject = Subject::ready(node(build, &[], "leaks.cjs").args([leak, "1500"]));
@@ -45,4 +45,12 @@ fn the_core_of_an_abort_for_want_of_memory_names_the_leak(build: &str) {
     let subject = Subject::spawn(dumpable(command.arg("map"), folder.path()).stderr(Stdio::null()));
     let core = subject.crashed(folder.path());
     assert_eq!(suspect(core.to_str().unwrap())["holder"], "leaks.cjs → sessions");
+}
+
+matrix!(an_es_modules_variables_have_their_names);
+fn an_es_modules_variables_have_their_names(build: &str) {
+    let subject = Subject::ready(&mut node(build, &[], "exports.mjs"));
+    let leaks = run(["leaks", &subject.arg(), "--json"]).json();
+    let holders = Vec::from_iter(items(&leaks["suspects"]).iter().map(|it| &it["holder"]));
+    assert_eq!(holders, ["exports.mjs → cache", "exports.mjs → hidden"], "{leaks}");
 }

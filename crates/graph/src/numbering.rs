@@ -83,7 +83,13 @@ impl Numbering {
         starts.runs.retain(|run| !run.words.is_empty());
         let zones = starts.runs.chunk_by(|one, next| next.first - one.end() < ZONE_GAP);
         let zones = zones.map(zone).collect::<Result<Vec<_>, HeapError>>()?;
-        Ok(Self { shift: alignment.trailing_zeros(), header_before, hints: hints(&zones), zones, count: count as usize })
+        Ok(Self {
+            shift: alignment.trailing_zeros(),
+            header_before,
+            hints: hints(&zones),
+            zones,
+            count: count as usize,
+        })
     }
 
     pub fn len(&self) -> usize {
@@ -97,7 +103,9 @@ impl Numbering {
         let place = start >> self.shift;
         let hinted = self.hints.get(hint_index(place, self.hints.len())).map(|&index| &self.zones[index as usize]);
         let search = || self.zones[..self.zones.partition_point(|zone| zone.first <= place)].last();
-        let Some(zone) = hinted.filter(|zone| zone.places().contains(&place)).or_else(search) else { return (0, false) };
+        let Some(zone) = hinted.filter(|zone| zone.places().contains(&place)).or_else(search) else {
+            return (0, false);
+        };
         let Some(block) = zone.blocks.get(((place - zone.first) / 32) as usize) else {
             return (zone.blocks.last().map_or(0, |last| last.before + last.starts.count_ones()), false);
         };

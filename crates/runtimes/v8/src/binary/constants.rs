@@ -48,6 +48,7 @@ impl Constants {
                 classes.insert(memory.u16(*address)?, class.into());
             }
         }
+        classes.insert((get("type_JSAsyncFunctionObject__")? as u16).wrapping_sub(1), "JSGeneratorObject".into());
         let fields = Fields {
             function_shared: get("class_JSFunction__shared__")?,
             function_context: get("class_JSFunction__context__")?,

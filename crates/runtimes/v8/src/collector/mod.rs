@@ -122,9 +122,11 @@ impl Scheme {
         let (safe_points, mut missed) = (SafePoints::new(layout, &modules), Generations::NONE);
         for heap in &self.heaps {
             let thread = threads.iter().find(|thread| thread.id == heap.thread).filter(|_| modules.target().is_live());
+            // A thread at the last breakpoint may be yet to hit it.
+            let awaits_end = self.armed.phases
+                && self.cycles.get(&heap.isolate.heap).is_some_and(|cycle| cycle.phase() != Phase::Mutating);
             let at_epilogue = |thread: &Thread| {
-                self.armed.phases
-                    && layout.binary.collector.as_ref().is_ok_and(|at| at.epilogue == thread.registers.pc())
+                awaits_end && layout.binary.collector.as_ref().is_ok_and(|at| at.epilogue == thread.registers.pc())
             };
             let is_collecting = heap.collections.is_under_way()
                 || thread.is_some_and(|it| safe_points.is_collecting(it) || at_epilogue(it));

@@ -32,6 +32,7 @@ pub enum Kind {
     SharedFunctionInfo,
     UncompiledData,
     Script,
+    EsModule,
     Code,
     InstructionStream,
     /// A struct or array of WebAssembly, whose slots its map's type info gives.
@@ -85,6 +86,7 @@ impl Kind {
             "ScopeInfo" => Self::ScopeInfo,
             "SharedFunctionInfo" => Self::SharedFunctionInfo,
             _ if class.starts_with("UncompiledData") => Self::UncompiledData,
+            "SourceTextModule" => Self::EsModule,
             "Script" => Self::Script,
             "Code" => Self::Code,
             "InstructionStream" => Self::InstructionStream,

@@ -66,7 +66,7 @@ impl<'a> Objects<'a> {
         Ok(path.as_deref().filter(|path| !path.is_empty()).map_or("eval", short_path).into())
     }
 
-    fn script(&self, shared: Ref) -> Result<Option<Ref<'a>>, HeapError> {
+    pub fn script(&self, shared: Ref) -> Result<Option<Ref<'a>>, HeapError> {
         match self.get(self.memory.u64(shared.address + self.layout.binary.constants.fields.shared_script)?)? {
             // Under a debugger, Node 20 keeps the script in the function's `DebugInfo`.
             Some(info) if &*info.class.name == "DebugInfo" => self.field(info.address + 24, Kind::Script),

@@ -2,6 +2,7 @@
 
 mod collections;
 mod functions;
+mod modules;
 mod properties;
 mod scopes;
 mod strings;

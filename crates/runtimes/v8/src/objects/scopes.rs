@@ -14,6 +14,7 @@ const FUNCTION_VARIABLE: u64 = 3 << 12;
 const HAS_INFERRED_NAME: u64 = 1 << 14;
 const HAS_OUTER_SCOPE: u64 = 1 << 22;
 const HAS_EXTENSION_SLOT: u64 = 1 << 26;
+const HAS_BLOCK_LIST: u64 = 1 << 28;
 /// From so many variables on, their names are in a hash table.
 const MOST_INLINED_NAMES: u64 = 75;
 /// A context's slots start with its scope and the context around it.
@@ -32,6 +33,8 @@ pub struct Scope {
     pub inferred_name: Option<Address>,
     pub start_position: Option<Address>,
     outer: Option<Address>,
+    /// Where their count is, and the first of them: a name, the number of a cell, and properties.
+    pub module_variables: Option<(Address, Address)>,
     pub is_function: bool,
     pub is_module: bool,
 }
@@ -47,7 +50,7 @@ impl Objects<'_> {
         let variables = self.count(address + 24)?;
         let mut next = address + binary.constants.fields.scope_variables;
         let mut part = |present: bool, words: u64| present.then_some(next).inspect(|_| next += 8 * words);
-        part(is_recent && is_module, 1);
+        let early_count = part(binary.release.node >= 22 && is_module, 1);
         let names = part(true, if variables < MOST_INLINED_NAMES { variables } else { 1 }).unwrap_or_default();
         part(true, variables);
         part(flags & HAS_SAVED_CLASS_VARIABLE != 0, 1);
@@ -57,6 +60,9 @@ impl Objects<'_> {
         let start_position =
             if is_recent { Some(address + 32) } else { part(!(5..=7).contains(&(flags & SCOPE_TYPE)), 2) };
         let outer = part(flags & HAS_OUTER_SCOPE != 0, 1);
+        part(!is_recent && flags & HAS_BLOCK_LIST != 0, 1);
+        part(is_module, 1);
+        let module_variables = early_count.or_else(|| part(is_module, 1)).zip(part(is_module, 0));
         Ok(Scope {
             address,
             flags,
@@ -66,6 +72,7 @@ impl Objects<'_> {
             inferred_name,
             start_position,
             outer,
+            module_variables,
             is_function,
             is_module,
         })

@@ -145,9 +145,12 @@ impl<'v> V8Decoder<'v> {
         if info.kind == Kind::Filler {
             return Ok(Cell { size, kind: CellKind::Filler });
         }
-        let discriminant = info.discriminator.map_or(0, |offset| word(head, offset as usize));
+        // Each module is a type of its own.
+        let is_unique = info.kind == Kind::EsModule;
+        let discriminant =
+            if is_unique { start.0 } else { info.discriminator.map_or(0, |offset| word(head, offset as usize)) };
         let type_id = view.type_of(start, map, discriminant).map_err(|_| BadCell::Header)?;
-        if let Some(size) = info.rule.size.filter(|size| size.base > 0) {
+        if let Some(size) = info.rule.size.filter(|size| size.base > 0 && !is_unique) {
             self.known_maps[place(map)] = KnownMap {
                 map,
                 size,

@@ -104,6 +104,23 @@ impl Libraries for JavaScript<'_> {
                 let is_identifier = name.chars().all(|it| it.is_alphanumeric() || "_$#".contains(it));
                 Some(if is_identifier { name } else { onward }.into())
             }
+            (_, Kind::Internal) if &*part_type.class == "Cell" && !field.starts_with(['<', '[', '+']) => {
+                Some(field.into())
+            }
+            ("<exports>", _) => {
+                // A hash table has each cell after its name.
+                let offset: u64 = onward.strip_prefix('+')?.parse().ok()?;
+                self.view.objects().name_in(part.address + offset - 8).ok()?
+            }
+            ("<exported>" | "<imported>", Kind::FixedArray) => {
+                let (objects, number) = (self.view.objects(), 1 + subscript()?.parse::<i64>().ok()?);
+                objects
+                    .module_variable(
+                        objects.at(owner.address).ok()?,
+                        if field == "<exported>" { number } else { -number },
+                    )
+                    .ok()?
+            }
             ("<elements>", Kind::FixedArray) => subscript().map(|_| onward.into()),
             ("<context>" | "<outer scope>", Kind::Context) if self.module_of(&part_type.name).is_none() => {
                 Some(onward.into())

@@ -78,6 +78,18 @@ impl Naming {
                 .shared(object)
                 .and_then(|shared| objects.function_title(shared, &self.sources))
                 .map(|title| format!("function {title}").into()),
+            Kind::EsModule => {
+                let Ok(Some(module)) = objects.es_module(object) else { return it };
+                let Ok(Some(script)) = objects.script(module.shared) else { return it };
+                let named = [
+                    (8, "<exports>"),
+                    (module.code, "<code>"),
+                    (module.code + 8, "<exported>"),
+                    (module.code + 16, "<imported>"),
+                ];
+                it.fields = named.map(|(offset, name)| (offset, name.into())).into();
+                objects.file_name(script.address).map(|file| format!("module {file}").into())
+            }
             Kind::Context => self.context(objects, isolates, object, &mut it.fields),
             _ if kind.is_receiver() => self.constructor(
                 objects,

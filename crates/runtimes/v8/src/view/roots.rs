@@ -82,10 +82,15 @@ impl View {
                 (kind.into(), if &*heap.name == "main" { name } else { format!("{name} of {}", heap.name) }.into())
             });
             // The caches of the snapshot that Node starts from never grow. Under one name they would pass for a leak.
-            let name = if name.contains("object cache") { format!("{name}, entry {}", entries.next().unwrap_or(0)).into() } else { name.clone() };
+            let name = if name.contains("object cache") {
+                format!("{name}, entry {}", entries.next().unwrap_or(0)).into()
+            } else {
+                name.clone()
+            };
             let (kind, address) = (kind.clone(), Address(word & !3));
             // A handle to a backing store that `shift` has trimmed leads to filler until the next collection.
-            let is_local = name.starts_with("handle scope");
+            // The optimising compiler registers its handles as strong roots.
+            let is_local = ["handle scope", "strong roots", "identity map"].iter().any(|kind| name.starts_with(kind));
             let (conservative, thread) =
                 (index >= exact || is_local && !self.is_object(address), is_local.then_some(heap.thread.0));
             set.roots.push(Root { kind, name, address, slot: Some(slot), thread, conservative, weak: false });

@@ -53,6 +53,14 @@ final class Turnover {
         return "ok";
     }
 
+    /** Makes so many megabytes of garbage. */
+    static String allocate(String megabytes) {
+        for (long left = Long.parseLong(megabytes) << 12; left > 0; left--) {
+            Shop.sink = new byte[240];
+        }
+        return "ok";
+    }
+
     /** Starts a thread that wakes now and then, so many frames deep. The innermost locks a {@link Local}; others hold two. */
     static String descend(String depth) throws InterruptedException {
         CountDownLatch arrived = new CountDownLatch(1);

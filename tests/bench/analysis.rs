@@ -74,6 +74,14 @@ pub fn histogram() {
         histogram_rows(collector, "mixed", 20_000);
         histogram_memory(&histogram_rows(collector, "mixed", 20_000_000), &format!("{collector}, 20M mixed"));
     }
+    for collector in ["Z", "Shenandoah"] {
+        let mut subject = shapes(collector, "mixed", 20_000_000, &["-Xmx3g"]);
+        subject.ask("full");
+        let pid = subject.arg();
+        let theirs = wall(RUNS, jdk_tool(JDK, "jcmd").args([&pid, "GC.class_histogram", "-all"]));
+        let ours = wall(RUNS, &mut tospace(["histogram", &pid]));
+        beside(&format!("Histogram, {collector}, 20M mixed: wall"), ours, "jcmd", theirs, 2.0);
+    }
     for shape in ["list", "wide", "tangle"] {
         histogram_rows("G1", shape, 20_000_000);
     }

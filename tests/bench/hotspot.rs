@@ -29,7 +29,26 @@ fn collecting(shop: &mut Subject) -> f64 {
     seconds(|| shop.ask(&format!("young {COLLECTIONS}")))
 }
 
+/// How much longer ZGC takes to allocate and collect with 1,000 objects held, in per cent.
+fn zgc_slowdown() -> f64 {
+    let mut shop =
+        Subject::ready(&mut java(25, &["-XX:+UseZGC", "-Xms256m", "-Xmx256m", "-XX:+AlwaysPreTouch"], "Shop"));
+    let mut server = Server::attached(shop.pid());
+    server.ignore("heap.collected");
+    let mut work = || seconds(|| shop.ask("call Turnover.allocate 2000"));
+    work();
+    median(PAIRS, || {
+        let alone = work();
+        let handles = server.call("heap.find", json!({ "type": "Shop$Order", "hold": true }))["handles"].take();
+        let followed = work();
+        assert_eq!(server.call("ref.get", json!({ "handles": [handles[999]] }))["refs"][0]["status"], "live");
+        server.call("ref.release", json!({ "handles": handles }));
+        100.0 * (followed / alone - 1.0)
+    })
+}
+
 pub fn run() {
+    at_most("ZGC, allocating flat out in 256 MB, 1,000 objects held", zgc_slowdown(), 2.0, "% slower");
     for collector in ["Serial", "Parallel", "G1"] {
         // The rate is not quite inverse to the size of the young generation, so it takes a few trials.
         let tune = |kilobytes: u64, _| {

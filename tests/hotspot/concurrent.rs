@@ -7,6 +7,7 @@ use tospace_testkit::*;
 
 use crate::counting::{assert_same_as_jcmd, jcmd_histogram};
 use crate::jvm::{Gc, Jvm, matrix, word_at};
+use crate::services::{assert_sound, count_of};
 
 const GENERATIONAL: &str = "-XX:ShenandoahGCMode=generational";
 const COMPACT: &str = "-XX:+UseCompactObjectHeaders";
@@ -109,19 +110,39 @@ fn a_jvm_that_allocates_flat_out_and_unloads_classes_is_counted_exactly(jdk: u32
     let mut jvm = eager(jdk, gc, flags);
     jvm.tell("parcels 5000, call Turnover.descend 200, call Turnover.start, churn 1");
     let types = ["Shop$Order", "Shop$Parcel", "Turnover$Local"];
-    let expected = types.map(|name| jcmd_histogram(&jvm)[name]);
-    let (mut stops, mut relocating) = (0, 0);
-    eventually("stops in the middle of a cycle", || {
+    let theirs = jcmd_histogram(&jvm);
+    let expected = types.map(|name| theirs[name]);
+    // Gives whether objects were being relocated. The first time, the same is asked of a dump.
+    let mut is_dumped = false;
+    let mut stop = |unless_idle: bool| {
         jvm.server.call("target.pause", json!({ "betweenCollections": true }));
-        let histogram = jvm.histogram();
-        assert_eq!(types.map(|name| histogram[name]), expected, "stop {stops}");
-        jvm.assert_sound();
-        // The stamp of such a moment has more in it than the count.
-        let stamp = ask(&mut jvm, "heap.find", json!({ "root": "Shop.orders" }))["gc"].as_u64().unwrap();
+        let state = jvm.call("heap.state");
+        let has_cset = items(&state["spaces"]).iter().any(|space| space["name"] == "cset");
+        let has_stamp = !ask(&mut jvm, "ref.get", json!({ "handles": [] }))["stamp"].is_null();
+        assert!(has_stamp || !has_cset, "an address from this moment must not pass later");
+        let is_relocating = if gc == Gc::Z { has_stamp } else { has_cset };
+        if is_relocating || !unless_idle {
+            let histogram = jvm.histogram();
+            assert_eq!(types.map(|name| histogram[name]), expected);
+            jvm.assert_sound();
+        }
+        if is_relocating && !std::mem::replace(&mut is_dumped, true) {
+            let (folder, mut other) = (tempdir().unwrap(), Server::start());
+            ask(&mut jvm, "heap.dump", json!({ "path": folder.path().join("core"), "format": "core" }));
+            other.call("target.openCore", json!({ "path": folder.path().join("core") }));
+            let histogram = other.call("heap.histogram", json!({}));
+            assert_eq!(types.map(|name| count_of(&histogram, name)), expected.map(|(count, _)| count));
+            assert_sound(&mut other);
+        }
         jvm.call("target.resume");
-        (stops, relocating) = (stops + 1, relocating + usize::from(stamp >> 32 != 0));
-        (stops >= rounds(4, 200) && relocating >= rounds(0, 5)).then_some(())
-    });
+        is_relocating
+    };
+    for _ in 0..rounds(1, 200) {
+        stop(false);
+    }
+    for _ in 0..rounds(1, 20) {
+        eventually("a stop in mid-relocation", || stop(true).then_some(()));
+    }
 }
 
 collectors!(handles_stay_right_while_the_program_runs);

@@ -137,7 +137,7 @@ fn a_retransformed_class_is_there_once(jdk: u32, gc: Gc) {
     assert_eq!(items(&roots["roots"]).iter().filter(is_constant).count(), 1);
 }
 
-matrix!(parked_virtual_threads_have_their_frames_and_roots: serial_21 21 Serial, g1_25 25 G1);
+matrix!(parked_virtual_threads_have_their_frames_and_roots: serial_21 21 Serial, g1_25 25 G1, z_25 25 Z);
 fn parked_virtual_threads_have_their_frames_and_roots(jdk: u32, gc: Gc) {
     // With these the threads' frames are interpreted at first, and later compiled.
     let mut jvm = Jvm::start(jdk, gc, &["-Xbatch", "-XX:CompileThresholdScaling=0.3"]);

@@ -99,6 +99,16 @@ fn tomcat() {
 }
 
 #[test]
+fn tomcat_under_zgc() {
+    check(Leak::CACHE, 25, &["-XX:+UseZGC"]);
+}
+
+#[test]
+fn a_loop_under_shenandoah() {
+    check(Leak::RECORDS, 21, &["-XX:+UseShenandoahGC"]);
+}
+
+#[test]
 fn h2() {
     on_every_jdk_and_collector(Leak::ROWS, 1);
 }

@@ -217,7 +217,8 @@ impl LoadBarrier for Barrier {
     }
 
     fn is_relocating(&self) -> bool {
-        self.is_in_cycle
+        // A collection set outlasts a concurrent cycle that has been cancelled.
+        self.is_in_cycle || self.cset.contains(&true)
     }
 
     fn failure(&self) -> Option<&HeapError> {

@@ -77,6 +77,9 @@ fn a_path_stands_for_an_address() {
     assert_eq!(show(&format!("{}@{}.id", item["address"].as_str().unwrap(), item["gc"])).ok(), "7\n");
     assert!(run(["referrers", pid, r#"Contents.CACHE["k7"]"#]).ok().contains("parent"));
 
+    let both = run(["retained", pid, r#"Contents.CACHE["k7"]"#, "Contents.TEXT", "--json"]).json();
+    assert!(items(&both["objects"]).iter().any(|object| object["address"] == item["address"]), "{both}");
+
     let mut prompt = Subject::spawn(&mut tospace(["repl", pid]));
     ["hold Contents.CACHE[\"k8\"]", "show $1.parent.weight.value"].iter().for_each(|line| prompt.send(line));
     assert!(prompt.finish().1.contains(&"7000".into()));

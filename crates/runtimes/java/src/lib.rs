@@ -9,6 +9,8 @@ mod libraries;
 mod objects;
 mod reader;
 mod spelling;
+#[cfg(test)]
+mod tests;
 mod text;
 mod threads;
 mod types;

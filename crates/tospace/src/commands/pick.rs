@@ -55,7 +55,7 @@ impl From<PickOne> for Pick {
 }
 
 impl PickOne {
-    pub fn for_graph(self, cx: &Context) -> Result<GraphParams> {
+    pub fn for_graph(self, cx: &mut Context) -> Result<GraphParams> {
         let pick = Pick::from(self);
         let RetainedParams { addresses, handles, type_name, root, gc, .. } =
             pick.require_some().and(pick.for_graph(cx))?;
@@ -131,16 +131,18 @@ impl Pick {
     }
 
     /// For the graph's methods, which find the objects themselves so that their pause can end before the analysis.
-    pub fn for_graph(&self, cx: &Context) -> Result<RetainedParams> {
+    pub fn for_graph(&self, cx: &mut Context) -> Result<RetainedParams> {
         let (mut addresses, mut handles) = (Vec::new(), Vec::new());
-        let (Search { type_name, mut root }, gc) = (self.search.clone(), self.gc()?);
+        let (Search { type_name, mut root }, mut gc) = (self.search.clone(), self.gc()?);
         for object in &self.objects {
             match *object {
                 ObjectArg::Path(ref path, _) if self.objects.len() == 1 && held_in(path).next().is_none() => {
                     root = Some(path.clone());
                 }
-                ObjectArg::Path(..) => {
-                    return Err(invalid("here a path stands alone, and starts at a root or an address"));
+                ObjectArg::Path(ref path, _) => {
+                    let evaluated = evaluate(cx, path, gc)?.get()?;
+                    addresses.push(pointee(&evaluated.value)?);
+                    gc = Some(evaluated.gc);
                 }
                 ObjectArg::Held(number) => handles.push(cx.names.handle(number)?),
                 ObjectArg::Address(address, _) => addresses.push(address),

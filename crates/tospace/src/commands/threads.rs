@@ -171,8 +171,8 @@ impl Report<'_> {
 
     fn locks(&self, text: &mut Text, thread: &ThreadInfo) {
         let kind = match thread.carrier {
-            Some(carrier) => format!(", virtual, on {}", self.thread(carrier)),
-            None => or_blank(thread.is_virtual.map(|_| ", virtual")),
+            Some(carrier) => format!(" [virtual, on {}]", self.thread(carrier)),
+            None => or_blank(thread.is_virtual.map(|_| " [virtual]")),
         };
         let awaited = or_blank(thread.waits_for.as_ref().map(|lock| format!(" waits for {}", self.lock(lock))));
         text.line(format_args!("  {}{kind}{awaited}", self.thread(thread.id)));

@@ -33,7 +33,9 @@ impl Adapter<'_> {
         let line = arguments.expression.trim();
         let is_word = |word: &str| word.chars().all(|it| it.is_ascii_lowercase() || it == '-');
         let starts_like_command = |(first, rest): (&str, &str)| {
-            is_command(first) || is_word(first) && rest.starts_with(|it: char| it.is_alphanumeric() || it == '$')
+            let is_argument =
+                rest.trim_start_matches('-').starts_with(|it: char| it.is_alphanumeric() || "$'\"".contains(it));
+            is_command(first) || is_word(first) && is_argument
         };
         if line.is_empty() || is_command(line) || line.split_once(' ').is_some_and(starts_like_command) {
             let held = self.cx.names.all().len();

@@ -156,6 +156,8 @@ fn fingerprint(libraries: &dyn Libraries, object: &Object) -> Result<Option<[u64
 }
 
 type Held = (Node, HolderId);
+/// What was made of each object, with its index, and one of the failures.
+type Readings<T> = (Vec<(usize, T)>, Option<HeapError>);
 
 impl Analysis<'_> {
     /// Of what is reachable, most bytes first.
@@ -243,12 +245,12 @@ impl Analysis<'_> {
         Ok(Waste { bytes: items.iter().map(|item| item.bytes).sum(), items, completeness })
     }
 
-    /// What `read` makes of each object, with its index, and one of its failures. It runs on every core.
+    /// Runs `read` on each object, on every core.
     fn read_each<T: Send>(
         &self,
         held: &[Held],
         read: impl Fn(&dyn Libraries, &Object) -> Result<Option<T>, HeapError> + Sync,
-    ) -> Result<(Vec<(usize, T)>, Option<HeapError>), HeapError> {
+    ) -> Result<Readings<T>, HeapError> {
         let (graph, view, job, failure) = (self.graph, self.view, self.job, parking_lot::Mutex::new(None));
         let read_chunk = |(chunk, nodes): (usize, &[Held])| {
             let is_wanted = job.advance("reading contents", (chunk * CHUNK) as u64, held.len() as u64).is_ok();

@@ -8,7 +8,6 @@ use tospace_symbols::Unwinder;
 use crate::Result;
 use crate::frames::{Activation, Code, FramePosition, Frames};
 use crate::layout::WORD;
-use crate::layout::barrier::StackColours;
 use crate::threads::{JavaThread, State};
 use crate::view::View;
 use crate::vm::arch::frame;
@@ -16,8 +15,6 @@ use crate::vm::arch::frame;
 const MOST_FRAMES: usize = 100_000;
 /// A call from Java that does not leave the thread's Java state goes no deeper.
 const MOST_NATIVE_FRAMES: usize = 64;
-/// A continuation's entry follows the stack arguments of its outermost frame, of which there are at most 255.
-const ENTRY_REACH: usize = 2 * 255 + 8;
 
 #[derive(Default)]
 pub struct Stack {
@@ -59,7 +56,7 @@ impl Walker<'_> {
                     .caller(&code, at)
                     .ok()
                     .flatten()
-                    .or_else(|| self.continuation_entry(at, continuation?, &colours))
+                    .or_else(|| self.continuation_entry(at).filter(|_| continuation.is_some()))
                     .map(Some),
             };
             let colour = colours.of_caller(stack.frames.last().map_or(Address::NULL, |callee| callee.at.sp));
@@ -81,28 +78,15 @@ impl Walker<'_> {
         self.frames.anchored(wrapper + vm.offset("JavaCallWrapper::_anchor")?)
     }
 
-    /// A virtual thread's outer frames stay in its chunks until it returns to them, and a stub stands for them. Beyond it
-    /// is the carrier's frame, which starts with the parent's entry, of which there is none, and the continuation.
-    fn continuation_entry(
-        &self,
-        stub: FramePosition,
-        continuation: Address,
-        colours: &StackColours,
-    ) -> Option<FramePosition> {
+    /// A virtual thread's outer frames stay in its chunks until it returns to them, and a stub stands for them. The frame
+    /// that returns to the stub has saved the frame pointer of the carrier's frame beyond it.
+    fn continuation_entry(&self, stub: FramePosition) -> Option<FramePosition> {
         let vm = &self.view.heap.vm;
-        let words = vm.memory().words(stub.sp, ENTRY_REACH).or_else(|_| vm.memory().words(stub.sp, 32)).ok()?;
-        let leads_there =
-            |word| colours.around(stub.sp).any(|it| self.view.heap.classes.in_frame(word, it) == continuation);
         let pc =
             vm.address("ContinuationEntry::_return_pc").or_else(|_| vm.symbol("_ZN17ContinuationEntry10_return_pcE"));
         let pc = vm.memory().pointer(pc.ok()?).ok()?;
-        let code = self.frames.code_at(pc)?;
-        // The arguments may look the same, but no return address lies where theirs would.
-        let returns_to_java = |&at: &FramePosition| {
-            self.frames.caller(&code, at).ok().flatten().is_some_and(|caller| self.frames.code_at(caller.pc).is_some())
-        };
-        let starts = words.windows(2).zip(0..).filter(|(pair, _)| pair[0] == 0 && leads_there(Address(pair[1])));
-        starts.map(|(_, index)| FramePosition { pc, sp: stub.sp + index * WORD, fp: stub.fp }).find(returns_to_java)
+        let Code::Compiled(entry) = self.frames.code_at(pc)? else { return None };
+        Some(FramePosition { pc, sp: stub.fp + 2 * WORD - entry.frame_bytes, fp: stub.fp })
     }
 
     /// Takes the frames that are inside a continuation from those of its carrier.

@@ -9,3 +9,4 @@ mod out_of_memory;
 mod phases;
 mod reading;
 mod services;
+mod unknown_release;

@@ -53,7 +53,7 @@ impl HeapView for View {
     }
 
     fn completeness(&self) -> Completeness {
-        self.trace_completeness()
+        self.trace_completeness().and(self.unchecked_marks())
     }
 
     fn decode_pointer(&self, word: u64) -> Option<Address> {
@@ -97,7 +97,8 @@ impl HeapView for View {
     }
 
     fn threads(&self, detail: ThreadDetail, job: &Job) -> Result<Threads> {
-        self.thread_dump(detail, job)
+        let dump = self.thread_dump(detail, job)?;
+        Ok(Threads { completeness: dump.completeness.and(self.heap.vm.unless_known("frames and monitors")), ..dump })
     }
 
     fn remembered(&self) -> Result<Option<Box<dyn Remembered + '_>>> {

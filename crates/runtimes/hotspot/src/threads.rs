@@ -168,7 +168,9 @@ pub fn java_threads(heap: &Heap, threads: &[Thread]) -> Result<Vec<JavaThread>> 
     let width = (start.max(top).max(end) + WORD) as usize;
     // Past its end a buffer keeps room for prefetching, or at least for a filler.
     let least_object = if layout.compact { WORD } else { 2 * WORD };
-    let prefetch = u64::from(vm.static_int("ThreadLocalAllocBuffer::_reserve_for_allocation_prefetch")?) * WORD;
+    let prefetch = "ThreadLocalAllocBuffer::_reserve_for_allocation_prefetch";
+    // A JDK without the field keeps none for prefetching.
+    let prefetch = if vm.has(prefetch) { u64::from(vm.static_int(prefetch)?) * WORD } else { 0 };
     let reserve = layout.align(prefetch.max(if least_object > layout.alignment { least_object } else { 0 }));
 
     let mut states = Vec::new();

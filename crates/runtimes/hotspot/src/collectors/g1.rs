@@ -14,7 +14,7 @@ use super::cards::{block_start, card_shift};
 use super::{Area, CollectionSet, Collector, Counts, Usage};
 use crate::layout::WORD;
 use crate::vm::perf_data;
-use crate::vm::releases::OffsetTable;
+use crate::vm::releases::{OffsetTable, Release};
 use crate::vm::{Vm, gather, pointer_in, uint_in};
 use crate::{Result, damaged};
 
@@ -42,7 +42,7 @@ pub struct G1 {
 }
 
 pub fn not_found(what: &str) -> HeapError {
-    HeapError::Unsupported(format!("this build keeps G1's {what} where tospace cannot find it: use JDK 17, 21 or 25"))
+    HeapError::Unsupported(format!("this build keeps G1's {what} where tospace cannot find it: {}", Release::known()))
 }
 
 impl G1 {

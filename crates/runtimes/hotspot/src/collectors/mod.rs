@@ -72,7 +72,7 @@ impl Family {
             Some(Self::Z) if !z::is_generational(vm) => {
                 (" with one generation", "use JDK 25, or JDK 21 with -XX:+ZGenerational")
             }
-            Some(family) if family.is_concurrent() && vm.major != vm.release.major => {
+            Some(family) if family.is_concurrent() && !vm.is_known() => {
                 (" in this JDK", "use JDK 21 or 25, or run the JVM with G1")
             }
             Some(family) if family.is_concurrent() && !vm.library.has_symtab() => {

@@ -66,6 +66,8 @@ impl NativeFacts for Native {
             }
         };
         let mut facts = Facts { classes: class_count(vm).ok(), ..Facts::default() };
+        let doubt = vm.unless_known("the bounds of metaspace and of the collector's tables");
+        facts.notes.extend(doubt.gaps().iter().map(|gap| gap.reason.clone()));
         type Part = fn(&Vm, &mut Facts) -> Result<()>;
         let parts: [(&str, Part); 6] = [
             ("the Java heap", collector::java_heap),
@@ -167,8 +169,8 @@ fn metaspace(vm: &Vm, facts: &mut Facts) -> Result<()> {
 
 fn shared_classes(vm: &Vm, facts: &mut Facts) -> Result<()> {
     let (base, top) = (
-        vm.static_pointer("MetaspaceObj::_shared_metaspace_base")?,
-        vm.static_pointer("MetaspaceObj::_shared_metaspace_top")?,
+        vm.static_pointer("MetaspaceObj::_aot_metaspace_base")?,
+        vm.static_pointer("MetaspaceObj::_aot_metaspace_top")?,
     );
     let class_space =
         facts.labels.iter().find(|label| label.category == category::CLASSES).map(|label| label.range.start);

@@ -22,7 +22,7 @@ const FULL: u64 = u64::MAX;
 /// Where the set of a `G1HeapRegion` is.
 pub fn of_region(heap: &Heap, region: Address) -> Result<Address> {
     let (vm, lost) = (&heap.vm, || not_found("card sets"));
-    if vm.major != vm.release.major {
+    if !vm.is_known() {
         return Err(lost());
     }
     // The region's number lies between this pointer and its type.

@@ -94,7 +94,7 @@ impl View {
                 self.add_storage(kind::VM, storage, roots)?;
             }
         }
-        Ok(Completeness::COMPLETE)
+        Ok(vm.unless_known("the roots in frames and in the JVM's own handles"))
     }
 
     /// The objects in the JVM's weak handles, such as interned strings. They keep nothing alive, and are no roots.

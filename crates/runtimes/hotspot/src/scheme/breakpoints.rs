@@ -11,7 +11,7 @@ use crate::collectors::heap::Heap;
 use crate::layout::WORD;
 use crate::vm::arch;
 use crate::vm::missing_symbol;
-use crate::vm::releases::{GC_STAGES, GcStage, RENAMED_FUNCTIONS};
+use crate::vm::releases::{GC_STAGES, GcStage, RENAMED_FUNCTIONS, Release};
 
 /// Runs once, when the JVM has started.
 pub const STARTED: &str = "_Z18set_init_completedv";
@@ -59,10 +59,11 @@ impl Breakpoints {
     /// Finds every stop, or says which one this JVM lacks.
     pub fn find(heap: &Heap) -> Result<Self> {
         let (vm, release) = (&heap.vm, heap.vm.release);
-        if vm.major != release.major {
+        if !vm.is_known() {
             let major = vm.major;
             return Err(HeapError::Unsupported(format!(
-                "collections of JDK {major} cannot be followed: use JDK 17, 21 or 25"
+                "collections of JDK {major} cannot be followed: {}",
+                Release::known()
             )));
         }
         let (full, forwarded, tracers) = match heap.family {

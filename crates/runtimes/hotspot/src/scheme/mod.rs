@@ -39,13 +39,16 @@ pub struct Scheme {
     cycle: Cycle,
     /// Takes the place of `cycle` and `breakpoints` under a collector that they do not serve.
     follower: OnceCell<RefCell<Box<dyn Follower>>>,
+    /// True once the heap of an unknown JDK has been found to have the nearest release's layout.
+    conforms: bool,
 }
 
 impl Scheme {
     /// Fails if the JVM has a heap that cannot be read.
     pub fn new(hotspot: HotSpot) -> Result<Self> {
         let (heap, breakpoints, vm_thread, last_hit, marking_returns, cycle, follower) = Default::default();
-        let scheme = Self { hotspot, heap, breakpoints, vm_thread, last_hit, marking_returns, cycle, follower };
+        let scheme =
+            Self { hotspot, heap, breakpoints, vm_thread, last_hit, marking_returns, cycle, follower, conforms: false };
         scheme.heap()?;
         Ok(scheme)
     }
@@ -234,6 +237,12 @@ impl HeapScheme for Scheme {
     }
 
     fn view(&mut self, snapshot: &Arc<Snapshot>) -> Result<Arc<dyn HeapView>> {
-        Ok(Arc::new(View::new(&*self.started_heap()?, self.cycle.parsability, snapshot)?))
+        let view = View::new(&*self.started_heap()?, self.cycle.parsability, snapshot)?;
+        // In a collection, no object of an unknown JDK is parsed.
+        if !self.conforms && !view.heap.vm.is_known() && view.parsability == Parsability::Normal {
+            view.check_conformance()?;
+            self.conforms = true;
+        }
+        Ok(Arc::new(view))
     }
 }

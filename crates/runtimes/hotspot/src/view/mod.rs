@@ -1,6 +1,7 @@
 //! A JVM's heap in one snapshot.
 
 pub mod chunks;
+mod conformance;
 pub mod decoder;
 mod extents;
 pub mod loaders;
@@ -198,7 +199,8 @@ impl View {
             // A damaged pointer may have had the middle of an object marked.
             return trace.marks.at_or_before(address).filter(|&start| CellDecoder::new(self).cell_at(start).is_ok());
         }
-        let area = holding(&self.areas, address, |area| &area.range)?;
+        // The form of the collector's table of object starts is not exported.
+        let area = holding(&self.areas, address, |area| &area.range).filter(|_| self.heap.vm.is_known())?;
         if area.usage != Usage::Old || address >= area.top || !self.is_at_rest() || self.has_thread_in_vm().ok()? {
             return None;
         }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tospace_heap::HeapError;
-use tospace_protocol::Address;
+use tospace_protocol::{Address, Completeness};
 use tospace_symbols::{Module, Modules};
 use tospace_target::Memory;
 
@@ -61,9 +61,8 @@ impl Names {
     }
 
     fn get(&self, name: &str) -> Result<u64> {
-        self.find(name).ok_or_else(|| {
-            HeapError::Unsupported(format!("this JVM does not export {name}: tospace knows JDK 17, 21 and 25"))
-        })
+        self.find(name)
+            .ok_or_else(|| HeapError::Unsupported(format!("this JVM does not export {name}: {}", Release::known())))
     }
 }
 
@@ -200,6 +199,22 @@ impl Vm {
     /// The same tables, over other memory.
     pub fn over(&self, modules: Arc<Modules>) -> Arc<Self> {
         Arc::new(Self { modules, ..self.clone() })
+    }
+
+    /// Whether `release` is this JDK's own entry. If not, nothing in it may be believed unless it has been checked.
+    pub fn is_known(&self) -> bool {
+        self.major == self.release.major
+    }
+
+    /// What an answer lacks that needs the unexported layout of `what`, which cannot be checked against the heap.
+    pub fn unless_known(&self, what: &str) -> Completeness {
+        if self.is_known() {
+            return Completeness::COMPLETE;
+        }
+        let (major, nearest) = (self.major, self.release.major);
+        Completeness::lacking(format_args!(
+            "JDK {major} is unknown to tospace, so {what} were read as those of JDK {nearest}, and may be wrong"
+        ))
     }
 
     /// Such as `21.0.10+7`.

@@ -22,6 +22,8 @@ pub const RENAMED: &[(&str, &str)] = &[
     ("G1HeapRegionType::StartsHumongousTag", "HeapRegionType::StartsHumongousTag"),
     ("G1HeapRegionType::SurvTag", "HeapRegionType::SurvTag"),
     ("JavaThread::_active_handles", "Thread::_active_handles"),
+    ("MetaspaceObj::_aot_metaspace_base", "MetaspaceObj::_shared_metaspace_base"),
+    ("MetaspaceObj::_aot_metaspace_top", "MetaspaceObj::_shared_metaspace_top"),
     ("SerialHeap::_old_gen", "GenCollectedHeap::_old_gen"),
     ("SerialHeap::_young_gen", "GenCollectedHeap::_young_gen"),
     ("TenuredGeneration::_bts", "CardGeneration::_bts"),
@@ -77,6 +79,8 @@ pub enum CardSets {
 #[derive(Debug)]
 pub struct Release {
     pub major: u32,
+    /// The first JDK whose structures are more like this one's than like those of the release before.
+    pub first_alike: u32,
     /// The mark-word bit of an object whose copy failed; without one, it forwards to its own address.
     pub self_forwarded: u64,
     /// For Serial and G1.
@@ -108,6 +112,7 @@ pub struct Release {
 
 const JDK_17: Release = Release {
     major: 17,
+    first_alike: 0,
     self_forwarded: 0,
     sliding: Sliding::Pointer,
     parallel_sliding: Sliding::Summary,
@@ -127,6 +132,7 @@ const JDK_17: Release = Release {
 
 const JDK_21: Release = Release {
     major: 21,
+    first_alike: 20,
     stream_bias: 1,
     g1_mixed: "_ZN8G1Policy30select_candidates_from_markingE",
     gc_active_end: "_ZN17IsSTWGCActiveMarkD1E",
@@ -140,6 +146,7 @@ const JDK_21: Release = Release {
 
 const JDK_25: Release = Release {
     major: 25,
+    first_alike: 23,
     self_forwarded: 4,
     sliding: Sliding::Distance,
     parallel_sliding: Sliding::Distance,
@@ -157,6 +164,9 @@ const JDK_25: Release = Release {
     ..JDK_21
 };
 
+/// Oldest first. Any other JDK is checked against its heap before it is read, and is not followed.
+const RELEASES: &[Release] = &[JDK_17, JDK_21, JDK_25];
+
 /// Functions as the code spells them, beside the spelling of an earlier update of the same JDK.
 pub const RENAMED_FUNCTIONS: &[(&str, &str)] = &[
     ("_ZN17IsSTWGCActiveMarkD1E", "_ZN14IsGCActiveMarkD1E"),
@@ -166,11 +176,13 @@ pub const RENAMED_FUNCTIONS: &[(&str, &str)] = &[
 impl Release {
     /// The release whose structures a JDK's are most like.
     pub fn nearest(major: u32) -> &'static Self {
-        match major {
-            ..=19 => &JDK_17,
-            20..=22 => &JDK_21,
-            23.. => &JDK_25,
-        }
+        RELEASES.iter().rfind(|release| release.first_alike <= major).unwrap_or(&RELEASES[0])
+    }
+
+    /// The known releases, for a message.
+    pub fn known() -> String {
+        let majors = Vec::from_iter(RELEASES.iter().map(|release| release.major.to_string()));
+        format!("tospace knows JDK {}", majors.join(", "))
     }
 }
 

@@ -103,9 +103,12 @@ results! {
     }
 
     pub struct TargetInfo {
+        /// 0 for a heap file.
         pub pid: u32,
-        /// False for a core.
+        /// False for a core or a heap file.
         pub live: bool,
+        /// The format of a heap file, such as `HPROF`.
+        pub file: Option<String>,
         /// Null where no runtime is known.
         #[serialize_always]
         pub runtime: Option<String>,

@@ -7,6 +7,7 @@ mod cores;
 mod frontends;
 mod graph;
 mod handles;
+mod heap_files;
 mod hotspot;
 mod methods;
 mod native;
@@ -29,6 +30,7 @@ const GROUPS: &[(&str, fn())] = &[
     ("pauses", pauses::run),
     ("pause-threads", pauses::threads),
     ("pause-scale", pauses::scale),
+    ("hprof-file", heap_files::hprof),
     ("million-handles", handles::million),
     ("soak", handles::soak),
     ("native", native::run),

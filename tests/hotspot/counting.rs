@@ -1,5 +1,7 @@
 //! Histograms against the JVM's own, on still heaps and on busy ones.
 
+mod heap_dumps;
+
 use std::collections::BTreeMap;
 
 use nix::sys::signal::Signal;

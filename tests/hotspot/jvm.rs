@@ -57,6 +57,19 @@ pub fn stripped_jvm() -> String {
     format!("-XXaltjvm={}", jdk.join("lib/server").display())
 }
 
+/// Count and bytes by type, of a histogram that must be complete.
+#[track_caller]
+pub fn counts(histogram: &Value) -> BTreeMap<String, (u64, u64)> {
+    assert_eq!(histogram["complete"], true, "{}", histogram["gaps"]);
+    let number = |value: &Value| value.as_u64().unwrap();
+    let mut by_name = BTreeMap::<_, (u64, u64)>::new();
+    for row in items(&histogram["types"]) {
+        let sum = by_name.entry(row["type"].as_str().unwrap().into()).or_default();
+        *sum = (sum.0 + number(&row["count"]), sum.1 + number(&row["bytes"]));
+    }
+    by_name
+}
+
 pub struct Jvm {
     pub jdk: u32,
     pub gc: Gc,
@@ -124,18 +137,9 @@ impl Jvm {
         items(&self.server.call("heap.statusAt", json!({ "addresses": addresses }))["statuses"]).to_vec()
     }
 
-    /// Count and bytes by type, of a histogram that must be complete.
     #[track_caller]
     pub fn histogram(&mut self) -> BTreeMap<String, (u64, u64)> {
-        let histogram = self.call("heap.histogram");
-        assert_eq!(histogram["complete"], true, "{}", histogram["gaps"]);
-        let number = |value: &Value| value.as_u64().unwrap();
-        let mut by_name = BTreeMap::<_, (u64, u64)>::new();
-        for row in items(&histogram["types"]) {
-            let sum = by_name.entry(row["type"].as_str().unwrap().into()).or_default();
-            *sum = (sum.0 + number(&row["count"]), sum.1 + number(&row["bytes"]));
-        }
-        by_name
+        counts(&self.call("heap.histogram"))
     }
 
     #[track_caller]

@@ -61,6 +61,10 @@ pub fn histogram(view: &dyn HeapView, job: &Job) -> Result<Histogram, HeapError>
 }
 
 pub fn histogram_by(view: &dyn HeapView, by: Grouping, job: &Job) -> Result<Histogram, HeapError> {
+    if let Some(known) = view.totals() {
+        let totals = (0..).zip(known).map(|(index, &(count, bytes))| (TypeId(index), count, bytes));
+        return Ok(tabulate(view, totals, by, None, view.completeness()));
+    }
     let mut totals = Totals::default();
     let completeness = totals.count(view, view.extents()?, job)?;
     Ok(totals.tabulate(view, by, completeness))

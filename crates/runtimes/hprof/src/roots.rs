@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use tospace_heap::RootSet;
-use tospace_java::Basic;
+use tospace_java::{Basic, quoted};
 use tospace_protocol::{Address, Completeness, Frame, Root};
 
 use crate::heap::Heap;
@@ -35,7 +35,8 @@ impl Heap {
         }
         let java = self.java();
         let named = |thread: Thread| {
-            let name = thread.object.and_then(|it| java.text(&java.follow(&it, "name").ok()??, LONGEST_NAME).ok()?);
+            let name = thread.object.and_then(|it| java.thread_name(&it, LONGEST_NAME).ok()?);
+            let name = name.map(|name| quoted(&Vec::from_iter(name.encode_utf16()), '"'));
             (thread.serial, (format!("thread {}", name.unwrap_or_else(|| thread.id.to_string())), thread))
         };
         let threads = self.threads_listed().into_iter().map(named).collect();

@@ -52,7 +52,8 @@ impl<O: Objects> Libraries for Reader<O> {
     fn name(&self, object: &Object) -> Result<Option<String>> {
         let name = match self.kind(object.type_id) {
             _ if self.is_instance(object, TOMCAT_LOADER) => self.along(object, &["resources", "context", "name"])?,
-            TypeKind::Thread | TypeKind::ClassLoader => self.follow_optional(object, "name")?,
+            TypeKind::Thread => return self.thread_name(object, LONGEST_NAME),
+            TypeKind::ClassLoader => self.follow_optional(object, "name")?,
             _ => None,
         };
         name.map_or(Ok(None), |name| self.string(&name, LONGEST_NAME))

@@ -3,7 +3,7 @@
 use tospace_heap::Object;
 use tospace_protocol::{Address, FIRST_VIRTUAL_THREAD, Lock, LockKind, ThreadInfo, ThreadState};
 
-use crate::{Objects, Reader, Result};
+use crate::{Basic, Objects, Reader, Result};
 
 const LONGEST_NAME: usize = 1000;
 pub const VIRTUAL_THREAD: &str = "java.lang.VirtualThread";
@@ -47,8 +47,17 @@ pub struct ThreadFacts {
 }
 
 impl<O: Objects> Reader<O> {
+    /// Bare text, cut at `limit` characters. Until some update of JDK 8 it is a `char[]`.
+    pub fn thread_name(&self, thread: &Object, limit: usize) -> Result<Option<String>> {
+        let Some(name) = self.follow(thread, "name")? else { return Ok(None) };
+        if self.objects.element_type(name.type_id) != Some(Basic::Char) {
+            return self.string(&name, limit);
+        }
+        let units = Vec::from_iter(self.elements(&name, 0..limit as u64)?.into_iter().map(|unit| unit as u16));
+        Ok(Some(String::from_utf16_lossy(&units)))
+    }
+
     pub fn thread(&self, thread: &Object) -> Result<ThreadFacts> {
-        let name = self.follow(thread, "name")?.map(|name| self.string(&name, LONGEST_NAME)).transpose()?;
         let (is_daemon, state, is_parked) = if self.is_instance(thread, VIRTUAL_THREAD) {
             let state = self.virtual_state(thread)?;
             (true, state, matches!(state, Some(ThreadState::Waiting | ThreadState::TimedWaiting)))
@@ -61,7 +70,7 @@ impl<O: Objects> Reader<O> {
         };
         let blocker = if is_parked { self.follow(thread, "parkBlocker")? } else { None };
         Ok(ThreadFacts {
-            name: name.flatten().unwrap_or_default(),
+            name: self.thread_name(thread, LONGEST_NAME)?.unwrap_or_default(),
             id: self.integer(thread, "tid")?,
             is_daemon,
             state,

@@ -200,9 +200,10 @@ impl Attached {
         TargetInfo {
             pid: target.pid(),
             live: target.is_live(),
+            file: runtime.get().and_then(|runtime| runtime.file_format()).map(Into::into),
             runtime: identity.as_ref().map(|it| it.runtime.clone()),
             version: identity.as_ref().map(|it| it.version.clone()).filter(|version| !version.is_empty()),
-            collector: identity.map(|it| it.collector),
+            collector: identity.map(|it| it.collector).filter(|collector| !collector.is_empty()),
             capabilities: Capabilities { heap, follow, watchpoints, missing },
         }
     }

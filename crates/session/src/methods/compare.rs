@@ -1,12 +1,13 @@
-//! `heap.compare`: growth since a saved histogram or a core.
+//! `heap.compare`: growth since a saved histogram, a core or a heap file.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
+use std::sync::Arc;
 
 use tospace_files::read_stored;
 use tospace_graph::{Analysis, Capture};
-use tospace_heap::{HISTOGRAM_FORMAT, Tracker};
+use tospace_heap::{HISTOGRAM_FORMAT, HeapView, Tracker};
 use tospace_job::Job;
 use tospace_protocol::*;
 use tospace_symbols::Modules;
@@ -25,7 +26,7 @@ pub fn compare(request: &Request, params: CompareParams) -> Result<At<Histogram>
     // The earlier one comes first, so that a bad file costs the target no pause.
     let description = request.attachment()?.description.clone();
     let earlier = if may_be_core(path) {
-        of_core(&params, description.as_deref(), &request.job)?
+        of_heap(&params, description.as_deref(), &request.job)?
     } else {
         parse(&read_stored(path, "histogram", limits::HISTOGRAM_BYTES)?).map_err(|why| bad_file(path, &why))?
     };
@@ -52,7 +53,7 @@ fn may_be_core(path: &Path) -> bool {
 }
 
 fn bad_file(path: &Path, why: &str) -> Error {
-    let remedy = "give a core, or what `tospace histogram -o` saved";
+    let remedy = "give a core, a heap file, or what `tospace histogram -o` saved";
     Error::new(ErrorKind::BadFile, format!("cannot compare with {}, as {why}: {remedy}", path.display()))
 }
 
@@ -74,8 +75,21 @@ fn parse(text: &str) -> Result<Histogram, String> {
     }
 }
 
-fn of_core(params: &CompareParams, description: Option<&Path>, job: &Job) -> Result<Histogram, Error> {
-    let CompareParams { path, executable, sysroot, garbage } = params;
+/// The histogram of a core or a heap file.
+fn of_heap(params: &CompareParams, description: Option<&Path>, job: &Job) -> Result<Histogram, Error> {
+    let view = match tospace_runtimes::open_file(&params.path, job)? {
+        Some(file) => file.view,
+        None => view_of_core(params, description)?,
+    };
+    if params.garbage {
+        return Ok(tospace_heap::histogram(&*view, job)?);
+    }
+    let graph = Capture::of(&*view, job)?.finish()?;
+    Ok(Analysis::new(&graph, &*view, job).histogram(Grouping::Type, None)?)
+}
+
+fn view_of_core(params: &CompareParams, description: Option<&Path>) -> Result<Arc<dyn HeapView>, Error> {
+    let CompareParams { path, executable, sysroot, .. } = params;
     let core = Core::open(path, executable.as_deref(), sysroot.as_deref()).map_err(|error| match error {
         CoreError::Flawed { flaw: Flaw::NotElf, .. } => bad_file(path, "it is neither a core nor JSON in UTF-8"),
         error => error.into(),
@@ -84,10 +98,5 @@ fn of_core(params: &CompareParams, description: Option<&Path>, job: &Job) -> Res
     let runtime = tospace_runtimes::detect(&Modules::new(core.clone()), description)?.ok_or_else(unknown)?;
     let mut tracker = Tracker::new(runtime.scheme()?);
     tracker.observe_pause(core.threads())?;
-    let view = tracker.view(&Snapshot::new(core.clone(), core.threads().to_vec()))?;
-    if *garbage {
-        return Ok(tospace_heap::histogram(&*view, job)?);
-    }
-    let graph = Capture::of(&*view, job)?.finish()?;
-    Ok(Analysis::new(&graph, &*view, job).histogram(Grouping::Type, None)?)
+    Ok(tracker.view(&Snapshot::new(core.clone(), core.threads().to_vec()))?)
 }

@@ -40,6 +40,7 @@ fn export(request: &Request, DumpParams { path, format, redact }: DumpParams) ->
 }
 
 fn dump_core(request: &Request, path: &Path) -> Result<Dumped, Error> {
+    crate::heap_file::refuse(request, "memory or registers to make a core of")?;
     let attachment = request.attachment()?;
     attachment.modules.refresh();
     let modules: Vec<_> = attachment.modules.all().iter().filter_map(|module| module.to_carried()).collect();

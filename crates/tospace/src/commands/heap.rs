@@ -64,7 +64,11 @@ pub fn headline(target: &TargetInfo) -> String {
     let runtime = target.runtime.as_deref().unwrap_or("no known runtime");
     let version = or_blank(target.version.as_ref().map(|version| format!(" {version}")));
     let collector = or_blank(target.collector.as_ref().map(|collector| format!(", {collector}")));
-    format!("{} {}: {runtime}{version}{collector}", if target.live { "process" } else { "core of process" }, target.pid)
+    let source = match &target.file {
+        Some(format) => format!("{format} file"),
+        None => format!("{} {}", if target.live { "process" } else { "core of process" }, target.pid),
+    };
+    format!("{source}: {runtime}{version}{collector}")
 }
 
 impl Command for Info {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tospace_protocol::{Address, Error, Phase};
 use tospace_target::{Snapshot, Thread, Tracer, Trap, TrapKind};
 
-use crate::references::{HandleKey, Owner, References, Sighting, Verdicts};
+use crate::references::{FateSource, FoundObject, HandleKey, Owner, References};
 use crate::{
     Breakpoint, Generations, HeapError, HeapScheme, HeapView, Interest, Moment, Object, Observation, Role, Step,
 };
@@ -157,7 +157,7 @@ impl Tracker {
         let generations = self.scheme.generations_of_any(&addresses)?;
         self.references.reserve(candidates.len());
         let hold = |(&Candidate { object, role, forwarded_to }, generation)| {
-            self.references.hold(owner, Sighting { object, role, forwarded_to, generation })
+            self.references.hold(owner, FoundObject { object, role, forwarded_to, generation })
         };
         let keys = candidates.iter().zip(generations).map(hold).collect();
         if self.references.in_collection() {

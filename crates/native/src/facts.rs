@@ -50,16 +50,15 @@ pub trait GeneratedCode: Send + Sync {
     /// What a return address stands for; `None` if it is not the runtime's. The code must never be unmapped.
     fn returning_to(&self, pc: Address) -> Option<Generated>;
 
-    /// The offsets from an interpreted frame's pointer of its caller's stack pointer, and of two words that name it.
-    fn interpreter_slots(&self) -> [i64; 3];
-
+    /// The function that an interpreted frame runs, given the words at its `name_words`.
     fn interpreted(&self, words: [u64; 2]) -> Frame;
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Generated {
-    /// A frame that starts with the usual link to its caller's frame pointer, and that its contents name.
-    Interpreted,
+    /// A frame that starts with the usual link to its caller's frame pointer, and that its contents name. Its
+    /// caller's stack pointer, and the two words that name it, lie at these offsets from its frame pointer.
+    Interpreted { caller_sp: i64, name_words: [i64; 2] },
     /// The functions, inlined ones first. If the layout has no size, the stack ends here.
     Compiled(Vec<Frame>, FrameLayout),
 }

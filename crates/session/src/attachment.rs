@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use tospace_graph::Graph;
-use tospace_heap::{Cycle, HeapView, Spelling, StartTable};
+use tospace_heap::{Cycle, HandleFormat, HeapView, StartTable};
 use tospace_native::Accounts;
 use tospace_protocol::{Backtrace, Error, ErrorKind};
 use tospace_runtime::Runtime;
@@ -19,12 +19,12 @@ pub struct Attachment {
     pub description: Option<PathBuf>,
     /// A young process may load its runtime after the attach.
     pub runtime: OnceLock<Arc<dyn Runtime>>,
-    pub spelling: Spelling,
+    pub spelling: HandleFormat,
     pub native: Accounts,
 }
 
 impl Attachment {
-    pub fn new(modules: Arc<Modules>, description: Option<PathBuf>, spelling: Spelling) -> Self {
+    pub fn new(modules: Arc<Modules>, description: Option<PathBuf>, spelling: HandleFormat) -> Self {
         let native = Accounts::new(modules.clone());
         Self { target: modules.target().clone(), modules, description, runtime: OnceLock::new(), spelling, native }
     }

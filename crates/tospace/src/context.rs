@@ -319,7 +319,7 @@ impl Context {
             Err(error) if matches!(error.kind, ErrorKind::LimitExceeded | ErrorKind::PauseBudget) => {
                 crate::output::remark(format_args!("the parts are of different moments, as no copy was made: {error}"));
             }
-            taken => drop(taken?),
+            taken => _ = taken?,
         }
         let result = work(self);
         self.client.call::<methods::TargetReleaseSnapshot>(Empty {}).and(result)

@@ -30,12 +30,12 @@ impl Owner {
 /// Spells the keys of one table as `h7`, `h7.1` once the slot is reused, and `h7.1.2` in a later table, so that a
 /// handle to an earlier target is never taken for one to this target.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Spelling {
+pub struct HandleFormat {
     pub table: u32,
 }
 
-impl Spelling {
-    pub fn spell(self, key: HandleKey) -> Handle {
+impl HandleFormat {
+    pub fn format(self, key: HandleKey) -> Handle {
         let bits = key.data().as_ffi();
         let (index, reuses) = (bits as u32, bits >> 33);
         let mut text = CompactString::const_new("h");

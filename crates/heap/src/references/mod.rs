@@ -3,6 +3,7 @@
 //! Each generation has a weak map from address to reference for its to-space, and one for its from-space. Handles hold
 //! references strongly, so a reference that nobody holds leaves its map.
 
+mod fates;
 mod handles;
 mod map;
 mod queries;
@@ -10,21 +11,20 @@ mod reference;
 mod steps;
 #[cfg(test)]
 mod tests;
-mod verdict;
 
 use std::rc::{Rc, Weak};
 
 use rustc_hash::FxHashMap;
 use tospace_protocol::{Address, RefState};
 
+pub use self::fates::FateSource;
 use self::handles::HandleTable;
-pub use self::handles::{HandleKey, Owner, Spelling};
+pub use self::handles::{HandleFormat, HandleKey, Owner};
 use self::map::Map;
 pub use self::queries::Held;
 use self::reference::Reference;
 use self::steps::Outcome;
 pub use self::steps::{Change, Changes};
-pub use self::verdict::Verdicts;
 use crate::{Generation, Generations, Object, Role};
 
 #[derive(Default)]
@@ -35,7 +35,7 @@ struct Maps {
 
 /// An object that a client asks to hold.
 #[derive(Clone, Copy, Debug)]
-pub struct Sighting {
+pub struct FoundObject {
     pub object: Object,
     pub role: Role,
     /// Set if the object is a forwarder.
@@ -69,7 +69,7 @@ pub struct References {
     /// References that left the maps during the collection under way.
     ended: Vec<Weak<Reference>>,
     /// True if the collection under way has a forwarder, or a reference that will move.
-    has_foregone: bool,
+    has_known_fates: bool,
     outcome: Option<Outcome>,
     changes: Changes,
     behind: Vec<Owner>,
@@ -81,8 +81,8 @@ pub struct References {
 
 impl References {
     /// The owner's handle for an object. During a collection, follow it with [`Step::Decide`](crate::Step::Decide).
-    pub fn hold(&mut self, owner: Owner, sighting: Sighting) -> HandleKey {
-        let Sighting { object, role, forwarded_to, generation } = sighting;
+    pub fn hold(&mut self, owner: Owner, found: FoundObject) -> HandleKey {
+        let FoundObject { object, role, forwarded_to, generation } = found;
         let reference = self.lookup(object.address, role == Role::Copies).unwrap_or_else(|| {
             let (state, generation) = match (role, forwarded_to) {
                 (_, Some(_)) => (RefState::Forwarder, generation),
@@ -101,7 +101,7 @@ impl References {
             }
             if let Some(copy) = forwarded_to {
                 reference.ahead.set(copy);
-                self.has_foregone = true;
+                self.has_known_fates = true;
                 self.origins.insert(copy, object.address);
                 if let Some(copy) = self.lookup(copy, true).filter(|copy| copy.state.get() == RefState::To) {
                     copy.learn_origin(object.address);
@@ -160,7 +160,7 @@ impl References {
         self.lookup(object, role == Role::Copies).is_some_and(|it| self.handles.oldest(owner, &it).is_some())
     }
 
-    /// The generations that have references in them, or had until a verdict that is reported when the collection ends.
+    /// The generations that have references in them, or had until a death that is reported when the collection ends.
     pub fn held(&self) -> Generations {
         let is_held = |generation: &Generation| {
             let maps = &self.maps[usize::from(generation.0)];

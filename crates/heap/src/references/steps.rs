@@ -6,9 +6,9 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 use tospace_protocol::{Address, RefState, limits};
 
+use super::fates::{BATCH, FateBatch, FateSource, FinalFate};
 use super::map::{Entries, Entry, Map, sort};
 use super::reference::{Epoch, Reference, known};
-use super::verdict::{BATCH, Ending, Verdict, Verdicts};
 use super::{HandleKey, Maps, Owner, References};
 use crate::{Fate, Generations, Step};
 
@@ -36,21 +36,21 @@ pub(super) struct Outcome {
     /// Everything that was in the maps of the condemned generations, the survivors under their new addresses.
     entries: Entries,
     /// For those entries in turn.
-    verdicts: Vec<Verdict<Ending>>,
+    batches: Vec<FateBatch<FinalFate>>,
     /// Those that have survivors.
     pub generations: Generations,
 }
 
 impl References {
     /// Takes the steps of one observation, made when `gc` collections had started.
-    pub fn take_steps(&mut self, steps: &[Step], gc: u64, runtime: &mut dyn Verdicts) {
+    pub fn take_steps(&mut self, steps: &[Step], gc: u64, runtime: &mut dyn FateSource) {
         self.begin_steps(steps, gc, runtime);
         self.settle();
     }
 
-    /// The part of [`take_steps`](Self::take_steps) that needs the target still. Until [`settle`](Self::settle), only
+    /// The part of [`take_steps`](Self::take_steps) that needs the target stopped. Until [`settle`](Self::settle), only
     /// [`held`](Self::held) and [`in_collection`](Self::in_collection) are right.
-    pub(crate) fn begin_steps(&mut self, steps: &[Step], gc: u64, runtime: &mut dyn Verdicts) {
+    pub(crate) fn begin_steps(&mut self, steps: &[Step], gc: u64, runtime: &mut dyn FateSource) {
         self.settle();
         self.gc = gc;
         for (index, step) in steps.iter().enumerate() {
@@ -99,15 +99,15 @@ impl References {
         self.condemned = self.condemned.union(generations);
     }
 
-    fn decide(&mut self, runtime: &mut dyn Verdicts) {
+    fn decide(&mut self, runtime: &mut dyn FateSource) {
         for generation in 0..self.maps.len() {
             let (mut entries, mut decided) = (self.maps[generation].from.take(), Entries::new());
             for batch in entries.chunks_mut(BATCH) {
                 let held = batch.iter_mut().filter_map(|entry| Some((entry.1.upgrade()?, entry)));
-                let undecided = Vec::from_iter(held.filter(|(reference, _)| foregone(reference).is_none()));
-                let verdict = Verdict::ask(&Vec::from_iter(undecided.iter().map(|(_, entry)| entry.0)), runtime);
-                for ((reference, entry), &fate) in undecided.into_iter().zip(&verdict.fates) {
-                    self.apply(&reference, fate, &verdict.why);
+                let undecided = Vec::from_iter(held.filter(|(reference, _)| known_fate(reference).is_none()));
+                let answer = FateBatch::ask(&Vec::from_iter(undecided.iter().map(|(_, entry)| entry.0)), runtime);
+                for ((reference, entry), &fate) in undecided.into_iter().zip(&answer.fates) {
+                    self.apply(&reference, fate, &answer.why);
                     if reference.state.get() != RefState::From {
                         decided.push((reference.address.get(), take(&mut entry.1)));
                     }
@@ -126,7 +126,7 @@ impl References {
             Fate::Undecided => {}
             Fate::WillMove(to) => {
                 reference.ahead.set(to);
-                self.has_foregone = true;
+                self.has_known_fates = true;
             }
             Fate::Moved(to) if to != reference.address.get() => self.relocate(reference, to),
             // A copy that failed forwards to itself.
@@ -140,64 +140,64 @@ impl References {
     }
 
     /// Only asks and takes notes: a pass over a million references would cost the target more than its collection.
-    fn reclaim(&mut self, runtime: &mut dyn Verdicts) {
+    fn reclaim(&mut self, runtime: &mut dyn FateSource) {
         let mut entries = self.drain(Generations::ALL, |maps| &mut maps.from);
-        let close = |batch: &mut [Entry]| self.last_verdict(batch, runtime).close(batch, runtime);
-        let mut verdicts = Vec::from_iter(entries.chunks_mut(BATCH).map(close));
+        let close = |batch: &mut [Entry]| self.final_fates(batch, runtime).close(batch, runtime);
+        let mut batches = Vec::from_iter(entries.chunks_mut(BATCH).map(close));
         let mut copies = self.drain(self.condemned, |maps| &mut maps.to);
-        verdicts.push(Verdict::of(vec![Fate::Stays; copies.len()]).close(&mut copies, runtime));
+        batches.push(FateBatch::of(vec![Fate::Stays; copies.len()]).close(&mut copies, runtime));
         entries.append(&mut copies);
         let mut generations = Generations::NONE;
-        for ending in verdicts.iter().flat_map(|verdict| &verdict.fates) {
-            if let Ending::In(generation) = ending {
+        for ending in batches.iter().flat_map(|answer| &answer.fates) {
+            if let FinalFate::In(generation) = ending {
                 generations = generations.with(*generation);
             }
         }
-        self.outcome = Some(Outcome { entries, verdicts, generations });
+        self.outcome = Some(Outcome { entries, batches, generations });
         self.close_collection();
     }
 
-    fn last_verdict(&self, batch: &[Entry], runtime: &mut dyn Verdicts) -> Verdict {
+    fn final_fates(&self, batch: &[Entry], runtime: &mut dyn FateSource) -> FateBatch {
         let addresses = batch.iter().map(|(address, _)| *address);
-        if !self.has_foregone {
-            return Verdict::ask(&Vec::from_iter(addresses), runtime);
+        if !self.has_known_fates {
+            return FateBatch::ask(&Vec::from_iter(addresses), runtime);
         }
-        let known = Vec::from_iter(batch.iter().map(|(_, it)| it.upgrade().and_then(|it| foregone(&it))));
+        let known = Vec::from_iter(batch.iter().map(|(_, it)| it.upgrade().and_then(|it| known_fate(&it))));
         let open = addresses.zip(&known).filter(|(_, fate)| fate.is_none()).map(|(address, _)| address);
-        let Verdict { fates, why } = Verdict::ask(&Vec::from_iter(open), runtime);
+        let FateBatch { fates, why } = FateBatch::ask(&Vec::from_iter(open), runtime);
         let mut answers = fates.into_iter();
-        Verdict { fates: known.into_iter().filter_map(|fate| fate.or_else(|| answers.next())).collect(), why }
+        FateBatch { fates: known.into_iter().filter_map(|fate| fate.or_else(|| answers.next())).collect(), why }
     }
 
-    /// Applies the last collection's verdicts, and enters its survivors in the generations where they now are.
+    /// Applies the last collection's fates, and enters its survivors in the generations where they now are.
     pub(crate) fn settle(&mut self) {
-        let Some(Outcome { mut entries, verdicts, generations }) = self.outcome.take() else { return };
+        let Some(Outcome { mut entries, batches, generations }) = self.outcome.take() else { return };
         // The survivors of one generation keep their places in `entries`. Most often that is all of them.
-        let (first, mut others) = (generations.iter().next().map(Ending::In), <[Entries; 8]>::default());
+        let (first, mut others) = (generations.iter().next().map(FinalFate::In), <[Entries; 8]>::default());
         let mut rest = &mut entries[..];
-        for Verdict { fates, why } in &verdicts {
-            let batch = rest.split_off_mut(..fates.len()).expect("every entry has a verdict");
+        for FateBatch { fates, why } in &batches {
+            let batch = rest.split_off_mut(..fates.len()).expect("every entry has a fate");
             // In loops of their own, the processor waits for many scattered references and handles at once.
             let references = Vec::from_iter(batch.iter().map(|(_, reference)| reference.upgrade()));
             references.iter().flatten().for_each(|reference| self.handles.prefetch(reference));
             for ((entry, reference), &ending) in batch.iter_mut().zip(references).zip(fates) {
                 let Some(reference) = reference else { continue };
                 match ending {
-                    Ending::In(generation) => {
+                    FinalFate::In(generation) => {
                         self.apply(&reference, Fate::Moved(entry.0), why);
                         reference.state.set(RefState::Live);
                         self.report(&reference);
                         others[usize::from(generation.0)].extend((Some(ending) != first).then(|| take(entry)));
                     }
-                    Ending::Dead => self.end(&reference, None),
-                    Ending::Unknowable => self.end(&reference, Some(why)),
+                    FinalFate::Dead => self.end(&reference, None),
+                    FinalFate::Unknowable => self.end(&reference, Some(why)),
                 }
             }
         }
-        let mut endings = verdicts.iter().flat_map(|verdict| &verdict.fates).copied();
+        let mut endings = batches.iter().flat_map(|answer| &answer.fates).copied();
         entries.retain(|_| endings.next() == first);
         entries.shrink_to_fit();
-        if let Some(Ending::In(generation)) = first {
+        if let Some(FinalFate::In(generation)) = first {
             others[usize::from(generation.0)] = entries;
         }
         others.into_iter().enumerate().for_each(|(generation, entries)| self.admit_all(entries, generation));
@@ -222,7 +222,7 @@ impl References {
     fn close_collection(&mut self) {
         self.report_ended();
         self.unswept = self.unswept.without(self.condemned);
-        (self.origins, self.has_foregone, self.condemned) = Default::default();
+        (self.origins, self.has_known_fates, self.condemned) = Default::default();
     }
 
     /// Empties one of the two maps of each generation. The entries are sorted, and none has expired: nothing follows
@@ -319,7 +319,7 @@ impl References {
 }
 
 /// The fate of a condemned reference, if the runtime need not be asked for it again.
-fn foregone(reference: &Reference) -> Option<Fate> {
+fn known_fate(reference: &Reference) -> Option<Fate> {
     match reference.state.get() {
         RefState::Forwarder => Some(Fate::Dead),
         _ => known(reference.ahead.get()).map(Fate::Moved),

@@ -17,11 +17,11 @@ fn generation(address: Address) -> Generation {
     if address < OLD_START { YOUNG } else { OLD }
 }
 
-/// A collector's verdicts so far. An address that has none is undecided.
+/// A collector's batches so far. An address that has none is undecided.
 #[derive(Default)]
 struct Script(BTreeMap<Address, Fate>);
 
-impl Verdicts for Script {
+impl FateSource for Script {
     fn fates_of(&mut self, addresses: &[Address]) -> Result<Vec<Fate>, HeapError> {
         assert!(addresses.is_sorted());
         Ok(addresses.iter().map(|address| self.0.get(address).copied().unwrap_or(Fate::Undecided)).collect())
@@ -32,9 +32,9 @@ impl Verdicts for Script {
     }
 }
 
-fn sighting(address: Address, role: Role, forwarded_to: Option<Address>) -> Sighting {
+fn found(address: Address, role: Role, forwarded_to: Option<Address>) -> FoundObject {
     let object = Object { address, size: 16, type_id: TypeId(0) };
-    Sighting { object, role, forwarded_to, generation: generation(address) }
+    FoundObject { object, role, forwarded_to, generation: generation(address) }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -74,10 +74,10 @@ impl Model {
         self.machine.check_invariants().unwrap();
     }
 
-    fn maybe_hold(&mut self, sighting: Sighting, expect: Expect) {
+    fn maybe_hold(&mut self, found: FoundObject, expect: Expect) {
         if self.random.u8(..3) == 0 {
             let owner = self.owners[self.random.usize(..2)];
-            let key = self.machine.hold(owner, sighting);
+            let key = self.machine.hold(owner, found);
             match self.handles.iter().find(|handle| handle.1 == key) {
                 Some(&held) => assert_eq!(held, (owner, key, expect), "one handle names two things"),
                 None => self.handles.push((owner, key, expect)),
@@ -117,22 +117,22 @@ impl Model {
             self.objects.push(Some(address));
         }
         for (id, address) in self.living(Generations::ALL) {
-            self.maybe_hold(sighting(address, Role::Settled, None), Expect::Object(id));
+            self.maybe_hold(found(address, Role::Settled, None), Expect::Object(id));
         }
     }
 
     fn copy(&mut self, id: usize, old: Address) {
         let target = if self.random.bool() { YOUNG } else { OLD };
         let new = self.allocate(target);
-        self.maybe_hold(sighting(new, Role::Copies, None), Expect::Object(id));
-        self.maybe_hold(sighting(old, Role::Condemned, None), Expect::Object(id));
+        self.maybe_hold(found(new, Role::Copies, None), Expect::Object(id));
+        self.maybe_hold(found(old, Role::Condemned, None), Expect::Object(id));
         self.script.0.insert(old, Fate::Moved(new));
         self.objects[id] = Some(new);
         if self.random.bool() {
             self.steps(&[Step::Decide]);
             self.check();
-            self.maybe_hold(sighting(old, Role::Condemned, Some(new)), Expect::Forwarder(old));
-            self.maybe_hold(sighting(new, Role::Copies, None), Expect::Object(id));
+            self.maybe_hold(found(old, Role::Condemned, Some(new)), Expect::Forwarder(old));
+            self.maybe_hold(found(new, Role::Copies, None), Expect::Object(id));
         }
     }
 
@@ -140,7 +140,7 @@ impl Model {
         self.steps(&[Step::Condemn(Generations::only(YOUNG))]);
         let mut dead = Vec::new();
         for (id, old) in self.living(Generations::only(YOUNG)) {
-            self.maybe_hold(sighting(old, Role::Condemned, None), Expect::Object(id));
+            self.maybe_hold(found(old, Role::Condemned, None), Expect::Object(id));
             match self.random.u8(..5) {
                 0 => dead.push(id),
                 1 => drop(self.script.0.insert(old, Fate::Moved(old))),
@@ -158,7 +158,7 @@ impl Model {
         self.steps(&[Step::Decide]);
         self.next[1] = OLD_START;
         for (id, old) in survivors {
-            self.maybe_hold(sighting(old, Role::Condemned, None), Expect::Object(id));
+            self.maybe_hold(found(old, Role::Condemned, None), Expect::Object(id));
             let new = self.allocate(OLD);
             self.script.0.insert(old, if new == old { Fate::Stays } else { Fate::WillMove(new) });
             self.objects[id] = Some(new);
@@ -257,9 +257,9 @@ fn both_copies_of_an_object_merge_into_the_older_handle() {
     for copy_first in [false, true] {
         let (mut machine, mut script) = (References::default(), Script::default());
         machine.take_steps(&[Step::Condemn(Generations::ALL)], 1, &mut script);
-        let mut order = [sighting(old, Role::Condemned, None), sighting(new, Role::Copies, None)];
+        let mut order = [found(old, Role::Condemned, None), found(new, Role::Copies, None)];
         order.rotate_left(copy_first.into());
-        let [older, newer] = order.map(|sighting| machine.hold(owner, sighting));
+        let [older, newer] = order.map(|found| machine.hold(owner, found));
         script.0.insert(old, Fate::Moved(new));
         machine.take_steps(&[Step::Decide], 1, &mut script);
 
@@ -274,7 +274,7 @@ fn both_copies_of_an_object_merge_into_the_older_handle() {
 fn history_is_bounded_and_marks_what_it_forgot() {
     let (mut machine, owner) = (References::default(), Owner::fresh());
     let place = |gc: u64| Address(0x100 * (gc + 1));
-    let key = machine.hold(owner, sighting(place(0), Role::Settled, None));
+    let key = machine.hold(owner, found(place(0), Role::Settled, None));
     (1..=40).for_each(|gc| copy_once(&mut machine, gc, place(gc - 1), place(gc)));
 
     let history: Vec<_> = machine.history(owner, key).unwrap().iter().map(|it| (it.gc, it.address, it.gap)).collect();
@@ -286,10 +286,10 @@ fn history_is_bounded_and_marks_what_it_forgot() {
 #[test]
 fn rolling_back_spares_a_handle_that_was_asked_for_again() {
     let (mut machine, owner) = (References::default(), Owner::fresh());
-    let [old, new] = [0x100, 0x200].map(|address| sighting(Address(address), Role::Settled, None));
+    let [old, new] = [0x100, 0x200].map(|address| found(Address(address), Role::Settled, None));
     machine.hold(owner, old);
     let before = machine.checkpoint();
-    let keys = [old, new].map(|sighting| machine.hold(owner, sighting));
+    let keys = [old, new].map(|found| machine.hold(owner, found));
     machine.roll_back(owner, before);
     assert_eq!(keys.map(|key| machine.get(owner, key).is_some()), [true, false]);
 }
@@ -297,7 +297,7 @@ fn rolling_back_spares_a_handle_that_was_asked_for_again() {
 #[test]
 fn the_runtime_is_not_asked_about_an_object_that_nobody_holds() {
     struct Strict(Address);
-    impl Verdicts for Strict {
+    impl FateSource for Strict {
         fn fates_of(&mut self, addresses: &[Address]) -> Result<Vec<Fate>, HeapError> {
             assert_eq!(addresses, [self.0]);
             Ok(vec![Fate::Dead])
@@ -309,7 +309,7 @@ fn the_runtime_is_not_asked_about_an_object_that_nobody_holds() {
     }
     let (mut machine, owner) = (References::default(), Owner::fresh());
     let places = (1..=8).map(|index| Address(0x100 * index)).chain((1..=20).map(|index| OLD_START + 16 * index));
-    let keys = Vec::from_iter(places.map(|address| machine.hold(owner, sighting(address, Role::Settled, None))));
+    let keys = Vec::from_iter(places.map(|address| machine.hold(owner, found(address, Role::Settled, None))));
     keys[1..8].iter().for_each(|&key| machine.release(owner, key));
     machine.take_steps(&[Step::Condemn(Generations::only(YOUNG)), Step::Reclaim], 1, &mut Strict(Address(0x100)));
     assert_eq!(machine.get(owner, keys[0]).unwrap().status, ObjectStatus::Dead);
@@ -317,13 +317,13 @@ fn the_runtime_is_not_asked_about_an_object_that_nobody_holds() {
 
 #[test]
 fn a_handle_is_good_only_for_its_owner_its_table_and_its_lifetime() {
-    let (mut machine, owner, spelling) = (References::default(), Owner::fresh(), Spelling { table: 2 });
-    let released = machine.hold(owner, sighting(Address(0x100), Role::Settled, None));
+    let (mut machine, owner, handle_format) = (References::default(), Owner::fresh(), HandleFormat { table: 2 });
+    let released = machine.hold(owner, found(Address(0x100), Role::Settled, None));
     machine.release(owner, released);
-    let key = machine.hold(owner, sighting(Address(0x200), Role::Settled, None));
+    let key = machine.hold(owner, found(Address(0x200), Role::Settled, None));
 
-    assert_eq!(spelling.parse(&spelling.spell(key)), Some(key));
-    assert_eq!(Spelling::default().parse(&spelling.spell(key)), None);
+    assert_eq!(handle_format.parse(&handle_format.format(key)), Some(key));
+    assert_eq!(HandleFormat::default().parse(&handle_format.format(key)), None);
     assert_eq!(machine.get(Owner::fresh(), key), None);
-    assert_eq!(machine.get(owner, spelling.parse(&spelling.spell(released)).unwrap()), None);
+    assert_eq!(machine.get(owner, handle_format.parse(&handle_format.format(released)).unwrap()), None);
 }

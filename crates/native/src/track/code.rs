@@ -165,8 +165,8 @@ impl Code {
             Generated::Compiled(frames, layout) => {
                 (CallSite::Named(frames.into()), encode(Some(layout)) | rule::CHECK_CODE)
             }
-            Generated::Interpreted => {
-                for (word, slot) in words[INTERPRETER..].iter().zip(generated.interpreter_slots()) {
+            Generated::Interpreted { caller_sp, name_words: [first, second] } => {
+                for (word, slot) in words[INTERPRETER..].iter().zip([caller_sp, first, second]) {
                     word.store(slot as u64, Relaxed);
                 }
                 (self.call_sites[0].clone(), encode(Some(FrameLayout::LINKED)) | rule::INTERPRETED)

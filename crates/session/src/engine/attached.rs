@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tospace_heap::{Owner, Spelling, Tracker};
+use tospace_heap::{HandleFormat, Owner, Tracker};
 use tospace_protocol::{Capabilities, Error, ErrorKind, Exited, Phase, TargetInfo};
 use tospace_runtime::HeapFile;
 use tospace_runtimes::{Launched, detect, launch};
@@ -60,7 +60,7 @@ impl Attached {
         next_event: &mut dyn FnMut(&mut Tracer) -> Result<Event, Error>,
     ) -> Result<Self, Error> {
         let new = |modules: Arc<Modules>, tracer| {
-            Self::new(Attachment::new(modules, description.clone(), Spelling { table }), tracer)
+            Self::new(Attachment::new(modules, description.clone(), HandleFormat { table }), tracer)
         };
         let (mut attached, threads) = match origin {
             Origin::Attach { process, max_pause } => {
@@ -241,7 +241,7 @@ fn not_live() -> Error {
 }
 
 fn no_runtime() -> Error {
-    let message = "no known runtime is in this target, so it has no heap to ask about: tospace knows HotSpot and \
-                   OCaml, and any other VM needs a description";
+    let message = "no known runtime is in this target, so it has no heap to ask about: a VM that tospace does not \
+                   recognise needs a description";
     Error::new(ErrorKind::NoRuntime, message)
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tospace_heap::{Change, Cycle, HandleKey, HeapError, Spelling, Tracker};
+use tospace_heap::{Change, Cycle, HandleFormat, HandleKey, HeapError, Tracker};
 use tospace_protocol::{Collected, Error, ErrorKind, Exited, Move, Phase, StopReason, Stopped};
 use tospace_target::{Event, ProcessError, Thread, Tracer, Trap, TrapKind};
 
@@ -182,10 +182,10 @@ impl Attached {
     }
 }
 
-fn collected(gc: u64, skipped: Option<u64>, spelling: Spelling, changes: Vec<(HandleKey, Change)>) -> Collected {
+fn collected(gc: u64, skipped: Option<u64>, spelling: HandleFormat, changes: Vec<(HandleKey, Change)>) -> Collected {
     let mut collected = Collected { gc, skipped, ..Collected::default() };
     for (key, change) in changes {
-        let handle = spelling.spell(key);
+        let handle = spelling.format(key);
         match change {
             Change::Moved { from, to } => collected.moved.push(Move { handle, from, to }),
             Change::Died => collected.died.push(handle),

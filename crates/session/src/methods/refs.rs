@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tospace_heap::{Candidate, HandleKey, Held, Located, Owner, References, Role, Spelling};
+use tospace_heap::{Candidate, HandleFormat, HandleKey, Held, Located, Owner, References, Role};
 use tospace_protocol::*;
 
 use super::within;
@@ -15,7 +15,7 @@ use crate::request::Request;
 struct Table<'a> {
     references: &'a mut References,
     owner: Owner,
-    spelling: Spelling,
+    spelling: HandleFormat,
 }
 
 impl<'a> Table<'a> {
@@ -69,7 +69,7 @@ pub fn hold(request: &Request, pause: &Pause, addresses: &[Address]) -> Result<V
         }
         Ok(keys)
     })?;
-    let mut handles = keys.into_iter().map(|key| pause.attachment.spelling.spell(key));
+    let mut handles = keys.into_iter().map(|key| pause.attachment.spelling.format(key));
     Ok(is_object.into_iter().map(|is_object| is_object.then(|| handles.next()).flatten()).collect())
 }
 
@@ -102,7 +102,7 @@ pub fn former_occupants(request: &Request, addresses: Vec<Address>) -> Result<Fx
     request.scope(move |scope| {
         let Table { references, owner, spelling } = Table::of(scope)?;
         let now = |key| references.get(owner, key).and_then(|held| held.address);
-        let was = |(address, (key, gc))| (address, Was { handle: spelling.spell(key), gc, address: now(key) });
+        let was = |(address, (key, gc))| (address, Was { handle: spelling.format(key), gc, address: now(key) });
         Ok(references.former_occupants(owner, &addresses).into_iter().map(was).collect())
     })
 }
@@ -124,7 +124,7 @@ pub fn get(request: &Request, HandlesParams { handles }: HandlesParams) -> Resul
                     type_name: names.entry(held.type_id).or_insert_with(|| types.name(held.type_id)).clone(),
                     forwarded_from: held.forwarded_from,
                     forwarded_to: held.forwarded_to,
-                    same_as: held.same_as.map(|key| table.spelling.spell(key)),
+                    same_as: held.same_as.map(|key| table.spelling.format(key)),
                     reason: held.why_lost,
                 })
             };

@@ -18,17 +18,17 @@ impl GeneratedCode for Recorded {
     fn returning_to(&self, pc: Address) -> Option<Generated> {
         let frames = Frames::new(&self.0).ok()?;
         let layout = match frames.code_at(pc)? {
-            Code::Interpreter => return Some(Generated::Interpreted),
+            Code::Interpreter => {
+                let [caller_sp, name_words @ ..] =
+                    [frame::CALLER_SP, frame::METHOD, frame::BYTECODE].map(|index| index * WORD as i64);
+                return Some(Generated::Interpreted { caller_sp, name_words });
+            }
             Code::Entry => FrameLayout::LINKED,
             Code::Compiled(compiled) => {
                 FrameLayout { size: compiled.frame_bytes, from_frame_pointer: false, ..FrameLayout::LINKED }
             }
         };
         Some(Generated::Compiled(frames.describe_with(pc, || None)?, layout))
-    }
-
-    fn interpreter_slots(&self) -> [i64; 3] {
-        [frame::CALLER_SP, frame::METHOD, frame::BYTECODE].map(|index| index * WORD as i64)
     }
 
     fn interpreted(&self, [method, bytecode]: [u64; 2]) -> Frame {

@@ -1,4 +1,4 @@
-//! What the runtime says about condemned addresses. Asking needs the target still, and touches no reference.
+//! What the runtime says about condemned addresses. Asking needs the target stopped, and touches no reference.
 
 use std::rc::Rc;
 
@@ -11,7 +11,7 @@ use crate::{Fate, Generation, HeapError, HeapScheme};
 pub(super) const BATCH: usize = if cfg!(test) { 3 } else { 4096 };
 
 /// The two questions that the machine asks of a runtime. See [`HeapScheme`].
-pub trait Verdicts {
+pub trait FateSource {
     fn fates_of(&mut self, addresses: &[Address]) -> Result<Vec<Fate>, HeapError>;
     fn generations_of(&mut self, addresses: &[Address]) -> Result<Vec<Generation>, HeapError>;
 
@@ -34,7 +34,7 @@ pub trait Verdicts {
     }
 }
 
-impl Verdicts for Box<dyn HeapScheme> {
+impl FateSource for Box<dyn HeapScheme> {
     fn fates_of(&mut self, addresses: &[Address]) -> Result<Vec<Fate>, HeapError> {
         self.fates(addresses)
     }
@@ -45,7 +45,7 @@ impl Verdicts for Box<dyn HeapScheme> {
 }
 
 /// The fates of one batch of addresses.
-pub(super) struct Verdict<T = Fate> {
+pub(super) struct FateBatch<T = Fate> {
     pub fates: Vec<T>,
     /// Why those that are unknowable are so.
     pub why: Rc<str>,
@@ -53,19 +53,19 @@ pub(super) struct Verdict<T = Fate> {
 
 /// A fate once the collection is over, apart from the new address.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Ending {
+pub(super) enum FinalFate {
     In(Generation),
     Dead,
     Unknowable,
 }
 
-impl Verdict {
+impl FateBatch {
     pub fn of(fates: Vec<Fate>) -> Self {
         Self { fates, why: "it was first held after the collector had passed the point that tells its fate".into() }
     }
 
     /// `addresses` is sorted.
-    pub fn ask(addresses: &[Address], runtime: &mut dyn Verdicts) -> Self {
+    pub fn ask(addresses: &[Address], runtime: &mut dyn FateSource) -> Self {
         match if addresses.is_empty() { Ok(Vec::new()) } else { runtime.fates_of(addresses) } {
             Ok(fates) => {
                 assert_eq!(fates.len(), addresses.len(), "a runtime answers for every address");
@@ -76,7 +76,7 @@ impl Verdict {
     }
 
     /// Gives each survivor's entry its new address, and asks which generation that is in.
-    pub fn close(self, entries: &mut [Entry], runtime: &mut dyn Verdicts) -> Verdict<Ending> {
+    pub fn close(self, entries: &mut [Entry], runtime: &mut dyn FateSource) -> FateBatch<FinalFate> {
         let mut places = Vec::with_capacity(entries.len());
         for (&fate, (address, _)) in self.fates.iter().zip(entries) {
             match fate {
@@ -91,10 +91,10 @@ impl Verdict {
             Err(why) => (Default::default(), why.to_string().into()),
         };
         let ending = |fate: &Fate| match fate {
-            Fate::Undecided | Fate::Dead => Ending::Dead,
-            Fate::Unknowable => Ending::Unknowable,
-            _ => generations.next().map_or(Ending::Unknowable, Ending::In),
+            Fate::Undecided | Fate::Dead => FinalFate::Dead,
+            Fate::Unknowable => FinalFate::Unknowable,
+            _ => generations.next().map_or(FinalFate::Unknowable, FinalFate::In),
         };
-        Verdict { fates: self.fates.iter().map(ending).collect(), why }
+        FateBatch { fates: self.fates.iter().map(ending).collect(), why }
     }
 }

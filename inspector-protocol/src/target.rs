@@ -84,6 +84,7 @@ results! {
 
     pub struct SnapshotTaken {
         pub paused_ms: f64,
+        pub capture: Option<CaptureInfo>,
     }
 
     pub struct Pauses {

@@ -57,6 +57,20 @@ fn every_snapshot_of_a_running_jvm_has_all_its_coins() {
 }
 
 #[test]
+fn a_heap_in_shared_memory_is_copied_too() {
+    let mut bank = Subject::ready(&mut java(25, &["-Xmx256m", "-XX:+UseZGC"], "Bank"));
+    let mut server = attach(&bank, false, AMPLE_MS);
+    for _ in 0..rounds(1, 50) {
+        let histogram = server.call("heap.histogram", json!({}));
+        assert_eq!(
+            (&histogram["capture"]["method"], count(&histogram, "Bank$Coin")),
+            (&json!("pre-copy"), json!(COINS))
+        );
+    }
+    assert_eq!(bank.ask(""), COINS.to_string());
+}
+
+#[test]
 fn a_histogram_that_is_counted_ahead_equals_one_from_a_pause() {
     for (version, collector) in [(25, "Serial"), (17, "Parallel"), (21, "G1")] {
         let mut command =

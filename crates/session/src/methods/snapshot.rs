@@ -11,7 +11,7 @@ use crate::request::{ClientSnapshot, Request};
 pub fn take(request: &Request, _: Empty) -> Result<SnapshotTaken, Error> {
     release(request, Empty {})?;
     let pause = request.copy()?;
-    let (state, paused_ms) = (pause.state(), pause.finish()?);
+    let (state, capture, paused_ms) = (pause.state(), pause.capture(), pause.finish()?);
     // A core is one moment already.
     if state.snapshot.is_live() {
         let live = &state.attachment;
@@ -19,7 +19,7 @@ pub fn take(request: &Request, _: Empty) -> Result<SnapshotTaken, Error> {
         attachment.runtime = live.runtime.clone();
         request.peer.snapshot.replace(Some(ClientSnapshot { state, attachment: Arc::new(attachment) }));
     }
-    Ok(SnapshotTaken { paused_ms })
+    Ok(SnapshotTaken { paused_ms, capture })
 }
 
 pub fn release(request: &Request, _: Empty) -> Result<Done, Error> {

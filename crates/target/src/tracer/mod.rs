@@ -7,6 +7,7 @@ mod binaries;
 mod call;
 mod code;
 mod detours;
+mod events;
 mod guard;
 mod lifecycle;
 mod pending_detach;
@@ -34,10 +35,10 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use tospace_job::Job;
 use tospace_protocol::Exited;
 
 pub use call::{Argument, CallStubs};
+pub use events::Event;
 pub use guard::{Held, PauseGuard};
 pub use pending_detach::detach_pending;
 pub use seccomp::Seccomp;
@@ -53,8 +54,6 @@ type Result<T> = std::result::Result<T, ProcessError>;
 
 /// How often `wait` polls for what the kernel does not report: an exec by an untraced thread, and hits that caused no stop.
 const AUDIT_INTERVAL: Duration = Duration::from_millis(250);
-/// How often `wait_for_event` looks at its job.
-const CANCEL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A place at which threads stop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -77,32 +76,6 @@ impl Trap {
     fn covers(&self, thread: ThreadId) -> bool {
         self.thread.is_none_or(|only| only == thread)
     }
-}
-
-/// What [`Tracer::wait`] returns.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Event {
-    /// The thread is held until [`Tracer::release`] or [`Tracer::resume`]. The others run on.
-    Hit {
-        thread: Thread,
-        trap: Trap,
-    },
-    /// A thread passed a trap without stopping. `count` is zero where it cannot be known how often, or whether.
-    Missed {
-        trap: Trap,
-        count: u64,
-    },
-    /// Ctrl-Z, which waits until nothing is traced. The caller should call [`Tracer::suspend`].
-    Suspend,
-    /// After [`Tracer::catch_faults`]: the thread is held as at a hit, and gets the signal when it goes on.
-    Fault {
-        thread: Thread,
-        signal: i32,
-        address: Address,
-    },
-    /// The process runs another program, and no trap is armed. A launched child is now paused.
-    Exec,
-    Exited(Exited),
 }
 
 /// Controls one process. A thread of the process is traced only while it is paused, or a trap needs it.
@@ -343,73 +316,6 @@ impl Tracer {
     /// Writes to the target, whatever the protection of the pages.
     pub fn write(&self, address: Address, bytes: &[u8]) -> Result<()> {
         self.mem.write(address, bytes)
-    }
-
-    /// Passes signals on until there is an event. Gives `None` when the time is up, or a [`Waker`] was used.
-    ///
-    /// In a pause it gives no hit. Once the process has ended, it says so at every call.
-    pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Option<Event>> {
-        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let mut has_slept = false;
-        loop {
-            self.resume_if_unguarded()?;
-            if let Some(event) = self.next_event()? {
-                return Ok(Some(event));
-            }
-            let was_busy = self.handle_any_report();
-            self.run_step_overs()?;
-            self.notice_suspension();
-            let now = Instant::now();
-            if now >= self.next_audit {
-                self.next_audit = now + AUDIT_INTERVAL;
-                self.audit();
-            }
-            let is_late = deadline.is_some_and(|deadline| now >= deadline);
-            if (is_late && (has_slept || was_busy)) || self.wakeup.take_wake() {
-                return self.next_event();
-            }
-            if !was_busy && self.events.is_empty() {
-                let until = deadline.map_or(self.next_audit, |deadline| deadline.min(self.next_audit));
-                self.sleep(until.saturating_duration_since(now));
-                has_slept = true;
-            }
-        }
-    }
-
-    /// The same until there is an event, or `job` is interrupted. A [`Waker`] makes it notice that at once.
-    pub fn wait_for_event(&mut self, job: &Job) -> Result<Event> {
-        loop {
-            job.check()?;
-            if let Some(event) = self.wait(Some(CANCEL_INTERVAL))? {
-                return Ok(event);
-            }
-        }
-    }
-
-    fn next_event(&mut self) -> Result<Option<Event>> {
-        self.events
-            .retain(|it| !matches!(it, Event::Missed { trap, .. } if Some(*trap) == self.chooser.mask_breakpoint()));
-        if let Some(event) = self.events.pop_front() {
-            if event == Event::Exec && self.child.is_some() && !self.events.contains(&Event::Exec) {
-                self.pause()?;
-            }
-            if let Event::Fault { thread, .. } = &event {
-                self.tracees.entry(thread.id).and_modify(|tracee| tracee.held = true);
-            }
-            return Ok(Some(event));
-        }
-        while !self.is_paused {
-            // A thread's next hit waits until the caller is done with its last.
-            let is_ready = |id| self.tracees.get(id).is_none_or(|tracee| !tracee.held || tracee.hits.is_empty());
-            let Some(place) = self.hit_queue.iter().position(is_ready) else { break };
-            let Some(id) = self.hit_queue.remove(place) else { break };
-            let Some(tracee) = self.tracees.get_mut(&id) else { continue };
-            if let Some(trap) = tracee.hits.pop_front() {
-                tracee.held = true;
-                return Ok(Some(Event::Hit { thread: self.thread(id)?, trap }));
-            }
-        }
-        Ok(self.exit.clone().map(Event::Exited))
     }
 
     /// Detaches from every thread that is not stuck, whatever it was held for.

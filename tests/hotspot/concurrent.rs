@@ -145,6 +145,21 @@ fn a_jvm_that_allocates_flat_out_and_unloads_classes_is_counted_exactly(jdk: u32
     }
 }
 
+collectors!(a_copy_of_a_busy_heap_is_of_one_moment: z_25 25 Z [], shenandoah_21 21 Shenandoah []);
+fn a_copy_of_a_busy_heap_is_of_one_moment(jdk: u32, gc: Gc, flags: &[&str]) {
+    // A heap that starts small has ZGC map more of its memory file as it goes.
+    let mut jvm = eager(jdk, gc, &[flags, &["-Xms8m"]].concat());
+    jvm.tell("parcels 5000, call Turnover.start, churn 1");
+    for _ in 0..rounds(2, 40) {
+        jvm.call("target.snapshot");
+        jvm.tell("full 2");
+        let histogram = jvm.histogram();
+        assert_eq!((histogram["Shop$Order"].0, histogram["Shop$Parcel"].0), (1000, 5000));
+        jvm.assert_sound();
+        jvm.call("target.releaseSnapshot");
+    }
+}
+
 collectors!(handles_stay_right_while_the_program_runs);
 collectors!(handles_stay_right_through_pauses: degenerated_17 17 Shenandoah ["-XX:ShenandoahGCMode=passive"],
     failing_21 21 Shenandoah ["-XX:+ShenandoahOOMDuringEvacALot"], full_25 25 Shenandoah ["-XX:ShenandoahGCMode=passive", COMPACT],

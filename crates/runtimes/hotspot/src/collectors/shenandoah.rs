@@ -17,8 +17,6 @@ use crate::{Result, damaged};
 const MOST_REGIONS: u64 = 1 << 22;
 /// The collection that a thread works on, when it works on none.
 const NO_GC_ID: u32 = u32::MAX;
-/// Raises and lowers the flag between which a full collection's objects are in no fixed place.
-pub const SET_MOVING: &str = "_ZN14ShenandoahHeap28set_full_gc_move_in_progressEb";
 const CONTROL_THREADS: [&str; 2] = ["_ZTV23ShenandoahControlThread", "_ZTV35ShenandoahGenerationalControlThread"];
 
 /// Each state of a region, with its name here and whether it is in the collection set.
@@ -63,7 +61,6 @@ pub struct Shenandoah {
     /// The count of cycles begun, and the control thread's word for the one under way.
     cycles: Address,
     current_cycle: Address,
-    is_moving: Option<Address>,
     context: Address,
 }
 
@@ -106,7 +103,6 @@ impl Shenandoah {
             affiliations: (Some(methods[0]) == generational).then(|| memory.pointer(table + WORD)).transpose()?,
             cycles: vm.symbol("_ZN4GCId8_next_idE")?,
             current_cycle: *control + vm.offset("NamedThread::_processed_thread")? + WORD,
-            is_moving: vm.field_used_by(SET_MOVING).map(|offset| heap + offset),
             context,
         })
     }
@@ -147,11 +143,6 @@ impl Shenandoah {
     pub fn cycles(&self) -> Result<(u64, bool)> {
         let memory = self.vm.memory();
         Ok((memory.u32(self.cycles)?.into(), memory.u32(self.current_cycle)? != NO_GC_ID))
-    }
-
-    /// Whether a full collection is sliding objects. None if the library's code is not at hand.
-    pub fn is_sliding(&self) -> Result<Option<bool>> {
-        Ok(self.is_moving.map(|flag| self.vm.memory().u8(flag)).transpose()?.map(|flag| flag != 0))
     }
 
     /// Whether the marking that has just ended found each object alive, or began before it was made.

@@ -20,8 +20,10 @@ const MOST_ENTRIES: u64 = 2 << (64 - INDEX_SHIFT);
 pub struct Forwardings {
     zgc: Zgc,
     table: Address,
-    blocks: Vec<OnceLock<Box<[OnceLock<Result<Option<Forwarding>>>]>>>,
+    blocks: Vec<OnceLock<Box<[Granule]>>>,
 }
+
+type Granule = OnceLock<Result<Option<Forwarding>>>;
 
 struct Forwarding {
     page: Address,
@@ -76,7 +78,7 @@ impl Forwardings {
             match block[(place % BLOCK) as usize] {
                 entry if entry & 1 == 0 => break,
                 entry if entry >> INDEX_SHIFT == index => {
-                    return Ok(Lookup::Copied(self.zgc.reserved.start + (entry % (1 << INDEX_SHIFT) >> 1)));
+                    return Ok(Lookup::Copied(self.zgc.reserved.start + ((entry % (1 << INDEX_SHIFT)) >> 1)));
                 }
                 _ => {}
             }

@@ -4,17 +4,19 @@ use std::sync::Arc;
 
 use tospace_heap::{Breakpoint, Fate, Moment, Observation, Step};
 use tospace_protocol::{Address, Phase};
+use tospace_symbols::unwind;
 use tospace_target::{Thread, ThreadId};
 
 use super::{CONDEMN, Follower, missed, no_phases};
 use crate::collectors::heap::Heap;
-use crate::collectors::shenandoah::{Affiliation, Region, SET_MOVING, Shenandoah};
+use crate::collectors::shenandoah::{Affiliation, Region, Shenandoah};
 use crate::layout::{WORD, forwarding_pointer};
 use crate::scheme::fates::Evidence;
 use crate::{Result, threads};
 
-/// The setter of a flag is no longer than this.
-const SETTER_BYTES: u64 = 32;
+/// The innermost frame that is one of these says whether objects may be sliding.
+const STAGES: [(&str, bool); 3] =
+    [("_ZN16ShenandoahFullGC16phase1_mark_heapE", false), ("_ZN16ShenandoahFullGC", true), ("_ZN8VMThread", false)];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Point {
@@ -30,7 +32,7 @@ enum Point {
 
 const POINTS: [(Point, &str); 3] = [
     (Point::Evacuated, "_ZN14ShenandoahHeap25update_heap_region_statesEb"),
-    (Point::SetMoving, SET_MOVING),
+    (Point::SetMoving, "_ZN14ShenandoahHeap28set_full_gc_move_in_progressEb"),
     (Point::Forwarded, "_ZN22ShenandoahRootAdjusterC1EjN22ShenandoahPhaseTimings5PhaseE"),
 ];
 const MARKED_HEAP: &str = "_ZN14ShenandoahHeap34prepare_regions_and_collection_setEb";
@@ -98,10 +100,17 @@ impl Cycles {
         Ok(if point == Point::Forwarded { Step::Decide } else { Step::Reclaim })
     }
 
+    /// Whether a full collection may be past its marking, by the stack of the VM thread.
     fn is_sliding(&self, threads: &[Thread]) -> Result<bool> {
-        let setter = self.heap.vm.symbol(SET_MOVING).unwrap_or_default();
-        let is_setting = threads.iter().any(|thread| (1..SETTER_BYTES).contains(&(thread.registers.pc() - setter)));
-        Ok(is_setting || self.collector.is_sliding()?.map_or_else(|| self.heap.is_collecting(), Ok)?)
+        if !self.heap.is_collecting()? {
+            return Ok(false);
+        }
+        let (vm, Some(thread)) = (&self.heap.vm, threads::vm_thread(&self.heap, threads)?) else { return Ok(true) };
+        let stage = unwind(&vm.modules, &thread, None).frames.iter().find_map(|frame| {
+            let function = vm.library.symbol_at(frame.site())?.name;
+            STAGES.iter().find(|(name, _)| function.starts_with(name))
+        });
+        Ok(stage.is_none_or(|&(_, is_sliding)| is_sliding))
     }
 
     fn region(&self, address: Address) -> Option<&Region> {

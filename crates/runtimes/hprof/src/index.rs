@@ -220,7 +220,8 @@ impl Index {
         }
     }
 
-    /// Without its static fields, every `java.lang.Class` has the size that most of them leave room for.
+    /// Without its static fields, every `java.lang.Class` has one size: the least that many of them have just room
+    /// for. More may have the same dead object after them.
     fn size_mirrors(&mut self, classes: &Classes, layout: &Layout) {
         let mirrors = self.runs.iter().zip(self.holes()).enumerate().filter(|(_, (run, _))| run.objects == 0);
         let measure = |(index, (run, hole)): (usize, (&Run, u64))| {
@@ -229,8 +230,10 @@ impl Index {
         let (mirrors, mirror) = (Vec::from_iter(mirrors.map(measure)), &classes[classes.mirror]);
         let fitting =
             |base: &u64| mirrors.iter().filter(|&&(_, room, statics)| layout.align(base + statics) == room).count();
-        let bases = (mirror.size.saturating_sub(layout.alignment)..=mirror.size + mirror.most_hidden_bytes).step_by(8);
-        let base = bases.filter(|base| *base > 0 && fitting(base) > 0).max_by_key(fitting).unwrap_or(mirror.size);
+        let mut bases =
+            (mirror.size.saturating_sub(layout.alignment)..=mirror.size + mirror.most_hidden_bytes).step_by(8);
+        let most = bases.clone().map(|base| fitting(&base)).max().unwrap_or(0);
+        let base = bases.find(|base| *base > 0 && fitting(base) > most / 16).unwrap_or(mirror.size);
         for &(index, room, statics) in &mirrors {
             self.runs[index].end = self.runs[index].start + layout.align(base + statics).min(room);
         }

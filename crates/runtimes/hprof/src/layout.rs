@@ -122,11 +122,11 @@ impl Layout {
         })
     }
 
-    /// The bytes that static fields add to a `java.lang.Class`. Their references come first.
+    /// The bytes that static fields add to a `java.lang.Class`. Their references come first, and no hole is filled.
     pub fn static_bytes(&self, statics: &FieldCounts) -> u64 {
         let references = u64::from(statics.references) * self.reference;
-        let has_hole = !self.fills_holes && statics.primitives[3] > 0;
-        (if has_hole { references.next_multiple_of(8) } else { references }) + statics.primitive_bytes()
+        (if statics.primitives[3] > 0 { references.next_multiple_of(8) } else { references })
+            + statics.primitive_bytes()
     }
 
     /// What holes remain where they are filled add up to less than a word, so the alignment of the whole covers them.

@@ -1,10 +1,12 @@
 //! Files that are built by hand.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::FileExt;
 
 use tospace_heap::{HeapView, StartTable, histogram, instances, read_object};
 use tospace_job::Job;
 use tospace_protocol::{Address, Error, ErrorKind};
+use tospace_target::MappedFile;
 
 use crate::outline::tag;
 use crate::records::tag as dump;
@@ -85,7 +87,7 @@ impl Writer {
     fn file(&self, per_segment: usize) -> Vec<u8> {
         let record = |tag: u8, body: Vec<u8>| [vec![tag], u4(0), u4(body.len()), body].concat();
         let mut file = [b"JAVA PROFILE 1.0.2\0".into(), u4(self.id_size), vec![0; 8]].concat();
-        for (id, text) in (1..).zip(CLASSES.iter().chain(&["next", "number"])) {
+        for (id, text) in (1..).zip(CLASSES.iter().chain(&["next", "number", "classData"])) {
             file.extend(record(tag::UTF8, [self.id(id), text.as_bytes().into()].concat()));
         }
         let mut classes = Vec::new();
@@ -93,8 +95,11 @@ impl Writer {
             let name = self.id(index as u64 + 1);
             file.extend(record(tag::LOAD_CLASS, [u4(index), self.class_id(index), u4(0), name].concat()));
             let superclass = if index == 0 { self.id(0) } else { self.class_id(0) };
-            let fields =
-                if index == 1 { [vec![0, 2], self.id(5), vec![2], self.id(6), vec![10]].concat() } else { vec![0; 2] };
+            let fields = match index {
+                1 => [vec![0, 2], self.id(5), vec![2], self.id(6), vec![10]].concat(),
+                3 => [vec![0, 1], self.id(7), vec![2]].concat(),
+                _ => vec![0; 2],
+            };
             let zeros = vec![0; 5 * self.id_size + 8];
             classes.extend([vec![dump::CLASS], self.class_id(index), u4(0), superclass, zeros, fields].concat());
         }
@@ -177,6 +182,24 @@ fn damage_costs_the_rest_of_one_segment() {
     let view = open(writer.file(10)).unwrap();
     assert_eq!(counts(&*view).values().map(|it| it.0).sum::<u64>(), 295);
     assert!(matches!(view.completeness().gaps(), [gap] if gap.reason.contains("damaged at byte")));
+}
+
+#[test]
+fn an_array_of_three_gigabytes_is_read_to_its_end() {
+    let (mut writer, length) = (Writer::new(8, [20, 16, 4], 0).random(&mut fastrand::Rng::with_seed(3)), 400_000_000);
+    let array = writer.object("long[]", 16 + 8 * length as u64, dump::PRIMITIVE_ARRAY, &[u4(length), vec![11]]);
+    let (record, start) = (writer.records.pop().unwrap(), writer.file(1000));
+    let (start, end) = start.split_at(start.len() - 9);
+    let start = [start, &[tag::HEAP_DUMP_SEGMENT], &u4(0), &u4(record.len() + 8 * length), &record].concat();
+    // The file is sparse.
+    let file = tempfile::NamedTempFile::new().unwrap();
+    file.as_file().write_all_at(&start, 0).unwrap();
+    file.as_file().write_all_at(&[&[42], end].concat(), (start.len() + 8 * length - 1) as u64).unwrap();
+    let job = Job::default();
+    let view = crate::open(MappedFile::open(file.path()).unwrap(), &job).unwrap().view;
+    assert_eq!(counts(&*view), writer.expected);
+    let read = read_object(&*view, &StartTable::default(), Address(array), length as u64 - 1, 5, &job).unwrap();
+    assert_eq!((read.total, read.fields.len(), read.fields[0].value.as_u64()), (length as u64, 1, Some(42)));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! What the engine asks of a view, answered by the parts of this crate.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use tospace_heap::{
     Extent, Field, HeapError, HeapView, Libraries, Object, RootSet, Scanner, Shape, Space, TypeId, Types,
 };
 use tospace_job::Job;
-use tospace_protocol::{Address, Completeness, ThreadDetail, Threads};
+use tospace_protocol::{Address, Completeness, DumpFormat, Error, ErrorKind, ThreadDetail, Threads};
 use tospace_target::Memory;
 
 use crate::classes::Form;
@@ -73,6 +74,11 @@ impl HeapView for Heap {
 
     fn threads(&self, detail: ThreadDetail, job: &Job) -> Result<Threads, HeapError> {
         self.thread_dump(detail, job)
+    }
+
+    fn export(&self, format: DumpFormat, _: &File, _: bool, _: &Job) -> Option<Result<Completeness, Error>> {
+        let message = "the target is an HPROF file already, which tospace can neither rewrite nor redact";
+        (format == DumpFormat::Hprof).then(|| Err(Error::new(ErrorKind::Unsupported, message)))
     }
 
     fn descriptors(&self) -> BTreeMap<String, Address> {

@@ -37,13 +37,17 @@ impl Command for Report {
                 part::<methods::HeapGetState>(cx, &mut data, "state", Empty {})?;
                 part::<methods::HeapHistogram>(cx, &mut data, "histogram", HistogramParams::default())?;
                 owners(cx, &mut data, !self.contents)?;
-                let verified = part::<methods::HeapVerify>(cx, &mut data, "verified", Empty {})?;
-                cx.faults |= verified.is_some_and(|verified| !verified.findings.is_empty());
+                if target.file.is_none() {
+                    let verified = part::<methods::HeapVerify>(cx, &mut data, "verified", Empty {})?;
+                    cx.faults |= verified.is_some_and(|verified| !verified.findings.is_empty());
+                }
                 Ok(())
             })?;
             threads(cx, &mut data)?;
         }
-        part::<methods::NativeSnapshot>(cx, &mut data, "native", SnapshotParams::default())?;
+        if target.file.is_none() {
+            part::<methods::NativeSnapshot>(cx, &mut data, "native", SnapshotParams::default())?;
+        }
         files::write(&self.path, page(&data).as_bytes())?;
         let written = Answer::of(&json!({ "path": self.path.to_string_lossy(), "missing": data["missing"] }))?;
         cx.show(&written, |text, _| text.line(format_args!("wrote {}", self.path.display())))

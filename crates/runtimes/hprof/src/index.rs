@@ -233,7 +233,7 @@ impl Index {
         let mut bases =
             (mirror.size.saturating_sub(layout.alignment)..=mirror.size + mirror.most_hidden_bytes).step_by(8);
         let most = bases.clone().map(|base| fitting(&base)).max().unwrap_or(0);
-        let base = bases.find(|base| *base > 0 && fitting(base) > most / 16).unwrap_or(mirror.size);
+        let base = bases.find(|base| *base > 0 && fitting(base) > most / 4).unwrap_or(mirror.size);
         for &(index, room, statics) in &mirrors {
             self.runs[index].end = self.runs[index].start + layout.align(base + statics).min(room);
         }

@@ -177,6 +177,8 @@ fn handles_stay_right_while_the_program_runs(jdk: u32, gc: Gc, flags: &[&str]) {
 
 fn follow(jdk: u32, gc: Gc, flags: &[&str]) -> Jvm {
     let mut jvm = eager(jdk, gc, flags);
+    let missing = &jvm.call("initialize")["target"]["capabilities"]["missing"];
+    assert!(missing["watchpoints"].as_str().unwrap().contains("while the program runs"), "{missing}");
     let first = jvm.addresses("orders");
     let id = field_offset(&mut jvm, first[0], "id");
     jvm.tell("call Turnover.start, churn 1");
@@ -209,8 +211,6 @@ fn follow(jdk: u32, gc: Gc, flags: &[&str]) -> Jvm {
         assert_eq!((found["status"].clone(), found["address"].clone()), expected, "{found}");
     }
     assert!(jvm.stat("forwarded") >= 1000, "the orders never moved");
-    let missing = &jvm.call("initialize")["target"]["capabilities"]["missing"];
-    assert!(missing["watchpoints"].as_str().unwrap().contains("while the program runs"), "{missing}");
     jvm
 }
 

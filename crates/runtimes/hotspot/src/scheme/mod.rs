@@ -47,9 +47,13 @@ impl Scheme {
     /// Fails if the JVM has a heap that cannot be read.
     pub fn new(hotspot: HotSpot) -> Result<Self> {
         let (heap, breakpoints, vm_thread, last_hit, marking_returns, cycle, follower) = Default::default();
-        let scheme =
+        let mut scheme =
             Self { hotspot, heap, breakpoints, vm_thread, last_hit, marking_returns, cycle, follower, conforms: false };
         scheme.heap()?;
+        // What can be armed is asked before anything is observed.
+        if scheme.follower.get().is_some() {
+            scheme.cycle.phase = Phase::Mutating;
+        }
         Ok(scheme)
     }
 

@@ -75,6 +75,7 @@ words! {
         #[default]
         Core,
         Hprof,
+        Heapsnapshot,
         Parquet,
     }
 }
@@ -137,6 +138,8 @@ params! {
         /// Counts only what the roots keep alive, which takes the graph.
         #[serde(default)]
         pub reachable: bool,
+        /// One of the `heaps` of `heap.state`, by its name or its thread. By default all count together.
+        pub heap: Option<String>,
     }
 
     pub struct DumpParams {
@@ -155,6 +158,9 @@ answers! {
         pub gc_started: u64,
         pub gc_completed: u64,
         pub spaces: Vec<SpaceInfo>,
+        /// If threads have heaps of their own, as Node's workers do. The phase and the counts above are of them all.
+        #[serde(default)]
+        pub heaps: Vec<HeapInfo>,
         /// Where the collector's own structures are.
         pub descriptors: BTreeMap<String, Address>,
     }
@@ -228,6 +234,15 @@ impl Found {
 }
 
 results! {
+    pub struct HeapInfo {
+        /// `main`, or such as `worker 4251`.
+        pub name: Arc<str>,
+        pub thread: u32,
+        pub collections: u64,
+        /// Bytes in use, garbage and free blocks included.
+        pub used: u64,
+    }
+
     pub struct SpaceInfo {
         pub name: Arc<str>,
         pub start: Address,

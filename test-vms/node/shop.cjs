@@ -1,4 +1,5 @@
 // Holds objects of every kind, and takes orders by lines. It needs --expose-gc.
+/* global gc */
 "use strict";
 const { constants } = require("node:perf_hooks");
 const readline = require("node:readline");

@@ -11,6 +11,7 @@ mod heap_files;
 mod hotspot;
 mod methods;
 mod native;
+mod node;
 mod pauses;
 mod stops;
 
@@ -31,6 +32,7 @@ const GROUPS: &[(&str, fn())] = &[
     ("pause-threads", pauses::threads),
     ("pause-scale", pauses::scale),
     ("hprof-file", heap_files::hprof),
+    ("node", node::retained),
     ("million-handles", handles::million),
     ("soak", handles::soak),
     ("native", native::run),

@@ -4,6 +4,18 @@ use tospace_testkit::*;
 
 use crate::shop::*;
 
+#[test]
+fn each_worker_has_counts_of_its_own() {
+    let mut shop = Shop::start("22", &[], 1000);
+    shop.tell("worker 777, worker 55, tell 1 young 30");
+    let heaps = shop.call("heap.state")["heaps"].take();
+    let mut orders = |heap: &Value| counts(&shop.server.call("heap.histogram", json!({ "heap": heap["name"] })))["Order"].0;
+    let mut found = Vec::from_iter(items(&heaps).iter().map(|heap| (orders(heap), heap["collections"].as_u64() >= Some(30))));
+    found.sort_unstable();
+    assert_eq!((&heaps[0]["name"], found), (&json!("main"), vec![(56, true), (778, false), (1001, false)]));
+    assert!(shop.server.refused("heap.histogram", json!({ "heap": "other" })).message.contains("there are main, worker"));
+}
+
 matrix!(every_stop_counts_exactly_and_raises_no_alarm);
 fn every_stop_counts_exactly_and_raises_no_alarm(build: &str) {
     let mut shop = Shop::start(build, &["--max-semi-space-size=1"], 1000);

@@ -36,6 +36,22 @@ fn retained_sizes_agree_with_another_tool(build: &str) {
     shop.tell(&format!("chain 400, snapshot {}", snapshot.display()));
     let ours = shop.server.call("heap.retained", json!({ "type": "Chain" }));
     assert_eq!(ours["objects"][0]["retained"], oracle(&snapshot, &["Chain"])["retained"], "{ours}");
+
+    let own = snapshot.to_str().unwrap();
+    let read = run(["retained", own, "--type", "Chain", "--json"]).json();
+    assert_eq!(read["objects"][0]["retained"], ours["objects"][0]["retained"]);
+    assert_eq!(counts(&run(["histogram", own, "--json"]).json())["Order"].0, 301);
+    assert!(run(["why", own, "--type", "Chain"]).ok().contains(".chain"));
+
+    let exported = folder.path().join("exported.heapsnapshot");
+    let dumped = run(["dump", &shop.subject.arg(), exported.to_str().unwrap(), "--json"]).json();
+    assert_eq!((&dumped["format"], &dumped["complete"]), (&json!("heapsnapshot"), &json!(true)));
+    let read = oracle(&exported, &["Chain"]);
+    assert_eq!((&read["retained"], &read["counts"]["Order"][0]), (&ours["objects"][0]["retained"], &json!(301)));
+    let has_text = || std::fs::read_to_string(&exported).unwrap().contains("Zoë ☃");
+    assert!(has_text());
+    run(["dump", &shop.subject.arg(), exported.to_str().unwrap(), "--redact"]).ok();
+    assert!(!has_text());
 }
 
 #[test]

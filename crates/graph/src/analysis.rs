@@ -108,7 +108,12 @@ impl<'a> Analysis<'a> {
     /// The field by which one node points to another, if it does. It costs a look at each edge before that one.
     pub(crate) fn field_between(&self, source: Node, target: Node) -> Option<String> {
         let (_, offset) = self.graph.slots(source).find(|slot| slot.0 == target)?;
-        Some(self.field_name(&self.graph.object(source), offset))
+        Some(self.edge_name(&self.graph.object(source), offset, target))
+    }
+
+    pub(crate) fn edge_name(&self, object: &Object, offset: Option<u64>, target: Node) -> String {
+        let own = offset.is_none().then(|| self.graph.types.implicit_field(object, self.graph.numbering.address(target)));
+        own.flatten().filter(|_| !self.redact).unwrap_or_else(|| self.field_name(object, offset))
     }
 
     /// Every node of the `wanted` kinds, in order.
@@ -152,7 +157,7 @@ impl<'a> Analysis<'a> {
             let (address, type_name, name) = (object.address, graph.types.name(object.type_id), self.name_of(&object));
             let link = Link { address, type_name, name, ..Link::default() };
             let slots = graph.slots(holder).filter(|(target, _)| target & !WEAK == node);
-            referrers.extend(slots.map(|(_, at)| Link { field: Some(self.field_name(&object, at)), ..link.clone() }));
+            referrers.extend(slots.map(|(_, at)| Link { field: Some(self.edge_name(&object, at, node)), ..link.clone() }));
         }
         Ok(Referrers { referrers, completeness: graph.completeness() })
     }

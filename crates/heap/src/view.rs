@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tospace_job::Job;
-use tospace_protocol::{Address, Completeness, DumpFormat, Error, Root, ThreadDetail, Threads};
+use tospace_protocol::{Address, Completeness, DumpFormat, Error, HeapInfo, Root, ThreadDetail, Threads};
 use tospace_target::Memory;
 pub use tospace_target::holding;
 
@@ -119,6 +119,16 @@ pub trait HeapView: Send + Sync {
         None
     }
 
+    /// The heaps that make up this one, if threads have their own. No pointer leads from one to another.
+    fn heaps(&self) -> Vec<HeapInfo> {
+        Vec::new()
+    }
+
+    /// One of [`heaps`](Self::heaps) alone, by its index.
+    fn only(&self, _heap: usize) -> Result<Option<Arc<dyn HeapView>>, HeapError> {
+        Ok(None)
+    }
+
     /// Where the collector's own structures are.
     fn descriptors(&self) -> BTreeMap<String, Address>;
 
@@ -226,6 +236,11 @@ pub trait Types: Send + Sync {
     /// What to call the references that [`implicit_references`](crate::Decoder::implicit_references) gives for an object.
     fn implicit_name(&self, _object: &Object) -> &'static str {
         "<implicit>"
+    }
+
+    /// The name of one of those references, if each has its own.
+    fn implicit_field(&self, _object: &Object, _target: Address) -> Option<String> {
+        None
     }
 
     /// Every type that the runtime has, instances or none, if it can list them. Asked only when a search finds nothing.

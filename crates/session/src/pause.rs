@@ -92,6 +92,7 @@ impl Request<'_> {
     pub fn pause_between_collections(&self) -> Result<Pause<'_, ()>, Error> {
         let start = Instant::now();
         let (mut pause, mut last_progress, mut is_stalled) = (self.begin_pause(true)?, start, false);
+        let mut latest = (0, start);
         while pause.by.is_request()
             && pause.state.cycle.clone()?.in_collection()
             && start.elapsed() < COLLECTION_TIMEOUT
@@ -104,8 +105,10 @@ impl Request<'_> {
                 // A collector that made no progress may be waiting for a lock that one of the other threads holds.
                 Ok(if is_stalled { None } else { engine.resume_collector() })
             })?;
-            let _ =
-                woken.recv_timeout((start.elapsed() / 4).clamp(Duration::from_micros(500), Duration::from_millis(20)));
+            // The wait grows with the age of one collection. A series of short ones is looked at often, to find a gap.
+            let completed = before.cycle.clone()?.completed;
+            latest = if completed == latest.0 { latest } else { (completed, Instant::now()) };
+            let _ = woken.recv_timeout((latest.1.elapsed() / 4).clamp(Duration::from_micros(500), Duration::from_millis(20)));
             // The engine has ended this pause, and dropping its guard must not end the next.
             pause.by = PausedBy::ThisClient;
             pause = self.begin_pause(true)?;

@@ -18,7 +18,7 @@ type Detector = fn(&Arc<Modules>) -> Result<Option<Arc<dyn Runtime>>, HeapError>
 const DETECTORS: &[Detector] = &[tospace_hotspot::detect, tospace_ocaml::detect, tospace_v8::detect];
 
 /// The heap files that can be targets.
-const FORMATS: &[FileFormat] = &[tospace_hprof::FORMAT];
+const FORMATS: &[FileFormat] = &[tospace_hprof::FORMAT, tospace_heapsnapshot::FORMAT];
 
 /// The heap in a file, if its content is of a known format. A core is not.
 pub fn open_file(path: &Path, job: &Job) -> Result<Option<HeapFile>, Error> {

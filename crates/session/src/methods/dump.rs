@@ -23,6 +23,7 @@ pub fn dump(request: &Request, params: DumpParams) -> Result<Dumped, Error> {
         DumpFormat::Core => dump_core(request, &params.path),
         // The tables hold no contents, so there is nothing in them to redact.
         DumpFormat::Parquet => graph::dump_tables(request, &params.path),
+        DumpFormat::Heapsnapshot => graph::dump_heapsnapshot(request, params),
         DumpFormat::Hprof => export(request, params),
     }
 }
@@ -30,7 +31,7 @@ pub fn dump(request: &Request, params: DumpParams) -> Result<Dumped, Error> {
 /// Writes a format that is the runtime's own.
 fn export(request: &Request, DumpParams { path, format, redact }: DumpParams) -> Result<Dumped, Error> {
     write_private(&path, |file| {
-        let message = || format!("this runtime has no {format} format: dump it as core or parquet");
+        let message = || format!("this runtime has no {format} format: dump it as core, heapsnapshot or parquet");
         let unsupported = || Err(Error::new(ErrorKind::Unsupported, message()));
         let export = |pause: &Pause| pause.view.export(format, file, redact, &request.job).unwrap_or_else(unsupported);
         let At { answer: completeness, paused_ms, capture, .. } = request.with_capture(None, Work::Export, export)?;

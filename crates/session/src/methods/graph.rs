@@ -6,9 +6,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rayon::prelude::*;
-use tospace_files::{Draft, write_failed};
+use tospace_files::{Draft, write_failed, write_private};
 use tospace_graph::{Analysis, Capture, Graph};
-use tospace_heap::HeapError;
+use tospace_heap::{HeapError, HeapView};
+use tospace_heapsnapshot::HeapSnapshot;
 use tospace_parquet::Table;
 use tospace_protocol::*;
 
@@ -123,8 +124,17 @@ pub fn loaders(request: &Request, LeaksParams { redact }: LeaksParams) -> Result
 
 pub fn histogram(
     request: &Request,
-    HistogramParams { by, reachable }: HistogramParams,
+    HistogramParams { by, reachable, heap }: HistogramParams,
 ) -> Result<At<Histogram>, Error> {
+    if let Some(heap) = heap {
+        return request.with_capture(None, if reachable { Work::Pointers } else { Work::Cells }, |pause| {
+            let (view, job) = (one_heap(&*pause.view, &heap)?, &request.job);
+            if !reachable {
+                return Ok(tospace_heap::histogram_by(&*view, by, job)?);
+            }
+            Ok(Analysis::new(&Capture::of(&*view, job)?.finish()?, &*view, job).histogram(by, None)?)
+        });
+    }
     if reachable {
         return analyse(request, None, |graph| graph.histogram(by, None));
     }
@@ -133,6 +143,29 @@ pub fn histogram(
 
 pub fn waste(request: &Request, WasteParams { redact }: WasteParams) -> Result<At<Waste>, Error> {
     analyse(request, None, |analysis| analysis.redacting(redact).waste())
+}
+
+/// The heap of a name, or of a thread.
+fn one_heap(view: &dyn HeapView, name: &str) -> Result<Arc<dyn HeapView>, Error> {
+    let (heaps, name) = (view.heaps(), name.trim());
+    let index = heaps.iter().position(|heap| heap.name.eq_ignore_ascii_case(name) || name.parse() == Ok(heap.thread));
+    index.map(|index| view.only(index)).transpose()?.flatten().ok_or_else(|| {
+        let known = Vec::from_iter(heaps.iter().map(|heap| &*heap.name)).join(", ");
+        let remedy = if known.is_empty() { "this runtime has only one".into() } else { format!("there are {known}") };
+        invalid_params(format!("there is no heap {name:.60}: {remedy}"))
+    })
+}
+
+pub fn dump_heapsnapshot(request: &Request, DumpParams { path, format, redact }: DumpParams) -> Result<Dumped, Error> {
+    write_private(&path, |file| {
+        let At { answer: (snapshot, completeness), paused_ms, capture, .. } = request.with_capture(None, Work::Pointers, |pause| {
+            let graph = graph(request, pause)?;
+            let analysis = Analysis::new(&graph, &*pause.view, &request.job).redacting(redact);
+            Ok((HeapSnapshot::of(&analysis, redact)?, graph.completeness()))
+        })?;
+        let bytes = snapshot.write(file).and_then(|()| file.metadata()).map_err(|error| write_failed(&path, &error))?.len();
+        Ok::<_, Error>(Dumped { path: path.clone(), format, bytes, paused_ms, capture, completeness })
+    })
 }
 
 /// Writes the Parquet tables into a folder, which is made if need be. If it fails, an earlier dump there stays whole.

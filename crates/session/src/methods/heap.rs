@@ -28,6 +28,7 @@ pub fn state(request: &Request, _: Empty) -> Result<At<HeapState>, Error> {
             gc_started: pause.cycle().started,
             gc_completed: pause.cycle().completed,
             spaces: pause.view.spaces().iter().map(info).collect(),
+            heaps: pause.view.heaps(),
             descriptors: pause.view.descriptors(),
             completeness: pause.view.completeness(),
         })

@@ -95,6 +95,11 @@ impl Command for Info {
                 .iter()
                 .for_each(|(why, names)| text.styled(WARNING, format_args!("no {}: {why}", names.join(", "))));
             if let Some(state) = state {
+                if state.heaps.len() > 1 {
+                    let row = |it: &HeapInfo| [it.name.to_string(), it.thread.to_string(), count(it.collections), size(it.used)];
+                    text.blank();
+                    text.table(["HEAP", ">THREAD", ">COLLECTIONS", ">USED"], state.heaps.iter().map(row));
+                }
                 spaces(text, &state, self.verbose);
             }
         })
@@ -201,6 +206,9 @@ pub struct Histogram {
     /// Leave out garbage, which takes as long as `retained`
     #[arg(long, short)]
     reachable: bool,
+    /// Count one of the heaps that `info` lists, by its name or its thread
+    #[arg(long, value_name = "NAME", conflicts_with = "output")]
+    heap: Option<String>,
     /// Also save it, for `compare`. Implies --reachable
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -211,6 +219,7 @@ impl Command for Histogram {
         let answer = cx.ask::<methods::HeapHistogram>(HistogramParams {
             by: self.by,
             reachable: self.reachable || self.output.is_some(),
+            heap: self.heap,
         })?;
         self.output.iter().try_for_each(|path| crate::files::write(path, answer.0.get().as_bytes()))?;
         if cx.frontend != Frontend::CommandLine && self.by == Grouping::Type {
@@ -287,14 +296,14 @@ pub fn paused(milliseconds: f64, capture: &Option<tospace_protocol::CaptureInfo>
     or_blank((milliseconds > 0.0).then(|| format!("; paused for {milliseconds:.1} ms{}", or_blank(how))))
 }
 
-/// Write a compact core, an HPROF file or Parquet tables
+/// Write a compact core, an HPROF file, a heap snapshot for Chrome's DevTools or Parquet tables
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  tospace dump 4242 shop.core\n  tospace dump core.4242 shop.hprof --redact")]
 pub struct Dump {
     #[arg(value_name = "FILE", value_parser = absolute)]
     path: PathBuf,
-    /// [default: hprof or parquet if FILE ends so, else core]
-    #[arg(long, short, ignore_case = true, value_parser = word::<DumpFormat>(&["core", "hprof", "parquet"]))]
+    /// [default: hprof, heapsnapshot or parquet if FILE ends so, else core]
+    #[arg(long, short, ignore_case = true, value_parser = word::<DumpFormat>(&["core", "hprof", "heapsnapshot", "parquet"]))]
     format: Option<DumpFormat>,
     /// Blank strings, arrays and numbers, and keep the graph
     #[arg(long)]

@@ -224,7 +224,7 @@ impl HeapScheme for Scheme {
 
     fn generations(&mut self, addresses: &[Address]) -> Result<Vec<Generation>, HeapError> {
         let objects = Objects { layout: &*self.layout()?, memory: &**self.program.modules.target() };
-        let follow = |heap| drop(self.cycles.entry(heap).and_modify(|cycle| cycle.is_followed = true));
+        let follow = |heap| self.cycles.get_mut(&heap).into_iter().for_each(|cycle| cycle.is_followed = true);
         self.owners.generations(&objects, &self.events, addresses, follow)
     }
 

@@ -162,7 +162,10 @@ impl Libraries for JavaScript<'_> {
         let objects = self.view.objects();
         let (tables, mut length) = (objects.tables(objects.at(collection.address)?)?, 0);
         if kind == CollectionKind::Map && tables.iter().any(|table| table.store.kind() == Kind::FixedArray) {
-            self.entries(collection, &mut |_| ControlFlow::Continue(length += 1))?;
+            self.entries(collection, &mut |_| {
+ length += 1;
+ ControlFlow::Continue(())
+ })?;
         } else {
             length = tables.iter().map(|table| table.length).sum();
         }

@@ -18,7 +18,7 @@ use tospace_heap::{
     Decoder, Encoding, Extent, Field, HeapError, HeapView, Libraries, Object, RootSet, Scanner, Shape, Space, TypeId,
     Types, vet_extents,
 };
-use tospace_protocol::Completeness;
+use tospace_protocol::{Completeness, HeapInfo};
 use tospace_symbols::Modules;
 use tospace_target::{Address, Memory, Snapshot};
 
@@ -192,6 +192,22 @@ impl HeapView for View {
             }
         }
         Ok(set)
+    }
+
+    fn heaps(&self) -> Vec<HeapInfo> {
+        let info = |heap: &Heap| {
+            let spaces = self.pages.spaces.iter().filter(|space| {
+                self.pages.owners.get(&page_of(space.range.start)).is_some_and(|&owner| self.heaps[owner].name == heap.name)
+            });
+            let (collections, used) = (heap.collections.all.into(), spaces.map(|space| space.used).sum());
+            HeapInfo { name: heap.name.clone(), thread: heap.thread.0, collections, used }
+        };
+        self.heaps.iter().map(info).collect()
+    }
+
+    fn only(&self, heap: usize) -> Result<Option<Arc<dyn HeapView>>, HeapError> {
+        let (layout, catalogue, heaps) = (self.layout.clone(), self.catalogue.clone(), vec![self.heaps[heap].clone()]);
+        Ok(Some(Arc::new(Self::new(layout, &self.modules, &self.snapshot, heaps, Completeness::COMPLETE, catalogue)?)))
     }
 
     fn descriptors(&self) -> BTreeMap<String, Address> {

@@ -93,11 +93,14 @@ pub fn is_library_function(title: &str) -> bool {
     title.ends_with(" (native)") || title.contains(" (node:")
 }
 
+/// By number, and the other way round.
+type Interned = (Vec<Arc<Type>>, FxHashMap<Arc<Type>, TypeId>);
+
 /// Every type that a session has met.
 pub struct Catalogue {
     node: u32,
     function_shared: u64,
-    types: RwLock<(Vec<Arc<Type>>, FxHashMap<Arc<Type>, TypeId>)>,
+    types: RwLock<Interned>,
 }
 
 impl Catalogue {

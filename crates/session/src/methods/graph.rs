@@ -163,7 +163,7 @@ pub fn dump_heapsnapshot(request: &Request, DumpParams { path, format, redact }:
             let analysis = Analysis::new(&graph, &*pause.view, &request.job).redacting(redact);
             Ok((HeapSnapshot::of(&analysis, redact)?, graph.completeness()))
         })?;
-        let bytes = snapshot.write(file).and_then(|()| file.metadata()).map_err(|error| write_failed(&path, &error))?.len();
+        let bytes = snapshot.write(&*file).and_then(|()| file.metadata()).map_err(|error| write_failed(&path, &error))?.len();
         Ok::<_, Error>(Dumped { path: path.clone(), format, bytes, paused_ms, capture, completeness })
     })
 }

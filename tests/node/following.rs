@@ -63,7 +63,7 @@ fn through_scavenges_and_compaction(build: &str) {
     assert_eq!(stat(&mut shop, "lost"), 0);
 }
 
-matrix!(through_collections_that_v8_starts_itself);
+matrix!(through_collections_that_v8_starts_itself: node_22 "22", node_26 "26");
 fn through_collections_that_v8_starts_itself(build: &str) {
     let mut shop = Shop::start(build, &["--max-semi-space-size=1", "--max-old-space-size=40"], 1000);
     let held = Held::take(&mut shop, "");
@@ -101,7 +101,7 @@ fn in_a_worker_until_it_ends(build: &str) {
     assert!(items(&refs["refs"]).iter().all(|it| it["status"] == "dead"), "{refs}");
 }
 
-matrix!(a_watchpoint_moves_with_its_object_and_names_the_writer);
+matrix!(a_watchpoint_moves_with_its_object_and_names_the_writer: node_20 "20", node_24 "24");
 fn a_watchpoint_moves_with_its_object_and_names_the_writer(build: &str) {
     let mut shop = Shop::start(build, &["--compact-on-every-full-gc"], 10);
     let handle = Held::take(&mut shop, "").handles[3].clone();

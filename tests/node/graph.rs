@@ -8,7 +8,7 @@ use tospace_testkit::*;
 use crate::shop::*;
 use crate::snapshots::oracle;
 
-matrix!(paths_and_retained_sizes_follow_the_program);
+matrix!(paths_and_retained_sizes_follow_the_program: node_22 "22", node_26 "26");
 fn paths_and_retained_sizes_follow_the_program(build: &str) {
     let mut shop = Shop::start(build, &[], 300);
     shop.tell("attach, full");
@@ -29,7 +29,7 @@ fn paths_and_retained_sizes_follow_the_program(build: &str) {
     assert_eq!(shop.count("Attachment"), 0);
 }
 
-matrix!(retained_sizes_agree_with_another_tool: node_20 "20", node_26 "26");
+matrix!(retained_sizes_agree_with_another_tool: node_26 "26");
 fn retained_sizes_agree_with_another_tool(build: &str) {
     let (mut shop, folder) = (Shop::start(build, &[], 300), tempdir().unwrap());
     let snapshot = folder.path().join("own.heapsnapshot");

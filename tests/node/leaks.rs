@@ -47,7 +47,7 @@ fn the_core_of_an_abort_for_want_of_memory_names_the_leak(build: &str) {
     assert_eq!(suspect(core.to_str().unwrap())["holder"], "leaks.cjs → sessions");
 }
 
-matrix!(an_es_modules_variables_have_their_names);
+matrix!(an_es_modules_variables_have_their_names: node_20 "20", node_22 "22", node_26 "26");
 fn an_es_modules_variables_have_their_names(build: &str) {
     let subject = Subject::ready(&mut node(build, &[], "exports.mjs"));
     let leaks = run(["leaks", &subject.arg(), "--json"]).json();

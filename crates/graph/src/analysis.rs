@@ -112,7 +112,8 @@ impl<'a> Analysis<'a> {
     }
 
     pub(crate) fn edge_name(&self, object: &Object, offset: Option<u64>, target: Node) -> String {
-        let own = offset.is_none().then(|| self.graph.types.implicit_field(object, self.graph.numbering.address(target)));
+        let own =
+            offset.is_none().then(|| self.graph.types.implicit_field(object, self.graph.numbering.address(target)));
         own.flatten().filter(|_| !self.redact).unwrap_or_else(|| self.field_name(object, offset))
     }
 
@@ -157,7 +158,8 @@ impl<'a> Analysis<'a> {
             let (address, type_name, name) = (object.address, graph.types.name(object.type_id), self.name_of(&object));
             let link = Link { address, type_name, name, ..Link::default() };
             let slots = graph.slots(holder).filter(|(target, _)| target & !WEAK == node);
-            referrers.extend(slots.map(|(_, at)| Link { field: Some(self.edge_name(&object, at, node)), ..link.clone() }));
+            referrers
+                .extend(slots.map(|(_, at)| Link { field: Some(self.edge_name(&object, at, node)), ..link.clone() }));
         }
         Ok(Referrers { referrers, completeness: graph.completeness() })
     }

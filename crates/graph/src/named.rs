@@ -17,12 +17,22 @@ impl Analysis<'_> {
     /// Shows `each` the roots, as the edges of no object, and then every reachable object.
     ///
     /// An object also gets the fields that it keeps in a part that it alone holds.
-    pub fn for_each_reachable(&self, mut each: impl FnMut(Option<(Object, TypeKind)>, &[NamedEdge])) -> Result<(), HeapError> {
+    pub fn for_each_reachable(
+        &self,
+        mut each: impl FnMut(Option<(Object, TypeKind)>, &[NamedEdge]),
+    ) -> Result<(), HeapError> {
         let (graph, ownership) = (self.graph, self.graph.ownership(self.job)?);
-        let (ranks, nodes) = (ownership.ranks(graph.len())?, &ownership.tree.node[..]);
+        let (ranks, nodes) = (ownership.ranks(graph.len())?, &ownership.tree.node[..ownership.tree.len]);
         let references = |node: Node, object: Object| {
-            let ranked = graph.slots(node).filter(|&(target, _)| target != NOWHERE).map(|(to, at)| (ranks[(to & !WEAK) as usize], to, at));
-            let edge = move |(target, to, offset)| NamedEdge { name: self.field_name(&object, offset), target, weak: to >= WEAK };
+            let ranked = graph
+                .slots(node)
+                .filter(|&(target, _)| target != NOWHERE)
+                .map(|(to, at)| (ranks[(to & !WEAK) as usize], to, at));
+            let edge = move |(target, to, offset)| NamedEdge {
+                name: self.field_name(&object, offset),
+                target,
+                weak: to >= WEAK,
+            };
             ranked.filter(|&(rank, ..)| rank != 0).map(edge)
         };
         let root = |(node, root): &(Node, tospace_protocol::Root)| {
@@ -43,8 +53,12 @@ impl Analysis<'_> {
                 let is_own_part = field.starts_with('<') && ownership.tree.idom[target] as usize == rank;
                 let Some(libraries) = self.libraries.as_deref().filter(|_| is_own_part) else { continue };
                 let (part, field) = (graph.object(nodes[target]), field.clone());
-                let through = |edge: NamedEdge| Some(NamedEdge { name: libraries.field_through(&object, &field, &part, &edge.name)?, ..edge });
-                edges.extend(references(nodes[target], part).filter(|edge| !edge.name.starts_with('<')).filter_map(through));
+                let through = |edge: NamedEdge| {
+                    Some(NamedEdge { name: libraries.field_through(&object, &field, &part, &edge.name)?, ..edge })
+                };
+                edges.extend(
+                    references(nodes[target], part).filter(|edge| !edge.name.starts_with('<')).filter_map(through),
+                );
             }
             each(Some((object, self.info(object.type_id).kind)), &edges);
         }

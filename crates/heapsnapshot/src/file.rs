@@ -3,8 +3,8 @@
 use std::fmt;
 use std::ops::Range;
 
-use serde::de::{Deserializer, Visitor};
 use serde::Deserialize;
+use serde::de::{Deserializer, Visitor};
 use tospace_protocol::{Error, ErrorKind};
 
 pub fn bad_file(flaw: impl fmt::Display) -> Error {
@@ -92,9 +92,11 @@ pub struct File {
 
 impl File {
     pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
-        let Json { snapshot: Header { meta }, nodes, edges, strings } = serde_json::from_slice(bytes).map_err(bad_file)?;
+        let Json { snapshot: Header { meta }, nodes, edges, strings } =
+            serde_json::from_slice(bytes).map_err(bad_file)?;
         let (node_types, edge_types) = (type_names(&meta.node_types)?, type_names(&meta.edge_types)?);
-        let [node_type, name, size, edge_count] = columns(&meta.node_fields, ["type", "name", "self_size", "edge_count"])?;
+        let [node_type, name, size, edge_count] =
+            columns(&meta.node_fields, ["type", "name", "self_size", "edge_count"])?;
         let [edge_type, name_or_index, to_node] = columns(&meta.edge_fields, ["type", "name_or_index", "to_node"])?;
         let (node_width, edge_width) = (meta.node_fields.len(), meta.edge_fields.len());
         let below = |index: u64, count: usize| index < count as u64;
@@ -103,19 +105,40 @@ impl File {
         let node = |row: &[u64]| {
             let first_edge = next_edge;
             next_edge = next_edge.checked_add(row[edge_count].try_into().ok()?)?;
-            let is_sound = below(row[node_type], node_types.len().min(256)) && below(row[name], strings.len()) && row[size] < 1 << 40;
-            is_sound.then_some(Node { node_type: row[node_type] as u8, name: row[name] as u32, size: row[size], first_edge })
+            let is_sound = below(row[node_type], node_types.len().min(256))
+                && below(row[name], strings.len())
+                && row[size] < 1 << 40;
+            is_sound.then_some(Node {
+                node_type: row[node_type] as u8,
+                name: row[name] as u32,
+                size: row[size],
+                first_edge,
+            })
         };
         let nodes: Option<Vec<_>> = nodes.chunks_exact(node_width).map(node).collect();
-        let nodes = nodes.filter(|nodes| !nodes.is_empty()).ok_or_else(|| bad_file("it has no root, or a node has an impossible field"))?;
+        let nodes = nodes
+            .filter(|nodes| !nodes.is_empty())
+            .ok_or_else(|| bad_file("it has no root, or a node has an impossible field"))?;
         let edge = |row: &[u32]| {
             let target = row[to_node] as usize;
-            let is_sound = below(row[edge_type].into(), edge_types.len().min(256)) && target.is_multiple_of(node_width) && target / node_width < nodes.len();
-            is_sound.then_some(Edge { edge_type: row[edge_type] as u8, name_or_index: row[name_or_index], target: (target / node_width) as u32 })
+            let is_sound = below(row[edge_type].into(), edge_types.len().min(256))
+                && target.is_multiple_of(node_width)
+                && target / node_width < nodes.len();
+            is_sound.then_some(Edge {
+                edge_type: row[edge_type] as u8,
+                name_or_index: row[name_or_index],
+                target: (target / node_width) as u32,
+            })
         };
         let edges: Option<Vec<_>> = edges.chunks_exact(edge_width).map(edge).collect();
         let edges = edges.filter(|edges| edges.len() == next_edge as usize);
-        Ok(Self { nodes, edges: edges.ok_or_else(|| bad_file("its edges do not fit its nodes"))?, strings, node_types, edge_types })
+        Ok(Self {
+            nodes,
+            edges: edges.ok_or_else(|| bad_file("its edges do not fit its nodes"))?,
+            strings,
+            node_types,
+            edge_types,
+        })
     }
 
     fn edge_range(&self, node: u32) -> Range<usize> {
@@ -146,7 +169,8 @@ impl File {
 
     /// As tospace names the fields of a running Node.
     pub fn edge_name(&self, edge: &Edge) -> String {
-        let (index, name) = (edge.name_or_index, self.strings.get(edge.name_or_index as usize).map_or("", |name| &name.0));
+        let (index, name) =
+            (edge.name_or_index, self.strings.get(edge.name_or_index as usize).map_or("", |name| &name.0));
         match &*self.edge_types[usize::from(edge.edge_type)] {
             "element" => format!("[{index}]"),
             "hidden" => format!("<{index}>"),

@@ -62,7 +62,15 @@ mod tests {
 
     #[test]
     fn a_damaged_file_is_refused() {
-        let flaws = [("0,2,12]", "0,2,13]"), ("0,2,12]", "0,2,20]"), (", 0,2,12]", "]"), ("2,3,16", "2,9,16"), ("2,3,16", "7,3,16"), ("self_size", "size"), ("]}\0", "")];
+        let flaws = [
+            ("0,2,12]", "0,2,13]"),
+            ("0,2,12]", "0,2,20]"),
+            (", 0,2,12]", "]"),
+            ("2,3,16", "2,9,16"),
+            ("2,3,16", "7,3,16"),
+            ("self_size", "size"),
+            ("]}\0", ""),
+        ];
         for (right, wrong) in flaws {
             assert!(opened(format!("{SMALL}\0").replace(right, wrong).trim_end_matches('\0')).is_err(), "{wrong}");
         }

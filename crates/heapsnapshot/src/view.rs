@@ -46,7 +46,9 @@ fn pass_through(file: &File, first: u32, steps: &mut usize, mut each: impl FnMut
     let (mut pending, mut seen) = (vec![first], FxHashSet::from_iter([first]));
     while let Some(node) = pending.pop() {
         for edge in file.strong_edges(node) {
-            *steps = steps.checked_sub(1).ok_or_else(|| bad_file("too many of its paths lead through nodes with no size"))?;
+            *steps = steps
+                .checked_sub(1)
+                .ok_or_else(|| bad_file("too many of its paths lead through nodes with no size"))?;
             match file.nodes[edge.target as usize].size {
                 0 => pending.extend(seen.insert(edge.target).then_some(edge.target)),
                 _ => each(node, edge),
@@ -59,7 +61,8 @@ fn pass_through(file: &File, first: u32, steps: &mut usize, mut each: impl FnMut
 impl View {
     pub fn new(file: File, job: &Job) -> Result<Self, Error> {
         let (mut addresses, mut types, mut names) = (vec![FIRST_ADDRESS], Vec::new(), Vec::new());
-        let (mut ids, mut beyond, mut steps) = (FxHashMap::default(), FxHashMap::default(), 8 * file.edge_count() + (1 << 20));
+        let (mut ids, mut beyond, mut steps) =
+            (FxHashMap::default(), FxHashMap::default(), 8 * file.edge_count() + (1 << 20));
         for (index, node) in (0..).zip(&file.nodes) {
             if index % (1 << 16) == 0 {
                 job.advance("reading nodes", index.into(), file.nodes.len() as u64)?;
@@ -72,7 +75,9 @@ impl View {
                 names.push(type_name(node_type, file.name(index)).into());
                 TypeId(names.len() as u32 - 1)
             }));
-            for edge in file.strong_edges(index).filter(|edge| node.size > 0 && file.nodes[edge.target as usize].size == 0) {
+            for edge in
+                file.strong_edges(index).filter(|edge| node.size > 0 && file.nodes[edge.target as usize].size == 0)
+            {
                 if let std::collections::hash_map::Entry::Vacant(place) = beyond.entry(edge.target) {
                     let objects: &mut Vec<u32> = place.insert(Vec::new());
                     pass_through(&file, edge.target, &mut steps, |_, edge| objects.push(edge.target))?;
@@ -82,7 +87,8 @@ impl View {
         }
         let mut roots = Vec::new();
         pass_through(&file, 0, &mut steps, |holder, edge| {
-            let (group, address) = (file.name(holder).trim_matches(['(', ')']).to_lowercase(), addresses[edge.target as usize]);
+            let (group, address) =
+                (file.name(holder).trim_matches(['(', ')']).to_lowercase(), addresses[edge.target as usize]);
             let (kind, name) = match &*group {
                 "" => ("global", file.edge_name(edge)),
                 "stack roots" | "handle scope" => ("stack", group),
@@ -92,7 +98,8 @@ impl View {
         })?;
         let range = FIRST_ADDRESS..addresses[file.nodes.len()];
         let used = range.end - range.start;
-        let spaces = [Space { name: "snapshot".into(), range: range.clone(), top: range.end, used, role: Role::Settled }];
+        let spaces =
+            [Space { name: "snapshot".into(), range: range.clone(), top: range.end, used, role: Role::Settled }];
         let extents = [Extent { range, role: Role::Settled, parse: Parse::Whole }];
         Ok(Self { nodes: Arc::new(Nodes { file, addresses, types, names, beyond }), spaces, extents, roots })
     }
@@ -148,7 +155,8 @@ struct Cursor<'a> {
 
 impl Cursor<'_> {
     fn starting_at(&mut self, start: Address) -> Option<usize> {
-        let is_next = self.nodes.addresses.get(self.next..self.next + 2).is_some_and(|it| it[0] == start && it[1] > start);
+        let is_next =
+            self.nodes.addresses.get(self.next..self.next + 2).is_some_and(|it| it[0] == start && it[1] > start);
         let node = if is_next { self.next } else { self.nodes.at(start)? as usize };
         self.next = node + 1;
         (self.nodes.addresses[node] == start).then_some(node)
@@ -192,7 +200,14 @@ impl HeapView for View {
     }
 
     fn shape(&self) -> Shape {
-        Shape { alignment: 1, header_before: 0, head_bytes: 1, pointers: Encoding::PLAIN, decodes_slots: false, foreign_pointers: false }
+        Shape {
+            alignment: 1,
+            header_before: 0,
+            head_bytes: 1,
+            pointers: Encoding::PLAIN,
+            decodes_slots: false,
+            foreign_pointers: false,
+        }
     }
 
     fn spaces(&self) -> &[Space] {
@@ -222,7 +237,10 @@ impl HeapView for View {
             };
             Field { name: file.edge_name(edge), offset: 0, size: 0, value, type_name: None, text: None }
         };
-        Ok((edges.iter().take(indices.end as usize).skip(indices.start as usize).map(field).collect(), edges.len() as u64))
+        Ok((
+            edges.iter().take(indices.end as usize).skip(indices.start as usize).map(field).collect(),
+            edges.len() as u64,
+        ))
     }
 
     fn text(&self, object: &Object, limit: usize) -> Result<Option<String>, HeapError> {

@@ -95,7 +95,10 @@ impl HeapSnapshot {
         let mut out = BufWriter::with_capacity(1 << 20, file);
         let (meta, nodes, edges) = (META.replace('\n', ""), self.nodes.len(), self.edges.len());
         let comma = |index: usize| if index == 0 { "" } else { "," };
-        writeln!(out, r#"{{"snapshot":{{"meta":{meta},"node_count":{nodes},"edge_count":{edges},"trace_function_count":0}},"#)?;
+        writeln!(
+            out,
+            r#"{{"snapshot":{{"meta":{meta},"node_count":{nodes},"edge_count":{edges},"trace_function_count":0}},"#
+        )?;
         write!(out, r#""nodes":["#)?;
         for (index, Node { node_type, name, size, edges }) in self.nodes.iter().enumerate() {
             // Odd ids are those of the heap's own objects.
@@ -105,7 +108,10 @@ impl HeapSnapshot {
         for (index, Edge { edge_type, name_or_index, target }) in self.edges.iter().enumerate() {
             writeln!(out, "{}{edge_type},{name_or_index},{}", comma(index), u64::from(*target) * NODE_FIELDS)?;
         }
-        write!(out, "],\n\"trace_function_infos\":[],\n\"trace_tree\":[],\n\"samples\":[],\n\"locations\":[],\n\"strings\":[")?;
+        write!(
+            out,
+            "],\n\"trace_function_infos\":[],\n\"trace_tree\":[],\n\"samples\":[],\n\"locations\":[],\n\"strings\":["
+        )?;
         let mut strings = Vec::from_iter(&self.strings);
         strings.sort_unstable_by_key(|(_, index)| **index);
         for (index, (text, _)) in strings.into_iter().enumerate() {

@@ -108,7 +108,8 @@ impl Request<'_> {
             // The wait grows with the age of one collection. A series of short ones is looked at often, to find a gap.
             let completed = before.cycle.clone()?.completed;
             latest = if completed == latest.0 { latest } else { (completed, Instant::now()) };
-            let _ = woken.recv_timeout((latest.1.elapsed() / 4).clamp(Duration::from_micros(500), Duration::from_millis(20)));
+            let _ = woken
+                .recv_timeout((latest.1.elapsed() / 4).clamp(Duration::from_micros(500), Duration::from_millis(20)));
             // The engine has ended this pause, and dropping its guard must not end the next.
             pause.by = PausedBy::ThisClient;
             pause = self.begin_pause(true)?;

@@ -158,12 +158,14 @@ fn one_heap(view: &dyn HeapView, name: &str) -> Result<Arc<dyn HeapView>, Error>
 
 pub fn dump_heapsnapshot(request: &Request, DumpParams { path, format, redact }: DumpParams) -> Result<Dumped, Error> {
     write_private(&path, |file| {
-        let At { answer: (snapshot, completeness), paused_ms, capture, .. } = request.with_capture(None, Work::Pointers, |pause| {
-            let graph = graph(request, pause)?;
-            let analysis = Analysis::new(&graph, &*pause.view, &request.job).redacting(redact);
-            Ok((HeapSnapshot::of(&analysis, redact)?, graph.completeness()))
-        })?;
-        let bytes = snapshot.write(&*file).and_then(|()| file.metadata()).map_err(|error| write_failed(&path, &error))?.len();
+        let At { answer: (snapshot, completeness), paused_ms, capture, .. } =
+            request.with_capture(None, Work::Pointers, |pause| {
+                let graph = graph(request, pause)?;
+                let analysis = Analysis::new(&graph, &*pause.view, &request.job).redacting(redact);
+                Ok((HeapSnapshot::of(&analysis, redact)?, graph.completeness()))
+            })?;
+        let bytes =
+            snapshot.write(&*file).and_then(|()| file.metadata()).map_err(|error| write_failed(&path, &error))?.len();
         Ok::<_, Error>(Dumped { path: path.clone(), format, bytes, paused_ms, capture, completeness })
     })
 }

@@ -96,7 +96,9 @@ impl Command for Info {
                 .for_each(|(why, names)| text.styled(WARNING, format_args!("no {}: {why}", names.join(", "))));
             if let Some(state) = state {
                 if state.heaps.len() > 1 {
-                    let row = |it: &HeapInfo| [it.name.to_string(), it.thread.to_string(), count(it.collections), size(it.used)];
+                    let row = |it: &HeapInfo| {
+                        [it.name.to_string(), it.thread.to_string(), count(it.collections), size(it.used)]
+                    };
                     text.blank();
                     text.table(["HEAP", ">THREAD", ">COLLECTIONS", ">USED"], state.heaps.iter().map(row));
                 }

@@ -163,9 +163,9 @@ impl Libraries for JavaScript<'_> {
         let (tables, mut length) = (objects.tables(objects.at(collection.address)?)?, 0);
         if kind == CollectionKind::Map && tables.iter().any(|table| table.store.kind() == Kind::FixedArray) {
             self.entries(collection, &mut |_| {
- length += 1;
- ControlFlow::Continue(())
- })?;
+                length += 1;
+                ControlFlow::Continue(())
+            })?;
         } else {
             length = tables.iter().map(|table| table.length).sum();
         }

@@ -197,7 +197,10 @@ impl HeapView for View {
     fn heaps(&self) -> Vec<HeapInfo> {
         let info = |heap: &Heap| {
             let spaces = self.pages.spaces.iter().filter(|space| {
-                self.pages.owners.get(&page_of(space.range.start)).is_some_and(|&owner| self.heaps[owner].name == heap.name)
+                self.pages
+                    .owners
+                    .get(&page_of(space.range.start))
+                    .is_some_and(|&owner| self.heaps[owner].name == heap.name)
             });
             let (collections, used) = (heap.collections.all.into(), spaces.map(|space| space.used).sum());
             HeapInfo { name: heap.name.clone(), thread: heap.thread.0, collections, used }

@@ -123,7 +123,7 @@ const GROUPS: &[(&str, &str, &str)] =
     &[("native", "Account for native memory, and find what grows", "Example:\n  tospace native summary 4242")];
 
 const EPILOGUE: &str = "\
-TARGET is a process id, a core file, or the socket of a running `tospace serve`.
+TARGET is a process id, a core, a heap file, or the socket of a running `tospace serve`.
 Exit status: 0 answered, 1 faults found, 2 could not be done.
 
 Examples:

@@ -5,8 +5,9 @@ import java.lang.invoke.MethodHandles;
 import java.lang.invoke.MethodType;
 import java.lang.reflect.Field;
 import java.nio.file.Files;
-import java.nio.file.Path;
+import java.nio.file.Paths;
 import java.util.ArrayList;
+import java.util.Arrays;
 import java.util.List;
 
 /** Real addresses of objects, as the JVM itself stores them in references. */
@@ -28,9 +29,9 @@ final class Addresses {
     /** Learns how references are compressed, by finding a known array through the process's own memory file. */
     static void calibrate() throws IOException {
         Object[] probe = {new long[] {MAGIC}};
-        List<Long> bases = new ArrayList<>(List.of(0L));
+        List<Long> bases = new ArrayList<>(Arrays.asList(0L));
         if (System.getProperty("java.vm.compressedOopsMode", "").startsWith("Non-zero")) {
-            for (String mapping : Files.readAllLines(Path.of("/proc/self/maps"))) {
+            for (String mapping : Files.readAllLines(Paths.get("/proc/self/maps"))) {
                 long start = Long.parseUnsignedLong(mapping.substring(0, mapping.indexOf('-')), 16);
                 // A guard, whose size is a power of two, lies between the base and the heap.
                 for (long guard = 4096; guard <= 1 << 30 && start > guard; guard *= 2) {

@@ -1,10 +1,10 @@
 import java.io.IOException;
-import java.io.InputStream;
-import java.io.OutputStream;
+import java.io.StringWriter;
 import java.lang.ref.WeakReference;
 import java.net.URI;
 import java.nio.charset.StandardCharsets;
 import java.util.ArrayList;
+import java.util.Arrays;
 import java.util.List;
 import java.util.concurrent.locks.LockSupport;
 import javax.tools.JavaCompiler;
@@ -54,10 +54,7 @@ final class Extras {
 
     /** Replaces the guests by 50 new ones, each of a class of its own whose name ends in four digits from FIRST on. */
     static String invite(String first) throws IOException, ReflectiveOperationException {
-        String original;
-        try (InputStream file = Extras.class.getResourceAsStream("Extras$Guest0000.class")) {
-            original = new String(file.readAllBytes(), StandardCharsets.ISO_8859_1);
-        }
+        String original = new String(Shop.classFile("Extras$Guest0000"), StandardCharsets.ISO_8859_1);
         guests = new Object[50];
         for (int i = 0; i < guests.length; i++) {
             String name = "Guest" + (Integer.parseInt(first) + i);
@@ -78,7 +75,7 @@ final class Extras {
     }
 
     /** Has the JDK's compiler analyse a small program, and keeps all that it built. */
-    static String compile(String unused) throws IOException {
+    static String compile(String unused) throws ReflectiveOperationException {
         JavaFileObject source = new SimpleJavaFileObject(URI.create("string:///A.java"), JavaFileObject.Kind.SOURCE) {
             @Override
             public CharSequence getCharContent(boolean ignoreErrors) {
@@ -86,9 +83,10 @@ final class Extras {
             }
         };
         JavaCompiler compiler = ToolProvider.getSystemJavaCompiler();
-        var task = (com.sun.source.util.JavacTask) compiler.getTask(
-                new java.io.OutputStreamWriter(OutputStream.nullOutputStream()), null, null, null, null, List.of(source));
-        kept = List.of(task, task.analyze());
+        Object task = compiler.getTask(new StringWriter(), null, null, null, null, Arrays.asList(source));
+        // JDK 8 has this class in a loader of its own.
+        Class<?> type = compiler.getClass().getClassLoader().loadClass("com.sun.source.util.JavacTask");
+        kept = Arrays.asList(task, type.getMethod("analyze").invoke(task));
         return "ok";
     }
 

@@ -162,7 +162,7 @@ public class Hung {
             await(virtual("virtual deep", () -> ping(50)), waiting, null);
             System.gc();
             await(virtual("virtual young", () -> ping(3)), waiting, null);
-            for (Thread thread : List.of(first, second)) System.out.println(thread.getName() + " " + Arrays.toString(thread.getStackTrace()));
+            for (Thread thread : Arrays.asList(first, second)) System.out.println(thread.getName() + " " + Arrays.toString(thread.getStackTrace()));
         } else if (args[0].equals("spin")) {
             Object busy = new Busy();
             await(start("spinner", () -> spin(busy)), Thread.State.RUNNABLE, "spin");

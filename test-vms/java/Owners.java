@@ -1,4 +1,3 @@
-import java.io.InputStream;
 import java.lang.ref.PhantomReference;
 import java.lang.ref.SoftReference;
 import java.lang.ref.WeakReference;
@@ -70,9 +69,7 @@ final class Owners {
         softly = new Box(9_000, new SoftReference<>(new Box(100_000, null)));
         secrets = new Secrets();
         staticSecret = 0x5ec2e7_57a71cL * 11;
-        try (InputStream code = Owners.class.getResourceAsStream("Owners$Plugin.class")) {
-            plugin = new PluginLoader().define(code.readAllBytes()).getDeclaredConstructor().newInstance();
-        }
+        plugin = new PluginLoader().define(Shop.classFile("Owners$Plugin")).getDeclaredConstructor().newInstance();
         CountDownLatch holding = new CountDownLatch(2);
         Shop.start(() -> keepInterpreted(holding)).setName("keeper");
         Shop.start(() -> {

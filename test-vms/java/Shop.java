@@ -1,4 +1,5 @@
 import java.io.BufferedReader;
+import java.io.DataInputStream;
 import java.io.FileDescriptor;
 import java.io.FileOutputStream;
 import java.io.IOException;
@@ -83,69 +84,74 @@ public final class Shop {
         int n = words.length > 1 && Character.isDigit(words[1].charAt(0)) ? Integer.parseInt(words[1]) : 1;
         switch (words[0]) {
             // The address of each order, or of each element of the static array named; 0x0 for null.
-            case "addresses" -> {
+            case "addresses":
                 return report(words.length > 1 ? (Object[]) root(words[1]) : orders);
-            }
             // The address of what a static field holds: `orders`, or `Class.field`.
-            case "address" -> {
+            case "address":
                 ONE[0] = root(words[1]);
                 report(ONE);
                 ONE[0] = null;
                 return null;
-            }
             // The number of collections so far.
-            case "collections" -> {
+            case "collections":
                 return Long.toString(collections());
-            }
             // Allocates garbage until N more collections have happened.
-            case "young" -> {
+            case "young":
                 for (long goal = collections() + n; collections() < goal; ) {
                     for (int i = 0; i < 16; i++) {
                         sink = new byte[4096];
                     }
                 }
-            }
-            case "full" -> {
+                break;
+            case "full":
                 for (int i = 0; i < n; i++) {
                     System.gc();
                 }
-            }
+                break;
             // `drop STEP [FIRST]` forgets every STEPth order.
-            case "drop" -> {
+            case "drop":
                 for (int i = words.length > 2 ? Integer.parseInt(words[2]) : 0; i < orders.length; i += n) {
                     orders[i] = null;
                 }
-            }
+                break;
             // Makes new orders in place of the dropped ones.
-            case "restock" -> restock();
+            case "restock":
+                restock();
+                break;
             // Adds one to the quantity of order N.
-            case "sell" -> orders[n].quantity++;
+            case "sell":
+                orders[n].quantity++;
+                break;
             // Takes the identity hash of every Nth order.
-            case "hash" -> {
+            case "hash":
                 for (int i = 0; i < orders.length; i += n) {
                     System.identityHashCode(orders[i]);
                 }
-            }
+                break;
             // Keeps order N locked for good, and order N + 1 waited on, which inflates its monitor.
-            case "lock" -> lock(orders[n], orders[n + 1]);
+            case "lock":
+                lock(orders[n], orders[n + 1]);
+                break;
             // Replaces the crates by N new ones.
-            case "crates" -> {
+            case "crates":
                 crates = new Object[n];
                 for (int i = 0; i < n; i++) {
                     crates[i] = i % 2 == 0 ? new long[1 << 17] : new Object[1 << 18];
                 }
-            }
+                break;
             // Forgets the first half of the crates.
-            case "discard" -> java.util.Arrays.fill(crates, 0, crates.length / 2, null);
+            case "discard":
+                java.util.Arrays.fill(crates, 0, crates.length / 2, null);
+                break;
             // Replaces the list of parcels by one of N.
-            case "parcels" -> {
+            case "parcels":
                 parcels = null;
                 for (int i = 0; i < n; i++) {
                     addParcel();
                 }
-            }
+                break;
             // Adds live arrays, and collects, until N kilobytes of the heap are in use.
-            case "ballast" -> {
+            case "ballast":
                 Runtime runtime = Runtime.getRuntime();
                 for (System.gc(); runtime.totalMemory() - runtime.freeMemory() < n * 1024L; System.gc()) {
                     long lack = n * 1024L - (runtime.totalMemory() - runtime.freeMemory());
@@ -153,25 +159,29 @@ public final class Shop {
                         BALLAST.add(new byte[16384]);
                     }
                 }
-            }
+                break;
             // Fills the heap with live objects until it runs out, and forgets them.
-            case "overflow" -> overflow();
+            case "overflow":
+                overflow();
+                break;
             // Starts N threads that allocate flat out, until `calm`.
-            case "churn" -> churn(n);
-            case "calm" -> {
+            case "churn":
+                churn(n);
+                break;
+            case "calm":
                 churning = false;
                 for (Thread thread : CHURNERS) {
                     thread.join();
                 }
                 CHURNERS.clear();
-            }
+                break;
             // `call Class.method [WORD]` runs a static method of another class, and prints its result.
-            case "call" -> {
+            case "call":
                 String[] name = words[1].split("\\.");
                 return String.valueOf(Class.forName(name[0]).getDeclaredMethod(name[1], String.class)
                         .invoke(null, words.length > 2 ? words[2] : ""));
-            }
-            default -> throw new IllegalArgumentException(words[0]);
+            default:
+                throw new IllegalArgumentException(words[0]);
         }
         return "ok";
     }
@@ -272,6 +282,14 @@ public final class Shop {
                     sink = receipt;
                 }
             }));
+        }
+    }
+
+    static byte[] classFile(String name) throws IOException {
+        try (DataInputStream file = new DataInputStream(Shop.class.getResourceAsStream(name + ".class"))) {
+            byte[] bytes = new byte[file.available()];
+            file.readFully(bytes);
+            return bytes;
         }
     }
 

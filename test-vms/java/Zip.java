@@ -72,17 +72,24 @@ public final class Zip {
 
     private static Object obey(String order, int count) throws Throwable {
         switch (order) {
-            case "leak" -> compress(count, false);
-            case "warm" -> compress(count, true);
-            case "busy" -> busy();
-            case "direct" -> BUFFERS.add(ByteBuffer.allocateDirect(count));
-            case "pairs" -> {
+            case "leak":
+                compress(count, false);
+                break;
+            case "warm":
+                compress(count, true);
+                break;
+            case "busy":
+                busy();
+                break;
+            case "direct":
+                BUFFERS.add(ByteBuffer.allocateDirect(count));
+                break;
+            case "pairs":
                 return pairs(count);
-            }
-            case "classes" -> {
+            case "classes":
                 return ManagementFactory.getClassLoadingMXBean().getLoadedClassCount();
-            }
-            default -> throw new IOException(order);
+            default:
+                throw new IOException(order);
         }
         return "done";
     }

@@ -33,6 +33,12 @@ fn jcmd(jdk: u32, pid: &str) -> Dump {
             thread.state = state.split(' ').next().unwrap().to_lowercase().replace('_', "-");
         } else if let Some((method, source)) = line.strip_prefix("at ").and_then(|frame| frame.split_once('(')) {
             let line = source.trim_end_matches(')').rsplit_once(':').map_or("", |it| it.1);
+            // Before JDK 15, jcmd adds a number of its own to the name of a lambda's class.
+            let numbered = method
+                .split_once('/')
+                .filter(|_| jdk < 15)
+                .and_then(|(class, rest)| Some((class, rest.split_once('.')?.1)));
+            let method = numbered.map_or(method.into(), |(class, name)| format!("{class}.{name}"));
             thread.frames.push(format!("{method}:{line}"));
         } else if line.starts_with("- waiting") || line.starts_with("- parking") {
             thread.waits_for = address;
@@ -99,9 +105,9 @@ fn hung(jdk: u32, mode: &str, flags: &[&str]) -> Subject {
     let usual = [
         "-Xmx64m",
         "-Xbatch",
-        "-XX:CompileThresholdScaling=0.1",
+        if jdk == 8 { "-XX:CompileThreshold=1000" } else { "-XX:CompileThresholdScaling=0.1" },
         "-XX:CompileCommand=quiet",
-        "-XX:CompileOnly=Hung*::*",
+        if jdk < 17 { "-XX:CompileCommand=compileonly,Hung*::*" } else { "-XX:CompileOnly=Hung*::*" },
     ];
     Subject::spawn(java(jdk, &[&usual, flags].concat(), "Hung").arg(mode))
 }
@@ -110,7 +116,7 @@ fn named<'a>(dump: &'a Value, name: &str) -> &'a Value {
     items(&dump["threads"]).iter().find(|thread| thread["name"] == name).unwrap_or_else(|| panic!("no thread {name}"))
 }
 
-on_each_jdk!(threads_equal_jcmd);
+on_each_jdk!(threads_equal_jcmd: jdk_8 8, jdk_11 11, jdk_17 17, jdk_21 21, jdk_25 25);
 fn threads_equal_jcmd(jdk: u32) {
     // C1's frames and then C2's.
     for flags in [&["-XX:TieredStopAtLevel=1", "-XX:-UseCompressedOops"][..], &["-XX:-TieredCompilation"]] {

@@ -17,7 +17,9 @@ fn why_only(server: &mut Server, type_name: &str) -> (Value, Vec<String>) {
 
 #[test]
 fn every_survivor_of_a_full_collection_has_a_path_and_each_root_is_named() {
-    let configurations: [(u32, &[&str]); 3] = [
+    let configurations: [(u32, &[&str]); 5] = [
+        (8, &["-XX:+UseSerialGC", "-XX:Tier3InvocationThreshold=100"]),
+        (11, &["-XX:+UseSerialGC"]),
         (17, &["-XX:+UseSerialGC"]),
         (21, &["-XX:+UseSerialGC", "-XX:-UseCompressedOops"]),
         (25, &["-XX:+UseSerialGC", "-XX:+UseCompactObjectHeaders"]),

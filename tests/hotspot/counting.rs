@@ -18,7 +18,7 @@ fn source_name(name: &str) -> String {
         Some(class) => &class[1..],
         None => &primitives.iter().find(|it| it.starts_with(element)).unwrap()[1..],
     };
-    spelled.split("/0x").next().unwrap().to_owned() + &"[]".repeat(name.len() - element.len())
+    spelled.split('/').next().unwrap().to_owned() + &"[]".repeat(name.len() - element.len())
 }
 
 pub fn jcmd_histogram(jvm: &Jvm) -> BTreeMap<String, (u64, u64)> {
@@ -46,7 +46,7 @@ pub fn assert_same_as_jcmd(jvm: &mut Jvm) -> BTreeMap<String, (u64, u64)> {
         (std::mem::replace(&mut before, after.clone()) == after).then_some((ours, after))
     });
     theirs.retain(|name, _| !name.starts_with("jdk.internal.vm.Filler"));
-    if jvm.jdk == 17 && jvm.gc != Gc::Shenandoah {
+    if jvm.jdk <= 17 && jvm.gc != Gc::Shenandoah {
         // To count, the JVM pads the unused end of each thread's buffer with an array.
         let (ours, theirs) = (ours.remove("int[]").unwrap(), theirs.remove("int[]").unwrap());
         assert!(ours.0 <= theirs.0 && theirs.0 < ours.0 + 20, "{ours:?} {theirs:?}");
@@ -57,7 +57,7 @@ pub fn assert_same_as_jcmd(jvm: &mut Jvm) -> BTreeMap<String, (u64, u64)> {
     ours
 }
 
-matrix!(the_compiler_is_counted_as_jcmd_counts_it);
+matrix!(the_compiler_is_counted_as_jcmd_counts_it from 8);
 fn the_compiler_is_counted_as_jcmd_counts_it(jdk: u32, gc: Gc) {
     let compact = if gc == Gc::Serial { "-XX:-UseCompactObjectHeaders" } else { "-XX:+UseCompactObjectHeaders" };
     let flags = ["-Xint", "-Xmn4m", "-XX:+ExplicitGCInvokesConcurrent", "-XX:MaxTenuringThreshold=1", compact];
@@ -85,7 +85,7 @@ fn virtual_threads_hold_objects_in_their_stack_chunks(jdk: u32, gc: Gc) {
     }
 }
 
-matrix!(a_jvm_that_allocates_flat_out_is_counted_exactly);
+matrix!(a_jvm_that_allocates_flat_out_is_counted_exactly, serial_8 8 Serial, g1_8 8 G1, parallel_11 11 Parallel);
 fn a_jvm_that_allocates_flat_out_is_counted_exactly(jdk: u32, gc: Gc) {
     let mut jvm = Jvm::start(jdk, gc, &["-Xmn3m"]);
     jvm.tell("parcels 5000, young 1, churn 2");

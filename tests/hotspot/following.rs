@@ -45,15 +45,19 @@ fn follow(jvm: &mut Jvm, rounds: usize) {
     jvm.assert_sound();
 }
 
-matrix!(through_young_and_full_collections);
+matrix!(through_young_and_full_collections from 8);
 fn through_young_and_full_collections(jdk: u32, gc: Gc) {
     follow(&mut Jvm::start(jdk, gc, &[SMALL_YOUNG]), 5);
 }
 
-matrix!(in_other_layouts);
+matrix!(in_other_layouts, parallel_8 8 Parallel, g1_11 11 G1);
 fn in_other_layouts(jdk: u32, gc: Gc) {
     let based = ["-XX:HeapBaseMinAddress=70g", "-XX:-UsePerfData"];
     let layouts: [&[&str]; 2] = match jdk {
+        8 | 11 => [
+            &["-XX:-UsePerfData", "-XX:ObjectAlignmentInBytes=16"],
+            &["-XX:-UseCompressedOops", "-XX:BiasedLockingStartupDelay=0"],
+        ],
         17 => [&based, &["-XX:-UseCompressedOops", "-XX:-UseCompressedClassPointers", "-XX:+UseBiasedLocking"]],
         21 => [&["-XX:-UseCompressedOops"], &["-XX:ObjectAlignmentInBytes=32", "-XX:HeapBaseMinAddress=20g"]],
         _ => [&["-XX:+UseCompactObjectHeaders"], &["-XX:+UseCompactObjectHeaders", "-XX:-UseCompressedOops"]],
@@ -63,7 +67,7 @@ fn in_other_layouts(jdk: u32, gc: Gc) {
     }
 }
 
-matrix!(young_garbage_dies_in_one_stop_and_old_objects_cost_none);
+matrix!(young_garbage_dies_in_one_stop_and_old_objects_cost_none, g1_8 8 G1, g1_11 11 G1);
 fn young_garbage_dies_in_one_stop_and_old_objects_cost_none(jdk: u32, gc: Gc) {
     let mut jvm = Jvm::start(jdk, gc, &["-Xmn8m"]);
     jvm.tell("young 1, drop 1, restock");
@@ -74,7 +78,9 @@ fn young_garbage_dies_in_one_stop_and_old_objects_cost_none(jdk: u32, gc: Gc) {
     jvm.tell("full");
     let stops = jvm.stat("stopsTaken");
     jvm.tell("young 5");
-    assert_eq!((jvm.check(&mut held), jvm.stat("stopsTaken")), (0, stops));
+    // Nothing in JDK 8's G1 runs only ahead of a mixed collection.
+    let young_stops = if (jdk, gc) == (8, Gc::G1) { 5 } else { 0 };
+    assert_eq!((jvm.check(&mut held), jvm.stat("stopsTaken")), (0, stops + young_stops));
     jvm.tell("drop 4 1, full");
     assert_eq!((jvm.check(&mut held), jvm.stat("collected")), (0, 750));
 }
@@ -86,7 +92,7 @@ fn until_provoked(attempt: impl Fn() -> Result<(), String>) {
     outcome.unwrap_or_else(|log| panic!("the JVM never took the path:\n{log}"));
 }
 
-matrix!(through_a_failed_promotion);
+matrix!(through_a_failed_promotion, g1_8 8 G1, serial_11 11 Serial);
 fn through_a_failed_promotion(jdk: u32, gc: Gc) {
     until_provoked(|| {
         let compact = if gc == Gc::Parallel { "-XX:-UseCompactObjectHeaders" } else { "-XX:+UseCompactObjectHeaders" };
@@ -121,7 +127,7 @@ fn through_a_failed_promotion(jdk: u32, gc: Gc) {
     });
 }
 
-matrix!(through_remark_and_mixed_collections on G1);
+matrix!(through_remark_and_mixed_collections on G1 from 8);
 fn through_remark_and_mixed_collections(jdk: u32, gc: Gc) {
     until_provoked(|| {
         let mut jvm = Jvm::with_orders(jdk, gc, &[&CONCURRENT[..], &[SMALL_YOUNG]].concat(), 100_000);
@@ -142,7 +148,7 @@ fn through_remark_and_mixed_collections(jdk: u32, gc: Gc) {
     });
 }
 
-matrix!(questions_lose_no_old_object: g1_17 17 G1, g1_21 21 G1, g1_25 25 G1, serial_17 17 Serial, parallel_25 25 Parallel);
+matrix!(questions_lose_no_old_object: g1_8 8 G1, g1_11 11 G1, g1_17 17 G1, g1_21 21 G1, g1_25 25 G1, serial_17 17 Serial, parallel_25 25 Parallel);
 fn questions_lose_no_old_object(jdk: u32, gc: Gc) {
     let mut jvm = Jvm::start(jdk, gc, &[SMALL_YOUNG, "-XX:MaxTenuringThreshold=1"]);
     jvm.tell("full");
@@ -173,7 +179,7 @@ fn old_objects_are_followed_without_the_jvms_counters(jdk: u32, gc: Gc) {
     });
 }
 
-matrix!(through_a_mixed_collection_that_runs_out_of_room on G1);
+matrix!(through_a_mixed_collection_that_runs_out_of_room: g1_11 11 G1, g1_17 17 G1, g1_21 21 G1, g1_25 25 G1);
 fn through_a_mixed_collection_that_runs_out_of_room(jdk: u32, gc: Gc) {
     until_provoked(|| {
         let all_at_once =
@@ -201,7 +207,7 @@ fn through_a_mixed_collection_that_runs_out_of_room(jdk: u32, gc: Gc) {
     });
 }
 
-matrix!(a_young_collection_frees_humongous_garbage on G1);
+matrix!(a_young_collection_frees_humongous_garbage on G1 from 8);
 fn a_young_collection_frees_humongous_garbage(jdk: u32, gc: Gc) {
     let mut jvm = Jvm::start(jdk, gc, &[SMALL_YOUNG, "-XX:InitiatingHeapOccupancyPercent=100"]);
     jvm.tell("crates 4");
@@ -229,7 +235,7 @@ fn a_pinned_region_stays_and_is_collected_later() {
     assert_ne!(jvm.addresses("Extras.guests"), before, "a young collection takes in the region, which is old by now");
 }
 
-matrix!(a_new_class_at_the_address_of_an_unloaded_one_has_its_own_name: serial_17 17 Serial, parallel_21 21 Parallel,
+matrix!(a_new_class_at_the_address_of_an_unloaded_one_has_its_own_name: g1_11 11 G1, serial_17 17 Serial, parallel_21 21 Parallel,
     g1_17 17 G1, g1_21 21 G1, g1_25 25 G1);
 fn a_new_class_at_the_address_of_an_unloaded_one_has_its_own_name(jdk: u32, gc: Gc) {
     let mut jvm = Jvm::start(jdk, gc, if gc == Gc::G1 { &CONCURRENT } else { &[] });
@@ -264,7 +270,7 @@ fn the_follow_command_prints_true_moves_and_deaths(jdk: u32, gc: Gc) {
     assert!(status.success() && lines[0].ends_with("Shop$Order died"), "{lines:?}");
 }
 
-matrix!(a_missed_collection_loses_only_what_it_could_touch: serial_17 17 Serial, parallel_25 25 Parallel, g1_21 21 G1);
+matrix!(a_missed_collection_loses_only_what_it_could_touch: parallel_8 8 Parallel, g1_11 11 G1, serial_17 17 Serial, parallel_25 25 Parallel, g1_21 21 G1);
 fn a_missed_collection_loses_only_what_it_could_touch(jdk: u32, gc: Gc) {
     let mut jvm = Jvm::start(jdk, gc, &["-Xmn6m"]);
     jvm.tell("full, young 1, crates 1, drop 2, restock");
@@ -286,7 +292,7 @@ fn a_missed_collection_loses_only_what_it_could_touch(jdk: u32, gc: Gc) {
     }
 }
 
-matrix!(far_apart_addresses_are_found_by_the_table_of_starts_whatever_wrote_it on G1);
+matrix!(far_apart_addresses_are_found_by_the_table_of_starts_whatever_wrote_it: g1_11 11 G1, g1_17 17 G1, g1_21 21 G1, g1_25 25 G1);
 fn far_apart_addresses_are_found_by_the_table_of_starts_whatever_wrote_it(jdk: u32, gc: Gc) {
     let mut jvm = Jvm::with_orders(jdk, gc, &[&CONCURRENT[..], &NOT_PREVENTIVE].concat(), 100_000);
     // Promotion, the scrubbing after a concurrent cycle, mixed collections, and evacuations that fail.

@@ -17,11 +17,19 @@ pub enum Gc {
     Epsilon,
 }
 
-/// Makes one test of `$check(jdk, gc)` for each JDK and collector.
+/// Makes one test of `$check(jdk, gc)` for each collector of JDK 17, 21 and 25, and for those that are listed.
 macro_rules! matrix {
-    ($check:ident) => {
+    ($check:ident from 8) => {
+        $crate::jvm::matrix!($check, serial_8 8 Serial, serial_11 11 Serial, parallel_8 8 Parallel, parallel_11 11 Parallel,
+            g1_8 8 G1, g1_11 11 G1);
+    };
+    ($check:ident $(, $name:ident $jdk:literal $gc:ident)*) => {
         $crate::jvm::matrix!($check: serial_17 17 Serial, serial_21 21 Serial, serial_25 25 Serial,
-            parallel_17 17 Parallel, parallel_21 21 Parallel, parallel_25 25 Parallel, g1_17 17 G1, g1_21 21 G1, g1_25 25 G1);
+            parallel_17 17 Parallel, parallel_21 21 Parallel, parallel_25 25 Parallel, g1_17 17 G1, g1_21 21 G1, g1_25 25 G1
+            $(, $name $jdk $gc)*);
+    };
+    ($check:ident on G1 from 8) => {
+        $crate::jvm::matrix!($check: g1_8 8 G1, g1_11 11 G1, g1_17 17 G1, g1_21 21 G1, g1_25 25 G1);
     };
     ($check:ident on G1) => {
         $crate::jvm::matrix!($check: g1_17 17 G1, g1_21 21 G1, g1_25 25 G1);
@@ -86,13 +94,15 @@ impl Jvm {
 
     pub fn with_orders(jdk: u32, gc: Gc, flags: &[&str], orders: usize) -> Self {
         let folder = tempdir().unwrap();
-        let log = format!("-Xlog:gc,gc+promotion,class+unload:file={}", folder.path().join("log").display());
+        let log = if jdk == 8 { "-Xloggc:" } else { "-Xlog:gc,gc+promotion,class+unload:file=" };
+        let log = format!("{log}{}", folder.path().join("log").display());
         let collector = format!("-XX:+Use{gc:?}GC");
         let usual =
             [&collector, &log, "-Xms32m", "-Xmx32m", "-XX:ParallelGCThreads=2", "-XX:+IgnoreUnrecognizedVMOptions"];
         let quiet = (jdk >= 24).then_some("--sun-misc-unsafe-memory-access=allow");
         let unlocked = ["-XX:+UnlockExperimentalVMOptions", "-XX:+UnlockDiagnosticVMOptions"];
         let own = match gc {
+            _ if jdk == 8 => Some("-XX:+PrintGCDetails"),
             Gc::Z if jdk == 21 => Some("-XX:+ZGenerational"),
             // Its advice would go to the standard output.
             Gc::Epsilon => Some("-XX:+AlwaysPreTouch"),
@@ -119,8 +129,20 @@ impl Jvm {
         unhex(&self.subject.ask(&format!("address {root}")))
     }
 
+    /// In the words of JDK 9 and later.
     pub fn log(&self) -> String {
-        fs::read_to_string(self.folder.path().join("log")).unwrap()
+        const JDK_8: [(&str, &str); 8] = [
+            ("[GC pause", "Pause Young"),
+            ("[GC (", "Pause Young ("),
+            ("[Full GC", "Pause Full"),
+            ("[GC remark", "Pause Remark"),
+            ("(mixed)", "(Mixed)"),
+            ("promotion failed", "Promotion failed"),
+            ("--[PSYoungGen", "Promotion failed"),
+            ("to-space exhausted", "To-space exhausted"),
+        ];
+        let log = fs::read_to_string(self.folder.path().join("log")).unwrap();
+        JDK_8.iter().fold(log, |log, (old, new)| log.replace(old, new))
     }
 
     /// How many lines of the JVM's log have `text`.

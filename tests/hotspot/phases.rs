@@ -15,7 +15,7 @@ fn stopped_at(jvm: &mut Jvm, phase: &str) -> u64 {
     stopped["gc"].as_u64().unwrap()
 }
 
-matrix!(each_phase_is_a_stop_at_which_each_object_counts_once);
+matrix!(each_phase_is_a_stop_at_which_each_object_counts_once, parallel_8 8 Parallel, g1_8 8 G1, g1_11 11 G1);
 fn each_phase_is_a_stop_at_which_each_object_counts_once(jdk: u32, gc: Gc) {
     let mut jvm = Jvm::start(jdk, gc, &["-Xmn6m", "-XX:-ScavengeBeforeFullGC", "-XX:+UseCompactObjectHeaders"]);
     jvm.tell("drop 1, young 1, full, restock");
@@ -41,7 +41,7 @@ fn each_phase_is_a_stop_at_which_each_object_counts_once(jdk: u32, gc: Gc) {
     }
 }
 
-matrix!(holding_from_any_moment_gives_no_wrong_answer);
+matrix!(holding_from_any_moment_gives_no_wrong_answer, g1_8 8 G1, parallel_11 11 Parallel);
 fn holding_from_any_moment_gives_no_wrong_answer(jdk: u32, gc: Gc) {
     let mut jvm = Jvm::start(jdk, gc, &["-Xmn12m", "-XX:InitialTenuringThreshold=15", "-XX:TargetSurvivorRatio=100"]);
     jvm.tell("parcels 20000");

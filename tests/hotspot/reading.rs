@@ -13,7 +13,7 @@ fn column(object: &Value, name: &str) -> Value {
     items(&object["fields"]).iter().map(|field| field[name].clone()).collect()
 }
 
-matrix!(objects_read_as_in_java: serial_17 17 Serial, parallel_21 21 Parallel, g1_25 25 G1,
+matrix!(objects_read_as_in_java: parallel_8 8 Parallel, g1_11 11 G1, serial_17 17 Serial, parallel_21 21 Parallel, g1_25 25 G1,
     z_21 21 Z, shenandoah_17 17 Shenandoah, epsilon_25 25 Epsilon);
 fn objects_read_as_in_java(jdk: u32, gc: Gc) {
     let mut jvm = Jvm::start(jdk, gc, &["-XX:+UseCompactObjectHeaders"]);
@@ -59,7 +59,7 @@ fn objects_read_as_in_java(jdk: u32, gc: Gc) {
     assert_eq!(column(&page, "value"), json!([hex(orders[998]), hex(orders[999])]));
 }
 
-matrix!(every_address_has_its_status);
+matrix!(every_address_has_its_status, parallel_8 8 Parallel, serial_11 11 Serial);
 fn every_address_has_its_status(jdk: u32, gc: Gc) {
     let mut jvm = Jvm::with_orders(jdk, gc, &["-Xmn16m"], 20_000);
     jvm.tell("young 1, drop 1, restock");
@@ -109,6 +109,19 @@ fn the_zgc_of_one_generation_is_refused_by_name() {
         );
         let error = server.refused("heap.histogram", json!({}));
         assert!(error.kind == "unsupported" && error.message.contains(name), "{error:?}");
+    }
+}
+
+#[test]
+fn cms_is_refused_by_name_and_has_its_census() {
+    for (jdk, version) in [(8, "1.8.0_"), (11, "11.0.")] {
+        let subject = Subject::ready(&mut java(jdk, &["-Xmx32m", "-XX:+UseConcMarkSweepGC"], "Shop"));
+        assert!(run(["native", "summary", &subject.arg()]).ok().contains("Java heap"));
+        let mut server = Server::start();
+        let info = server.call("target.attach", json!({ "pid": subject.pid() }));
+        assert!(info["collector"] == "CMS" && info["version"].as_str().unwrap().starts_with(version), "{info}");
+        let error = server.refused("heap.histogram", json!({}));
+        assert!(error.kind == "unsupported" && error.message.contains("CMS"), "{error:?}");
     }
 }
 

@@ -12,12 +12,12 @@ fn zip(version: u32, flags: &[&str]) -> Subject {
 
 /// The lines of `jcmd VM.native_memory summary`, by category.
 fn nmt(subject: &Subject) -> BTreeMap<String, String> {
-    let text = output_of(jdk_tool(17, "jcmd").args([
-        "-J-XX:TieredStopAtLevel=1",
-        &subject.arg(),
-        "VM.native_memory",
-        "scale=1",
-    ]));
+    nmt_in(subject, "scale=1")
+}
+
+fn nmt_in(subject: &Subject, scale: &str) -> BTreeMap<String, String> {
+    let text =
+        output_of(jdk_tool(17, "jcmd").args(["-J-XX:TieredStopAtLevel=1", &subject.arg(), "VM.native_memory", scale]));
     let sections = text.split("\n-").skip(1).map(|section| section.split_once(" (reserved").unwrap());
     sections.map(|(name, rest)| (name.trim().into(), rest.into())).collect()
 }
@@ -174,5 +174,31 @@ fn a_busy_jvm_takes_the_recorder_and_outlives_tospace() {
         let snapshot = snapshot(&mut server);
         assert!(held_under(&snapshot, "Zip.obey")[0] >= 777_777, "{snapshot}");
         assert!(subject.finish().0.success());
+    }
+}
+
+#[test]
+fn jdk_8_and_11_have_categories_and_java_call_sites() {
+    for (version, collector) in [(8, "-XX:+UseParallelGC"), (11, "-XX:+UseG1GC")] {
+        let mut subject = zip(version, &[NMT, collector, "-Xbatch"]);
+        subject.ask("warm 500");
+        let (theirs, snapshot) = (nmt_in(&subject, "scale=KB"), summary(&subject));
+        assert_accounted(&snapshot);
+        // These JDKs count all of metaspace under one name.
+        let names: [(&[&str], _); 4] =
+            [(&["Java heap"], "Java Heap"), (&["classes", "metaspace"], "Class"), (&["code"], "Code"), (&["GC"], "GC")];
+        for (ours, name) in names {
+            let reserved = ours.iter().map(|it| number(&category(&snapshot, it)["reserved"])).sum();
+            assert_within(
+                5,
+                reserved,
+                1024 * after(&theirs[name], &["mmap:", "reserved="]).unwrap(),
+                &format!("{version} {name}"),
+            );
+        }
+        let mut server = tracking(&subject, "sampled");
+        server.call("native.baseline", json!({ "name": "before" }));
+        subject.ask("leak 500");
+        assert_blames_the_deflater(&server.call("native.diff", json!({ "name": "before" })), 500);
     }
 }

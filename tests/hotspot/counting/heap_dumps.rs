@@ -66,6 +66,16 @@ fn a_jvm_and_its_dump_agree(jdk: u32, gc: Gc, flags: &[&str], options: &[&str]) 
 }
 
 #[test]
+fn jdk_8_parallel() {
+    a_jvm_and_its_dump_agree(8, Gc::Parallel, &[], &[]);
+}
+
+#[test]
+fn jdk_11_g1() {
+    a_jvm_and_its_dump_agree(11, Gc::G1, &[], &[]);
+}
+
+#[test]
 fn jdk_17_parallel_with_wide_class_pointers() {
     a_jvm_and_its_dump_agree(17, Gc::Parallel, &["-XX:-UseCompressedClassPointers", "-XX:-UseCompressedOops"], &[]);
 }

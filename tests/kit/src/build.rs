@@ -73,11 +73,19 @@ pub fn jdk_tool(version: u32, tool: &str) -> Command {
 
 /// A command that runs a class of `test-vms/java`. Add the program's own arguments to it.
 pub fn java(version: u32, flags: &[&str], class: &str) -> Command {
-    let sources: Vec<_> = files_beside(&repo("test-vms/java/any"), "java").collect();
-    let classes = built(&sources, "javac", |out| {
-        output_of(jdk_tool(17, "javac").args(["-Xlint:all", "-d"]).arg(out).args(&sources));
+    /// The programs that are written in Java 8.
+    const PORTABLE: [&str; 6] = ["Addresses", "Extras", "Hung", "Owners", "Shop", "Zip"];
+    let compiler = if version < 17 { 8 } else { 17 };
+    let mut sources: Vec<_> = files_beside(&repo("test-vms/java/any"), "java").collect();
+    sources.retain(|source| compiler == 17 || PORTABLE.iter().any(|name| source.file_stem().unwrap() == *name));
+    let classes = built(&sources, ("javac", compiler), |out| {
+        output_of(jdk_tool(compiler, "javac").args(["-Xlint:all", "-d"]).arg(out).args(&sources));
     });
     let mut command = jdk_tool(version, "java");
+    if version == 8 {
+        // Its C2 makes code that crashes out of a read of a reference as a number.
+        command.args(["-XX:CompileCommand=quiet", "-XX:CompileCommand=exclude,Addresses::of"]);
+    }
     command.args(flags).arg("-cp").arg(classes).arg(class);
     command
 }

@@ -130,7 +130,7 @@ impl Objects for HeapObjects<'_> {
     fn loader(&self, class: TypeId) -> Result<Option<Address>> {
         let vm = &self.classes.vm;
         let data = vm.pointer(self.classes.by_id(class).klass, "Klass::_class_loader_data")?;
-        self.classes.in_handle(vm.pointer(data, "ClassLoaderData::_class_loader")?)
+        self.classes.in_handle(vm.slot(data, "ClassLoaderData::_class_loader")?)
     }
 
     fn classes_named(&self, name: &str) -> Result<Vec<TypeId>> {

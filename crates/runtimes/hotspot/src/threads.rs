@@ -2,17 +2,22 @@
 
 use std::ops::Range;
 
+use tospace_heap::follow_list;
 use tospace_protocol::Address;
 use tospace_symbols::unwind;
 use tospace_target::{Thread, ThreadId, words_in};
 
 use crate::collectors::heap::Heap;
+use crate::frames::{Code, Frames};
 use crate::layout::WORD;
 use crate::vm::arch::{self, ALLOCATION_CODE};
 use crate::vm::{Vm, gather, pointer_in, uint_in};
 use crate::{Result, damaged};
 
 const MOST_THREADS: u32 = 1 << 20;
+const CURRENT_OPERATION: &str = "_ZN8VMThread17_cur_vm_operationE";
+/// Up to JDK 15, requests wait for the VM thread in a queue.
+const OPERATION_QUEUE: &str = "_ZN8VMThread9_vm_queueE";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
@@ -98,8 +103,9 @@ pub fn allocator_words(vm: &Vm, java: &JavaThread) -> Vec<u64> {
     let Some(thread) = java.in_vm() else {
         return Vec::new();
     };
-    let is_allocator =
-        |pc| vm.library.symbol_at(pc).is_some_and(|it| it.name.starts_with("_ZNK12MemAllocator8allocateE"));
+    let is_allocator = |pc| {
+        vm.library.symbol_at(pc).is_some_and(|it| vm.release.allocators.iter().any(|name| it.name.starts_with(name)))
+    };
     let depth = if vm.library.has_symtab() {
         let frames = unwind(&vm.modules, &thread, None).frames;
         frames
@@ -114,6 +120,11 @@ pub fn allocator_words(vm: &Vm, java: &JavaThread) -> Vec<u64> {
 
 /// The JVM's `JavaThread`s.
 pub fn addresses(vm: &Vm) -> Result<Vec<Address>> {
+    if !vm.has("ThreadsSMRSupport::_java_thread_list") {
+        let (newest, link) = (vm.static_pointer("Threads::_thread_list")?, vm.offset("JavaThread::_next")?);
+        let threads = follow_list("the list of threads", newest, |thread| vm.memory().pointer(thread + link))?;
+        return Ok(threads.into_iter().rev().collect());
+    }
     let list = vm.static_pointer("ThreadsSMRSupport::_java_thread_list")?;
     match vm.int(list, "ThreadsList::_length")? {
         count @ ..MOST_THREADS => {
@@ -142,7 +153,17 @@ pub fn safepoint(vm: &Vm) -> Result<Safepoint> {
 
 /// What the VM thread has been asked to do, until it has told the requester that it is done; null if nothing.
 fn requested_operation(vm: &Vm) -> Result<Address> {
-    Ok(vm.memory().pointer(vm.symbol("_ZN8VMThread18_next_vm_operationE")?)?)
+    let memory = vm.memory();
+    let Ok(queue) = vm.symbol(OPERATION_QUEUE) else {
+        return Ok(memory.pointer(vm.symbol("_ZN8VMThread18_next_vm_operationE")?)?);
+    };
+    // The queue starts with the length of its list of operations that need a safepoint. Its third word is that list's
+    // head, which links to the first from its fifth.
+    let (queue, current) = (memory.pointer(queue)?, memory.pointer(vm.symbol(CURRENT_OPERATION)?)?);
+    if !current.is_null() || memory.u32(queue)? == 0 {
+        return Ok(current);
+    }
+    Ok(memory.pointer(memory.pointer(queue + 2 * WORD)? + 4 * WORD)?)
 }
 
 /// The thread that holds the heap's lock outside a collection, unless its collection is yet to begin; or null.
@@ -151,11 +172,12 @@ fn thread_after_collection(heap: &Heap) -> Result<Address> {
     if owner.is_null() || heap.is_collecting()? {
         return Ok(Address::NULL);
     }
-    // A request for a collection starts with its vtable, its requester, and the count at which it was made.
+    // A request for a collection has its requester after its vtable, and records the count at which it was made.
     let (request, count) = (requested_operation(vm)?, vm.int(heap.address, "CollectedHeap::_total_collections")?);
-    let is_fresh = memory.pointer(request + WORD) == Ok(owner) && memory.u32(request + 2 * WORD) == Ok(count);
-    let is_unstarted = memory.pointer(vm.symbol("_ZN8VMThread17_cur_vm_operationE")?)?.is_null()
-        || safepoint(vm)? == Safepoint::Synchronizing;
+    let is_fresh = memory.pointer(request + WORD) == Ok(owner)
+        && vm.int(request, "VM_GC_Operation::_gc_count_before") == Ok(count);
+    let is_unstarted =
+        memory.pointer(vm.symbol(CURRENT_OPERATION)?)?.is_null() || safepoint(vm)? == Safepoint::Synchronizing;
     Ok(if is_fresh && is_unstarted { Address::NULL } else { owner })
 }
 
@@ -163,15 +185,20 @@ pub fn java_threads(heap: &Heap, threads: &[Thread]) -> Result<Vec<JavaThread>> 
     let (vm, layout, owners) = (&heap.vm, &heap.classes.layout, addresses(&heap.vm)?);
     let (state, buffer) = (vm.offset("JavaThread::_thread_state")?, vm.offset("Thread::_tlab")?);
     let (start, top) = (vm.offset("ThreadLocalAllocBuffer::_start")?, vm.offset("ThreadLocalAllocBuffer::_top")?);
-    // The exported end is lowered while allocations are sampled. The true one follows it.
-    let end = vm.offset("ThreadLocalAllocBuffer::_end")? + WORD;
+    // The exported end is lowered while allocations are sampled.
+    let end = vm.offset("ThreadLocalAllocBuffer::_allocation_end")?;
     let width = (start.max(top).max(end) + WORD) as usize;
     // Past its end a buffer keeps room for prefetching, or at least for a filler.
     let least_object = if layout.compact { WORD } else { 2 * WORD };
     let prefetch = "ThreadLocalAllocBuffer::_reserve_for_allocation_prefetch";
     // A JDK without the field keeps none for prefetching.
     let prefetch = if vm.has(prefetch) { u64::from(vm.static_int(prefetch)?) * WORD } else { 0 };
-    let reserve = layout.align(prefetch.max(if least_object > layout.alignment { least_object } else { 0 }));
+    let filler = match vm.release.reserves_array_header {
+        true => layout.length_offset + 4,
+        false if least_object > layout.alignment => least_object,
+        false => 0,
+    };
+    let reserve = layout.align(prefetch.max(filler));
 
     let mut states = Vec::new();
     for (name, state) in [("in_Java", State::Java), ("in_vm", State::Vm), ("blocked", State::Blocked)] {
@@ -193,13 +220,30 @@ pub fn java_threads(heap: &Heap, threads: &[Thread]) -> Result<Vec<JavaThread>> 
     Ok(java)
 }
 
+/// Whether a thread is in generated code that may have taken memory from eden itself, and not from its buffer.
+pub fn allocates_in_eden(heap: &Heap, java: &JavaThread) -> bool {
+    let (true, State::Java, Some(thread)) = (heap.vm.release.allocates_in_eden, java.state, &java.thread) else {
+        return false;
+    };
+    match Frames::new(&heap.classes).ok().and_then(|frames| frames.code_at(thread.registers.pc())) {
+        // C1's stubs, which also refill the buffer.
+        Some(Code::Compiled(stub)) => stub.scopes.is_empty() && stub.name.contains("new_"),
+        Some(Code::Interpreter) => owes_header(heap, thread, heap.reserved.clone()).unwrap_or(true),
+        _ => false,
+    }
+}
+
 /// Whether a thread may hold memory that is not an object yet.
 pub fn is_allocating(heap: &Heap, java: &JavaThread) -> Result<bool> {
     let (State::Java, Some(thread)) = (java.state, &java.thread) else { return Ok(java.is_running()) };
+    let fresh = if heap.vm.flag("UseTLAB") { java.tlab.clone() } else { heap.reserved.clone() };
+    Ok(owes_header(heap, thread, fresh)? || allocates_in_eden(heap, java))
+}
+
+fn owes_header(heap: &Heap, thread: &Thread, fresh: Range<Address>) -> Result<bool> {
     let vm = &heap.vm;
     let code = vm.memory().bytes_up_to(thread.registers.pc() - ALLOCATION_CODE as u64, 2 * ALLOCATION_CODE);
     let top = vm.offset("Thread::_tlab")? + vm.offset("ThreadLocalAllocBuffer::_top")?;
-    let fresh = if vm.flag("UseTLAB") { java.tlab.clone() } else { heap.reserved.clone() };
     let code = code.split_at_checked(ALLOCATION_CODE).unwrap_or_default();
     let layout = &heap.classes.layout;
     let offsets = arch::Offsets { top, class: layout.key_offset, length: layout.length_offset };
@@ -222,9 +266,16 @@ pub fn allocating(heap: &Heap, threads: &[Thread]) -> Result<Vec<ThreadId>> {
     // Heap dumps and agents' walks hold the heap's lock too, and may take minutes.
     java.retain(|java| java.state != State::AfterCollection || !allocator_words(&heap.vm, java).is_empty());
     // The two take turns: together they would be in the next collection by the time that they were stopped again.
-    if java.iter().any(|java| java.state == State::AfterCollection) && !requested_operation(&heap.vm)?.is_null() {
+    let (is_awaited, is_queued) =
+        (java.iter().any(|it| it.state == State::AfterCollection), heap.vm.symbol(OPERATION_QUEUE).is_ok());
+    if is_awaited && (!requested_operation(&heap.vm)?.is_null() || is_queued && safepoint(&heap.vm)? != Safepoint::None)
+    {
         let others = java.iter().filter(|java| matches!(java.state, State::Java | State::Vm)).map(|java| java.thread);
         return Ok(others.chain([vm_thread(heap, threads)?]).flatten().map(|thread| thread.id).collect());
+    }
+    if is_awaited && is_queued {
+        // Nothing shows whether it has woken the requester yet.
+        allocating.extend(vm_thread(heap, threads)?.map(|thread| thread.id));
     }
     for java in java.iter().filter(|java| java.is_running()) {
         if is_allocating(heap, java)? {

@@ -13,6 +13,10 @@ pub fn card_shift(vm: &Vm) -> u32 {
 }
 
 pub fn card_table(vm: &Vm) -> Result<Address> {
+    if vm.has("CollectedHeap::_barrier_set") && !vm.has("CardTableBarrierSet::_card_table") {
+        // The barrier set is the table.
+        return vm.pointer(vm.static_pointer("Universe::_collectedHeap")?, "CollectedHeap::_barrier_set");
+    }
     vm.pointer(vm.static_pointer("BarrierSet::_barrier_set")?, "CardTableBarrierSet::_card_table")
 }
 

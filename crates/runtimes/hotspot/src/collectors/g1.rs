@@ -53,7 +53,7 @@ impl G1 {
         if regions > MOST_REGIONS || region_shift > 32 || regions << region_shift != reserved.end - reserved.start {
             return Err(damaged(table, "the regions do not add up to the heap"));
         }
-        let mut tags = Vec::from_iter(vm.release.g1_closed_archive.map(|tag| (tag, "archive", Usage::Immortal)));
+        let mut tags = Vec::from_iter(vm.release.g1_archives.iter().map(|&tag| (tag, "archive", Usage::Immortal)));
         for (tag, name, usage) in [
             ("FreeTag", "free", Usage::Free),
             ("EdenTag", "eden", Usage::Eden),
@@ -104,7 +104,9 @@ impl G1 {
                 return Ok(free);
             }
             let parsable = if usage == Usage::Old { pointer_in(region, parsable) } else { free.parsable };
-            let area = Area { name, usage, top: pointer_in(region, top), parsable, ..free };
+            // In JDK 8, the top of a humongous object's first region is the end of the object.
+            let limit = if usage == Usage::Humongous { free.range.end } else { Address(u64::MAX) };
+            let area = Area { name, usage, top: pointer_in(region, top).min(limit), parsable, ..free };
             if [area.top, area.parsable].iter().any(|mark| !(area.range.start..=area.range.end).contains(mark)) {
                 return Err(damaged(
                     Address(entry),
@@ -121,7 +123,7 @@ impl G1 {
         Some(
             self.region_at(address).ok()??
                 + self.vm.offset("G1HeapRegion::_top").ok()?
-                + self.vm.release.g1_offset_table.0,
+                + self.vm.release.g1_offset_table?.0,
         )
     }
 
@@ -132,7 +134,7 @@ impl G1 {
         let [start, _, entries] = memory.words(memory.pointer(self.offset_link(address)?).ok()?, 3).ok()?[..] else {
             return None;
         };
-        let bias = if self.vm.release.g1_offset_table.1 == OffsetTable::Biased { 0 } else { start >> self.card_shift };
+        let bias = if self.vm.release.g1_offset_table?.1 == OffsetTable::Biased { 0 } else { start >> self.card_shift };
         (start == self.reserved.start.0).then_some(Address(entries) - bias)
     }
 
@@ -140,19 +142,25 @@ impl G1 {
         Ok(self.vm.memory().words(self.heap, self.vm.size_of("G1CollectedHeap")?.min(1 << 16) as usize / 8)?)
     }
 
-    /// The `G1ConcurrentMark`: it points back to the heap from its second word, and a bitmap follows.
+    /// The `G1ConcurrentMark`: it points back to the heap from its second word, and has a bitmap.
     fn marker(&self) -> Result<Address> {
         let is_marker = |&candidate: &Address| {
-            self.vm.memory().pointer(candidate + WORD) == Ok(self.heap) && self.bitmap_at(candidate + 2 * WORD).is_ok()
+            self.vm.memory().pointer(candidate + WORD) == Ok(self.heap) && self.bitmap_of(candidate, 0).is_ok()
         };
         let find = || self.heap_words()?.into_iter().map(Address).find(is_marker).ok_or_else(|| not_found("marker"));
         self.marker.get_or_init(find).clone()
     }
 
-    fn bitmap_at(&self, bitmap: Address) -> Result<Bitmap> {
+    /// Of two bitmaps, the finished one is the first.
+    fn bitmap_of(&self, marker: Address, which: usize) -> Result<Bitmap> {
+        let bitmap = match self.vm.release.g1_bitmaps {
+            Some(pointers) => self.vm.memory().pointer(marker + pointers[which])?,
+            None => marker + 2 * WORD,
+        };
+        let (first, lead) = (bitmap + self.vm.release.g1_bitmap_lead * WORD, self.vm.release.bitmap_lead);
         let covered = (self.reserved.end - self.reserved.start) / WORD;
-        match self.vm.memory().words(bitmap, 5)?[..] {
-            [_, start, words, shift, map]
+        match self.vm.memory().words(first, 4 + lead as usize)?[..] {
+            [start, words, shift, .., map]
                 if (start, words) == (self.reserved.start.0, covered) && (shift as u32) < 8 =>
             {
                 Ok(Bitmap { covers: self.reserved.start, shift: shift as u32 + WORD.ilog2(), words: Address(map) })
@@ -161,26 +169,19 @@ impl G1 {
         }
     }
 
-    /// Of two bitmaps, the finished one is the first.
-    fn bitmap(&self, which: usize) -> Result<Option<Bitmap>> {
-        let bitmap = match self.vm.release.g1_bitmaps {
-            Some(pointers) => self.vm.memory().pointer(self.marker()? + pointers[which])?,
-            None => self.marker()? + 2 * WORD,
-        };
-        self.bitmap_at(bitmap).map(Some)
-    }
-
-    /// An array that is indexed like the table of regions, and has two to four bytes in an entry.
+    /// An array that is indexed like the table of regions, and has two to four bytes in an entry. Up to JDK 12 it has one
+    /// byte, as another array has, so there its table of methods tells which it is.
     fn attributes(&self) -> Result<(Address, usize)> {
         let bias = self.reserved.start.0 >> self.region_shift;
         let array = |words: &[u64]| {
-            let [base, length, biased, its_bias, shift] = *words else { return None };
+            let of_bytes = self.vm.symbol("_ZTV38G1InCSetStateFastTestBiasedMappedArray").map(|table| table + 2 * WORD);
+            let [methods, base, length, biased, its_bias, shift] = *words else { return None };
             let is_alike = (length, its_bias, shift as u32) == (self.regions, bias, self.region_shift);
-            (2..=4)
+            if of_bytes == Ok(Address(methods)) { 1..=1 } else { 2..=4 }
                 .find(|size| is_alike && base.wrapping_sub(biased) == bias * size)
                 .map(|size| (Address(base), size as usize))
         };
-        let find = || self.heap_words()?.windows(5).find_map(array).ok_or_else(|| not_found("collection set"));
+        let find = || self.heap_words()?.windows(6).find_map(array).ok_or_else(|| not_found("collection set"));
         self.attributes.get_or_init(find).clone()
     }
 }
@@ -213,20 +214,21 @@ impl Collector for G1 {
         const OLD: u8 = 1;
         let ((array, size), mut set) = (self.attributes()?, CollectionSet::default());
         let entries = self.vm.memory().bytes(array, self.regions as usize * size)?;
-        for (index, entry) in (0..).zip(entries.chunks_exact(size)).filter(|(_, entry)| matches!(entry[1], YOUNG | OLD))
-        {
+        // An entry of one byte counts from one.
+        let parts = entries.chunks_exact(size).map(|entry| entry.get(1).copied().unwrap_or(entry[0].wrapping_sub(1)));
+        for (index, part) in (0..).zip(parts).filter(|&(_, part)| matches!(part, YOUNG | OLD)) {
             set.ranges.push(self.range_of(index));
-            set.has_old |= entry[1] == OLD;
+            set.has_old |= part == OLD;
         }
         Ok(set)
     }
 
     fn full_marks(&self) -> Result<Option<Bitmap>> {
-        self.bitmap(1)
+        (!self.vm.release.g1_full.is_serial).then(|| self.bitmap_of(self.marker()?, 1)).transpose()
     }
 
     fn last_marks(&self) -> Result<Option<Bitmap>> {
-        self.bitmap(0)
+        self.bitmap_of(self.marker()?, 0).map(Some)
     }
 
     fn region_at(&self, address: Address) -> Result<Option<Address>> {
@@ -236,7 +238,7 @@ impl Collector for G1 {
 
     fn object_before(&self, area: &Area, address: Address) -> Option<Address> {
         let (memory, mut known) = (self.vm.memory(), address);
-        if self.vm.release.g1_offset_table.1 == OffsetTable::Lagging {
+        if self.vm.release.g1_offset_table?.1 == OffsetTable::Lagging {
             known = known.min(memory.pointer(self.offset_link(address)? - 2 * WORD).ok()? - 1);
         }
         let base = (*self.offset_table.get_or_init(|| self.find_offset_table(address)))?;

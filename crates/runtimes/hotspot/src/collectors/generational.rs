@@ -160,8 +160,9 @@ impl Collector for Generational {
             return Ok(None);
         }
         // It starts with the range that it covers, and then comes the map of object starts.
-        let words = self.vm.memory().words(self.vm.symbol(PARALLEL_BITMAP)?, 3)?;
-        Ok(Some(Bitmap { covers: Address(words[0]), shift: self.alignment.ilog2(), words: Address(words[2]) }))
+        let starts = 2 + self.vm.release.bitmap_lead as usize;
+        let words = self.vm.memory().words(self.vm.symbol(PARALLEL_BITMAP)?, starts + 1)?;
+        Ok(Some(Bitmap { covers: Address(words[0]), shift: self.alignment.ilog2(), words: Address(words[starts]) }))
     }
 
     fn object_before(&self, area: &Area, address: Address) -> Option<Address> {

@@ -59,8 +59,7 @@ impl Heap {
 
     /// The thread that holds the heap's lock, as one does throughout every collection; null if none is known to.
     pub fn lock_owner(&self) -> Result<Address> {
-        // A lock starts with its owner.
-        Ok(self.lock.map_or(Ok(Address::NULL), |lock| self.vm.memory().pointer(lock))?)
+        self.lock.map_or(Ok(Address::NULL), |lock| self.vm.pointer(lock, "Mutex::_owner"))
     }
 
     /// The JVM's own flag, which is raised a little after a collection has begun, and lowered a little before it ends.

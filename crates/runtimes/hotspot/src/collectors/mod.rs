@@ -20,6 +20,7 @@ use self::bitmap::Bitmap;
 use crate::Result;
 use crate::layout::barrier::LoadBarrier;
 use crate::vm::Vm;
+use crate::vm::releases::FIRST_WITH_CONCURRENT_COLLECTORS;
 
 pub const YOUNG: Generation = Generation(0);
 pub const OLD: Generation = Generation(1);
@@ -27,7 +28,7 @@ pub const OLD: Generation = Generation(1);
 pub const HUMONGOUS: Generation = Generation(2);
 
 /// Each collector's flag and name, and its family if tospace can read its heap.
-const COLLECTORS: [(&str, &str, Option<Family>); 7] = [
+const COLLECTORS: [(&str, &str, Option<Family>); 8] = [
     ("UseG1GC", "G1", Some(Family::G1)),
     ("UseSerialGC", "Serial", Some(Family::Serial)),
     ("UseParallelGC", "Parallel", Some(Family::Parallel)),
@@ -35,10 +36,17 @@ const COLLECTORS: [(&str, &str, Option<Family>); 7] = [
     ("UseShenandoahGC", "Shenandoah", Some(Family::Shenandoah)),
     ("UseEpsilonGC", "Epsilon", Some(Family::Epsilon)),
     ("UseConcMarkSweepGC", "CMS", None),
+    ("UseParNewGC", "ParNew", None),
 ];
 
+fn selected(vm: &Vm) -> Option<(&'static str, Option<Family>)> {
+    let flagged = COLLECTORS.iter().find(|(flag, ..)| vm.flag(flag)).map(|&(_, name, family)| (name, family));
+    // On a small machine JDK 8 takes Serial, and sets no flag.
+    flagged.or((vm.major == 8).then_some(("Serial", Some(Family::Serial))))
+}
+
 pub fn name(vm: &Vm) -> &'static str {
-    COLLECTORS.iter().find(|(flag, ..)| vm.flag(flag)).map_or("unknown", |&(_, name, _)| name)
+    selected(vm).map_or("unknown", |(name, _)| name)
 }
 
 fn unknown_build(what: &str) -> HeapError {
@@ -66,13 +74,15 @@ pub enum Family {
 
 impl Family {
     pub fn of(vm: &Vm) -> Result<Self> {
-        let family = COLLECTORS.iter().find(|(flag, ..)| vm.flag(flag)).and_then(|&(.., family)| family);
+        let family = selected(vm).and_then(|(_, family)| family);
         let (case, remedy) = match family {
             None => ("", "run the JVM with G1, Parallel or Serial"),
             Some(Self::Z) if !z::is_generational(vm) => {
                 (" with one generation", "use JDK 25, or JDK 21 with -XX:+ZGenerational")
             }
-            Some(family) if family.is_concurrent() && !vm.is_known() => {
+            Some(family)
+                if family.is_concurrent() && (!vm.is_known() || vm.major < FIRST_WITH_CONCURRENT_COLLECTORS) =>
+            {
                 (" in this JDK", "use JDK 21 or 25, or run the JVM with G1")
             }
             Some(family) if family.is_concurrent() && !vm.library.has_symtab() => {

@@ -85,7 +85,7 @@ impl Dumper<'_> {
 
     fn handle(&self, owner: Address, field: &str) -> Result<Option<Object>> {
         let vm = &self.view.heap.vm;
-        let handle = if vm.has(field) { vm.pointer(owner, field)? } else { Address::NULL };
+        let handle = if vm.has(field) { vm.slot(owner, field)? } else { Address::NULL };
         Ok(self.view.heap.classes.in_handle(handle)?.and_then(|object| self.java.objects.object_at(object)))
     }
 
@@ -130,9 +130,15 @@ impl Dumper<'_> {
             let guesses =
                 |word: u64| [Some(Address(word)), pointers.decode(word & 0xffff_ffff), pointers.decode(word >> 32)];
             let guesses = words.into_iter().chain(kernel.registers.general).flat_map(guesses).flatten();
-            let is_locked =
-                |&it: &Address| self.java.objects.object_at(it).is_some() && locker.has_marked(it) == Ok(true);
-            let locked: Vec<_> = guesses.filter(is_locked).chain(locker.lock_stack()?).collect();
+            let objects: Vec<_> = guesses.filter(|&it| self.java.objects.object_at(it).is_some()).collect();
+            if objects.iter().any(|&it| locker.has_bias(it)) {
+                self.dump.completeness.lack("a running thread may hold biased locks, for which no other thread waits");
+            }
+            let locked: Vec<_> = objects
+                .into_iter()
+                .filter(|&it| locker.has_marked(it) == Ok(true))
+                .chain(locker.lock_stack()?)
+                .collect();
             locked.into_iter().for_each(|object| self.hold(index, LockKind::Monitor, object, None));
         }
         Ok(())

@@ -42,7 +42,7 @@ impl<'a> Locker<'a> {
 
     fn monitor(&self, field: &str) -> Result<Option<Monitor>> {
         let address = self.vm.pointer(self.thread, field)?;
-        let handle = if address.is_null() { address } else { self.vm.pointer(address, "ObjectMonitor::_object")? };
+        let handle = if address.is_null() { address } else { self.vm.slot(address, "ObjectMonitor::_object")? };
         Ok(self.classes.in_handle(handle)?.map(|object| Monitor { address, object }))
     }
 
@@ -70,6 +70,15 @@ impl<'a> Locker<'a> {
             true => owner == vm.pointer(self.thread, "JavaThread::_monitor_owner_id")?,
             false => owner == self.thread || self.is_on_stack(owner)?,
         })
+    }
+
+    /// Whether an object's lock is biased towards this thread. Its header is then the same whether it is held or not.
+    pub fn has_bias(&self, object: Address) -> bool {
+        const BIASED: u64 = 5;
+        /// Below the owner come an epoch, a spare bit, the age and three bits of tag.
+        const OWNER: u64 = !0x3ff;
+        self.vm.flag("UseBiasedLocking")
+            && self.vm.memory().u64(object).is_ok_and(|mark| mark & 7 == BIASED && mark & OWNER == self.thread.0)
     }
 
     /// Whether an object's header says that this thread has locked it.

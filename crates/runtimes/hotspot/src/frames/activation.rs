@@ -38,7 +38,7 @@ impl Frames {
     /// A pointer of an interpreted frame into its stack. Chunks and newer JDKs keep a number of words from the frame
     /// pointer, which no address is as small as.
     pub fn frame_pointer_at(&self, fp: Address, index: i64) -> Result<Address> {
-        let word = self.word(fp, index)?;
+        let word = self.word(fp, Self::slot(&self.classes.vm, index))?;
         Ok(if (word.0 as i64).unsigned_abs() < 0x20000 { fp.offset(word.0 as i64 * WORD as i64) } else { word })
     }
 
@@ -97,7 +97,8 @@ impl Frames {
     pub fn monitors_of(&self, frame: &Activation, callee: Option<&Activation>, scope: usize) -> Result<Vec<Address>> {
         let (fp, vm) = (frame.at.fp, &self.classes.vm);
         let Code::Compiled(compiled) = &frame.code else {
-            let (top, end) = (self.frame_pointer_at(fp, frame::MONITORS)?, fp.offset(frame::MONITORS * WORD as i64));
+            let (top, end) =
+                (self.frame_pointer_at(fp, frame::MONITORS)?, fp.offset(Self::slot(vm, frame::MONITORS) * WORD as i64));
             let count = (end - top) / MONITOR_BYTES;
             if count > MOST_MONITORS {
                 return Err(damaged(fp, "an interpreted frame's monitors have no end"));
@@ -107,7 +108,7 @@ impl Frames {
         };
         let Some(&Some(list)) = compiled.monitors.get(scope) else { return Ok(Vec::new()) };
         let bytes = vm.memory().bytes_up_to(list, 2048);
-        let owners = parse_monitors(Stream::new(&bytes, vm.release.stream_bias));
+        let owners = parse_monitors(Stream::new(&bytes, vm.release.stream_bias), vm.constant("Location::narrowoop")?);
         let object = |owner| match owner {
             Owner::At(location) => self.reference_at(frame, callee, location),
             // Constants count from 1.
@@ -128,17 +129,17 @@ enum Owner {
 }
 
 /// A count, and for each monitor the place of its lock word, its object, and whether the compiler has left the locking out.
-fn parse_monitors(mut stream: Stream) -> Option<Vec<Owner>> {
+fn parse_monitors(mut stream: Stream, narrow: u32) -> Option<Vec<Owner>> {
     const AT: u32 = 0;
     const CONSTANT: u32 = 2;
     /// An object that the compiler has taken apart, and so never locks.
     const SCALAR_REPLACED: u32 = 6;
-    const NARROW: u32 = 9;
+
     const IN_REGISTER: u32 = 0x10;
     let mut owners = Vec::new();
     for _ in 0..stream.unsigned()? {
         let [_lock_word, form, value] = [stream.unsigned()?, stream.unsigned()?, stream.unsigned()?];
-        let (number, is_narrow, is_eliminated) = (value >> 5, value & 0xf == NARROW, stream.byte()? != 0);
+        let (number, is_narrow, is_eliminated) = (value >> 5, value & 0xf == narrow, stream.byte()? != 0);
         owners.push(match form {
             AT | CONSTANT | SCALAR_REPLACED if is_eliminated => continue,
             AT if value & IN_REGISTER != 0 => Owner::At(Location::Register { number, is_narrow }),
@@ -164,7 +165,7 @@ mod tests {
             97, 2, 5, 0,           // the fifth constant
         ];
         let expected = [Owner::At(Location::Stack { offset: 16, is_narrow: true }), Owner::Constant(5)];
-        assert_eq!(parse_monitors(Stream::new(&bytes, 0)).unwrap(), expected);
-        assert!((0..bytes.len()).all(|length| parse_monitors(Stream::new(&bytes[..length], 0)).is_none()));
+        assert_eq!(parse_monitors(Stream::new(&bytes, 0), 9).unwrap(), expected);
+        assert!((0..bytes.len()).all(|length| parse_monitors(Stream::new(&bytes[..length], 0), 9).is_none()));
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tospace_protocol::Address;
 use tospace_target::PAGE;
 
-use super::{Frames, Scope};
+use super::{Frames, Scope, oop_maps};
 use crate::layout::WORD;
 use crate::vm::stream::Stream;
 use crate::vm::{Vm, uint_in};
@@ -88,8 +88,6 @@ pub struct CodeCache {
 
 impl CodeCache {
     pub fn read(vm: &Vm) -> Result<Self> {
-        let list = vm.static_pointer("CodeCache::_heaps")?;
-        let count = vm.int(list, "GrowableArrayBase::_len")?.min(8) as usize;
         let heap = |heap: u64| {
             let (heap, low) = (Address(heap), "VirtualSpace::_low_boundary");
             let memory = heap + vm.offset("CodeHeap::_memory")?;
@@ -99,7 +97,13 @@ impl CodeCache {
                 segment_shift: vm.int(heap, "CodeHeap::_log2_segment_size")? % 32,
             })
         };
-        let heaps = vm.memory().words(vm.pointer(list, "GrowableArray<int>::_data")?, count)?;
+        let heaps = if vm.has("CodeCache::_heap") {
+            vec![vm.static_pointer("CodeCache::_heap")?.0]
+        } else {
+            let list = vm.static_pointer("CodeCache::_heaps")?;
+            let count = vm.int(list, "GrowableArrayBase::_len")?.min(8) as usize;
+            vm.memory().words(vm.pointer(list, "GrowableArray<int>::_data")?, count)?
+        };
         let queue = vm.static_pointer("AbstractInterpreter::_code")?;
         let start = vm.pointer(queue, "StubQueue::_stub_buffer")?;
         Ok(Self {
@@ -147,14 +151,16 @@ impl DebugTables {
     fn of(vm: &Vm, blob: Address) -> Result<Self> {
         let from = |base: Address, field| vm.int(blob, field).map(|offset| base + offset.into());
         if !vm.has("nmethod::_immutable_data") {
+            // JDK 8 has offsets where its successors have pointers.
+            let either = |pointer, offset| if vm.has(pointer) { vm.pointer(blob, pointer) } else { from(blob, offset) };
             return Ok(Self {
                 places: from(blob, "nmethod::_scopes_pcs_offset")?..from(blob, "nmethod::_dependencies_offset")?,
-                scopes: vm.pointer(blob, "CompiledMethod::_scopes_data_begin")?,
+                scopes: either("CompiledMethod::_scopes_data_begin", "nmethod::_scopes_data_offset")?,
                 metadata: from(blob, "nmethod::_metadata_offset")?,
                 constants: from(blob, "nmethod::_oops_offset")?,
                 deoptimisation_handlers: [
-                    vm.pointer(blob, "CompiledMethod::_deopt_handler_begin")?,
-                    vm.pointer(blob, "CompiledMethod::_deopt_mh_handler_begin")?,
+                    either("CompiledMethod::_deopt_handler_begin", "nmethod::_deoptimize_offset")?,
+                    either("CompiledMethod::_deopt_mh_handler_begin", "nmethod::_deoptimize_mh_offset")?,
                 ],
             });
         }
@@ -173,7 +179,7 @@ impl DebugTables {
     }
 }
 
-fn table(vm: &Vm, start: Address, bytes: u64) -> Result<Vec<u8>> {
+pub(super) fn table(vm: &Vm, start: Address, bytes: u64) -> Result<Vec<u8>> {
     if bytes > MOST_TABLE_BYTES {
         return Err(damaged(start, format!("a table of compiled code claims {bytes} bytes")));
     }
@@ -210,7 +216,7 @@ impl Frames {
             monitors,
             constants: tables.map_or(Address::NULL, |tables| tables.constants),
             original_pc: is_deoptimised.then(|| vm.int(blob, "nmethod::_orig_pc_offset").map(u64::from)).transpose()?,
-            references: self.references(vm.pointer(blob, "CodeBlob::_oop_maps")?, offset)?,
+            references: oop_maps::references(vm, vm.pointer(blob, "CodeBlob::_oop_maps")?, offset)?,
             name,
         }))))
     }
@@ -241,40 +247,4 @@ impl Frames {
         }
         Ok(scopes)
     }
-
-    /// The references that a set of maps lists for an offset, if it has a map for it.
-    fn references(&self, set: Address, offset: u64) -> Result<Option<Vec<Location>>> {
-        let vm = &self.classes.vm;
-        if set.is_null() {
-            return Ok(None);
-        }
-        let (count, header) = (vm.int(set, "ImmutableOopMapSet::_count")?, vm.size_of("ImmutableOopMapSet")?);
-        let pairs = table(vm, set + header, WORD * u64::from(count))?;
-        let Some(pair) = pairs.chunks_exact(8).find(|pair| uint_in(pair, 0, 4) == offset) else { return Ok(None) };
-        let map = set + header + pairs.len() as u64 + uint_in(pair, 4, 4);
-        let count = vm.int(map, "ImmutableOopMap::_count")?.min(1 << 14) as usize;
-        let bytes = vm.memory().bytes_up_to(map + vm.size_of("ImmutableOopMap")?, 6 * count);
-        // Stack slots are numbered after the registers, from a multiple of eight.
-        let first_slot = vm.constant("ConcreteRegisterImpl::number_of_registers")?.next_multiple_of(8);
-        Ok(parse_map(Stream::new(&bytes, vm.release.stream_bias), count, first_slot))
-    }
-}
-
-/// Each entry is a location over two bits of kind. Saved registers and derived pointers have a second location.
-fn parse_map(mut stream: Stream, count: usize, first_slot: u32) -> Option<Vec<Location>> {
-    const SAVED: u32 = 2;
-    const DERIVED: u32 = 3;
-    let mut locations = Vec::new();
-    for _ in 0..count {
-        let entry = stream.unsigned()? & 0xffff;
-        let (number, is_narrow) = (entry >> 2, entry & 1 == 1);
-        let offset = number.checked_sub(first_slot).map(|slot| 4 * u64::from(slot));
-        match (entry & 3, offset) {
-            (SAVED, Some(offset)) => locations.push(Location::Saved { offset, number: stream.unsigned()? }),
-            (SAVED | DERIVED, _) => drop(stream.unsigned()?),
-            (_, Some(offset)) => locations.push(Location::Stack { offset, is_narrow }),
-            (_, None) => locations.push(Location::Register { number, is_narrow }),
-        }
-    }
-    Some(locations)
 }

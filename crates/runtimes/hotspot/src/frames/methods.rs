@@ -53,10 +53,14 @@ impl Method {
         let short = |field| vm.offset(field).map(|offset| uint_in(&bytes, offset, 2));
         let pool = Address(uint_in(&bytes, vm.offset("ConstMethod::_constants")?, 8));
         let text = |index: u64| classes.symbol(vm.memory().pointer(pool + vm.size_of("ConstantPool")? + WORD * index)?);
-        let source = vm.memory().u16(pool + vm.offset("ConstantPool::_source_file_name_index")?)?;
+        let holder = vm.pointer(pool, "ConstantPool::_pool_holder")?;
+        let source = vm.memory().u16(match vm.has("InstanceKlass::_source_file_name_index") {
+            true => holder + vm.offset("InstanceKlass::_source_file_name_index")?,
+            false => pool + vm.offset("ConstantPool::_source_file_name_index")?,
+        })?;
         let access = vm.int(method, "Method::_access_flags")?;
         Ok(Self {
-            holder: classes.read(vm.pointer(pool, "ConstantPool::_pool_holder")?)?,
+            holder: classes.read(holder)?,
             name: text(short("ConstMethod::_name_index")?)?,
             descriptor: text(short("ConstMethod::_signature_index")?)?,
             source: (source != 0).then(|| text(source.into())).transpose()?,

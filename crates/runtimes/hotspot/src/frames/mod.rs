@@ -5,6 +5,7 @@ mod chunk;
 mod code;
 mod locals;
 mod methods;
+mod oop_maps;
 mod recorded;
 
 use std::sync::Arc;
@@ -22,6 +23,7 @@ pub use self::recorded::Recorded;
 use crate::Result;
 use crate::layout::WORD;
 use crate::layout::classes::Classes;
+use crate::vm::Vm;
 use crate::vm::arch::frame;
 
 /// A method, and the index of the bytecode that it is at if that is known.
@@ -83,10 +85,15 @@ impl Frames {
         Ok(self.classes.vm.memory().pointer(base.offset(index * WORD as i64))?)
     }
 
+    /// This JDK's index for one of the interpreter's slots.
+    pub fn slot(vm: &Vm, index: i64) -> i64 {
+        index + i64::from(index < frame::MIRROR && !vm.release.has_mirror_slot)
+    }
+
     /// What an interpreted frame runs. Its index is that of its last call.
     pub fn interpreted(&self, fp: Address) -> Result<Scope> {
         let method = self.method(self.word(fp, frame::METHOD)?)?;
-        Ok(Scope { index: method.index_of(self.word(fp, frame::BYTECODE)?), method })
+        Ok(Scope { index: method.index_of(self.word(fp, Self::slot(&self.classes.vm, frame::BYTECODE))?), method })
     }
 
     /// The innermost Java frame that a `JavaFrameAnchor` records.

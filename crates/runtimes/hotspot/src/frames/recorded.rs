@@ -19,8 +19,8 @@ impl GeneratedCode for Recorded {
         let frames = Frames::new(&self.0).ok()?;
         let layout = match frames.code_at(pc)? {
             Code::Interpreter => {
-                let [caller_sp, name_words @ ..] =
-                    [frame::CALLER_SP, frame::METHOD, frame::BYTECODE].map(|index| index * WORD as i64);
+                let [caller_sp, name_words @ ..] = [frame::CALLER_SP, frame::METHOD, frame::BYTECODE]
+                    .map(|index| Frames::slot(&self.0.vm, index) * WORD as i64);
                 return Some(Generated::Interpreted { caller_sp, name_words });
             }
             Code::Entry => FrameLayout::LINKED,

@@ -161,8 +161,12 @@ fn statics(view: &View, class: &Class, mirror: Address) -> Result<Vec<(Arc<str>,
         let decoded = || classes.decode(bits).unwrap_or_default().0;
         statics.push((field.name, field.basic, if field.basic == Basic::Reference { decoded() } else { bits }));
     }
-    let cache = vm.pointer(vm.pointer(class.klass, "InstanceKlass::_constants")?, "ConstantPool::_cache")?;
-    let handle = if cache.is_null() { cache } else { vm.pointer(cache, "ConstantPoolCache::_resolved_references")? };
+    let pool = vm.pointer(class.klass, "InstanceKlass::_constants")?;
+    let handle = match vm.pointer(pool, "ConstantPool::_cache")? {
+        _ if vm.has("ConstantPool::_resolved_references") => vm.pointer(pool, "ConstantPool::_resolved_references")?,
+        cache if cache.is_null() => cache,
+        cache => vm.pointer(cache, "ConstantPoolCache::_resolved_references")?,
+    };
     if !handle.is_null() {
         statics.push((
             "<resolved_references>".into(),

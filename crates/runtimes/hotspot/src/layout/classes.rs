@@ -217,7 +217,7 @@ impl Classes {
 
     /// The `java.lang.Class` of a class, if it has one yet.
     pub fn mirror(&self, klass: Address) -> Result<Option<Address>> {
-        self.in_handle(self.vm.pointer(klass, "Klass::_java_mirror")?)
+        self.in_handle(self.vm.slot(klass, "Klass::_java_mirror")?)
     }
 
     /// The class that a `java.lang.Class` stands for; none for a primitive type.
@@ -304,6 +304,11 @@ impl Classes {
             let referent = if is_soft { EdgeKind::Soft } else { EdgeKind::Weak };
             for (field, kind) in [("referent", referent), ("discovered", EdgeKind::Weak)] {
                 slots.push(Slots { offset: self.field_offset(class, field)?, count: 1, kind });
+            }
+            // JDK 8 leaves this one out of the map too.
+            let next = self.field_offset(class, "next")?;
+            if !slots.iter().any(|slots| (slots.offset..slots.offset + slots.count * width).contains(&next)) {
+                slots.push(Slots::strong(next, 1));
             }
             slots.sort_by_key(|slots| slots.offset);
         }

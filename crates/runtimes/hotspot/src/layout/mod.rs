@@ -16,7 +16,9 @@ pub const MARKED: u64 = 3;
 /// Where the class begins in a compact header.
 const COMPACT_CLASS_SHIFT: u32 = 42;
 /// Enough for the header of any object, and for the fields that give the size of a class or a stack chunk.
-pub const HEAD_BYTES: usize = 64;
+const USUAL_HEAD: usize = 64;
+/// Up to JDK 14, the size of a class comes after all of its references.
+pub const LONGEST_HEAD: usize = 256;
 /// No part of a header starts this far in. Saying so spares the walker's loop its bounds checks.
 const HEADER_REACH: u64 = 32;
 
@@ -40,6 +42,8 @@ pub struct Layout {
     pub mirrored_klass: u64,
     pub mirror_size: u64,
     pub mirror_references: u64,
+    /// The bytes of an object that a decoder needs.
+    pub head_bytes: usize,
 }
 
 impl AsRef<Encoding> for Layout {
@@ -69,6 +73,10 @@ impl Layout {
             return Err(damaged(vm.address("JVMFlag::flags")?, format!("objects are aligned to {alignment} bytes")));
         }
         let in_mirror = |field| vm.static_int(&format!("java_lang_Class::{field}")).map(u64::from);
+        let (mirror_size, mirror_references) =
+            (in_mirror("_oop_size_offset")?, in_mirror("_static_oop_field_count_offset")?);
+        let head_bytes =
+            (mirror_size.max(mirror_references) as usize + 4).next_multiple_of(USUAL_HEAD).min(LONGEST_HEAD);
         Ok(Self {
             alignment,
             pointers,
@@ -83,21 +91,15 @@ impl Layout {
             klass_shift,
             self_forwarded: vm.release.self_forwarded,
             mirrored_klass: in_mirror("_klass_offset")?,
-            mirror_size: in_mirror("_oop_size_offset")?,
-            mirror_references: in_mirror("_static_oop_field_count_offset")?,
+            mirror_size,
+            mirror_references,
+            head_bytes,
         })
     }
 
     pub fn shape(&self) -> Shape {
-        let Self { alignment, pointers, .. } = *self;
-        Shape {
-            alignment,
-            header_before: 0,
-            head_bytes: HEAD_BYTES,
-            pointers,
-            decodes_slots: false,
-            foreign_pointers: false,
-        }
+        let Self { alignment, pointers, head_bytes, .. } = *self;
+        Shape { alignment, header_before: 0, head_bytes, pointers, decodes_slots: false, foreign_pointers: false }
     }
 
     #[inline]

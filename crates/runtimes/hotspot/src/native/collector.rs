@@ -97,8 +97,11 @@ pub fn tables(vm: &Vm, facts: &mut Facts) -> Result<()> {
                     _ => {}
                 }
             }
-            let cache = global(vm, "_ZN15G1FromCardCache6_cacheE")? & !(PAGE - 1);
-            add(span(Address(cache), global(vm, "_ZN15G1FromCardCache16_static_mem_sizeE")?));
+            let of_cache = |name| {
+                global(vm, &format!("_ZN15G1FromCardCache{name}E"))
+                    .or_else(|_| global(vm, &format!("_ZN13FromCardCache{name}E")))
+            };
+            add(span(Address(of_cache("6_cache")? & !(PAGE - 1)), of_cache("16_static_mem_size")?));
         }
         "Shenandoah" => {
             let regions = vm.memory().words(vm.pointer(heap, "ShenandoahHeap::_regions")?, 2)?;

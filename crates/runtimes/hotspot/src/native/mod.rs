@@ -6,6 +6,7 @@ mod nmt;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
+use tospace_heap::follow_list;
 use tospace_native::{Facts, GeneratedCode, Label, NativeFacts, category};
 use tospace_protocol::{Address, Frame};
 use tospace_target::PAGE;
@@ -20,6 +21,7 @@ const METASPACE: &str = "metaspace";
 const SHARED_CLASSES: &str = "shared class space";
 /// The class space follows the archive, at an alignment of at most this.
 const CLASS_SPACE_ALIGNMENT: u64 = 16 << 20;
+const MOST_NODES: usize = 1 << 16;
 
 /// The JDK's own, and Netty, which allocates buffers for its callers as NIO does.
 const LIBRARY_PACKAGES: [&str; 6] = ["java.", "javax.", "jdk.", "sun.", "com.sun.", "io.netty."];
@@ -94,8 +96,11 @@ impl NativeFacts for Native {
         let in_jvm =
             frames.iter().take_while(|frame| frame.module.as_deref() == Some(self.hotspot.library.name())).count();
         let caller = frames.get(in_jvm).and_then(|frame| frame.function.as_deref());
-        if caller.is_some_and(|name| name.starts_with("jdk.internal.misc.Unsafe.") && name.ends_with("allocateMemory0"))
-        {
+        let is_unsafe = |name: &str, class, method| name.starts_with(class) && name.ends_with(method);
+        if caller.is_some_and(|name| {
+            is_unsafe(name, "jdk.internal.misc.Unsafe.", "allocateMemory0")
+                || is_unsafe(name, "sun.misc.Unsafe.", "allocateMemory")
+        }) {
             return Some("direct memory");
         }
         frames[..in_jvm].iter().filter_map(|frame| frame.function.as_deref()).find_map(|function| {
@@ -148,7 +153,9 @@ fn code(vm: &Vm, facts: &mut Facts) -> Result<()> {
 /// Nothing of metaspace is exported. A context's second word is its list, whose third is the first node; a node has the
 /// next one, and then the start and the size of its reservation.
 fn metaspace(vm: &Vm, facts: &mut Facts) -> Result<()> {
-    const MOST_NODES: usize = 1 << 16;
+    if vm.symbol("_ZN9Metaspace11_space_listE").is_ok() {
+        return metaspace_lists(vm, facts);
+    }
     for (name, category) in [("20_class_space_context", category::CLASSES), ("23_nonclass_space_context", METASPACE)] {
         let context = Address(global(vm, &format!("_ZN9metaspace16MetaspaceContext{name}E"))?);
         if context.is_null() {
@@ -167,10 +174,32 @@ fn metaspace(vm: &Vm, facts: &mut Facts) -> Result<()> {
     Ok(())
 }
 
+/// Up to JDK 15, a list starts with its first node, and a node with the next. Its `VirtualSpace` is at its ninth word.
+fn metaspace_lists(vm: &Vm, facts: &mut Facts) -> Result<()> {
+    for (name, category) in [("17_class_space_list", category::CLASSES), ("11_space_list", METASPACE)] {
+        let list = Address(global(vm, &format!("_ZN9Metaspace{name}E"))?);
+        let first = if list.is_null() { list } else { vm.memory().pointer(list)? };
+        for node in follow_list("the nodes of metaspace", first, |node| vm.memory().pointer(node))? {
+            let range = vm.pointer(node + 64, "VirtualSpace::_low_boundary")?
+                ..vm.pointer(node + 64, "VirtualSpace::_high_boundary")?;
+            if !(range.start.0 | range.end.0).is_multiple_of(PAGE) {
+                return Err(crate::damaged(node, "this is no node of metaspace"));
+            }
+            facts.labels.push(Label { range, category: category.into(), name: None });
+        }
+    }
+    Ok(())
+}
+
 fn shared_classes(vm: &Vm, facts: &mut Facts) -> Result<()> {
+    if vm.int_flag("UseSharedSpaces").is_some() && !vm.flag("UseSharedSpaces") {
+        return Ok(());
+    }
+    let bound =
+        |field, symbol| vm.static_pointer(field).or_else(|error| global(vm, symbol).map(Address).map_err(|_| error));
     let (base, top) = (
-        vm.static_pointer("MetaspaceObj::_aot_metaspace_base")?,
-        vm.static_pointer("MetaspaceObj::_aot_metaspace_top")?,
+        bound("MetaspaceObj::_aot_metaspace_base", "_ZN12MetaspaceObj22_shared_metaspace_baseE")?,
+        bound("MetaspaceObj::_aot_metaspace_top", "_ZN12MetaspaceObj21_shared_metaspace_topE")?,
     );
     let class_space =
         facts.labels.iter().find(|label| label.category == category::CLASSES).map(|label| label.range.start);

@@ -11,7 +11,7 @@ use tospace_target::Memory;
 use crate::collectors::g1::not_found;
 use crate::collectors::heap::Heap;
 use crate::layout::WORD;
-use crate::vm::releases::CardSets;
+use crate::vm::releases::{CardSets, CardTables};
 use crate::vm::uint_in;
 use crate::{Result, damaged};
 
@@ -26,12 +26,12 @@ pub fn of_region(heap: &Heap, region: Address) -> Result<Address> {
         return Err(lost());
     }
     // The region's number lies between this pointer and its type.
-    let own = vm.memory().pointer(region + vm.offset("G1HeapRegion::_type")? - 4 - WORD)?;
+    let own = vm.memory().pointer(region + (vm.offset("G1HeapRegion::_type")? - 4) / WORD * WORD - WORD)?;
     let words = searched(vm.memory(), own);
     let back = words.iter().position(|&word| word == region.0).filter(|&index| index > 0).ok_or_else(lost)?;
     let owner = match vm.release.g1_card_sets {
-        CardSets::Tables => {
-            let start = back.checked_sub(TABLES_WORDS).filter(|&start| words[start] == heap.address.0);
+        CardSets::Tables(tables) => {
+            let start = back.checked_sub(tables.region).filter(|&start| words[start] == heap.address.0);
             return start.map(|start| own + start as u64 * WORD).ok_or_else(lost);
         }
         CardSets::OfRegion => own,
@@ -49,9 +49,6 @@ fn searched(memory: &dyn Memory, start: Address) -> Vec<u64> {
     tospace_target::words_in(&memory.bytes_up_to(start, SEARCHED * WORD as usize)).collect()
 }
 
-/// The size of JDK 17's set.
-const TABLES_WORDS: usize = 13;
-
 /// Cards by their number from the start of the heap.
 pub struct CardSet {
     heap: Address,
@@ -68,7 +65,7 @@ impl CardSet {
         let cards = (heap.reserved.end - heap.reserved.start) >> shift;
         let mut reader = Reader { memory: heap.vm.memory(), cards, seen: FxHashSet::default(), set: &mut set };
         match heap.vm.release.g1_card_sets {
-            CardSets::Tables => reader.tables(heap, address)?,
+            CardSets::Tables(tables) => reader.tables(heap, address, tables)?,
             CardSets::OfRegion | CardSets::OfGroup => reader.containers(address)?,
         }
         set.whole.sort_unstable_by_key(|run| run.start);
@@ -140,26 +137,37 @@ impl Reader<'_> {
         Ok(self.memory.words(node, N)?.try_into().ok())
     }
 
-    /// JDK 17 has a bit for each region that is in the set as a whole, a list of bitmaps, and a table of short arrays.
-    fn tables(&mut self, heap: &Heap, address: Address) -> Result<()> {
-        let (vm, words) = (&heap.vm, self.memory.words(address, TABLES_WORDS)?);
+    /// Up to JDK 17: a bit for each region that is in the set as a whole, a list of bitmaps, and a table of short arrays.
+    fn tables(&mut self, heap: &Heap, address: Address, at: CardTables) -> Result<()> {
+        let (vm, words) = (&heap.vm, self.memory.words(address, at.sparse + 1)?);
         let span = (u64::from(vm.static_int("HeapRegion::GrainBytes")?) >> self.set.shift).clamp(1, self.cards);
         let regions = self.cards / span;
-        for region in self.set_bits(Address(words[3]), self.within(address, words[4], regions)?)? {
+        let lead = vm.release.bitmap_lead as usize;
+        for region in self.set_bits(Address(words[3 + lead]), self.within(address, words[4 + lead], regions)?)? {
             self.add_whole(region * span, span);
         }
-        let mut next = Address(words[9]);
-        while let Some([region, map, _, _, _, after]) = self.node(next)? {
+        let mut next = Address(words[at.bitmaps.0]);
+        while let Some([region]) = self.node(next)? {
             let first = (vm.pointer(Address(region), "G1HeapRegion::_bottom")? - self.set.heap) >> self.set.shift;
-            self.add_bitmap(first, Address(map), span)?;
-            next = Address(after);
+            self.add_bitmap(first, self.memory.pointer(next + (1 + lead as u64) * WORD)?, span)?;
+            next = self.memory.pointer(next + at.bitmaps.1 * WORD)?;
         }
-        let table = self.memory.bytes(Address(words[12]), 7 * WORD as usize)?;
+        let table = self.memory.words(Address(words[at.sparse]) + at.entries as u64 * WORD, 3)?;
+        let (entries, used) = (Address(table[0]), self.within(address, table[2] & 0xffff_ffff, regions)? as usize);
+        let room = vm.long_flag("G1RSetSparseRegionEntries").unwrap_or(0).min(span);
+        if at.has_wide_cards {
+            // An entry has its region and a link, and then a multiple of four cards.
+            let size = 8 + 4 * (room as usize & !3).max(4);
+            for entry in self.memory.bytes(entries, used * size)?.chunks_exact(size) {
+                let cards = entry[8..].chunks_exact(4).map(|card| uint_in(card, 0, 4)).take_while(|&card| card < span);
+                cards.for_each(|card| self.add(uint_in(entry, 0, 4) * span + card));
+            }
+            return Ok(());
+        }
         // An entry has its region, a link and a count, and then an even number of cards.
-        let room = vm.long_flag("G1RSetSparseRegionEntries").unwrap_or(0).min(span).next_multiple_of(2);
-        let (size, used) = (12 + 2 * room as usize, self.within(address, uint_in(&table, 6 * WORD, 4), regions)?);
-        let entries = self.memory.bytes(Address(uint_in(&table, 4 * WORD, 8)), used as usize * size)?;
-        for entry in entries.chunks_exact(size) {
+        let room = room.next_multiple_of(2);
+        let size = 12 + 2 * room as usize;
+        for entry in self.memory.bytes(entries, used * size)?.chunks_exact(size) {
             let count = uint_in(entry, 8, 4).min(room) as usize;
             self.add_array(uint_in(entry, 0, 4) * span, &entry[12..][..2 * count]);
         }

@@ -20,8 +20,8 @@ use crate::vm::gather;
 const NEAR_FRAMES: usize = 1024;
 /// How much of a stack refinement takes at most.
 const REFINEMENT_FRAMES: u64 = 8192;
-/// Refinement runs in methods of this class, on G1's own threads and on Java threads that it has pressed into service.
-const REFINING: &str = "_ZN19G1DirtyCardQueueSet";
+/// Refinement runs in methods of this class (by either name), on G1's own threads and on Java threads that it has pressed into service.
+const REFINING: [&str; 2] = ["_ZN19G1DirtyCardQueueSet", "_ZN17DirtyCardQueueSet"];
 /// These replace a full container by an empty, larger one, and only then copy the cards across.
 const ADDING: [&str; 2] = ["_ZN9G1CardSet", "_ZN17OtherRegionsTable"];
 
@@ -77,8 +77,11 @@ impl Unfinished {
     fn note_refinement(&mut self, view: &View, Table { base, shift }: Table, thread: &Thread) {
         let (vm, reserved) = (&view.heap.vm, &view.heap.reserved);
         let frames = unwind(&vm.modules, thread, None).frames;
-        let is_in = |site, class| vm.library.symbol_at(site).is_some_and(|it| it.name.starts_with(class));
-        let Some(outermost) = frames.iter().rfind(|frame| is_in(frame.site(), REFINING)) else { return };
+        let is_in = |site, class: &str| vm.library.symbol_at(site).is_some_and(|it| it.name.starts_with(class));
+        let Some(outermost) = frames.iter().rfind(|frame| REFINING.iter().any(|class| is_in(frame.site(), class)))
+        else {
+            return;
+        };
         self.is_changing_sets |= frames.iter().any(|frame| ADDING.iter().any(|class| is_in(frame.site(), class)));
         let depth = outermost.cfa.map_or(REFINEMENT_FRAMES, |cfa| REFINEMENT_FRAMES.min(cfa - thread.registers.sp()));
         let words = conservative_words(vm, thread, depth as usize);

@@ -1,6 +1,7 @@
 //! The references that keep objects alive from outside the heap.
 
 mod stacks;
+mod statics;
 
 use std::sync::Arc;
 
@@ -79,10 +80,21 @@ impl View {
     pub fn add_handles(&self, roots: &mut Vec<Root>) -> Result<Completeness> {
         let vm = &self.heap.vm;
         let jni = vm.static_pointer("JNIHandles::_global_handles")?;
-        self.add_storage(kind::JNI, jni, roots)?;
+        if let Ok(deleted) = vm.static_pointer("JNIHandles::_deleted_handle") {
+            // JDK 8 keeps them in blocks, as it does a thread's, and puts one object in all that are deleted.
+            let (handles, name) =
+                (self.jni_handles(jni)?.into_iter().filter(|it| it.1 != deleted), "JNI Global".into());
+            roots.extend(handles.map(|(slot, object)| root(kind::JNI, &name, object, Some(slot))));
+        } else {
+            self.add_storage(kind::JNI, jni, roots)?;
+        }
         for loader in self.loaders()?.all.iter().filter(|loader| loader.holder.is_none()) {
             let name = if loader.object.is_some() { "a built-in class loader" } else { "the boot class loader" }.into();
             roots.extend(loader.handles.iter().map(|&(slot, object)| root(kind::CLASS, &name, object, Some(slot))));
+        }
+        let doubt = vm.unless_known("the roots in frames and in the JVM's own handles");
+        if vm.has("Universe::_main_thread_group") && vm.library.has_symtab() {
+            return self.add_vm_statics(roots).map(|()| doubt);
         }
         let Ok(storages) = vm.symbol(STORAGES) else {
             return Ok(Completeness::lacking(
@@ -94,7 +106,25 @@ impl View {
                 self.add_storage(kind::VM, storage, roots)?;
             }
         }
-        Ok(vm.unless_known("the roots in frames and in the JVM's own handles"))
+        Ok(doubt)
+    }
+
+    /// Each slot that is in use in a chain of `JNIHandleBlock`s, with the word in it.
+    fn jni_handles(&self, mut block: Address) -> Result<Vec<(Address, Address)>> {
+        let (vm, mut blocks, mut handles) = (&self.heap.vm, 0..1 << 20, Vec::new());
+        let capacity = vm.constant("JNIHandleBlock::block_size_in_oops")?;
+        while !block.is_null() && blocks.next().is_some() {
+            let used = vm.int(block, "JNIHandleBlock::_top")?.min(capacity);
+            let slots = (block.0..).step_by(8).zip(vm.memory().words(block, used as usize)?);
+            // A deleted handle is null, or a link in the list of free ones.
+            handles.extend(
+                slots
+                    .map(|(slot, word)| (Address(slot), Address(word)))
+                    .filter(|it| self.heap.reserved.contains(&it.1)),
+            );
+            block = if used < capacity { Address::NULL } else { vm.pointer(block, "JNIHandleBlock::_next")? };
+        }
+        Ok(handles)
     }
 
     /// The objects in the JVM's weak handles, such as interned strings. They keep nothing alive, and are no roots.

@@ -71,7 +71,7 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     fn new(view: &'a View, frames: &'a Frames, owner: Address, java: &JavaThread) -> Result<Self> {
         let (vm, id) = (&view.heap.vm, java.thread.map(|thread| thread.id.0));
-        let object = view.heap.classes.in_handle(vm.pointer(owner, "JavaThread::_threadObj")?)?;
+        let object = view.heap.classes.in_handle(vm.slot(owner, "JavaThread::_threadObj")?)?;
         let name = object.and_then(|object| view.text(&view.member_object(object, "name")?, 100).ok()?);
         let name: Arc<str> = format!("thread {}", name.unwrap_or_else(|| owner.to_string())).into();
         let base = vm.pointer(owner, "JavaThread::_stack_base")?;
@@ -169,18 +169,9 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn add_jni_handles(&mut self, mut block: Address, conservative: bool) -> Result<()> {
-        let (view, mut blocks) = (self.view, 0..1 << 20);
-        let (vm, capacity) = (&view.heap.vm, view.heap.vm.constant("JNIHandleBlock::block_size_in_oops")?);
-        while !block.is_null() && blocks.next().is_some() {
-            let used = vm.int(block, "JNIHandleBlock::_top")?.min(capacity);
-            for (slot, value) in (block.0..).step_by(8).zip(vm.memory().words(block, used as usize)?) {
-                // A deleted handle is null, or a link in the list of free ones.
-                if view.heap.reserved.contains(&Address(value)) {
-                    self.add(kind::JNI_LOCAL, Address(value), Some(Address(slot)), conservative);
-                }
-            }
-            block = if used < capacity { Address::NULL } else { vm.pointer(block, "JNIHandleBlock::_next")? };
+    fn add_jni_handles(&mut self, block: Address, conservative: bool) -> Result<()> {
+        for (slot, value) in self.view.jni_handles(block)? {
+            self.add(kind::JNI_LOCAL, value, Some(slot), conservative);
         }
         Ok(())
     }
@@ -237,8 +228,13 @@ impl<'a> Reader<'a> {
     fn read_interpreted(&mut self, operands: Address, fp: Address) -> Result<Address> {
         let scope = self.frames.interpreted(fp)?;
         self.enter(std::slice::from_ref(&scope));
-        self.scan(operands..fp.offset(frame::MONITORS * 8), false);
-        self.add_slot(fp.offset(frame::MIRROR * 8), false, false);
+        let heap = &self.view.heap;
+        self.scan(operands..fp.offset(Frames::slot(&heap.vm, frame::MONITORS) * 8), false);
+        if heap.vm.release.has_mirror_slot {
+            self.add_slot(fp.offset(frame::MIRROR * 8), false, false);
+        } else if let Some(mirror) = heap.classes.mirror(scope.method.holder.klass)? {
+            self.push(kind::STACK, mirror, None, false);
+        }
         let first = self.frames.frame_pointer_at(fp, frame::LOCALS)?;
         let count = scope.method.local_count() as u64;
         match scope.method.references_at(scope.index) {

@@ -11,11 +11,12 @@ use crate::collectors::heap::Heap;
 use crate::layout::WORD;
 use crate::vm::arch;
 use crate::vm::missing_symbol;
-use crate::vm::releases::{GC_STAGES, GcStage, RENAMED_FUNCTIONS, Release};
+use crate::vm::releases::{GC_STAGES, GcStage, Release};
+use crate::vm::renamed::RENAMED_FUNCTIONS;
 
 /// Runs once, when the JVM has started.
 pub const STARTED: &str = "_Z18set_init_completedv";
-const G1_FULL: &str = "_ZN15G1FullCollector7collectE";
+
 const G1_SWEEP: &str = "_ZN20VM_G1PauseConcurrent4doitE";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,6 +67,10 @@ impl Breakpoints {
                 Release::known()
             )));
         }
+        if heap.family == Family::Parallel && vm.int_flag("UseParallelOldGC").is_some() && !vm.flag("UseParallelOldGC")
+        {
+            return Err(HeapError::Unsupported("collections cannot be followed with -XX:-UseParallelOldGC".into()));
+        }
         let (full, forwarded, tracers) = match heap.family {
             Family::Serial => {
                 (release.serial_full, release.serial_forwarded, ["_ZTV12DefNewTracer", "_ZTV15SerialOldTracer"])
@@ -75,11 +80,7 @@ impl Breakpoints {
                 "_ZN17PSParallelCompact7compactE",
                 ["_ZTV22ParallelScavengeTracer", "_ZTV17ParallelOldTracer"],
             ),
-            _ => (
-                "_ZN15G1FullCollector18prepare_collectionE",
-                "_ZN15G1FullCollector20phase4_do_compactionE",
-                ["_ZTV11G1NewTracer", "_ZTV14G1FullGCTracer"],
-            ),
+            _ => (release.g1_full.ahead, release.g1_full.forwarded, ["_ZTV11G1NewTracer", release.g1_full.tracer]),
         };
         let mut points = vec![
             (Point::Begin, "_ZN13CollectedHeap20trace_heap_before_gcE"),
@@ -91,12 +92,13 @@ impl Breakpoints {
         if heap.family == Family::G1 {
             points.extend([(Point::SweepBegin, G1_SWEEP), (Point::SweepEnd, release.gc_active_end)]);
         }
-        let names = points.iter().map(|&(_, name)| name).chain(tracers).chain([G1_FULL, release.g1_mixed]);
+        let names =
+            points.iter().map(|&(_, name)| name).chain(tracers).chain([release.g1_full.caller, release.g1_mixed]);
         let found = Found::among(&vm.library, names.chain(release.g1_choosers.iter().copied()));
         if heap.family == Family::G1 {
             // G1 may rightly skip these two stops, so nothing would show at run time that one had been inlined.
             // A dump carries no code, and needs the stops only to know that the collector's frames can be told.
-            if vm.modules.target().is_live() && !found.calls(G1_FULL, forwarded) {
+            if vm.modules.target().is_live() && !found.calls(release.g1_full.caller, forwarded) {
                 return Err(missing_symbol(&vm.library, forwarded));
             }
             if release.g1_choosers.iter().all(|chooser| found.calls(chooser, release.g1_mixed)) {

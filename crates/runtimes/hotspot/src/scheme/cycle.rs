@@ -22,6 +22,8 @@ const UNKNOWN_STAGE: &str = "a collection is under way, and this JVM does not sh
 pub struct Reading<'a> {
     pub family: Family,
     pub counts: Counts,
+    /// True if a full collection of G1 is in `counts` before it begins.
+    pub counts_full_early: bool,
     /// Called only while a young collection copies.
     pub collection_set: &'a dyn Fn() -> Result<CollectionSet>,
 }
@@ -136,7 +138,7 @@ impl Cycle {
         };
         let point = if point == Point::MarkingReturns { Point::Traced } else { point };
         let is_uncounted = match point {
-            Point::Begin => jvm.family == Family::G1,
+            Point::Begin => jvm.family == Family::G1 && !(kind == Kind::Full && jvm.counts_full_early),
             Point::SweepBegin => counts.sweeps.is_some(),
             _ => false,
         };

@@ -144,7 +144,10 @@ fn by_summary(heap: &Heap, addresses: &[Address]) -> Result<Vec<Address>> {
     let starts = heap.collector.full_marks()?.filter(|bitmap| bitmap.covers == covers);
     let starts = starts.ok_or_else(|| damaged(summary, "the summary and the bitmap cover different heaps"))?;
     // A second bitmap marks the last unit of each object.
-    let ends = Bitmap { words: memory.pointer(vm.symbol(PARALLEL_BITMAP)? + 4 * WORD)?, ..starts };
+    let ends = Bitmap {
+        words: memory.pointer(vm.symbol(PARALLEL_BITMAP)? + (4 + 2 * vm.release.bitmap_lead) * WORD)?,
+        ..starts
+    };
 
     let mut destinations = Vec::with_capacity(addresses.len());
     for group in addresses.chunk_by(|&one, &other| (one - covers) / REGION == (other - covers) / REGION) {

@@ -169,7 +169,8 @@ impl HeapScheme for Scheme {
             return Ok(observation);
         }
         let (counts, collection_set) = (heap.counts()?, || heap.collector.collection_set());
-        let jvm = Reading { family: heap.family, counts, collection_set: &collection_set };
+        let counts_full_early = heap.vm.release.g1_full.is_counted_early && counts.sweeps.is_some();
+        let jvm = Reading { family: heap.family, counts, counts_full_early, collection_set: &collection_set };
         if let Some(thread) = moment.hit
             && let Some((point, kind)) = self.identify(&heap, thread)?
         {

@@ -137,7 +137,12 @@ impl<'a> Engine<'a> {
     fn observe(&mut self, index: usize, hit: Option<Point>) -> Observation {
         let Moment { stage, counts, kind, is_mixed, .. } = self.recording.moments[index];
         let collection_set = || Ok(CollectionSet { ranges: Vec::new(), has_old: is_mixed });
-        let jvm = Reading { family: self.recording.family, counts, collection_set: &collection_set };
+        let jvm = Reading {
+            family: self.recording.family,
+            counts,
+            counts_full_early: false,
+            collection_set: &collection_set,
+        };
         let observation = match hit {
             Some(point @ (FullAhead | MixedAhead)) => self.cycle.at_breakpoint(&jvm, point, None),
             Some(point) => self.cycle.at_breakpoint(&jvm, point, Some(kind)),
@@ -242,7 +247,12 @@ fn old_objects_cost_a_young_collection_no_stop_and_young_ones_cost_it_one() {
 fn a_young_collection_that_serial_counts_and_declines_loses_nothing() {
     let is_missed = |declined| {
         let (mut cycle, collection_set) = (Cycle::default(), || Ok(CollectionSet::default()));
-        let jvm = |counts| Reading { family: Family::Serial, counts, collection_set: &collection_set };
+        let jvm = |counts| Reading {
+            family: Family::Serial,
+            counts,
+            counts_full_early: false,
+            collection_set: &collection_set,
+        };
         cycle.in_pause(&jvm(Counts::default()), Some(Idle)).unwrap();
         cycle.set_armed(Interest { held: Generations::only(YOUNG), phases: false }, false);
         let counts = Counts { young: 1, full: 1, sweeps: None, declined };

@@ -13,7 +13,7 @@ use crate::vm::releases::Release;
 use crate::{Result, damaged};
 
 /// How many of the loaded classes are checked. Each costs some tens of reads.
-const SAMPLE: usize = 200;
+const SAMPLE: usize = 2000;
 
 impl View {
     /// Refuses the JVM if its heap is not laid out as the nearest release's is.
@@ -53,7 +53,8 @@ impl View {
             let (mut mapped, mut declared) = (Vec::from_iter(mapped), Vec::from_iter(declared.map(|it| it.offset)));
             mapped.sort_unstable();
             declared.sort_unstable();
-            if mapped != declared {
+            // Only its subclasses have instances, and are marked as references.
+            if mapped != declared && &*class.name != "java.lang.ref.Reference" {
                 return wrong("the map of references differs from the fields");
             }
             checked += 1;

@@ -1,5 +1,6 @@
 //! Parsing cells.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -15,7 +16,7 @@ use crate::Result;
 use crate::collectors::bitmap::{Bitmap, Bits};
 use crate::layout::classes::{Class, Form};
 use crate::layout::fields::Basic;
-use crate::layout::{HEAD_BYTES, Layout, MARKED, WORD, forwarding_pointer};
+use crate::layout::{LONGEST_HEAD, Layout, MARKED, WORD, forwarding_pointer};
 use crate::vm::uint_in;
 
 const LINES: usize = 1 << 13;
@@ -143,10 +144,10 @@ impl<'a> CellDecoder<'a> {
         by_id[id.0 as usize].get_or_insert_with(|| (view.heap.classes.by_id(id), None))
     }
 
-    pub fn head_at(&self, address: Address) -> [u8; HEAD_BYTES] {
-        let mut head = [0; HEAD_BYTES];
+    pub fn head_at(&self, address: Address) -> [u8; LONGEST_HEAD] {
+        let mut head = [0; LONGEST_HEAD];
         // What is not there stays zero, which is no header.
-        let _ = self.view.heap.vm.memory().read(address, &mut head);
+        let _ = self.view.heap.vm.memory().read(address, &mut head[..self.layout.head_bytes]);
         head
     }
 
@@ -223,10 +224,10 @@ impl<'a> CellDecoder<'a> {
         if !self.view.heap.reserved.contains(&copy) {
             return Err(BadCell::Header);
         }
-        let mut head: [u8; HEAD_BYTES] = *head.first_chunk().ok_or(BadCell::Header)?;
+        let mut head = Cow::Borrowed(head.get(..self.layout.head_bytes).ok_or(BadCell::Header)?);
         if self.layout.compact {
             // The forwarding word took the place of the class.
-            head[..8].copy_from_slice(&self.head_at(copy)[..8]);
+            head.to_mut()[..8].copy_from_slice(&self.head_at(copy)[..8]);
         }
         let Cell { mut size, kind: CellKind::Object(id) } = self.by_class(&head)? else { return Err(BadCell::Header) };
         if self.class_by_id(id).0.form == Form::Array(Basic::Reference) {

@@ -11,7 +11,7 @@ use super::decoder::CellDecoder;
 use super::{Parsability, Progress, View};
 use crate::Result;
 use crate::collectors::{Area, Family, Usage};
-use crate::threads::{JavaThread, State, allocator_words, conservative_words, is_allocating};
+use crate::threads::{JavaThread, State, allocates_in_eden, allocator_words, conservative_words, is_allocating};
 
 /// No array that is scanned in parts is smaller.
 const LONG_ARRAY: u64 = 128;
@@ -35,7 +35,11 @@ impl View {
         buffers.sort_unstable_by_key(|thread| thread.tlab.start);
         // During a collection, the thread that asked for it has nothing yet.
         let threads = self.java_threads()?.iter().filter(|_| self.parsability == Parsability::Normal);
-        let allocated: Vec<_> = threads.flat_map(|java| allocator_words(&self.heap.vm, java)).map(Address).collect();
+        let words = |java: &JavaThread| match java.thread.filter(|_| allocates_in_eden(&self.heap, java)) {
+            Some(thread) => conservative_words(&self.heap.vm, &thread, 0),
+            None => allocator_words(&self.heap.vm, java),
+        };
+        let allocated: Vec<_> = threads.flat_map(words).map(Address).collect();
         for area in self.areas.iter().filter(|area| !area.used().is_empty()) {
             self.add_area(area, &buffers, &allocated, &mut extents)?;
         }

@@ -15,7 +15,7 @@ use crate::{Result, damaged};
 /// A chunk of a loader's handles has this many slots, then the number in use, then the next chunk.
 const CHUNK_SLOTS: u64 = 32;
 const MOST_CHUNKS: usize = 1 << 20;
-const BUILT_IN: &str = "jdk.internal.loader.ClassLoaders$";
+const BUILT_IN: [&str; 2] = ["jdk.internal.loader.ClassLoaders$", "sun.misc.Launcher$"];
 
 /// One `ClassLoaderData`.
 pub struct Loader {
@@ -44,10 +44,10 @@ impl Loaders {
         let (mut loaders, mut decoder, unloads) = (Self::default(), CellDecoder::new(view), vm.flag("ClassUnloading"));
         for address in classes.list(vm.static_pointer("ClassLoaderDataGraph::_head")?, "ClassLoaderData::_next")? {
             let data = vm.memory().bytes(address, vm.size_of("ClassLoaderData")?.min(4096) as usize)?;
-            let handle = vm.offset("ClassLoaderData::_class_loader")?;
+
             // A concurrent collector clears the weak handle before that one, frees the loader's objects, and only then
             // takes it off the list.
-            let weak = pointer_in(&data, handle - WORD);
+            let weak = pointer_in(&data, vm.offset("ClassLoaderData::_class_loader")?.wrapping_sub(WORD));
             if view.heap.family.is_concurrent() && !weak.is_null() && classes.in_handle(weak)?.is_none() {
                 continue;
             }
@@ -56,14 +56,16 @@ impl Loaders {
             for klass in classes.list(pointer_in(&data, first_klass), "Klass::_next_link")? {
                 klasses.extend(classes.is_loaded(klass)?.then_some(klass));
             }
-            let handle = pointer_in(&data, handle);
+            let handle = vm.slot(address, "ClassLoaderData::_class_loader")?;
             let object = classes.in_handle(handle)?;
             let is_hidden = uint_in(&data, vm.offset("ClassLoaderData::_has_class_mirror_holder")?, 1) != 0;
             // A hidden class comes after its array classes in the list.
             let holder =
                 if is_hidden { klasses.last().map_or(Ok(None), |&klass| classes.mirror(klass))? } else { object };
             let holder = holder.filter(|_| unloads).and_then(|holder| match decoder.cell_at(holder).ok()?.kind {
-                CellKind::Object(id) | CellKind::Forwarder(id) if !classes.by_id(id).name.starts_with(BUILT_IN) => {
+                CellKind::Object(id) | CellKind::Forwarder(id)
+                    if !BUILT_IN.iter().any(|it| classes.by_id(id).name.starts_with(it)) =>
+                {
                     loaders.holder_types.insert(id);
                     Some(holder)
                 }
@@ -73,9 +75,15 @@ impl Loaders {
                 Some(holder) => drop(loaders.by_holder.insert(holder, loaders.all.len())),
                 None => drop(loaders.permanent.insert(address)),
             }
-            // The list of handles is not exported. It is the field before the classes.
-            let handles = read_handles(view, pointer_in(&data, first_klass - WORD))?;
-            if !handle.is_null() && handles.iter().all(|&(slot, _)| slot != handle) {
+            let mut handles = read_handles(view, pointer_in(&data, vm.offset("ClassLoaderData::_handles")?))?;
+            if let Ok(dependencies) = vm.offset("ClassLoaderData::_dependencies") {
+                // JDK 8 has no handles for these.
+                let mirrors = klasses.iter().map(|&klass| vm.slot(klass, "Klass::_java_mirror"));
+                for slot in mirrors.chain([Ok(handle), Ok(address + dependencies)]) {
+                    let slot = slot?;
+                    handles.extend(classes.in_handle(slot)?.map(|object| (slot, object)));
+                }
+            } else if !handle.is_null() && handles.iter().all(|&(slot, _)| slot != handle) {
                 return Err(damaged(address, "a class loader's handles are not where tospace expects them"));
             }
             loaders.all.push(Loader { object, holder, klasses, handles });

@@ -173,7 +173,9 @@ impl View {
 
     /// Whether an object without a mark in its header has been found dead.
     pub fn marks_in_headers(&self) -> bool {
-        self.parsability == Parsability::Marking(Progress::Decided) && self.heap.family == Family::Serial
+        let Heap { family, vm, .. } = &*self.heap;
+        self.parsability == Parsability::Marking(Progress::Decided)
+            && (*family == Family::Serial || *family == Family::G1 && vm.release.g1_full.is_serial)
     }
 
     pub fn marked_ranges(&self) -> Result<&MarkedRanges> {

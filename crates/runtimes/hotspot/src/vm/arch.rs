@@ -83,6 +83,7 @@ pub mod frame {
     /// The stack pointer at the frame's last call.
     pub const LAST_SP: i64 = -2;
     pub const METHOD: i64 = -3;
+    /// Where a JDK has no such slot, those below it are one word higher: see `Frames::slot`.
     pub const MIRROR: i64 = -4;
     pub const LOCALS: i64 = -7;
     pub const BYTECODE: i64 = -8;

@@ -3,6 +3,7 @@
 pub mod arch;
 pub mod perf_data;
 pub mod releases;
+pub mod renamed;
 pub mod stream;
 
 use std::sync::Arc;
@@ -14,7 +15,8 @@ use tospace_protocol::{Address, Completeness};
 use tospace_symbols::{Module, Modules};
 use tospace_target::Memory;
 
-use self::releases::{RENAMED, Release};
+use self::releases::{Release, START};
+use self::renamed::RENAMED;
 use crate::{Result, damaged};
 
 /// The exported pointer to the table of fields.
@@ -22,6 +24,8 @@ pub const TABLES: &str = "gHotSpotVMStructs";
 /// No table has nearly so many rows.
 const MOST_ROWS: usize = 1 << 14;
 const LONGEST_NAME: usize = 96;
+/// Up to JDK 8, HotSpot had version numbers of its own, which were this far ahead.
+const HOTSPOT_LEAD: u32 = 17;
 
 /// A little-endian integer of `width` bytes in a buffer, or zero if the buffer is too short.
 #[inline]
@@ -159,18 +163,29 @@ impl Vm {
         if threads.unwrap_or(0) < 2 {
             return Ok(None);
         }
-        let sizes = Table::read(memory, library, "Type", "TypeName")?.by_name("TypeName", "Size", 8)?;
+        let sizes = Names(Table::read(memory, library, "Type", "TypeName")?.by_name("TypeName", "Size", 8)?.collect());
         let constants = Table::read(memory, library, "IntConstant", "Name")?.by_name("Name", "Value", 4)?;
-        let major = memory.u32(Address(statics.get("Abstract_VM_Version::_vm_major_version")?))?;
+        let mut major = memory.u32(Address(statics.get("Abstract_VM_Version::_vm_major_version")?))?;
+        if statics.0.contains_key("Flag::flags") && major > HOTSPOT_LEAD {
+            major -= HOTSPOT_LEAD;
+        }
+        let release = Release::nearest(major);
+        for &(name, from, distance) in release.unexported {
+            let from = if from == START { Some(0) } else { offsets.find(from).or(sizes.find(from)) };
+            if let (None, Some(from)) = (offsets.find(name), from) {
+                offsets.0.insert(name.into(), from.wrapping_add_signed(distance));
+            }
+        }
+        let constants = release.constants.iter().map(|&(name, value)| (name.into(), value.into())).chain(constants);
         let mut vm = Self {
             modules: modules.clone(),
             library: library.clone(),
             major,
-            release: Release::nearest(major),
+            release,
 
             offsets: Arc::new(offsets),
             statics: Arc::new(statics),
-            sizes: Arc::new(Names(sizes.collect())),
+            sizes: Arc::new(sizes),
             constants: Arc::new(Names(constants.collect())),
             flags: Arc::default(),
             symbols: Arc::default(),
@@ -219,10 +234,12 @@ impl Vm {
 
     /// Such as `21.0.10+7`.
     pub fn version(&self) -> Result<String> {
-        Ok(self.memory().c_string(self.static_pointer("Abstract_VM_Version::_s_vm_release")?, 128)?)
+        let version = self.memory().c_string(self.static_pointer("Abstract_VM_Version::_s_vm_release")?, 128)?;
+        let update = version.strip_prefix(&format!("{}.", self.major + HOTSPOT_LEAD));
+        Ok(update.map_or_else(|| version.clone(), |update| format!("1.{}.0_{update}", self.major)))
     }
 
-    /// Whether a field, static or not, is exported.
+    /// Whether a field, static or not, is exported or is among the release's unexported ones.
     pub fn has(&self, field: &str) -> bool {
         self.offsets.find(field).or(self.statics.find(field)).is_some()
     }
@@ -246,6 +263,15 @@ impl Vm {
 
     pub fn pointer(&self, owner: Address, field: &str) -> Result<Address> {
         Ok(self.memory().pointer(owner + self.offset(field)?)?)
+    }
+
+    /// Where the address of a field's object is: in the handle that it holds, which may be null, or in the field itself.
+    pub fn slot(&self, owner: Address, field: &str) -> Result<Address> {
+        if self.release.bare_oops.contains(&field) {
+            Ok(owner + self.offset(field)?)
+        } else {
+            self.pointer(owner, field)
+        }
     }
 
     pub fn int(&self, owner: Address, field: &str) -> Result<u32> {

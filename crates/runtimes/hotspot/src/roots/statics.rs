@@ -1,0 +1,69 @@
+//! The JVM's own roots in JDK 8 and 11, which have them in C++ variables where later JDKs have storages of handles.
+
+use tospace_heap::follow_list;
+use tospace_protocol::{Address, Root};
+
+use super::{kind, root};
+use crate::Result;
+use crate::layout::WORD;
+use crate::view::View;
+
+/// Each is a reference or an array of them. Neither JDK has them all.
+const VARIABLES: &[&str] = &[
+    "_ZN8Universe8_mirrorsE",
+    "_ZN8Universe28_the_empty_class_klass_arrayE",
+    "_ZN8Universe18_the_null_sentinelE",
+    "_ZN8Universe16_the_null_stringE",
+    "_ZN8Universe20_the_min_jint_stringE",
+    "_ZN8Universe30_out_of_memory_error_java_heapE",
+    "_ZN8Universe30_out_of_memory_error_metaspaceE",
+    "_ZN8Universe36_out_of_memory_error_class_metaspaceE",
+    "_ZN8Universe31_out_of_memory_error_array_sizeE",
+    "_ZN8Universe38_out_of_memory_error_gc_overhead_limitE",
+    "_ZN8Universe36_out_of_memory_error_realloc_objectsE",
+    "_ZN8Universe37_delayed_stack_overflow_error_messageE",
+    "_ZN8Universe39_preallocated_out_of_memory_error_arrayE",
+    "_ZN8Universe28_null_ptr_exception_instanceE",
+    "_ZN8Universe30_arithmetic_exception_instanceE",
+    "_ZN8Universe31_virtual_machine_error_instanceE",
+    "_ZN8Universe18_main_thread_groupE",
+    "_ZN8Universe20_system_thread_groupE",
+    "_ZN8Universe13_vm_exceptionE",
+    "_ZN8Universe36_allocation_context_notification_objE",
+    "_ZN8Universe23_reference_pending_listE",
+    "_ZN16SystemDictionary19_java_system_loaderE",
+    "_ZN16SystemDictionary21_java_platform_loaderE",
+    "_ZN16SystemDictionary23_system_loader_lock_objE",
+    "_ZN10JNIHandles15_deleted_handleE",
+];
+const METHOD_TYPES: &str = "_ZN16SystemDictionary20_invoke_method_tableE";
+/// Bounds an array among the variables, and the buckets of the table.
+const MOST_WORDS: u64 = 1 << 16;
+
+impl View {
+    pub(super) fn add_vm_statics(&self, roots: &mut Vec<Root>) -> Result<()> {
+        let (vm, mut slots) = (&self.heap.vm, self.method_type_slots()?);
+        for symbol in vm.library.symbols_starting_with(VARIABLES) {
+            slots.extend((0..(symbol.size / WORD).min(MOST_WORDS)).map(|index| symbol.address + index * WORD));
+        }
+        let name = "VM Global".into();
+        for slot in slots {
+            roots.extend(self.heap.classes.in_handle(slot)?.map(|object| root(kind::VM, &name, object, Some(slot))));
+        }
+        Ok(())
+    }
+
+    /// The table has its size and then its buckets. An entry's second word is the next, but for its lowest bit, and its
+    /// sixth is a `MethodType` that the JVM has resolved.
+    fn method_type_slots(&self) -> Result<Vec<Address>> {
+        let (memory, mut slots) = (self.heap.vm.memory(), Vec::new());
+        let table = memory.pointer(self.heap.vm.symbol(METHOD_TYPES)?)?;
+        let size = u64::from(memory.u32(table)?).min(MOST_WORDS);
+        for first in memory.words(memory.pointer(table + WORD)?, size as usize)? {
+            let next = |entry: Address| memory.u64(entry + WORD).map(|link| Address(link & !1));
+            slots
+                .extend(follow_list("a bucket of method types", Address(first), next)?.iter().map(|&it| it + 5 * WORD));
+        }
+        Ok(slots)
+    }
+}

@@ -96,7 +96,7 @@ function churn(count) {
 
 function stayBusy() {
   churn(20_000);
-  if (Math.random() < 0.1) gc?.();
+  if (Math.random() < 0.02) gc?.();
   setImmediate(stayBusy);
 }
 

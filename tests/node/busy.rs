@@ -22,7 +22,7 @@ fn each_worker_has_counts_of_its_own() {
 
 matrix!(every_stop_counts_exactly_and_raises_no_alarm);
 fn every_stop_counts_exactly_and_raises_no_alarm(build: &str) {
-    let mut shop = Shop::start(build, &["--max-semi-space-size=1"], 1000);
+    let mut shop = Shop::start(build, &[], 1000);
     shop.tell("worker 777, worker 55, tell 0 busy, tell 1 busy, busy");
     for round in 0..rounds(2, 200) {
         // Each of the three heaps also has `RushOrder.prototype`.

@@ -30,7 +30,7 @@ pub fn answers(server: &mut Server, type_name: &str) -> Vec<(&'static str, Value
     ];
     let ask = |(method, params)| {
         let mut answer = server.call(method, params);
-        answer.as_object_mut().unwrap().remove("pausedMs");
+        answer.as_object_mut().unwrap().retain(|member, _| member != "pausedMs" && member != "capture");
         (method, answer)
     };
     questions.into_iter().map(ask).collect()

@@ -87,12 +87,14 @@ fn a_watchpoint_moves_with_its_object(jdk: u32, gc: Gc) {
     assert_eq!((&order["fields"][1]["name"], &order["fields"][1]["value"]), (&json!("quantity"), &json!(7)));
 }
 
-matrix!(a_launched_jvm_is_paused_once_it_has_a_heap: serial_17 17 Serial, g1_21 21 G1, parallel_25 25 Parallel);
+matrix!(a_launched_jvm_is_paused_once_it_has_a_heap: serial_17 17 Serial, g1_21 21 G1, parallel_25 25 Parallel,
+    shenandoah_17 17 Shenandoah, z_25 25 Z);
 fn a_launched_jvm_is_paused_once_it_has_a_heap(jdk: u32, gc: Gc) {
     let (program, mut server) = (runtime(&format!("jdk-{jdk}")).join("bin/java"), Server::start());
     let args = [&format!("-XX:+Use{gc:?}GC"), "-Xmx32m", "--dry-run", "-m", "jdk.jartool/sun.tools.jar.Main"];
     let info = server.call("target.launch", json!({ "program": program, "args": args }));
-    assert_eq!((&info["collector"], &info["capabilities"]["follow"]), (&json!(format!("{gc:?}")), &json!(true)));
+    let name = if gc == Gc::Z { "ZGC".into() } else { format!("{gc:?}") };
+    assert_eq!((&info["collector"], &info["capabilities"]["follow"]), (&json!(name), &json!(true)));
     let found = server.call("heap.find", json!({ "type": "java.lang.Thread", "hold": true }));
     assert!(found["complete"] == true && !items(&found["handles"]).is_empty(), "{found}");
     assert_eq!(server.call("heap.verify", json!({}))["findings"], json!([]));

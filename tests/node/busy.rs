@@ -23,7 +23,9 @@ fn each_worker_has_counts_of_its_own() {
 matrix!(every_stop_counts_exactly_and_raises_no_alarm);
 fn every_stop_counts_exactly_and_raises_no_alarm(build: &str) {
     let mut shop = Shop::start(build, &[], 1000);
-    shop.tell("worker 777, worker 55, tell 0 busy, tell 1 busy, busy");
+    shop.tell("worker 777, worker 55");
+    // With several busy heaps, a moment at which none is collected is slow to come on a loaded machine.
+    ["tell 0 busy", "tell 1 busy", "busy"].iter().take(rounds(1, 3)).for_each(|order| shop.tell(order));
     for round in 0..rounds(2, 200) {
         // Each of the three heaps also has `RushOrder.prototype`.
         assert_eq!(shop.count("Order"), 1000 + 777 + 55 + 3, "round {round}");

@@ -99,6 +99,11 @@ fn tomcat() {
 }
 
 #[test]
+fn tomcat_on_jdk_11() {
+    check(Leak::CACHE, 11, &["-XX:+UseG1GC"]);
+}
+
+#[test]
 fn tomcat_under_zgc() {
     check(Leak::CACHE, 25, &["-XX:+UseZGC"]);
 }

@@ -89,7 +89,7 @@ impl HeapView for View {
     }
 
     fn libraries(&self) -> Option<Box<dyn Libraries + '_>> {
-        Some(Box::new(self.java()))
+        Some(Box::new(self.java_with_cache()))
     }
 
     fn roots(&self) -> Result<RootSet> {

@@ -4,49 +4,86 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tospace_heap::{CellKind, HeapView, Object, TypeId};
+use tospace_heap::{ByType, CellKind, HeapView, Object, TypeId};
 use tospace_java::{Basic, Declared, Objects, Reader};
 use tospace_protocol::Address;
-use tospace_target::Memory;
+use tospace_target::{Memory, PageCache, ReadError};
 
 use crate::Result;
-use crate::layout::WORD;
 use crate::layout::classes::{Class, Classes, Form};
+use crate::layout::{HEAD_BYTES, WORD};
 use crate::view::View;
 use crate::view::decoder::CellDecoder;
 use crate::vm::uint_in;
 
 /// A class file has room for no more.
 const MOST_INTERFACES: u32 = 1 << 16;
+/// The cache gives a word at a time. For more bytes than this, one read of the target costs less.
+const LONGEST_CACHED: usize = 512;
 
 pub struct HeapObjects<'a> {
     view: &'a View,
     classes: &'a Classes,
     memory: &'a dyn Memory,
     decoder: RefCell<CellDecoder<'a>>,
-    /// The class that was asked for last, which spares most requests the lock of the table.
-    latest: RefCell<Option<Arc<Class>>>,
+    pages: Option<RefCell<PageCache<'a>>>,
+    /// Zero where it is not known yet. It spares most requests the lock of the table of classes.
+    header_sizes: RefCell<ByType<u64>>,
 }
 
 impl View {
+    /// For a few objects.
     pub fn java(&self) -> Reader<HeapObjects<'_>> {
-        let (classes, decoder) = (&*self.heap.classes, RefCell::new(CellDecoder::new(self)));
-        Reader::new(HeapObjects {
-            view: self,
-            classes,
-            memory: classes.vm.memory(),
-            decoder,
-            latest: RefCell::default(),
-        })
+        Reader::new(HeapObjects::new(self))
+    }
+
+    /// For many. It keeps the pages that it reads, where each field would cost a lock or a system call.
+    pub fn java_with_cache(&self) -> Reader<HeapObjects<'_>> {
+        let objects = HeapObjects::new(self);
+        Reader::new(HeapObjects { pages: Some(PageCache::new(objects.memory).into()), ..objects })
     }
 }
 
-impl HeapObjects<'_> {
+impl<'a> HeapObjects<'a> {
+    fn new(view: &'a View) -> Self {
+        let (classes, decoder) = (&*view.heap.classes, RefCell::new(CellDecoder::new(view)));
+        Self { view, classes, memory: classes.vm.memory(), decoder, pages: None, header_sizes: RefCell::default() }
+    }
+
+    #[inline]
+    fn read(&self, address: Address, into: &mut [u8]) -> Result<(), ReadError> {
+        match &self.pages {
+            Some(pages) if into.len() <= LONGEST_CACHED => {
+                let mut pages = pages.borrow_mut();
+                let (words, rest) = into.as_chunks_mut::<8>();
+                let mut at = address;
+                for word in words {
+                    *word = pages.word(at)?.to_le_bytes();
+                    at += WORD;
+                }
+                rest.copy_from_slice(&pages.uint(at, rest.len())?.to_le_bytes()[..rest.len()]);
+                Ok(())
+            }
+            _ => self.memory.read(address, into),
+        }
+    }
+
+    #[inline]
+    fn uint(&self, address: Address, width: usize) -> Result<u64, ReadError> {
+        match &self.pages {
+            Some(pages) => pages.borrow_mut().uint(address, width),
+            None => self.memory.uint(address, width),
+        }
+    }
+
     /// The bytes before an array's first element.
     fn header_size(&self, array: &Object) -> u64 {
-        let mut latest = self.latest.borrow_mut();
-        latest.take_if(|class| class.id != array.type_id);
-        latest.get_or_insert_with(|| self.classes.by_id(array.type_id)).size
+        let mut sizes = self.header_sizes.borrow_mut();
+        let size = sizes.slot(array.type_id);
+        if *size == 0 {
+            *size = self.classes.by_id(array.type_id).size;
+        }
+        *size
     }
 
     fn decoded(&self, basic: Basic, stored: u64) -> u64 {
@@ -54,7 +91,7 @@ impl HeapObjects<'_> {
     }
 
     fn bits_at(&self, owner: Address, field: &Declared) -> Result<u64> {
-        let stored = self.memory.uint(owner + field.offset, field.basic.size(&self.classes.layout) as usize)?;
+        let stored = self.uint(owner + field.offset, field.basic.size(&self.classes.layout) as usize)?;
         Ok(self.decoded(field.basic, stored))
     }
 
@@ -71,7 +108,10 @@ impl Objects for HeapObjects<'_> {
         if !self.view.heap.reserved.contains(&address) {
             return None;
         }
-        let cell = self.decoder.borrow_mut().cell_at(address).ok()?;
+        let mut head = [0; HEAD_BYTES];
+        // What is not there stays zero, which is no header.
+        let _ = self.read(address, &mut head);
+        let cell = self.decoder.borrow_mut().cell_with(address, &head).ok()?;
         let (address, type_id) = match cell.kind {
             CellKind::Object(type_id) => (address, type_id),
             CellKind::Forwarder(type_id) => (self.view.stale_forwarding(address)?, type_id),
@@ -108,13 +148,15 @@ impl Objects for HeapObjects<'_> {
     fn array_length(&self, array: &Object, element: Basic) -> Result<u64> {
         let layout = &self.classes.layout;
         let room = array.size.saturating_sub(self.header_size(array)) / element.size(layout);
-        Ok(room.min(self.memory.u32(array.address + layout.length_offset)?.into()))
+        Ok(room.min(self.uint(array.address + layout.length_offset, 4)?))
     }
 
     fn primitives(&self, array: &Object, element: Basic, indices: Range<u64>) -> Result<Vec<u8>> {
         let size = element.size(&self.classes.layout);
         let start = array.address + self.header_size(array) + indices.start * size;
-        Ok(self.memory.bytes(start, ((indices.end - indices.start) * size) as usize)?)
+        let mut bytes = vec![0; ((indices.end - indices.start) * size) as usize];
+        self.read(start, &mut bytes)?;
+        Ok(bytes)
     }
 
     fn references(&self, array: &Object, indices: Range<u64>) -> Result<Vec<u64>> {

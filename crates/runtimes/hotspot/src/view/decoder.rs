@@ -153,8 +153,12 @@ impl<'a> CellDecoder<'a> {
 
     /// The cell at an address that is said to start one.
     pub fn cell_at(&mut self, address: Address) -> Result<Cell, BadCell> {
-        let head = self.head_at(address);
-        if self.traced.is_some() { self.by_header(address, &head) } else { self.cell(address, &head) }
+        self.cell_with(address, &self.head_at(address))
+    }
+
+    /// The same, if its head has been read.
+    pub fn cell_with(&mut self, address: Address, head: &[u8; HEAD_BYTES]) -> Result<Cell, BadCell> {
+        if self.traced.is_some() { self.by_header(address, head) } else { self.cell(address, head) }
     }
 
     /// A cell by its class alone.

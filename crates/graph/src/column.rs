@@ -7,6 +7,7 @@ use bytemuck::Pod;
 use rayon::prelude::*;
 
 use tospace_heap::HeapError;
+use tospace_target::PAGE;
 use tospace_target::own_memory::Pages;
 
 /// A zeroed array, which is in a scratch file if the memory budget has no room for it.
@@ -18,6 +19,15 @@ pub(crate) struct Column<T> {
 impl<T: Pod + Send + Sync> Column<T> {
     pub fn zeroed(length: usize) -> Result<Self, HeapError> {
         Ok(Self { pages: Pages::zeroed(length * size_of::<T>())?, element: PhantomData })
+    }
+
+    /// For one thread to fill. Its page faults, which cost as much as a simple pass, are taken here on every core.
+    pub fn prefaulted(length: usize) -> Result<Self, HeapError> {
+        let mut column = Self::zeroed(length)?;
+        if column.pages.is_in_memory() {
+            column.pages.par_chunks_mut(PAGE as usize).for_each(|page| page[0] = 0);
+        }
+        Ok(column)
     }
 
     /// The parts end to end, each changed by `adjust` with its index. A part is freed as soon as it is copied.

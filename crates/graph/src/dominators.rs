@@ -32,7 +32,8 @@ pub(crate) struct Dominators {
 impl Dominators {
     pub fn of(graph: &Graph, job: &Job) -> Result<(Self, Scratch), HeapError> {
         let size = graph.len() + 1;
-        let (mut node, mut parent, mut scratch) = (Column::zeroed(size)?, Column::zeroed(size)?, Column::zeroed(size)?);
+        let (mut node, mut parent, mut scratch) =
+            (Column::prefaulted(size)?, Column::prefaulted(size)?, Column::prefaulted(size)?);
         let (len, mut crossings) = search(graph, &mut node, &mut parent, &mut scratch, job)?;
         // The search's map from node to rank has served. Its place takes the map from rank to node.
         node.par_iter_mut().zip(&scratch[..len]).for_each(|(node, visit)| *node = visit[0]);

@@ -81,7 +81,8 @@ impl Analysis<'_> {
     /// The few places where most memory is held, largest first. No byte counts in two.
     pub fn leaks(&self) -> Result<Leaks, HeapError> {
         let ownership = self.graph.ownership(self.job)?;
-        let (tree, reachable) = (OwnerTree::whole(self, &ownership, None)?, ownership.retained()[0]);
+        let tree = self.graph.searching_beside(|| OwnerTree::whole(self, &ownership, None))?;
+        let reachable = ownership.retained()[0];
         let mut candidates = FxHashMap::<Site, Candidate>::default();
         self.add_accumulations(&ownership, &tree, &mut candidates)?;
         let mut candidates: Vec<_> =

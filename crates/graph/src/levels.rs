@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 
 use rustc_hash::FxHashMap;
 use tospace_heap::{HeapError, TypeKind};
-use tospace_protocol::RetainedRow;
+use tospace_protocol::{RetainedObject, RetainedRow};
 
 use crate::Node;
 use crate::analysis::{Analysis, NameId};
@@ -46,11 +46,12 @@ struct Level {
 }
 
 impl Analysis<'_> {
-    /// The `limit` rows that retain most, each after its parent.
+    /// The `limit` rows that retain most, each after its parent. The paths of the `listed` objects are not found again.
     pub(crate) fn levels(
         &self,
         ownership: &Ownership,
         tree: &OwnerTree,
+        listed: &[RetainedObject],
         limit: usize,
     ) -> Result<Vec<RetainedRow>, HeapError> {
         // Of an object's roots, the first is the best.
@@ -72,19 +73,28 @@ impl Analysis<'_> {
         }
         let (mut rows, mut stack) = (Vec::new(), Vec::from_iter(levels[0].shown.iter().rev()));
         while let Some(Level { siblings, depth, shown }) = stack.pop().map(|&index| &levels[index]) {
-            rows.push(self.row(ownership, siblings, depth - 1)?);
+            rows.push(self.row(ownership, siblings, listed, depth - 1)?);
             stack.extend(shown.iter().rev());
         }
         Ok(rows)
     }
 
-    fn row(&self, ownership: &Ownership, siblings: &Siblings, depth: u32) -> Result<RetainedRow, HeapError> {
+    fn row(
+        &self,
+        ownership: &Ownership,
+        siblings: &Siblings,
+        listed: &[RetainedObject],
+        depth: u32,
+    ) -> Result<RetainedRow, HeapError> {
         let node = ownership.tree.node[siblings.largest.1 as usize];
         let (object, is_alone) = (self.graph.object(node), siblings.largest.0 == siblings.retained);
         let is_small = siblings.retained < ownership.retained()[0] / PATH_PARTS;
         let why = match (depth, &siblings.field) {
             (0, root) if is_alone && (root.is_some() || !is_small || self.graph.len() < SMALL_GRAPH) => {
-                self.path(node, Detail::Instance)?.map(|path| path.expression())
+                match listed.iter().find(|it| it.address == object.address).and_then(|it| it.why.as_ref()) {
+                    Some(why) => why.expression.clone(),
+                    None => self.path(node, Detail::Instance)?.map(|path| path.expression()),
+                }
             }
             (0, root) => root.clone(),
             _ => None,

@@ -1,7 +1,8 @@
 //! The object graph: paths from the roots, retained sizes, class loaders and the suspects of a leak.
 //!
 //! [`Capture::of`] copies it out of a snapshot. The copy takes about 9 bytes an object and 5 a pointer. Dominators take
-//! 17 more an object, and paths up to 16. An [`Analysis`] answers questions about it. Nothing recurses over the heap.
+//! 17 more an object (25 while sizes are added up), and paths up to 16. An [`Analysis`] answers questions about it.
+//! Nothing recurses over the heap.
 
 mod accumulations;
 mod analysis;
@@ -134,7 +135,7 @@ impl Graph {
         self.numbering.len()
     }
 
-    #[inline]
+    #[inline(always)]
     fn edges(&self, node: Node) -> Range<usize> {
         let end = self.first.get(node as usize + 1).map_or(self.targets.len(), |&end| end as usize);
         self.first[node as usize] as usize..end

@@ -15,6 +15,16 @@ const HINTED_PLACES: u64 = 1 << 15;
 /// With more zones than this, as where a runtime scatters its pages, a hint is quicker than a search.
 const FEW_ZONES: usize = 8;
 
+/// A search costs more than a look at so many blocks.
+const NEAR_BLOCKS: usize = 8;
+
+/// Where the last look-up of an address ended.
+#[derive(Default)]
+pub(crate) struct Cursor {
+    zone: usize,
+    block: usize,
+}
+
 /// 32 places where a cell could start, beside the count of those that start before them: one cache miss a look-up.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
@@ -97,7 +107,7 @@ impl Numbering {
     }
 
     /// How many objects lie below an address, and whether one lies at it.
-    #[inline]
+    #[inline(always)]
     fn rank(&self, address: Address) -> (Node, bool) {
         let start = (address - self.header_before).0;
         let place = start >> self.shift;
@@ -115,7 +125,7 @@ impl Numbering {
     }
 
     /// The object that has exactly this address.
-    #[inline]
+    #[inline(always)]
     pub fn at(&self, address: Address) -> Option<Node> {
         let (below, here) = self.rank(address);
         here.then_some(below)
@@ -128,10 +138,24 @@ impl Numbering {
     }
 
     pub fn address(&self, node: Node) -> Address {
-        let zone = &self.zones[self.zones.partition_point(|zone| zone.blocks[0].before <= node) - 1];
-        let index = zone.blocks.partition_point(|block| block.before <= node) - 1;
-        let Block { starts, before } = zone.blocks[index];
-        self.block_addresses(zone, index, starts).nth((node - before) as usize).expect("a node of this graph")
+        self.address_near(node, &mut Cursor::default())
+    }
+
+    /// It needs no search if `node` is a little after the last one that `cursor` was used for.
+    #[inline]
+    pub fn address_near(&self, node: Node, cursor: &mut Cursor) -> Address {
+        let blocks = &self.zones[cursor.zone].blocks[cursor.block..];
+        let holds = |block: &Block| node.wrapping_sub(block.before) < block.starts.count_ones();
+        match blocks.iter().take(NEAR_BLOCKS).position(holds) {
+            Some(steps) => cursor.block += steps,
+            None => {
+                cursor.zone = self.zones.partition_point(|zone| zone.blocks[0].before <= node) - 1;
+                cursor.block = self.zones[cursor.zone].blocks.partition_point(|block| block.before <= node) - 1;
+            }
+        }
+        let zone = &self.zones[cursor.zone];
+        let Block { starts, before } = zone.blocks[cursor.block];
+        self.block_addresses(zone, cursor.block, starts).nth((node - before) as usize).expect("a node of this graph")
     }
 
     /// Every object's address, by number.

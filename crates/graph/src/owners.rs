@@ -4,7 +4,7 @@
 //! a list, or the nodes of a tree, count as the first of them. Building it is one pass over the ranks.
 
 use rustc_hash::FxHashMap;
-use tospace_heap::{HeapError, TypeKind};
+use tospace_heap::{ByType, HeapError, TypeKind};
 
 use crate::analysis::{Analysis, NameId, TypeInfo};
 use crate::column::Column;
@@ -69,6 +69,14 @@ impl Group {
     }
 }
 
+/// A type, and the group that its last instance joined.
+#[derive(Clone, Copy)]
+struct LastOfType {
+    info: TypeInfo,
+    owner: OwnerId,
+    group: usize,
+}
+
 pub(crate) struct OwnerTree {
     pub owners: Vec<Owner>,
     pub groups: Vec<Group>,
@@ -125,6 +133,8 @@ impl OwnerTree {
         let (idom, node, retained) = (&ownership.tree.idom[..], &ownership.tree.node[..], ownership.retained());
         let mut column = std::mem::replace(&mut self.labels, Column::zeroed(0)?);
         let labels = &mut column[..];
+        // Most ranks are like the last one of their type, and many have the same dominator as the last one.
+        let (mut types, mut last_above) = (ByType::<Option<LastOfType>>::default(), (0, TypeInfo::default()));
         for rank in first..labels.len() {
             if rank.is_multiple_of(1 << 18) {
                 analysis.job.advance("grouping by type", rank as u64, labels.len() as u64)?;
@@ -134,7 +144,16 @@ impl OwnerTree {
             if parent == CLOSED {
                 continue;
             }
-            let (info, owner) = (analysis.info_of(node[rank]), &mut self.owners[parent as usize]);
+            let type_id = analysis.graph.type_and_size(node[rank]).0;
+            let first_of_type = || LastOfType { info: analysis.info(type_id), owner: CLOSED, group: 0 };
+            let last = types.slot(type_id).get_or_insert_with(first_of_type);
+            let (info, owner) = (last.info, &mut self.owners[parent as usize]);
+            let info_above = || {
+                if last_above.0 != above {
+                    last_above = (above, analysis.info_of(node[above]));
+                }
+                last_above.1
+            };
             let is_cell = parent != TOP
                 && matches!(info.kind, TypeKind::Other | TypeKind::Finalizer)
                 && !owner.info.is_container()
@@ -142,14 +161,17 @@ impl OwnerTree {
             labels[rank] = if is_cell {
                 owner.cells += u64::from(info.name == owner.info.name);
                 parent
-            } else if owner.info.is_container() && info.is_internal(|| analysis.info_of(node[above])) {
+            } else if owner.info.is_container() && info.is_internal(info_above) {
                 parent
             } else if parent == TOP && info.kind == TypeKind::Finalizer {
                 self.add_finalizer(rank as Rank, info, retained[rank])
             } else if retained[rank] >= self.minimum && owner.depth < MOST_DEPTH {
                 self.add_owner(parent, rank as Rank, info, retained[rank])
             } else {
-                self.group(parent, info.name).add(rank as Rank, retained[rank]);
+                if last.owner != parent {
+                    (last.owner, last.group) = (parent, self.group(parent, info.name));
+                }
+                self.groups[last.group].add(rank as Rank, retained[rank]);
                 continue;
             };
         }
@@ -166,14 +188,13 @@ impl OwnerTree {
         id
     }
 
-    #[inline]
-    fn group(&mut self, owner: OwnerId, name: NameId) -> &mut Group {
-        let index = *self.group_of.entry((owner, name)).or_insert_with(|| {
+    /// An index of [`Self::groups`].
+    fn group(&mut self, owner: OwnerId, name: NameId) -> usize {
+        *self.group_of.entry((owner, name)).or_insert_with(|| {
             self.owners[owner as usize].groups.push(self.groups.len());
             self.groups.push(Group { name, count: 0, retained: 0, largest: (0, 0), samples: Vec::new(), stride: 1 });
             self.groups.len() - 1
-        });
-        &mut self.groups[index]
+        })
     }
 }
 
@@ -185,7 +206,7 @@ impl Ownership {
         analysis: &Analysis,
         mut label: impl FnMut(usize, u32) -> u32,
     ) -> Result<(), HeapError> {
-        let mut column = Column::<u32>::zeroed(self.tree.len)?;
+        let mut column = Column::<u32>::prefaulted(self.tree.len)?;
         let (labels, idom) = (&mut column[..], &self.tree.idom[..]);
         for rank in 1..labels.len() {
             if rank.is_multiple_of(1 << 18) {

@@ -10,7 +10,7 @@ use tospace_job::Job;
 use tospace_protocol::{Address, Retained, RetainedObject, RetainedType};
 
 use crate::column::Column;
-use crate::dominators::{Dominators, Rank, Scratch};
+use crate::dominators::{Dominators, Rank};
 use crate::owners::OwnerTree;
 use crate::{Analysis, Graph, Node, bit};
 use tospace_heap::ByType;
@@ -18,6 +18,8 @@ use tospace_heap::{HeapError, TypeId};
 
 /// An object that this many of its own type dominate is not listed among the largest: else a list would fill the list.
 const NESTING: u32 = 4;
+/// Ranks that one worker takes at a time.
+const CHUNK: usize = 1 << 18;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct TypeTotals {
@@ -30,8 +32,7 @@ pub(crate) struct TypeTotals {
 /// The dominator tree, with sizes.
 pub(crate) struct Ownership {
     pub tree: Dominators,
-    /// Read it through [`Ownership::retained`].
-    sizes: Scratch,
+    sizes: Column<u64>,
     /// One bit for each rank: see [`NESTING`].
     nested: Vec<u64>,
     /// Most retained first.
@@ -43,29 +44,30 @@ impl Ownership {
         let (tree, mut scratch) = Dominators::of(graph, job)?;
         job.advance("adding up sizes", 0, 0)?;
         let (idom, node) = (&tree.idom[..tree.len], &tree.node[..tree.len]);
-        let [repeated, nested] = nesting(graph, idom, node, &mut scratch[..tree.len]);
+        let mut sizes = Column::zeroed(tree.len)?;
+        let ([repeated, nested], mut by_type) = rayon::join(
+            || nesting(graph, idom, node, &mut scratch[..tree.len]),
+            || add_up(graph, idom, node, &mut sizes),
+        );
         job.check()?;
 
-        let sizes: &mut [u64] = bytemuck::cast_slice_mut(&mut scratch[..tree.len]);
-        sizes.par_iter_mut().for_each(|size| *size = 0);
-        let mut by_type = ByType::<TypeTotals>::default();
-        for rank in (1..tree.len).rev() {
-            let (type_id, size) = graph.type_and_size(node[rank]);
-            sizes[rank] += size;
-            sizes[idom[rank] as usize] += sizes[rank];
-            let totals = by_type.slot(type_id);
-            totals.count += 1;
-            totals.bytes += size;
-            totals.retained += if bit(&repeated, rank) { 0 } else { sizes[rank] };
+        let add = |mut sums: ByType<u64>, (chunk, sizes): (usize, &[u64])| {
+            for (rank, size) in (chunk * CHUNK..).zip(sizes).filter(|&(rank, _)| rank != 0 && !bit(&repeated, rank)) {
+                *sums.slot(graph.type_and_size(node[rank]).0) += size;
+            }
+            sums
+        };
+        for sums in sizes.par_chunks(CHUNK).enumerate().fold(ByType::default, add).collect::<Vec<_>>() {
+            sums.entries().for_each(|(type_id, sum)| by_type.slot(type_id).retained += sum);
         }
         let mut by_type: Vec<_> = by_type.entries().filter(|(_, totals)| totals.count > 0).collect();
         by_type.sort_unstable_by_key(|&(type_id, totals)| (Reverse(totals.retained), type_id));
-        Ok(Self { tree, sizes: scratch, nested, by_type })
+        Ok(Self { tree, sizes, nested, by_type })
     }
 
     /// Bytes by rank. Rank 0 has all that is reachable.
     pub fn retained(&self) -> &[u64] {
-        bytemuck::cast_slice(&self.sizes[..self.tree.len])
+        &self.sizes
     }
 
     /// Whether several objects of its own type dominate a rank, as they do in a list or a tree.
@@ -120,11 +122,25 @@ impl Ownership {
     }
 }
 
+/// Fills the zeroed `sizes` with what each rank retains, and gives each type's count and own bytes.
+fn add_up(graph: &Graph, idom: &[Rank], node: &[Node], sizes: &mut [u64]) -> ByType<TypeTotals> {
+    let mut by_type = ByType::<TypeTotals>::default();
+    for rank in (1..idom.len()).rev() {
+        let (type_id, size) = graph.type_and_size(node[rank]);
+        sizes[rank] += size;
+        sizes[idom[rank] as usize] += sizes[rank];
+        let totals = by_type.slot(type_id);
+        totals.count += 1;
+        totals.bytes += size;
+    }
+    by_type
+}
+
 /// Which ranks at least one, and at least [`NESTING`], objects of their own type dominate.
 fn nesting(graph: &Graph, idom: &[Rank], node: &[Node], links: &mut [[Rank; 2]]) -> [Vec<u64>; 2] {
     const CHILD: usize = 0;
     const SIBLING: usize = 1;
-    links.par_iter_mut().for_each(|link| *link = [0, 0]);
+    links.fill([0, 0]);
     for rank in (1..idom.len()).rev() {
         links[rank][SIBLING] = std::mem::replace(&mut links[idom[rank] as usize][CHILD], rank as Rank);
     }
@@ -186,7 +202,7 @@ impl Analysis<'_> {
         let mut retained = self.listing(&ownership, &nodes, &ranks);
         let tops = ranks.iter().zip(&retained.objects).filter(|&(&rank, object)| rank != 0 && object.owner.is_none());
         let tops: Vec<_> = tops.map(|(&rank, _)| rank).collect();
-        retained.tree = self.levels(&ownership, &OwnerTree::below(self, &ownership, &tops)?, rows)?;
+        retained.tree = self.levels(&ownership, &OwnerTree::below(self, &ownership, &tops)?, &[], rows)?;
         Ok(retained)
     }
 
@@ -211,7 +227,7 @@ impl Analysis<'_> {
             retained,
         };
         retained.types = ownership.by_type.iter().take(limit).map(describe).collect();
-        retained.tree = self.levels(&ownership, &tree, rows)?;
+        retained.tree = self.levels(&ownership, &tree, &retained.objects, rows)?;
         Ok(retained)
     }
 

@@ -1,5 +1,7 @@
 //! Breadth-first searches that choose, of all the paths to an object, the one that best explains it.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use tospace_heap::HeapError;
 use tospace_job::Job;
 use tospace_protocol::RootClass;
@@ -11,6 +13,8 @@ use crate::{Graph, Node, Stride, WEAK, bit};
 const STATIC_ALLOWANCE: usize = 4;
 /// The other lasting roots join the search from statics and globals at this depth, or a long list would delay them.
 const NAMED_DEPTH: u32 = 32;
+/// Nodes of the queue that are loaded into the cache at once.
+const PREFETCHED: usize = 64;
 
 /// A search that goes only as far as it has been asked to.
 struct Frontier {
@@ -52,6 +56,16 @@ impl Frontier {
         Ok(Some(self.queue[self.head - 1]))
     }
 
+    /// Loads what the next nodes will need. In this loop the cache misses overlap; the search's branches keep them apart.
+    fn prefetch(&self, graph: &Graph) {
+        let (first, targets, via) = (&graph.first[..], &graph.targets[..], &self.via[..]);
+        let via_of = |edge: u32| targets.get(edge as usize).and_then(|&to| via.get(to as usize)).map_or(0, |&it| it);
+        let nodes = &self.queue[self.head..self.tail.min(self.head + PREFETCHED)];
+        let edges = nodes.iter().map(|&node| first[node as usize]);
+        std::hint::black_box(edges.fold(0, |sum, edge| sum ^ via_of(edge) ^ via_of(edge.wrapping_add(1))));
+    }
+
+    #[inline]
     fn step_back(&self, node: Node) -> Option<Origin> {
         match self.via[node as usize] {
             0 => None,
@@ -139,36 +153,70 @@ impl Search {
         class.is_some()
     }
 
-    /// What reached `goal`; `None` if it is unreachable.
-    pub fn origin(&mut self, graph: &Graph, goal: Node, job: &Job) -> Result<Option<Origin>, HeapError> {
-        while self.frontier.via[goal as usize] == 0 {
-            match self.level {
-                Some((NAMED_DEPTH, _))
-                    if graph.roots.get(self.roots).is_some_and(|it| it.1.class() == RootClass::Lasting) =>
-                {
-                    self.refill(graph);
-                }
-                Some((NAMED_DEPTH, _)) => self.level = None,
-                Some((depth, end)) if end == self.frontier.head && end < self.frontier.tail => {
-                    self.level = Some((depth + 1, self.frontier.tail))
-                }
-                _ => {}
+    /// Follows the edges of one node, or takes the next sources. False if there is nothing left to do.
+    #[inline(always)]
+    fn step(&mut self, graph: &Graph, job: &Job) -> Result<bool, HeapError> {
+        match self.level {
+            Some((NAMED_DEPTH, _)) if self.next_class(graph) == Some(RootClass::Lasting) => {
+                return Ok(self.refill(graph));
             }
-            match self.frontier.next(job)? {
-                Some(node) if bit(&graph.has_soft, node as usize) => {
-                    for edge in graph.edges(node) {
-                        match graph.targets[edge] {
-                            target if graph.is_soft(edge) => self.soft.push((node, target)),
-                            target => self.frontier.reach(target, node + 1),
-                        }
+            Some((NAMED_DEPTH, _)) => self.level = None,
+            Some((depth, end)) if end == self.frontier.head && end < self.frontier.tail => {
+                self.level = Some((depth + 1, self.frontier.tail))
+            }
+            _ => {}
+        }
+        if self.frontier.head.is_multiple_of(PREFETCHED) {
+            self.frontier.prefetch(graph);
+        }
+        match self.frontier.next(job)? {
+            Some(node) if bit(&graph.has_soft, node as usize) => {
+                for edge in graph.edges(node) {
+                    match graph.targets[edge] {
+                        target if graph.is_soft(edge) => self.soft.push((node, target)),
+                        target => self.frontier.reach(target, node + 1),
                     }
                 }
-                Some(node) => graph.targets[graph.edges(node)].iter().for_each(|&to| self.frontier.reach(to, node + 1)),
-                None if self.refill(graph) => {}
-                None => break,
             }
+            Some(node) => {
+                for &target in &graph.targets[graph.edges(node)] {
+                    self.frontier.reach(target, node + 1);
+                }
+            }
+            None => return Ok(self.refill(graph)),
+        }
+        Ok(true)
+    }
+
+    fn next_class(&self, graph: &Graph) -> Option<RootClass> {
+        graph.roots.get(self.roots).map(|(_, root)| root.class())
+    }
+
+    /// What reached `goal`; `None` if it is unreachable.
+    #[inline]
+    pub fn origin(&mut self, graph: &Graph, goal: Node, job: &Job) -> Result<Option<Origin>, HeapError> {
+        if self.frontier.via[goal as usize] == 0 {
+            self.run_to(graph, goal, job)?;
         }
         Ok(self.frontier.step_back(goal))
+    }
+
+    fn run_to(&mut self, graph: &Graph, goal: Node, job: &Job) -> Result<(), HeapError> {
+        while self.frontier.via[goal as usize] == 0 && self.step(graph, job)? {}
+        Ok(())
+    }
+
+    /// Goes on until `stop` is set. It takes no root past the lasting ones, since the search from static fields ends
+    /// at the roots that this one has taken, and no route may depend on timing.
+    fn run_ahead(&mut self, graph: &Graph, stop: &AtomicBool) -> Result<(), HeapError> {
+        let unreported = Job::default();
+        while !stop.load(Relaxed)
+            && (self.frontier.head < self.frontier.tail
+                || self.next_class(graph).is_some_and(|class| class <= RootClass::Lasting))
+        {
+            self.step(graph, &unreported)?;
+        }
+        Ok(())
     }
 
     fn shortest(&mut self, graph: &Graph, goal: Node, job: &Job) -> Result<Option<Route>, HeapError> {
@@ -233,6 +281,18 @@ impl Graph {
             Some(search) => ask(search),
             none => ask(none.insert(Search::new(self)?)),
         }
+    }
+
+    /// Runs the search on another core for as long as `work` takes, which must not use it.
+    pub(crate) fn searching_beside<T>(&self, work: impl FnOnce() -> T) -> T {
+        let stop = AtomicBool::new(false);
+        rayon::in_place_scope(|scope| {
+            // Whoever asks for a path meets the same failure.
+            scope.spawn(|_| drop(self.search(|search| search.run_ahead(self, &stop))));
+            let result = work();
+            stop.store(true, Relaxed);
+            result
+        })
     }
 
     fn is_soft(&self, edge: usize) -> bool {

@@ -4,14 +4,16 @@ use std::cmp::Reverse;
 
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
-use tospace_heap::{CollectionSize, HeapError, Libraries, Object, TypeId, TypeKind, Value};
+use tospace_heap::{CollectionSize, HeapError, HeapView, Libraries, Object, TypeId, TypeKind, Value};
+use tospace_job::Job;
 use tospace_protocol::{Waste, WasteItem, WasteKind};
 use xxhash_rust::xxh3::{Xxh3, xxh3_128_with_seed};
 
 use crate::analysis::Analysis;
+use crate::numbering::Cursor;
 use crate::path::Detail;
 use crate::search::{Origin, Search};
-use crate::{Node, WEAK};
+use crate::{Graph, Node, WEAK, bit};
 
 /// A collection is sparse if it has more than this many slots for each entry. A hash table that has just grown has fewer.
 const SPARSE: u64 = 3;
@@ -156,8 +158,69 @@ fn fingerprint(libraries: &dyn Libraries, object: &Object) -> Result<Option<[u64
 }
 
 type Held = (Node, HolderId);
-/// What was made of each object, with its index, and one of the failures.
-type Readings<T> = (Vec<(usize, T)>, Option<HeapError>);
+
+/// A reachable object that may be waste.
+#[derive(Clone, Copy)]
+struct Candidate {
+    node: Node,
+    kind: TypeKind,
+    is_in_collection: bool,
+}
+
+/// A fingerprint, and the index of its candidate.
+type Print = ([u64; 2], u32);
+
+/// What was read of some candidates.
+#[derive(Default)]
+struct Readings {
+    strings: Vec<Print>,
+    arrays: Vec<Print>,
+    /// Those that are empty or sparse, by the index of their candidate.
+    collections: Vec<(u32, CollectionSize)>,
+    failure: Option<HeapError>,
+}
+
+impl Readings {
+    /// Reads on every core. The candidates are in address order, so that each page of the heap is read about once.
+    fn of(graph: &Graph, view: &dyn HeapView, candidates: &[Candidate], job: &Job) -> Vec<Self> {
+        let read_chunk = |(chunk, some): (usize, &[Candidate])| {
+            job.advance("reading contents", (chunk * CHUNK) as u64, candidates.len() as u64).ok()?;
+            let (libraries, mut readings, mut cursor) = (view.libraries()?, Self::default(), Cursor::default());
+            for (index, it) in ((chunk * CHUNK) as u32..).zip(some).filter(|(_, it)| it.kind != TypeKind::Box) {
+                let (type_id, size) = graph.type_and_size(it.node);
+                let object = Object { address: graph.numbering.address_near(it.node, &mut cursor), size, type_id };
+                if let Err(error) = readings.add(&*libraries, &object, it.kind, index) {
+                    readings.failure = Some(error);
+                }
+            }
+            Some(readings)
+        };
+        candidates.par_chunks(CHUNK).enumerate().filter_map(read_chunk).collect()
+    }
+
+    fn add(&mut self, libraries: &dyn Libraries, object: &Object, kind: TypeKind, index: u32) -> Result<(), HeapError> {
+        let is_wasteful =
+            |size: &CollectionSize| size.length == 0 || size.storage.is_some_and(|it| it.1 > SPARSE * size.length);
+        match kind {
+            TypeKind::String => self.strings.extend(fingerprint(libraries, object)?.map(|print| (print, index))),
+            TypeKind::PrimitiveArray => self.arrays.extend(fingerprint(libraries, object)?.map(|print| (print, index))),
+            _ => self.collections.extend(libraries.size(object)?.filter(is_wasteful).map(|size| (index, size))),
+        }
+        Ok(())
+    }
+}
+
+/// All the prints that occur twice, and few others. It spares most of the unique ones the sort.
+fn maybe_repeated<'a>(prints: impl Iterator<Item = &'a Print> + Clone) -> impl Iterator<Item = &'a Print> {
+    let bits = (8 * prints.clone().count()).next_power_of_two();
+    let index = move |print: &Print| print.0[0] as usize & (bits - 1);
+    let [mut once, mut twice] = [(); 2].map(|()| vec![0u64; bits.div_ceil(64)]);
+    for at in prints.clone().map(index) {
+        twice[at / 64] |= once[at / 64] & 1 << (at % 64);
+        once[at / 64] |= 1 << (at % 64);
+    }
+    prints.filter(move |print| bit(&twice, index(print)))
+}
 
 impl Analysis<'_> {
     /// Of what is reachable, most bytes first.
@@ -169,72 +232,40 @@ impl Analysis<'_> {
         }
         let (graph, (all, by_field, chain)) = (self.graph, Default::default());
         let mut holders = Holders { analysis: self, all, by_node: vec![0; graph.len()], by_field, chain };
-        let (mut sums, mut strings, mut arrays, mut collections) =
-            (Sums::default(), Vec::new(), Vec::new(), Vec::new());
-        let nodes = self.nodes_of_kind(|kind| {
-            matches!(kind, TypeKind::String | TypeKind::PrimitiveArray | TypeKind::Box | TypeKind::Collection(_))
-        });
-        let mut inner = Vec::new();
-        graph.search(|search| {
-            for &node in &nodes {
-                let parent = match holders.parent(search, node)? {
-                    Some(Origin::Node(parent)) => self.info_of(parent).kind,
-                    Some(Origin::Root(_)) => TypeKind::Other,
-                    None => continue,
-                };
-                let (kind, size) = (self.info_of(node).kind, graph.type_and_size(node).1);
-                if (kind, parent) == (TypeKind::PrimitiveArray, TypeKind::String) {
-                    continue;
-                }
-                let held = (node, holders.of(search, node)?);
-                match kind {
-                    TypeKind::String => strings.push(held),
-                    TypeKind::PrimitiveArray => arrays.push(held),
-                    TypeKind::Box => sums.add(WasteKind::Boxes, held, 1, size),
-                    _ => {
-                        collections.push(held);
-                        inner.push(matches!(parent, TypeKind::Collection(_)));
-                    }
-                }
-            }
-            Ok(())
+        let (candidates, view, job, mut readings) = (self.candidates()?, self.view, self.job, Vec::new());
+        // Finding the holders takes one core, and needs nothing that is read.
+        let held = rayon::in_place_scope(|scope| {
+            scope.spawn(|_| readings = Readings::of(graph, view, &candidates, job));
+            graph.search(|search| {
+                candidates.iter().map(|it| Ok((it.node, holders.of(search, it.node)?))).collect::<Result<Vec<_>, _>>()
+            })
         })?;
-        drop(nodes);
+        job.check()?;
 
-        let mut completeness = graph.completeness();
-        let mut note = |failure: Option<HeapError>| {
-            failure
-                .into_iter()
-                .for_each(|error| completeness.lack(format_args!("some objects could not be read: {error}")));
-        };
-        for (kind, candidates) in [(WasteKind::DuplicateStrings, strings), (WasteKind::DuplicateArrays, arrays)] {
-            let (prints, failure) = self.read_each(&candidates, fingerprint)?;
-            note(failure);
-            self.add_duplicates(
-                kind,
-                prints.into_iter().map(|(index, print)| (print, candidates[index])).collect(),
-                &mut sums,
-            );
+        let (mut sums, mut completeness) = (Sums::default(), graph.completeness());
+        if let Some(error) = readings.iter().find_map(|it| it.failure.as_ref()) {
+            completeness.lack(format_args!("some objects could not be read: {error}"));
         }
-        let is_wasteful =
-            |size: &CollectionSize| size.length == 0 || size.storage.is_some_and(|it| it.1 > SPARSE * size.length);
-        let (sizes, failure) = self.read_each(&collections, |libraries, object| {
+        for (_, &held) in candidates.iter().zip(&held).filter(|(it, _)| it.kind == TypeKind::Box) {
+            sums.add(WasteKind::Boxes, held, 1, graph.type_and_size(held.0).1);
+        }
+        let repeated = |prints: fn(&Readings) -> &Vec<Print>| {
+            let prints = maybe_repeated(readings.iter().flat_map(prints));
+            let mut prints: Vec<_> = prints.map(|&(print, index)| (print, held[index as usize])).collect();
+            prints.par_sort_unstable_by_key(|&(print, (node, holder))| (print, holder, node));
+            prints
+        };
+        let (strings, arrays) = rayon::join(|| repeated(|it| &it.strings), || repeated(|it| &it.arrays));
+        self.add_duplicates(WasteKind::DuplicateStrings, &strings, &mut sums);
+        self.add_duplicates(WasteKind::DuplicateArrays, &arrays, &mut sums);
+        for (index, CollectionSize { length, storage, wrapped }) in readings.into_iter().flat_map(|it| it.collections) {
+            let (held, candidate) = (held[index as usize], candidates[index as usize]);
             // A wrapper's storage is counted with the collection that it wraps.
-            let own = |size: CollectionSize| {
-                size.storage.filter(|it| it.1 > 0 && size.wrapped.is_none()).map(|it| (it.0.size, it.1))
-            };
-            Ok(libraries.size(object)?.filter(is_wasteful).map(|size| (size.length, own(size))))
-        })?;
-        note(failure);
-        for (index, (length, storage)) in sizes {
-            let (held, size) = (collections[index], graph.type_and_size(collections[index].0).1);
-            match (length, storage) {
-                (0, _) => sums.add(
-                    WasteKind::EmptyCollections,
-                    held,
-                    (!inner[index]).into(),
-                    size + storage.map_or(0, |it| it.0),
-                ),
+            match (length, storage.filter(|it| it.1 > 0 && wrapped.is_none())) {
+                (0, storage) => {
+                    let bytes = graph.type_and_size(held.0).1 + storage.map_or(0, |it| it.0.size);
+                    sums.add(WasteKind::EmptyCollections, held, (!candidate.is_in_collection).into(), bytes)
+                }
                 (_, Some((_, slots))) => {
                     sums.add(WasteKind::SparseCollections, held, 1, (slots - length) * graph.slot_width)
                 }
@@ -245,30 +276,32 @@ impl Analysis<'_> {
         Ok(Waste { bytes: items.iter().map(|item| item.bytes).sum(), items, completeness })
     }
 
-    /// Runs `read` on each object, on every core.
-    fn read_each<T: Send>(
-        &self,
-        held: &[Held],
-        read: impl Fn(&dyn Libraries, &Object) -> Result<Option<T>, HeapError> + Sync,
-    ) -> Result<Readings<T>, HeapError> {
-        let (graph, view, job, failure) = (self.graph, self.view, self.job, parking_lot::Mutex::new(None));
-        let read_chunk = |(chunk, nodes): (usize, &[Held])| {
-            let is_wanted = job.advance("reading contents", (chunk * CHUNK) as u64, held.len() as u64).is_ok();
-            let Some(libraries) = view.libraries().filter(|_| is_wanted) else { return Vec::new() };
-            let read_one = |(index, &(node, _)): (usize, &Held)| {
-                let outcome = read(&*libraries, &graph.object(node)).map_err(|error| *failure.lock() = Some(error));
-                Some((chunk * CHUNK + index, outcome.ok()??))
-            };
-            nodes.iter().enumerate().filter_map(read_one).collect()
+    /// In address order. The array of a string's characters counts with the string.
+    fn candidates(&self) -> Result<Vec<Candidate>, HeapError> {
+        let is_wanted = |kind| {
+            matches!(kind, TypeKind::String | TypeKind::PrimitiveArray | TypeKind::Box | TypeKind::Collection(_))
         };
-        let found = held.par_chunks(CHUNK).enumerate().flat_map_iter(read_chunk).collect();
-        job.check()?;
-        Ok((found, failure.into_inner()))
+        let nodes = self.graph.searching_beside(|| self.nodes_of_kind(is_wanted));
+        self.graph.search(|search| {
+            let mut candidates = Vec::with_capacity(nodes.len());
+            for node in nodes {
+                let parent = match search.origin(self.graph, node, self.job)? {
+                    Some(Origin::Node(parent)) => self.info_of(parent).kind,
+                    Some(Origin::Root(_)) => TypeKind::Other,
+                    None => continue,
+                };
+                let (kind, is_in_collection) = (self.info_of(node).kind, matches!(parent, TypeKind::Collection(_)));
+                if (kind, parent) != (TypeKind::PrimitiveArray, TypeKind::String) {
+                    candidates.push(Candidate { node, kind, is_in_collection });
+                }
+            }
+            Ok(candidates)
+        })
     }
 
     /// Of equal objects one is needed. It is taken from the holder that has the fewest, as a literal's holder has.
-    fn add_duplicates(&self, kind: WasteKind, mut prints: Vec<([u64; 2], Held)>, sums: &mut Sums) {
-        prints.par_sort_unstable_by_key(|&(print, (node, holder))| (print, holder, node));
+    /// `prints` are in order of print, holder and node.
+    fn add_duplicates(&self, kind: WasteKind, prints: &[([u64; 2], Held)], sums: &mut Sums) {
         let graph = self.graph;
         // Strings may share the array of their characters.
         let mut is_counted = vec![false; graph.len()];

@@ -6,7 +6,7 @@ use std::path::Path;
 use fastrand::Rng;
 use serde_json::{Value, json};
 use tospace_protocol::{Client, ErrorKind, decode};
-use tospace_testkit::{Server, Subject, built, cc, run, vms};
+use tospace_testkit::{Server, Subject, built, cc, run, tempdir, vms};
 
 use crate::{Harness, Outcome, Scratch, mutate, specimen};
 
@@ -19,8 +19,12 @@ pub struct Saved {
 
 impl Saved {
     pub fn histogram() -> Self {
-        let of = |core| run(["histogram".as_ref(), Path::new(&core), "--json".as_ref()]).json();
-        Self::new("heap.compare", [specimen::of_vm(&vms::semispace()), specimen::chicken()].map(of).into())
+        let (core, folder) = (specimen::of_vm(&vms::semispace()), tempdir().unwrap());
+        let saved = folder.path().join("saved");
+        run(["histogram".as_ref(), &*core, "-o".as_ref(), &*saved]).ok();
+        let reachable = serde_json::from_slice(&fs::read(saved).unwrap()).unwrap();
+        let all = |core| run(["histogram".as_ref(), Path::new(&core), "--json".as_ref()]).json();
+        Self::new("heap.compare", vec![reachable, all(core), all(specimen::chicken())])
     }
 
     /// One is of the very core that it is compared with, and one has call sites.

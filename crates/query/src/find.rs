@@ -8,7 +8,7 @@ use tospace_expression::Expression;
 use tospace_heap::walk::walk;
 use tospace_heap::{ByType, Counted, HeapError, HeapView, Libraries, Object, TypeId, Value, suggest};
 use tospace_job::Job;
-use tospace_protocol::{Completeness, Error, Found};
+use tospace_protocol::{Address, Completeness, Error, Found};
 
 use crate::Contents;
 use crate::evaluate::{Evaluator, parsed};
@@ -34,7 +34,10 @@ struct Part {
     wanted: ByType<Option<bool>>,
     has_instances: bool,
     untested: Vec<Object>,
-    found: Vec<Object>,
+    found: Vec<Address>,
+    /// Those of `found`, if columns are asked for. An object takes three times the room of its address.
+    objects: Vec<Object>,
+
     /// How many could not be tested, and why the first could not.
     failures: Option<(u64, Error)>,
 }
@@ -44,6 +47,7 @@ struct Finder<'a> {
     type_name: &'a str,
     condition: Option<Expression>,
     globals: Globals,
+    has_columns: bool,
     limit: usize,
     job: &'a Job,
 }
@@ -54,14 +58,20 @@ impl Finder<'_> {
     }
 
     fn test(&self, part: &mut Part) {
-        let Some(condition) = &self.condition else { return part.found.append(&mut part.untested) };
-        let contents = Contents::new(self.view);
-        for object in part.untested.drain(..) {
-            match self.evaluator(&contents, object).holds(condition) {
-                Ok(holds) => part.found.extend(holds.then_some(object)),
-                Err(error) => part.failures.get_or_insert((0, error)).0 += 1,
-            }
+        if let Some(condition) = &self.condition {
+            let contents = Contents::new(self.view);
+            part.untested.retain(|&object| {
+                self.evaluator(&contents, object).holds(condition).unwrap_or_else(|error| {
+                    part.failures.get_or_insert((0, error)).0 += 1;
+                    false
+                })
+            });
         }
+        part.found.extend(part.untested.iter().map(|object| object.address));
+        if self.has_columns {
+            part.objects.extend(&part.untested);
+        }
+        part.untested.clear();
     }
 
     fn search(&self, subtypes: bool) -> Result<(Vec<Part>, Completeness), HeapError> {
@@ -119,7 +129,8 @@ pub fn find(view: &dyn HeapView, search: Search<'_>, job: &Job) -> Result<Found,
     let (contents, mut globals) = (Contents::new(view), Globals::default());
     condition.iter().chain(&columns).try_for_each(|expression| globals.add_statics(&contents, expression))?;
     let limit = search.limit.map_or(usize::MAX, |limit| limit as usize);
-    let finder = Finder { view, type_name: search.type_name.trim(), condition, globals, limit, job };
+    let (type_name, has_columns) = (search.type_name.trim(), !columns.is_empty());
+    let finder = Finder { view, type_name, condition, globals, has_columns, limit, job };
 
     let (mut parts, mut completeness) = finder.search(search.subtypes)?;
     if !parts.iter().any(|part| part.has_instances) {
@@ -133,7 +144,10 @@ pub fn find(view: &dyn HeapView, search: Search<'_>, job: &Job) -> Result<Found,
         }
     }
     job.check()?;
-    let found: Vec<_> = parts.iter().flat_map(|part| &part.found).take(limit).collect();
+    let mut found = Vec::with_capacity(parts.iter().map(|part| part.found.len()).sum());
+    parts.iter_mut().for_each(|part| found.extend(std::mem::take(&mut part.found)));
+    found.truncate(limit);
+
     let mut failures = parts.iter().filter_map(|part| part.failures.as_ref());
     match (failures.clone().map(|(count, _)| count).sum::<u64>(), failures.next()) {
         (_, Some((_, error))) if found.is_empty() => return Err(error.clone()),
@@ -141,9 +155,10 @@ pub fn find(view: &dyn HeapView, search: Search<'_>, job: &Job) -> Result<Found,
         _ => {}
     }
 
-    let mut rows = vec![Vec::new(); if columns.is_empty() { 0 } else { found.len() }];
+    let mut rows = vec![Vec::new(); if has_columns { found.len() } else { 0 }];
     for (column, name) in columns.iter().zip(search.columns) {
-        let values: Vec<_> = found.iter().map(|&&object| finder.evaluator(&contents, object).value(column)).collect();
+        let objects = parts.iter().flat_map(|part| &part.objects).take(limit);
+        let values: Vec<_> = objects.map(|&object| finder.evaluator(&contents, object).value(column)).collect();
         if let Some(Err(error)) = values.iter().find(|value| value.is_err()) {
             if values.iter().all(Result::is_err) {
                 return Err(error.clone());
@@ -155,8 +170,7 @@ pub fn find(view: &dyn HeapView, search: Search<'_>, job: &Job) -> Result<Found,
             row.push(contents.describe(name.trim().into(), value.unwrap_or(Value::Pointer(None))));
         }
     }
-    let addresses = found.iter().map(|object| object.address).collect();
-    Ok(Found { rows: (!columns.is_empty()).then_some(rows), ..Found::at(addresses, completeness) })
+    Ok(Found { rows: has_columns.then_some(rows), ..Found::at(found, completeness) })
 }
 
 #[cfg(test)]

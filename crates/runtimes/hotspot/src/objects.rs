@@ -11,7 +11,7 @@ use tospace_target::{Memory, PageCache, ReadError};
 
 use crate::Result;
 use crate::layout::classes::{Class, Classes, Form};
-use crate::layout::{HEAD_BYTES, WORD};
+use crate::layout::{LONGEST_HEAD, WORD};
 use crate::view::View;
 use crate::view::decoder::CellDecoder;
 use crate::vm::uint_in;
@@ -108,9 +108,9 @@ impl Objects for HeapObjects<'_> {
         if !self.view.heap.reserved.contains(&address) {
             return None;
         }
-        let mut head = [0; HEAD_BYTES];
+        let mut head = [0; LONGEST_HEAD];
         // What is not there stays zero, which is no header.
-        let _ = self.read(address, &mut head);
+        let _ = self.read(address, &mut head[..self.view.heap.classes.layout.head_bytes]);
         let cell = self.decoder.borrow_mut().cell_with(address, &head).ok()?;
         let (address, type_id) = match cell.kind {
             CellKind::Object(type_id) => (address, type_id),

@@ -157,7 +157,7 @@ impl<'a> CellDecoder<'a> {
     }
 
     /// The same, if its head has been read.
-    pub fn cell_with(&mut self, address: Address, head: &[u8; HEAD_BYTES]) -> Result<Cell, BadCell> {
+    pub fn cell_with(&mut self, address: Address, head: &[u8; LONGEST_HEAD]) -> Result<Cell, BadCell> {
         if self.traced.is_some() { self.by_header(address, head) } else { self.cell(address, head) }
     }
 

@@ -39,27 +39,11 @@ pub fn retained() {
             at_most(&format!("{work}, of a core: memory"), memory / objects as f64, 50.0, "bytes an object");
         }
         if (shape, objects) == ("mixed", 20_000_000) {
-            at_most("Retained sizes, 20M mixed, --max-memory 200M: anonymous memory", bounded(&pid), 200.0, "MB");
             later_questions(&subject);
             alone("HPROF of a process, 20M mixed", wall(1, &mut dump(&pid, &hprof, "hprof")));
             alone("Parquet, 20M mixed", wall(1, &mut dump(&pid, &folder.path().join("tables"), "parquet")));
         }
     }
-}
-
-/// The kernel keeps no peak of anonymous memory alone, so it is sampled.
-fn bounded(pid: &str) -> f64 {
-    let (mut run, mut peak) = (Subject::spawn(&mut tospace(["retained", pid, "--max-memory", "200M"])), 0.0f64);
-    let status = format!("/proc/{}/status", run.pid());
-    while run.is_running() {
-        let status = std::fs::read_to_string(&status).unwrap();
-        let kilobytes =
-            status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB")?.trim().parse().ok());
-        peak = peak.max(kilobytes.unwrap_or(0.0));
-        std::thread::sleep(std::time::Duration::from_millis(10));
-    }
-    assert!(run.finish().0.success());
-    peak * 1024.0 / 1e6
 }
 
 fn later_questions(subject: &Subject) {

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use tospace_testkit::bench::{at_most, beside, median, seconds, time};
+use tospace_testkit::bench::{at_most, beside, median, peak_anonymous, seconds, time};
 use tospace_testkit::*;
 
 use crate::analysis::{JDK, MB, ask_seconds, shapes};
@@ -121,18 +121,4 @@ pub fn scale() {
             "times",
         );
     }
-}
-
-/// Sampled, since the kernel keeps no peak of it.
-fn peak_anonymous(command: &mut Command) -> f64 {
-    let (mut subject, mut peak) = (Subject::spawn(command), 0.0_f64);
-    while subject.is_running() {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", subject.pid())).unwrap_or_default();
-        let kilobytes =
-            status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok());
-        peak = peak.max(kilobytes.unwrap_or(0.0));
-        std::thread::sleep(Duration::from_millis(10));
-    }
-    assert!(subject.finish().0.success());
-    peak * 1024.0
 }

@@ -43,6 +43,8 @@ pub enum BadCell {
     Size,
     /// No damage: a thread of the collector has taken the header for a moment.
     Busy,
+    /// No proof of damage: the header is sound, and the decoder cannot work out the size.
+    Unsupported,
 }
 
 /// What a reference does for the object that it leads to.

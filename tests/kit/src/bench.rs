@@ -1,7 +1,7 @@
 //! Timing tospace beside a rival, and printing the rows of a Markdown table.
 
 use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::output_of;
 
@@ -30,6 +30,20 @@ pub fn peak_memory(command: &Command) -> f64 {
     timed.args(["-f", "%M"]).arg(command.get_program()).args(command.get_args()).stdout(Stdio::null());
     let report = String::from_utf8(timed.output().unwrap().stderr).unwrap();
     report.lines().last().unwrap().parse::<f64>().unwrap() * 1024.0
+}
+
+/// The most anonymous bytes that one run is seen to have. They are sampled, since the kernel keeps no peak of them.
+pub fn peak_anonymous(command: &mut Command) -> f64 {
+    let (mut child, mut peak) = (command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap(), 0.0_f64);
+    while child.try_wait().unwrap().is_none() {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
+        let kilobytes =
+            status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok());
+        peak = peak.max(kilobytes.unwrap_or(0.0));
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    assert!(child.wait().unwrap().success(), "{command:?}");
+    peak * 1024.0
 }
 
 /// A time in the unit that suits it.

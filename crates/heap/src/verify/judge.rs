@@ -34,7 +34,7 @@ impl<'a> Judge<'a> {
         let (kind, fault) = match bad {
             BadCell::Header => (FindingKind::BadHeader, "is no header"),
             BadCell::Size => (FindingKind::BadSize, "gives an impossible size"),
-            BadCell::Busy => return None,
+            BadCell::Busy | BadCell::Unsupported => return None,
         };
         let neighbour = self.object_before(start - 1);
         let (field, bytes) = self.view.head(start).and_then(|head| self.view.decoder().bad_field(&head, bad)).unzip();

@@ -70,7 +70,10 @@ pub enum Cause {
 
 impl From<BadCell> for Cause {
     fn from(bad: BadCell) -> Self {
-        if bad == BadCell::Busy { Self::Unknown(Self::Bad(bad).reason()) } else { Self::Bad(bad) }
+        match bad {
+            BadCell::Header | BadCell::Size => Self::Bad(bad),
+            BadCell::Busy | BadCell::Unsupported => Self::Unknown(Self::Bad(bad).reason()),
+        }
     }
 }
 
@@ -80,6 +83,7 @@ impl Cause {
             Self::Bad(BadCell::Header) => "a header is damaged",
             Self::Bad(BadCell::Size) => "a header gives an impossible size",
             Self::Bad(BadCell::Busy) => "the collector is in the middle of forwarding an object here",
+            Self::Bad(BadCell::Unsupported) => "tospace cannot work out the size of the object here",
             Self::Unreadable => "the bytes are not mapped, or the core lacks them",
             Self::Unknown(why) => why,
             Self::Uninitialized => "a thread is making an object here",

@@ -138,9 +138,11 @@ impl<'v> V8Decoder<'v> {
         let info = self.map(map).ok_or(BadCell::Header)?.clone();
         let size = match info.rule.size {
             Some(size) => size.of(head),
-            None => {
-                view.layout.body(self.interpreter(), start, head, info.bits, info.kind).map_err(|_| BadCell::Size)?.size
-            }
+            None => match view.layout.body(self.interpreter(), start, head, info.bits, info.kind) {
+                Ok(body) => body.size,
+                Err(HeapError::Unsupported(_)) => return Err(BadCell::Unsupported),
+                Err(_) => return Err(BadCell::Size),
+            },
         };
         if info.kind == Kind::Filler {
             return Ok(Cell { size, kind: CellKind::Filler });

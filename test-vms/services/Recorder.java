@@ -16,13 +16,14 @@ final class Recorder {
         });
     }
 
-    /** The search runs when the recording stops, if an object that was sampled is still alive. */
+    /** The search runs when the recording stops, if an object that was sampled has survived a collection. */
     private static void record() {
         try (Recording recording = new Recording()) {
             recording.setToDisk(false);
             recording.enable("jdk.OldObjectSample").with("cutoff", "infinity");
             recording.start();
             sampled = new Object[] {new byte[300_000], new byte[300_000]};
+            System.gc();
             recording.stop();
         }
     }

@@ -2,6 +2,7 @@
 //!
 //! It names no runtime. One that can do more than be verified supplies [`Probes`].
 
+use std::ops::ControlFlow;
 use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use tospace_job::Job;
 use tospace_protocol::{Address, CheckParams, Checked, Completeness, Culprit, Error, ErrorKind, Finding, FindingKind};
 use tospace_runtime::{Probes, Subject};
 use tospace_runtimes::{Launched, launch};
-use tospace_target::{Event, Snapshot, Thread, Tracer, Trap, TrapKind};
+use tospace_target::{Event, EventHandler, Snapshot, Thread, Tracer, Trap, TrapKind, run_event_loop};
 
 /// How long after a failed step the program may take to report that it has ended.
 const EXIT_TIMEOUT: Duration = Duration::from_millis(100);
@@ -20,15 +21,14 @@ const EXIT_TIMEOUT: Duration = Duration::from_millis(100);
 pub fn check(params: &CheckParams, job: &Job) -> Result<Checked, Error> {
     let mut command = Command::new(&params.program);
     command.args(&params.args).envs(&params.env);
-    let Launched { mut tracer, runtime, tracker, .. } =
-        launch(command, params.description.as_deref(), &mut |tracer| Ok(tracer.wait_for_event(job)?))?;
+    let Launched { mut tracer, runtime, tracker, .. } = launch(command, params.description.as_deref(), job)?;
     let outcome = runtime.zip(tracker).ok_or_else(|| no_runtime(params)).and_then(|(runtime, tracker)| {
         let (tracker, probes) = (tracker?, runtime.probes(params.every_call)?);
         tracer.catch_faults(probes.is_some());
         let (runtime, completeness) = (runtime.identity().runtime, Completeness::COMPLETE);
         let checked = Checked { runtime, findings: Vec::new(), collections: 0, exit: None, completeness };
         let child = Child { tracer: &mut tracer, tracker };
-        Run { child, probes, job, checked, phase_traps: Vec::new(), was_sound: false }.finish()
+        Run { child, probes, job, checked, phase_traps: Vec::new(), was_sound: false, is_same_program: true }.finish()
     });
     tracer.kill();
     outcome
@@ -70,18 +70,32 @@ struct Run<'a> {
     phase_traps: Vec<Trap>,
     /// True if the whole heap was found sound when the collection under way began.
     was_sound: bool,
+    /// False after an exec.
+    is_same_program: bool,
+}
+
+impl EventHandler for Run<'_> {
+    fn tracer(&mut self) -> Option<&mut Tracer> {
+        Some(self.child.tracer)
+    }
+
+    fn job(&self) -> Option<&Job> {
+        Some(self.job)
+    }
+
+    fn on_event(&mut self, event: Result<Event, Error>) -> Result<ControlFlow<()>, Error> {
+        match self.record(event?).and_then(|()| self.resume_unless_done()) {
+            // Another thread may end the program while one is held. The next event tells how.
+            Err(_) if self.has_ended() => Ok(ControlFlow::Break(())),
+            outcome => outcome,
+        }
+    }
 }
 
 impl Run<'_> {
     fn finish(mut self) -> Result<Checked, Error> {
-        let mut is_same_program = true;
-        while self.checked.findings.is_empty() && self.checked.exit.is_none() {
-            self.job.advance("checking collections", self.checked.collections, 0)?;
-            match self.step(is_same_program) {
-                // Another thread may end the program while one is held. The next event tells how.
-                Err(_) if self.has_ended() => {}
-                outcome => is_same_program &= outcome?,
-            }
+        if self.resume_unless_done()?.is_continue() {
+            run_event_loop(&mut self)?;
         }
         Ok(self.checked)
     }
@@ -93,13 +107,20 @@ impl Run<'_> {
         self.checked.exit.is_some()
     }
 
-    /// Lets the program run to its next event, and deals with that. False if it has become another program.
-    fn step(&mut self, is_same_program: bool) -> Result<bool, Error> {
-        if is_same_program {
+    fn resume_unless_done(&mut self) -> Result<ControlFlow<()>, Error> {
+        if !self.checked.findings.is_empty() || self.checked.exit.is_some() {
+            return Ok(ControlFlow::Break(()));
+        }
+        self.job.advance("checking collections", self.checked.collections, 0)?;
+        if self.is_same_program {
             self.arm()?;
         }
         self.child.tracer.resume()?;
-        match self.child.tracer.wait_for_event(self.job)? {
+        Ok(ControlFlow::Continue(()))
+    }
+
+    fn record(&mut self, event: Event) -> Result<(), Error> {
+        match event {
             Event::Hit { thread, trap } => self.hit(&thread, trap)?,
             Event::Fault { thread, address, .. } => {
                 self.checked.findings.extend(self.probes.as_mut().and_then(|probes| probes.fault(&thread, address)));
@@ -113,11 +134,11 @@ impl Run<'_> {
             Event::Exec => {
                 self.probes = None;
                 self.checked.completeness.lack("the program called exec, and the new program was not checked");
-                return Ok(false);
+                self.is_same_program = false;
             }
             Event::Exited(exit) => self.checked.exit = Some(exit),
         }
-        Ok(true)
+        Ok(())
     }
 
     fn arm(&mut self) -> Result<(), Error> {

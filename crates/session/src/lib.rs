@@ -57,8 +57,6 @@ impl Session {
 
     /// Detaches from the target now, whoever is connected. Call it before the process exits.
     pub fn detach(&self) {
-        // The second call returns only when a cancelled launch has killed its program.
-        let _ = self.engine.call(|engine| Ok(engine.cancel_launch()));
         let _ = self.engine.call(|engine| {
             engine.detach();
             Ok(())

@@ -1,14 +1,16 @@
 //! Runs a new program up to the point where its heap exists.
 
-use std::path::Path;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
 use tospace_heap::{HeapError, Tracker};
+use tospace_job::Job;
 use tospace_protocol::{Address, Error, ErrorKind, Exited, Phase};
 use tospace_symbols::Modules;
 use tospace_target::own_memory::restore_oom_score;
-use tospace_target::{AT_ENTRY, Event, Target, Thread, Tracer, Trap, TrapKind};
+use tospace_target::{AT_ENTRY, Event, EventHandler, Target, Thread, Tracer, Trap, TrapKind, run_event_loop};
 
 use crate::detect;
 use tospace_runtime::Runtime;
@@ -34,102 +36,147 @@ pub struct Launched {
     pub threads: Vec<Thread>,
 }
 
-/// Waits for the program's next event, or fails if the launch is cancelled. The caller may do other work meanwhile,
-/// since a program can block for any time before it has a heap.
-type NextEvent<'a> = &'a mut dyn FnMut(&mut Tracer) -> Result<Event, Error>;
-
-/// Why a run to a trap ended elsewhere.
-enum NoHit {
-    Exec,
-    Failed(Error),
+/// Runs a launch on this thread, until the program has a heap or the job is interrupted.
+pub fn launch(command: Command, description: Option<&Path>, job: &Job) -> Result<Launched, Error> {
+    let mut launching = Launching { launch: Launch::start(command, description)?, job };
+    run_event_loop(&mut launching)?;
+    launching.launch.finish()
 }
 
-impl<E: Into<Error>> From<E> for NoHit {
-    fn from(error: E) -> Self {
-        Self::Failed(error.into())
+struct Launching<'a> {
+    launch: Launch,
+    job: &'a Job,
+}
+
+impl EventHandler for Launching<'_> {
+    fn tracer(&mut self) -> Option<&mut Tracer> {
+        Some(self.launch.tracer())
+    }
+
+    fn job(&self) -> Option<&Job> {
+        Some(self.job)
+    }
+
+    fn on_event(&mut self, event: Result<Event, Error>) -> Result<ControlFlow<()>, Error> {
+        self.launch.on_event(event)
     }
 }
 
+/// A program that runs towards its heap. It can block for any time on the way, so its owner does the waiting.
+///
 /// A launch that fails leaves no program behind.
-pub fn launch(mut command: Command, description: Option<&Path>, next_event: NextEvent) -> Result<Launched, Error> {
-    restore_oom_score(&mut command);
-    let mut child = Child { tracer: Tracer::launch(command)?, next_event };
-    loop {
-        let modules = Modules::new(child.tracer.process().clone());
-        match child.run_to_heap(&modules, description) {
-            Ok((runtime, tracker)) => {
-                let threads = child.tracer.pause()?;
-                child.tracer.set_traps(&[])?;
-                return Ok(Launched { tracer: child.tracer, modules, runtime, tracker, threads });
-            }
-            Err(NoHit::Exec) => {}
-            Err(NoHit::Failed(error)) => {
-                child.tracer.kill();
-                return Err(error);
-            }
-        }
-    }
-}
-
-type Found = (Option<Arc<dyn Runtime>>, Option<Result<Tracker, HeapError>>);
-
-struct Child<'a> {
+pub struct Launch {
     tracer: Tracer,
-    next_event: NextEvent<'a>,
+    description: Option<PathBuf>,
+    modules: Arc<Modules>,
+    goal: Goal,
+    runtime: Option<Arc<dyn Runtime>>,
+    tracker: Option<Result<Tracker, HeapError>>,
 }
 
-impl Child<'_> {
-    fn run_to_heap(&mut self, modules: &Arc<Modules>, description: Option<&Path>) -> Result<Found, NoHit> {
-        if let Some(entry) = self.tracer.process().auxv(AT_ENTRY) {
-            self.run_to_address(modules, Address(entry))?;
+/// Where the next hit will be.
+#[derive(Clone, Copy)]
+enum Goal {
+    ProgramEntry,
+    LoaderHook(&'static LateRuntime),
+    RuntimeEntry,
+    /// One of the scheme's own breakpoints.
+    Heap,
+}
+
+impl Launch {
+    pub fn start(mut command: Command, description: Option<&Path>) -> Result<Self, Error> {
+        restore_oom_score(&mut command);
+        Self::after_exec(Tracer::launch(command)?, description)
+    }
+
+    /// Takes over a launched program that is paused at its exec.
+    pub fn after_exec(tracer: Tracer, description: Option<&Path>) -> Result<Self, Error> {
+        let (modules, description) = (Modules::new(tracer.process().clone()), description.map(Path::to_owned));
+        let mut launch = Self { tracer, description, modules, goal: Goal::ProgramEntry, runtime: None, tracker: None };
+        let _ = launch.run_to_entry().inspect_err(|_| launch.tracer.kill())?;
+        Ok(launch)
+    }
+
+    pub fn tracer(&mut self) -> &mut Tracer {
+        &mut self.tracer
+    }
+
+    /// Breaks when the program has gone as far as it should: call [`finish`](Self::finish) then.
+    pub fn on_event(&mut self, event: Result<Event, Error>) -> Result<ControlFlow<()>, Error> {
+        let outcome = event.and_then(|event| match event {
+            Event::Hit { thread, .. } => self.on_hit(&thread),
+            Event::Exec => {
+                (self.modules, self.runtime, self.tracker) = (Modules::new(self.tracer.process().clone()), None, None);
+                self.run_to_entry()
+            }
+            Event::Exited(exited) => Err(ended_early(&exited)),
+            _ => Ok(ControlFlow::Continue(())),
+        });
+        outcome.inspect_err(|_| self.tracer.kill())
+    }
+
+    pub fn finish(self) -> Result<Launched, Error> {
+        let Self { mut tracer, modules, runtime, tracker, .. } = self;
+        let threads = tracer.pause().and_then(|threads| tracer.set_traps(&[]).map(|()| threads));
+        let threads = threads.inspect_err(|_| tracer.kill())?;
+        Ok(Launched { tracer, modules, runtime, tracker, threads })
+    }
+
+    fn run_to_entry(&mut self) -> Result<ControlFlow<()>, Error> {
+        let no_entry = || Error::new(ErrorKind::LaunchFailed, "the program's auxiliary vector has no entry point");
+        let entry = self.tracer.process().auxv(AT_ENTRY).ok_or_else(no_entry)?;
+        self.run_to_address(Goal::ProgramEntry, Address(entry))
+    }
+
+    fn on_hit(&mut self, thread: &Thread) -> Result<ControlFlow<()>, Error> {
+        if let (Goal::Heap, Some(Ok(tracker))) = (self.goal, &mut self.tracker) {
+            tracker.hit(thread)?;
+            return self.run_to_heap();
         }
-        if let Some(late) = LATE_RUNTIMES.iter().find(|late| modules.named(late.launcher).is_some()) {
-            self.run_to_library(modules, late)?;
+        self.modules.refresh();
+        let late = match self.goal {
+            Goal::ProgramEntry => LATE_RUNTIMES.iter().find(|late| self.modules.named(late.launcher).is_some()),
+            Goal::LoaderHook(late) => Some(late),
+            Goal::RuntimeEntry | Goal::Heap => None,
+        };
+        if let Some((goal, address)) = late.and_then(|late| self.way_to_library(late)) {
+            return self.run_to_address(goal, address);
         }
-        let Some(runtime) = detect(modules, description)? else { return Ok((None, None)) };
-        let mut tracker = runtime.scheme().map(Tracker::new);
-        if let Ok(tracker) = &mut tracker {
+        self.runtime = detect(&self.modules, self.description.as_deref())?;
+        self.tracker = self.runtime.as_ref().map(|runtime| runtime.scheme().map(Tracker::new));
+        if let Some(Ok(tracker)) = &mut self.tracker {
             tracker.observe_pause(&self.tracer.pause()?)?;
-            while tracker.cycle().phase == Phase::Starting {
-                let Some(traps) = tracker.traps(true).ok().filter(|traps| !traps.is_empty()) else { break };
-                tracker.hit(&self.run_to(&traps)?)?;
-            }
-            modules.refresh();
         }
-        Ok((Some(runtime), Some(tracker)))
+        self.run_to_heap()
     }
 
-    fn run_to_library(&mut self, modules: &Modules, late: &LateRuntime) -> Result<(), NoHit> {
-        let find = |library, name| Some(modules.named(library)?.symbol(name)?.address);
+    fn way_to_library(&self, late: &'static LateRuntime) -> Option<(Goal, Address)> {
+        let find = |library, name| Some(self.modules.named(library)?.symbol(name)?.address);
         // The dynamic loader calls this empty function around every change to the list of libraries.
-        let Some(hook) = find("ld-", "_dl_debug_state") else { return Ok(()) };
-        loop {
-            if let Some(entry) = find(late.library, late.entry) {
-                return self.run_to_address(modules, entry);
-            }
-            self.run_to_address(modules, hook)?;
+        let hook = find("ld-", "_dl_debug_state")?;
+        Some(find(late.library, late.entry).map_or((Goal::LoaderHook(late), hook), |it| (Goal::RuntimeEntry, it)))
+    }
+
+    fn run_to_heap(&mut self) -> Result<ControlFlow<()>, Error> {
+        let starting = self.tracker.iter_mut().flatten().find(|tracker| tracker.cycle().phase == Phase::Starting);
+        if let Some(traps) = starting.and_then(|tracker| tracker.traps(true).ok()).filter(|traps| !traps.is_empty()) {
+            return self.run_to(Goal::Heap, &traps);
         }
+        self.modules.refresh();
+        Ok(ControlFlow::Break(()))
     }
 
-    fn run_to_address(&mut self, modules: &Modules, address: Address) -> Result<(), NoHit> {
-        self.run_to(&[Trap { address, thread: None, kind: TrapKind::Execute }])?;
-        modules.refresh();
-        Ok(())
+    fn run_to_address(&mut self, goal: Goal, address: Address) -> Result<ControlFlow<()>, Error> {
+        self.run_to(goal, &[Trap { address, thread: None, kind: TrapKind::Execute }])
     }
 
-    /// Resumes the program until a thread hits one of `traps`, and leaves that thread held there.
-    fn run_to(&mut self, traps: &[Trap]) -> Result<Thread, NoHit> {
+    fn run_to(&mut self, goal: Goal, traps: &[Trap]) -> Result<ControlFlow<()>, Error> {
+        self.goal = goal;
         self.tracer.pause()?;
         self.tracer.set_traps(traps)?;
         self.tracer.resume()?;
-        loop {
-            match (self.next_event)(&mut self.tracer)? {
-                Event::Hit { thread, .. } => return Ok(thread),
-                Event::Exec => return Err(NoHit::Exec),
-                Event::Exited(exited) => return Err(ended_early(&exited).into()),
-                _ => {}
-            }
-        }
+        Ok(ControlFlow::Continue(()))
     }
 }
 

@@ -5,7 +5,7 @@ mod launch;
 use std::path::Path;
 use std::sync::Arc;
 
-pub use launch::{Launched, launch};
+pub use launch::{Launch, Launched, launch};
 use tospace_heap::HeapError;
 use tospace_job::Job;
 use tospace_protocol::{Error, ErrorKind};

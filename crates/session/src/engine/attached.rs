@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::process::Command;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tospace_heap::{HandleFormat, Owner, Tracker};
 use tospace_protocol::{Capabilities, Error, ErrorKind, Exited, Phase, TargetInfo};
 use tospace_runtime::HeapFile;
-use tospace_runtimes::{Launched, detect, launch};
+use tospace_runtimes::{Launched, detect};
 use tospace_symbols::Modules;
-use tospace_target::{Core, Event, FakeTarget, PauseGuard, Process, Target, Tracer, Trap, Waker};
+use tospace_target::{Core, FakeTarget, PauseGuard, Process, Target, Tracer, Trap};
 
 use super::watches::Watchpoint;
 use crate::attachment::{Attachment, TargetState};
@@ -24,7 +24,7 @@ pub struct Source {
 
 pub enum Origin {
     Attach { process: Arc<Process>, max_pause: Option<Duration> },
-    Launch(Command),
+
     Core(Arc<Core>),
     File(HeapFile),
 }
@@ -54,11 +54,19 @@ pub struct Attached {
 }
 
 impl Attached {
-    pub(super) fn open(
-        Source { origin, description }: Source,
-        table: u32,
-        next_event: &mut dyn FnMut(&mut Tracer) -> Result<Event, Error>,
-    ) -> Result<Self, Error> {
+    pub(super) fn launched(launched: Launched, description: Option<PathBuf>, table: u32) -> Self {
+        let Launched { tracer, modules, runtime, tracker, threads } = launched;
+        let mut attached = Self::new(Attachment::new(modules, description, HandleFormat { table }), Some(tracer));
+        if let (Some(runtime), Some(tracker)) = (runtime, tracker) {
+            attached.attachment.runtime.get_or_init(|| runtime);
+            attached.tracker = tracker.map_err(Error::from);
+        }
+        let cycle = attached.tracker.as_ref().map(Tracker::cycle).map_err(Error::clone);
+        attached.begin_pause(threads, cycle);
+        attached
+    }
+
+    pub(super) fn open(Source { origin, description }: Source, table: u32) -> Result<Self, Error> {
         let new = |modules: Arc<Modules>, tracer| {
             Self::new(Attachment::new(modules, description.clone(), HandleFormat { table }), tracer)
         };
@@ -77,18 +85,6 @@ impl Attached {
                 attached.tracker =
                     Ok(Tracker::new(attached.attachment.runtime.get_or_init(|| Arc::new(file)).scheme()?));
                 (attached, Some(Vec::new()))
-            }
-            Origin::Launch(command) => {
-                let Launched { tracer, modules, runtime, tracker, threads } =
-                    launch(command, description.as_deref(), next_event)?;
-                let mut attached = new(modules, Some(tracer));
-                if let (Some(runtime), Some(tracker)) = (runtime, tracker) {
-                    attached.attachment.runtime.get_or_init(|| runtime);
-                    attached.tracker = tracker.map_err(Error::from);
-                }
-                let cycle = attached.tracker.as_ref().map(Tracker::cycle).map_err(Error::clone);
-                attached.begin_pause(threads, cycle);
-                return Ok(attached);
             }
         };
         match attached.recognise() {
@@ -155,10 +151,6 @@ impl Attached {
     pub(super) fn is(&self, source: &Source) -> bool {
         let same = |process: &Process| self.tracer.is_some() && process.pid() == self.attachment.target.pid();
         matches!(&source.origin, Origin::Attach { process, .. } if same(process))
-    }
-
-    pub(super) fn waker(&self) -> Option<Waker> {
-        self.tracer.as_ref().map(Tracer::waker)
     }
 
     /// Whether a live process is stopped.

@@ -9,12 +9,17 @@ use tospace_target::{Event, ProcessError, Thread, Tracer, Trap, TrapKind};
 use super::{Attached, Clients};
 
 impl Attached {
-    /// Waits for the target, or for the engine's waker, and deals with what happened.
-    pub(super) fn await_event(&mut self, clients: &mut Clients, timeout: Option<Duration>) {
-        let Some(tracer) = &mut self.tracer else { return };
-        match tracer.wait(timeout) {
-            Ok(None | Some(Event::Fault { .. })) => {}
-            Ok(Some(Event::Hit { thread, trap })) => {
+    /// Deals with an event that has happened already, if there is one.
+    pub(super) fn poll(&mut self, clients: &mut Clients) {
+        if let Some(event) = self.tracer.as_mut().and_then(|tracer| tracer.wait(Some(Duration::ZERO)).transpose()) {
+            self.on_event(clients, event.map_err(Error::from));
+        }
+    }
+
+    pub(super) fn on_event(&mut self, clients: &mut Clients, event: Result<Event, Error>) {
+        match event {
+            Ok(Event::Fault { .. }) => {}
+            Ok(Event::Hit { thread, trap }) => {
                 match trap.kind {
                     TrapKind::Execute => self.on_stop(clients, &thread),
                     TrapKind::Write { .. } => self.on_write(clients, &thread, trap.address),
@@ -25,17 +30,17 @@ impl Attached {
                 // The target does not wait for this, nor for the threads that it wakes.
                 self.publish(clients);
             }
-            Ok(Some(Event::Missed { .. })) => self.lose_all(clients, "the collector passed a stop without stopping"),
-            Ok(Some(Event::Suspend)) => self.suspend(clients),
-            Ok(Some(Event::Exec)) if self.attachment.runtime.get().is_none() => {
+            Ok(Event::Missed { .. }) => self.lose_all(clients, "the collector passed a stop without stopping"),
+            Ok(Event::Suspend) => self.suspend(clients),
+            Ok(Event::Exec) if self.attachment.runtime.get().is_none() => {
                 self.attachment.modules.refresh();
                 // A launched child is stopped at its exec.
                 if self.is_running() {
                     self.resume(clients, Tracer::resume);
                 }
             }
-            Ok(Some(Event::Exec)) => self.end(clients, Exited { exec: Some(true), ..Exited::default() }),
-            Ok(Some(Event::Exited(exited))) => self.end(clients, exited),
+            Ok(Event::Exec) => self.end(clients, Exited { exec: Some(true), ..Exited::default() }),
+            Ok(Event::Exited(exited)) => self.end(clients, exited),
             // A tracer that cannot wait cannot follow. Dropping it lets the process go.
             Err(_) => self.end(clients, Exited::default()),
         }

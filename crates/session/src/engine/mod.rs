@@ -2,67 +2,41 @@
 
 mod attached;
 mod events;
+mod launch;
 mod pauses;
 #[cfg(test)]
 mod tests;
 mod watches;
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, TryRecvError, bounded, unbounded};
-use parking_lot::Mutex;
+use crossbeam_channel::{Sender, bounded};
 use rustc_hash::FxHashMap;
 use tospace_heap::Owner;
-use tospace_job::{Interrupted, Job};
+use tospace_job::Job;
 use tospace_protocol::{Error, ErrorKind, Phase};
-use tospace_target::{Event, Tracer, Waker};
+use tospace_target::{CommandQueue, Event, EventHandler, EventLoop, Tracer};
 
 pub use self::attached::{Attached, Origin, Source};
+use self::launch::PendingLaunch;
 pub use self::pauses::PausedBy;
 use crate::outbox::Outbox;
 use crate::resources::spawn;
 
-/// How often a paused target, the clients that hold it, and a launch's job are looked at.
+/// How often a paused target, and the clients that hold it, are looked at.
 const TICK: Duration = Duration::from_millis(100);
-
-type Command = Box<dyn FnOnce(&mut Engine) + Send>;
 
 /// The way to the engine. The thread ends when the last clone is dropped.
 #[derive(Clone)]
-pub struct EngineHandle(Arc<Queue>);
-
-struct Queue {
-    commands: Option<Sender<Command>>,
-    /// Ends the engine's wait for a live target.
-    waker: Arc<Mutex<Option<Waker>>>,
-}
-
-impl Queue {
-    fn wake(&self) {
-        if let Some(waker) = &*self.waker.lock() {
-            waker.wake();
-        }
-    }
-}
-
-impl Drop for Queue {
-    fn drop(&mut self) {
-        self.commands = None;
-        self.wake();
-    }
-}
+pub struct EngineHandle(Arc<CommandQueue<Engine>>);
 
 impl EngineHandle {
     pub fn spawn() -> Result<Self, Error> {
-        let (commands, queue) = unbounded();
-        let waker = Arc::<Mutex<_>>::default();
-        let shared = waker.clone();
-        spawn("engine", move || {
-            let clients = Clients::default();
-            Engine { queue, attached: None, launch: None, clients, targets: 0, waker: shared }.run();
-        })?;
-        Ok(Self(Arc::new(Queue { commands: Some(commands), waker })))
+        let (events, queue) = EventLoop::with_queue();
+        spawn("engine", move || events.run(&mut Engine::default()))?;
+        Ok(Self(Arc::new(queue)))
     }
 
     /// Runs `work` on the engine thread, and waits for it.
@@ -71,18 +45,17 @@ impl EngineHandle {
         work: impl FnOnce(&mut Engine) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let (reply, result) = bounded(1);
-        let command: Command = Box::new(move |engine| {
+        self.0.send(move |engine| {
             let outcome = work(engine);
             engine.enforce_limits();
             let _ = reply.send(outcome);
         });
-        let _ = self.0.commands.as_ref().map(|commands| commands.send(command));
-        self.0.wake();
-        let died = |_| {
-            Error::new(ErrorKind::Internal, "tospace has a fault, and has detached from the target: please report it")
-        };
-        result.recv().map_err(died)?
+        result.recv().map_err(|_| engine_died())?
     }
+}
+
+pub fn engine_died() -> Error {
+    Error::new(ErrorKind::Internal, "tospace has a fault, and has detached from the target: please report it")
 }
 
 /// One client's part in the target.
@@ -103,15 +76,14 @@ pub struct Client {
 
 type Clients = FxHashMap<Owner, Client>;
 
+#[derive(Default)]
 pub struct Engine {
-    queue: Receiver<Command>,
     attached: Option<Attached>,
-    /// The request whose program has no heap yet.
-    launch: Option<Arc<Job>>,
+    /// There is none while there is a target.
+    launch: Option<PendingLaunch>,
     clients: Clients,
     /// How many targets this session has had.
     targets: u32,
-    waker: Arc<Mutex<Option<Waker>>>,
 }
 
 /// The target and one client, as a request sees them.
@@ -121,42 +93,41 @@ pub struct Scope<'a> {
     pub owner: Owner,
 }
 
+impl EventHandler for Engine {
+    /// A paused target has no hits, so it is only polled, and commands come by the quicker way.
+    fn tracer(&mut self) -> Option<&mut Tracer> {
+        match &mut self.launch {
+            Some(pending) => Some(pending.launch.tracer()),
+            None => self.attached.as_mut().filter(|attached| attached.is_running())?.tracer.as_mut(),
+        }
+    }
+
+    fn job(&self) -> Option<&Job> {
+        self.launch.as_ref().map(|pending| &*pending.job)
+    }
+
+    fn on_event(&mut self, event: Result<Event, Error>) -> Result<ControlFlow<()>, Error> {
+        match &mut self.attached {
+            Some(attached) => attached.on_event(&mut self.clients, event),
+            None => self.on_launch_event(event),
+        }
+        self.enforce_limits();
+        Ok(ControlFlow::Continue(()))
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        self.sleep_limit()
+    }
+
+    fn on_idle(&mut self) {
+        if let Some(attached) = self.attached.as_mut().filter(|attached| attached.is_paused()) {
+            attached.poll(&mut self.clients);
+        }
+        self.enforce_limits();
+    }
+}
+
 impl Engine {
-    fn run(mut self) {
-        let queue = self.queue.clone();
-        loop {
-            let timeout = self.sleep_limit();
-            let command = match &mut self.attached {
-                Some(attached) if attached.is_running() => match queue.try_recv() {
-                    Err(TryRecvError::Empty) => {
-                        attached.await_event(&mut self.clients, None);
-                        Err(RecvTimeoutError::Timeout)
-                    }
-                    other => other.map_err(|_| RecvTimeoutError::Disconnected),
-                },
-                _ => timeout.map_or_else(|| Ok(queue.recv()?), |timeout| queue.recv_timeout(timeout)),
-            };
-            match command {
-                Ok(command) => command(&mut self),
-                Err(RecvTimeoutError::Timeout) => self.tick(),
-                Err(RecvTimeoutError::Disconnected) => return,
-            }
-        }
-    }
-
-    /// Serves the other clients until the program that is being launched has an event.
-    fn next_launch_event(&mut self, tracer: &mut Tracer, job: &Job) -> Result<Event, Error> {
-        *self.waker.lock() = Some(tracer.waker());
-        loop {
-            job.check()?;
-            if let Ok(command) = self.queue.try_recv() {
-                command(self);
-            } else if let Some(event) = tracer.wait(Some(TICK))? {
-                return Ok(event);
-            }
-        }
-    }
-
     pub fn join(&mut self, outbox: Arc<Outbox>) -> Owner {
         let owner = Owner::fresh();
         let client = Client {
@@ -193,45 +164,34 @@ impl Engine {
     }
 
     /// Makes `source` the session's target. Attaching again to the same process only joins it.
-    pub fn open(&mut self, owner: Owner, source: Source, job: Arc<Job>) -> Result<&mut Attached, Error> {
-        if self.launch.is_some() {
-            let message = "this session is launching a program: call target.detach first";
-            return Err(Error::new(ErrorKind::AlreadyAttached, message));
+    pub fn open(&mut self, source: Source, job: &Job) -> Result<&mut Attached, Error> {
+        if self.attached.as_ref().is_some_and(|attached| attached.check_alive().is_ok() && attached.is(&source)) {
+            return self.last_target();
         }
-        match self.attached.as_ref().filter(|attached| attached.check_alive().is_ok()) {
-            Some(attached) if attached.is(&source) => return self.last_target(),
-            Some(attached) => {
-                let pid = attached.attachment.target.pid();
-                let message = format!("this session already has the target {pid}: call target.detach first");
-                return Err(Error::new(ErrorKind::AlreadyAttached, message));
-            }
-            None => self.detach(),
-        }
-        self.launch = Some(job.clone());
-        let opened = Attached::open(source, self.targets, &mut |tracer| self.next_launch_event(tracer, &job));
-        (self.launch, *self.waker.lock()) = (None, None);
-        let attached = opened?;
-        // If memory ran out, files that could not be mapped would seem missing from now on. A launch checks as it waits.
-        if !attached.is_paused() {
-            job.check()?;
-        }
+        self.make_way()?;
+        let attached = Attached::open(source, self.targets)?;
+        // If memory ran out, files that could not be mapped would seem missing from now on.
+        job.check()?;
         self.targets += 1;
-        *self.waker.lock() = attached.waker();
-        if let Some(client) = self.clients.get_mut(&owner).filter(|_| attached.is_paused()) {
-            client.pauses = 1;
-        }
         Ok(self.attached.insert(attached))
     }
 
-    /// Whether there was one. Its program is killed before the next command runs.
-    pub fn cancel_launch(&mut self) -> bool {
-        self.launch.as_ref().inspect(|job| job.interrupt(Interrupted::Cancelled)).is_some()
+    /// Fails if there is a launch, or a target that has not ended.
+    fn make_way(&mut self) -> Result<(), Error> {
+        let what = match self.attached.as_ref().filter(|attached| attached.check_alive().is_ok()) {
+            Some(attached) => format!("already has the target {}", attached.attachment.target.pid()),
+            None if self.launch.is_some() => "is launching a program".into(),
+            None => {
+                self.detach();
+                return Ok(());
+            }
+        };
+        Err(Error::new(ErrorKind::AlreadyAttached, format!("this session {what}: call target.detach first")))
     }
 
     pub fn detach(&mut self) {
         self.cancel_launch();
         self.attached = None;
-        *self.waker.lock() = None;
         for client in self.clients.values_mut() {
             (client.pauses, client.pausing_request, client.evicted) = (0, None, None);
             client.stop_at.clear();

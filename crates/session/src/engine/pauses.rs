@@ -153,21 +153,17 @@ impl Engine {
         }
     }
 
-    /// How long the engine may sleep while the target is not running.
+    /// How long the engine may sleep.
     pub(super) fn sleep_limit(&self) -> Option<Duration> {
+        if self.launch.is_some() || self.attached.as_ref().is_some_and(Attached::is_running) {
+            return None;
+        }
         let has_pending_detach = tospace_target::detach_pending();
         let Some(attached) = self.attached.as_ref().filter(|attached| attached.is_paused()) else {
             return has_pending_detach.then_some(TICK);
         };
         let budget = attached.max_pause.map(|budget| budget.saturating_sub(attached.paused_since.elapsed()));
         Some(budget.map_or(TICK, |left| left.min(TICK)))
-    }
-
-    pub(super) fn tick(&mut self) {
-        if let Some(attached) = self.attached.as_mut().filter(|attached| attached.is_paused()) {
-            attached.await_event(&mut self.clients, Some(Duration::ZERO));
-        }
-        self.enforce_limits();
     }
 
     /// Takes pauses away from clients that are past the budget, or do not read.
@@ -216,7 +212,7 @@ impl Attached {
         let mut threads = match tracer.pause() {
             Ok(threads) => threads,
             Err(error) => {
-                self.await_event(clients, Some(Duration::ZERO));
+                self.poll(clients);
                 return self.check_alive().and(Err(error.into()));
             }
         };

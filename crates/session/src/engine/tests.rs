@@ -26,7 +26,7 @@ impl Attached {
         let origin = Origin::Attach { process: Process::open(child.id()).unwrap(), max_pause };
         let attached = Self { child, session, peers };
         let source = Source { origin, description: None };
-        attached.request(0).engine(|engine, owner| engine.open(owner, source, Arc::default()).map(drop)).unwrap();
+        attached.request(0).engine(|engine, _| engine.open(source, &Job::default()).map(drop)).unwrap();
         attached
     }
 

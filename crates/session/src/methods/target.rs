@@ -8,7 +8,7 @@ use tospace_protocol::*;
 use tospace_target::{Core, Process};
 
 use super::{invalid_params, within};
-use crate::engine::{Origin, Source};
+use crate::engine::{Origin, Source, engine_died};
 use crate::request::Request;
 
 pub fn initialize(request: &Request, _: InitializeParams) -> Result<Initialized, Error> {
@@ -18,7 +18,7 @@ pub fn initialize(request: &Request, _: InitializeParams) -> Result<Initialized,
 
 fn open(request: &Request, source: Source) -> Result<TargetInfo, Error> {
     let job = request.job.clone();
-    request.engine(move |engine, owner| Ok(engine.open(owner, source, job)?.info()))
+    request.engine(move |engine, _| Ok(engine.open(source, &job)?.info()))
 }
 
 pub fn attach(request: &Request, params: AttachParams) -> Result<TargetInfo, Error> {
@@ -40,17 +40,9 @@ pub fn launch(request: &Request, params: LaunchParams) -> Result<TargetInfo, Err
     let mode = params.track.filter(|&mode| mode != TrackMode::Off);
     let preload = |mode| Recording::preload(&mut command, mode, super::native::detector(params.description.clone()));
     let recording = mode.map(preload).transpose()?;
-    let source = Source { origin: Origin::Launch(command), description: params.description };
-    let job = request.job.clone();
-    request.engine(move |engine, owner| {
-        let attached = engine.open(owner, source, job)?;
-        if let Some(Err(error)) = recording.map(|recording| attached.attachment.native.adopt(recording)) {
-            attached.tracer()?.kill();
-            engine.detach();
-            return Err(error);
-        }
-        Ok(attached.info())
-    })
+    let (description, job) = (params.description, request.job.clone());
+    let answer = request.engine(move |engine, owner| engine.launch(owner, command, description, recording, job))?;
+    answer.recv().map_err(|_| engine_died())?
 }
 
 pub fn open_core(request: &Request, params: OpenCoreParams) -> Result<TargetInfo, Error> {

@@ -2,14 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use tospace_job::Job;
 use tospace_protocol::Exited;
 
 use super::{AUDIT_INTERVAL, Result, Tracer, Trap};
 use crate::{Address, Thread};
-
-/// How often `wait_for_event` looks at its job.
-const CANCEL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// What [`Tracer::wait`] returns.
 #[derive(Clone, Debug, PartialEq)]
@@ -65,16 +61,6 @@ impl Tracer {
                 let until = deadline.map_or(self.next_audit, |deadline| deadline.min(self.next_audit));
                 self.sleep(until.saturating_duration_since(now));
                 has_slept = true;
-            }
-        }
-    }
-
-    /// The same until there is an event, or `job` is interrupted. A [`Waker`] makes it notice that at once.
-    pub fn wait_for_event(&mut self, job: &Job) -> Result<Event> {
-        loop {
-            job.check()?;
-            if let Some(event) = self.wait(Some(CANCEL_INTERVAL))? {
-                return Ok(event);
             }
         }
     }

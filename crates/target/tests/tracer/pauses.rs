@@ -1,9 +1,12 @@
+use std::ops::ControlFlow;
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tospace_job::{Interrupted, Job};
-use tospace_target::{Event, Process, ProcessError, Tracer};
+use tospace_protocol::{Error, ErrorKind};
+use tospace_target::{Event, EventHandler, EventLoop, Process, ProcessError, Tracer, run_event_loop};
 use tospace_testkit::{eventually, rounds};
 
 use crate::awkward::{Awkward, with_and_without_perf};
@@ -108,14 +111,38 @@ fn a_pause_ends_with_its_last_guard() {
     assert!(all_in_state(&subject, 't'));
 }
 
+/// Waits for a program that has no event.
+struct Idle {
+    subject: Awkward,
+    job: Arc<Job>,
+    commands: Vec<u32>,
+}
+
+impl EventHandler for Idle {
+    fn tracer(&mut self) -> Option<&mut Tracer> {
+        Some(&mut self.subject.tracer)
+    }
+
+    fn job(&self) -> Option<&Job> {
+        Some(&self.job)
+    }
+
+    fn on_event(&mut self, event: Result<Event, Error>) -> Result<ControlFlow<()>, Error> {
+        event.map(|_| ControlFlow::Continue(()))
+    }
+}
+
 #[test]
-fn a_wait_for_an_event_can_be_cancelled() {
-    let (mut subject, job) = (Awkward::launched(), Job::default());
-    let outcome = std::thread::scope(|scope| {
-        scope.spawn(|| job.interrupt(Interrupted::Cancelled));
-        subject.tracer.wait_for_event(&job)
-    });
-    assert!(matches!(outcome, Err(ProcessError::Interrupted(Interrupted::Cancelled))), "{outcome:?}");
+fn the_event_loop_runs_commands_in_order_and_ends_with_its_queue_or_its_job() {
+    let job = Arc::<Job>::default();
+    let mut idle = Idle { subject: Awkward::launched(), job: job.clone(), commands: Vec::new() };
+    let (events, queue) = EventLoop::<Idle>::with_queue();
+    std::thread::spawn(move || (0..100).for_each(|number| queue.send(move |idle| idle.commands.push(number))));
+    events.run(&mut idle).unwrap();
+    assert_eq!(idle.commands, Vec::from_iter(0..100));
+
+    std::thread::spawn(move || job.interrupt(Interrupted::Cancelled));
+    assert_eq!(run_event_loop(&mut idle).unwrap_err().kind, ErrorKind::Cancelled);
 }
 
 #[test]

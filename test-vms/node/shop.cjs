@@ -86,18 +86,25 @@ function makeSamples() {
   });
 }
 
-/** Makes garbage of several shapes, some of which lives long enough to be promoted. @param {number} count */
-function churn(count) {
+/** Makes garbage of several shapes, of which the last `kept` live on. @param {number} count */
+function churn(count, kept = 30_000) {
   for (let index = 0; index < count; index++) {
     const scrap = new Scrap(index % 64 ? { index, text: `scrap ${index}` } : JSON.parse(`[${index}, "a", {"b": 2.5}]`));
-    ring[(index * 7) % 30_000] = index % 5 ? new Scrap(scrap) : () => scrap;
+    ring[(index * 7) % kept] = index % 5 ? new Scrap(scrap) : () => scrap;
   }
 }
 
-function stayBusy() {
-  churn(20_000);
+/** @param {number} kept */
+function stayBusy(kept) {
+  churn(kept, kept);
   if (Math.random() < 0.02) gc?.();
-  setImmediate(stayBusy);
+  setImmediate(stayBusy, kept);
+}
+
+/** Leaves next to no time between collections, as a heap does that is nearly full. */
+function thrash() {
+  for (let round = 0; round < 10; round++) gc?.();
+  setImmediate(thrash);
 }
 
 /** @param {unknown} object @param {boolean[]} store */
@@ -166,7 +173,8 @@ const commands = {
   },
   attach: () => void attachments.set((keys[0] = new Key()), Object.assign(new Attachment(), { key: keys[0], data: new Array(5000).fill(0) })),
   detach: () => void keys.pop(),
-  busy: () => void setImmediate(stayBusy),
+  busy: (kept) => void setImmediate(stayBusy, +kept),
+  thrash: () => void setImmediate(thrash),
   pause() {
     if (!ticks.last) setInterval(tick, 1);
     tick();

@@ -20,18 +20,34 @@ fn each_worker_has_counts_of_its_own() {
     );
 }
 
+/// A main thread and two workers, each of which has been given an order.
+fn three_heaps(build: &str, order: &str) -> Shop {
+    let mut shop = Shop::start(build, &[&format!("--max-semi-space-size={}", rounds(1, 16))], 1000);
+    shop.tell(&format!("worker 777, worker 55, tell 0 {order}, tell 1 {order}, {order}"));
+    shop
+}
+
+/// Each of the three heaps also has `RushOrder.prototype`.
+const ORDERS: u64 = 1000 + 777 + 55 + 3;
+
 matrix!(every_stop_counts_exactly_and_raises_no_alarm);
 fn every_stop_counts_exactly_and_raises_no_alarm(build: &str) {
-    let mut shop = Shop::start(build, &[], 1000);
-    shop.tell("worker 777, worker 55");
-    // With several busy heaps, a moment at which none is collected is slow to come on a loaded machine.
-    ["tell 0 busy", "tell 1 busy", "busy"].iter().take(rounds(1, 3)).for_each(|order| shop.tell(order));
+    let mut shop = three_heaps(build, &format!("busy {}", rounds(1000, 20_000)));
     for round in 0..rounds(2, 200) {
-        // Each of the three heaps also has `RushOrder.prototype`.
-        assert_eq!(shop.count("Order"), 1000 + 777 + 55 + 3, "round {round}");
+        assert_eq!(shop.count("Order"), ORDERS, "round {round}");
         if round % rounds(2, 1) == 0 {
             assert_sound(&shop.call("heap.verify"));
         }
     }
-    shop.tell("full");
+    shop.tell("tell 0 full, tell 1 full, full");
+}
+
+matrix!(heaps_that_do_nothing_but_collect_are_read: node_20 "20", node_26 "26");
+fn heaps_that_do_nothing_but_collect_are_read(build: &str) {
+    let mut shop = three_heaps(build, "thrash");
+    for round in 0..rounds(2, 50) {
+        assert_eq!(shop.count("Order"), ORDERS, "round {round}");
+    }
+    assert_eq!(traced_threads(shop.subject.pid()), 0);
+    shop.tell("tell 0 full, tell 1 full, full");
 }

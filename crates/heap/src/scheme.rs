@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tospace_protocol::{Address, Phase};
-use tospace_target::{Snapshot, Thread, ThreadId};
+use tospace_target::{Snapshot, Thread, ThreadId, Trap, TrapKind};
 
 use crate::{HeapError, HeapView};
 
@@ -62,6 +62,13 @@ pub trait HeapScheme {
     /// it lets the collection finish, so that they cannot start the next one before it looks again.
     fn waiting(&self, _threads: &[Thread]) -> Result<Vec<ThreadId>, HeapError> {
         Ok(Vec::new())
+    }
+
+    /// Where heaps are collected independently, each by its own thread: the place at which each collection under way has
+    /// ended, and the program has yet to go on. While a request waits, the engine stops each thread there. The
+    /// [`waiting`](HeapScheme::waiting) threads are then those of the other heaps, which would have run on.
+    fn collection_ends(&self) -> Vec<Breakpoint> {
+        Vec::new()
     }
 
     /// The heap in a snapshot of the moment that was last observed. It is called before the target resumes, and what it
@@ -135,6 +142,12 @@ pub struct Breakpoint {
     pub address: Address,
     /// The one thread that can get there; `None` for any, those that start later included.
     pub thread: Option<ThreadId>,
+}
+
+impl From<Breakpoint> for Trap {
+    fn from(Breakpoint { address, thread }: Breakpoint) -> Self {
+        Self { address, thread, kind: TrapKind::Execute }
+    }
 }
 
 /// The occasion of an observation.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tospace_protocol::{Address, Error, Phase};
-use tospace_target::{Snapshot, Thread, Tracer, Trap, TrapKind};
+use tospace_target::{Snapshot, Thread, Tracer, Trap};
 
 use crate::references::{FateSource, FoundObject, HandleKey, Owner, References};
 use crate::{
@@ -168,6 +168,5 @@ impl Tracker {
 }
 
 fn as_traps(breakpoints: Vec<Breakpoint>) -> Vec<Trap> {
-    let trap = |Breakpoint { address, thread }| Trap { address, thread, kind: TrapKind::Execute };
-    breakpoints.into_iter().map(trap).collect()
+    breakpoints.into_iter().map(Trap::from).collect()
 }

@@ -20,6 +20,9 @@ const COLLECTION_TIMEOUT: Duration = Duration::from_secs(10);
 /// The same if no thread makes progress: a signal has stopped the process, or its collector hangs.
 const STALL_TIMEOUT: Duration = Duration::from_millis(200);
 
+/// The least and the most time between two looks at a collection.
+const POLL_INTERVALS: [Duration; 2] = [Duration::from_micros(500), Duration::from_millis(20)];
+
 /// Keeps the target stopped until it is dropped or finished. `View` is `()` for a request that needs no heap.
 pub struct Pause<'a, View = Arc<dyn HeapView>> {
     pub view: View,
@@ -92,31 +95,34 @@ impl Request<'_> {
     pub fn pause_between_collections(&self) -> Result<Pause<'_, ()>, Error> {
         let start = Instant::now();
         let (mut pause, mut last_progress, mut is_stalled) = (self.begin_pause(true)?, start, false);
-        let mut latest = (0, start);
+        let (mut latest, mut held_for) = ((0, start), Duration::ZERO);
         while pause.by.is_request()
             && pause.state.cycle.clone()?.in_collection()
             && start.elapsed() < COLLECTION_TIMEOUT
         {
             self.job.check()?;
-            let (before, earlier) = (pause.state(), pause.duration());
-            let (wake, woken) = bounded(1);
-            let _mutators_stopped = self.engine(move |engine, owner| {
-                engine.await_collection_end(owner, wake);
-                // A collector that made no progress may be waiting for a lock that one of the other threads holds.
-                Ok(if is_stalled { None } else { engine.resume_collector() })
-            })?;
+            let (before, earlier, since) = (pause.state(), pause.duration(), Instant::now());
+            held_for += pause.since.elapsed();
             // The wait grows with the age of one collection. A series of short ones is looked at often, to find a gap.
-            let completed = before.cycle.clone()?.completed;
-            latest = if completed == latest.0 { latest } else { (completed, Instant::now()) };
-            let _ = woken
-                .recv_timeout((latest.1.elapsed() / 4).clamp(Duration::from_micros(500), Duration::from_millis(20)));
+            let (completed, [least, most]) = (before.cycle.clone()?.completed, POLL_INTERVALS);
+            latest = if completed == latest.0 { latest } else { (completed, since) };
+            let interval = (latest.1.elapsed() / 4).clamp(least, most);
+            let (wake, woken) = bounded(1);
+            // A collector that made no progress may be waiting for a lock that one of the other threads holds.
+            let pause_by_then = (!is_stalled).then_some(held_for + most);
+            let wait = self.engine(move |engine, owner| engine.await_collection_end(owner, wake, pause_by_then))?;
+            let _ = woken.recv_timeout(if wait.is_woken { most } else { interval });
+            let is_blocked = !before.snapshot.threads().iter().any(|thread| wait.process.is_runnable(thread.id));
+            let held = if wait.holds_mutators { since.elapsed() } else { Duration::ZERO };
+            held_for = if wait.holds_mutators { held_for + held } else { Duration::ZERO };
             // The engine has ended this pause, and dropping its guard must not end the next.
             pause.by = PausedBy::ThisClient;
             pause = self.begin_pause(true)?;
-            pause.earlier = earlier;
+            pause.earlier = earlier + held;
             // Another request may have kept the target stopped meanwhile, which says nothing about the collector.
-            let is_unchanged =
-                pause.by == PausedBy::ThisRequest && pause.snapshot.threads() == before.snapshot.threads();
+            let is_unchanged = is_blocked
+                && pause.by == PausedBy::ThisRequest
+                && pause.snapshot.threads() == before.snapshot.threads();
             last_progress = if is_unchanged { last_progress } else { Instant::now() };
             if is_stalled && last_progress.elapsed() > STALL_TIMEOUT {
                 break;

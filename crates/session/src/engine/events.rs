@@ -20,11 +20,16 @@ impl Attached {
         match event {
             Ok(Event::Fault { .. }) => {}
             Ok(Event::Hit { thread, trap }) => {
+                let is_awaited = self.collection_ends(clients).contains(&trap);
                 match trap.kind {
                     TrapKind::Execute => self.on_stop(clients, &thread),
                     TrapKind::Write { .. } => self.on_write(clients, &thread, trap.address),
                 }
-                if self.is_running() {
+                if self.is_running() && is_awaited {
+                    self.tracer.iter_mut().for_each(|tracer| tracer.leave_held(thread.id));
+                    let waiting = clients.values().filter_map(|client| client.waiting_request.as_ref());
+                    waiting.for_each(|(_, wake)| _ = wake.try_send(()));
+                } else if self.is_running() {
                     self.resume(clients, |tracer| tracer.release(thread.id));
                 }
                 // The target does not wait for this, nor for the threads that it wakes.
@@ -125,6 +130,9 @@ impl Attached {
             traps.extend(self.watchpoints.iter().filter_map(|watchpoint| watchpoint.trap(&tracker.references)));
         }
         traps.dedup();
+        let mut ends = self.collection_ends(clients);
+        ends.retain(|end| !traps.contains(end));
+        traps.append(&mut ends);
         Ok(traps)
     }
 

@@ -7,7 +7,7 @@ use crossbeam_channel::Sender;
 use tospace_heap::{Cycle, HeapView, Owner, Tracker};
 use tospace_job::{Interrupted, Job};
 use tospace_protocol::{Error, ErrorKind, Phase};
-use tospace_target::{PauseGuard, Thread, Tracer};
+use tospace_target::{PauseGuard, Process, Thread, Tracer, Trap};
 
 use super::{Attached, Client, Clients, Engine, Scope, TICK};
 use crate::attachment::TargetState;
@@ -31,6 +31,17 @@ impl PausedBy {
     pub fn is_request(self) -> bool {
         matches!(self, Self::ThisRequest | Self::OtherRequest)
     }
+}
+
+/// How the target runs while a request waits for a collection to end.
+pub struct Wait {
+    pub process: Arc<Process>,
+    /// Whether breakpoints will wake the request.
+    pub is_woken: bool,
+    /// Whether threads stay stopped that the collection itself would not have stopped.
+    pub holds_mutators: bool,
+    /// The threads that stay stopped go on when this is dropped, or when the next pause ends.
+    _guard: Option<PauseGuard>,
 }
 
 impl Client {
@@ -86,21 +97,34 @@ impl Engine {
 
     /// Ends a request's pause in mid-collection. It must begin another soon. If anybody stops the target between
     /// collections before that, the pause is kept for it and `wake` is told, so that no request takes every gap.
-    pub fn await_collection_end(&mut self, owner: Owner, wake: Sender<()>) {
-        self.clients
-            .entry(owner)
-            .and_modify(|it| it.waiting_request = it.pausing_request.take().map(|job| (job, wake)));
-    }
-
-    /// Unless the pause is held, resumes only the collector. The threads that wait for it stay stopped until the guard
-    /// is dropped or the next pause ends, so that they cannot start another collection.
-    pub fn resume_collector(&mut self) -> Option<PauseGuard> {
-        let attached = self.attached.as_mut().filter(|_| !self.clients.values().any(Client::holds_pause))?;
-        let (tracker, state) = (attached.tracker.as_ref().ok()?, attached.state.as_ref()?);
-        let waiting = tracker.scheme().waiting(state.snapshot.threads()).unwrap_or_default();
-        let guard = attached.guard.clone();
+    ///
+    /// Unless the pause is held, only the collector is resumed, so that the other threads cannot start another
+    /// collection. All are resumed without `pause`, which is how long they will have been stopped when the request
+    /// looks again, or if that is past the budget and they need not wait for the collection.
+    pub fn await_collection_end(
+        &mut self,
+        owner: Owner,
+        wake: Sender<()>,
+        pause: Option<Duration>,
+    ) -> Result<Wait, Error> {
+        let client = self.scope(owner)?.client;
+        client.waiting_request = client.pausing_request.take().map(|job| (job, wake));
+        let is_held = self.clients.values().any(Client::holds_pause);
+        let attached = self.attached.as_mut().expect("the scope has a target");
+        let (process, is_woken) =
+            (attached.tracer()?.process().clone(), !attached.collection_ends(&self.clients).is_empty());
+        let (Ok(tracker), Some(state), Some(pause), false) = (&attached.tracker, &attached.state, pause, is_held)
+        else {
+            return Ok(Wait { process, is_woken, holds_mutators: false, _guard: None });
+        };
+        let are_independent = !tracker.scheme().collection_ends().is_empty();
+        let mut waiting = tracker.scheme().waiting(state.snapshot.threads()).unwrap_or_default();
+        if are_independent && attached.max_pause.is_some_and(|budget| pause > budget) {
+            waiting.clear();
+        }
+        let _guard = attached.guard.clone();
         attached.resume(&mut self.clients, |tracer| tracer.resume_but(&waiting));
-        guard
+        Ok(Wait { process, is_woken, holds_mutators: are_independent && !waiting.is_empty(), _guard })
     }
 
     pub fn pauses_of(&self, owner: Owner) -> u64 {
@@ -183,6 +207,15 @@ impl Engine {
 }
 
 impl Attached {
+    /// The traps at which a thread stays stopped for the requests that wait. They are set only in debug registers, so
+    /// that a question which follows no object never changes the target's code.
+    pub(super) fn collection_ends(&self, clients: &Clients) -> Vec<Trap> {
+        let is_awaited = clients.values().any(|client| client.waiting_request.is_some());
+        let has_registers = || self.tracer.as_ref().is_some_and(|tracer| tracer.watchpoints().is_ok());
+        let ends = self.tracker.iter().filter(|_| is_awaited).flat_map(|it| it.scheme().collection_ends());
+        ends.filter(|_| has_registers()).map(Trap::from).collect()
+    }
+
     /// Where the collector of a running target stands, if that and the handles are known without a pause.
     pub fn cycle_while_running(&self) -> Option<Cycle> {
         let tracker = self.tracker.as_ref().ok().filter(|_| self.is_running())?;

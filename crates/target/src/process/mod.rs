@@ -104,6 +104,11 @@ impl Process {
         fs::read_to_string(format!("/proc/{}/task/{thread}/schedstat", self.pid)).ok()?.split(' ').next()?.parse().ok()
     }
 
+    /// Whether a thread runs, or only lacks a processor.
+    pub fn is_runnable(&self, thread: ThreadId) -> bool {
+        Status::of(thread).is_ok_and(|status| status.text("State").starts_with('R'))
+    }
+
     pub(crate) fn has_thread(&self, thread: ThreadId) -> bool {
         Path::new(&format!("/proc/{}/task/{thread}", self.pid)).exists()
     }

@@ -55,6 +55,12 @@ type Result<T> = std::result::Result<T, ProcessError>;
 /// How often `wait` polls for what the kernel does not report: an exec by an untraced thread, and hits that caused no stop.
 const AUDIT_INTERVAL: Duration = Duration::from_millis(250);
 
+/// `run_briefly` lets threads run for the first of these, and doubles that for those that have not moved: up to the second,
+/// or to the third for a thread that lacks a processor.
+const BRIEF_RUN: Duration = Duration::from_micros(50);
+const BLOCKED_RUN: Duration = Duration::from_millis(3);
+const STARVED_RUN: Duration = Duration::from_millis(500);
+
 /// A place at which threads stop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Trap {
@@ -229,6 +235,11 @@ impl Tracer {
         self.run_step_overs()
     }
 
+    /// Adds a thread that is held at a hit to those that [`resume_but`](Self::resume_but) left held.
+    pub fn leave_held(&mut self, thread: ThreadId) {
+        self.left_held.push(thread);
+    }
+
     /// Stops one thread, until [`release`](Self::release).
     pub fn hold(&mut self, thread: ThreadId) -> Result<Thread> {
         self.notice_exec();
@@ -253,8 +264,8 @@ impl Tracer {
     /// In a pause, lets some threads run for a moment. Gives every thread, as `pause` does.
     pub fn run_briefly(&mut self, threads: &[ThreadId]) -> Result<Vec<Thread>> {
         let mut lagging: Vec<_> = threads.iter().filter_map(|&thread| self.thread(thread).ok()).collect();
-        // On a busy machine a thread may not get a processor in time.
-        for moment in (0..7).map(|doublings| Duration::from_micros(50) * (1 << doublings)) {
+        let (mut moment, mut run_times) = (BRIEF_RUN, FxHashMap::default());
+        loop {
             lagging.retain(|before| self.can_run(before.id) && self.thread(before.id).is_ok_and(|now| now == *before));
             if lagging.is_empty() {
                 break;
@@ -262,8 +273,19 @@ impl Tracer {
             let ids: Vec<_> = lagging.iter().map(|thread| thread.id).collect();
             ids.iter().try_for_each(|&thread| self.resume_in(thread, ResumeMode::Continue))?;
             std::thread::sleep(moment);
+            if moment > BLOCKED_RUN {
+                let may_wait = moment < STARVED_RUN.min(self.max_pause / 4);
+                let mut is_starved = |thread| {
+                    // One that spins is runnable too, and may stop with the same registers.
+                    let now = self.process.run_time(thread).unwrap_or(0);
+                    let ran = Duration::from_nanos(now.saturating_sub(*run_times.entry(thread).or_insert(now)));
+                    ran < BLOCKED_RUN / 2 && self.process.is_runnable(thread)
+                };
+                lagging.retain(|thread| may_wait && is_starved(thread.id));
+            }
             self.tracees.values_mut().for_each(|tracee| tracee.mode = None);
             self.stop_all()?;
+            moment *= 2;
         }
         Ok(self.threads())
     }

@@ -261,6 +261,12 @@ impl HeapScheme for Scheme {
         Ok(threads)
     }
 
+    fn collection_ends(&self) -> Vec<Breakpoint> {
+        let Ok(at) = &self.program.binary.collector else { return Vec::new() };
+        let collected = self.heaps.iter().filter(|heap| self.cycles[&heap.isolate.heap].phase() != Phase::Mutating);
+        collected.map(|heap| Breakpoint { address: at.epilogue, thread: Some(heap.thread) }).collect()
+    }
+
     fn view(&mut self, snapshot: &Arc<Snapshot>) -> Result<Arc<dyn HeapView>, HeapError> {
         let (layout, catalogue) = (self.layout()?, self.catalogue.clone());
         let (heaps, lacking) = heaps(&layout, snapshot)?;

@@ -56,8 +56,9 @@ impl<'a> SafePoints<'a> {
     /// `runs_javascript` is true of an isolate's own thread.
     pub fn is_safe(&self, thread: &Thread, runs_javascript: bool) -> bool {
         let (binary, pc) = (&self.layout.binary, thread.registers.pc());
-        if self.is_waiting(thread) || binary.collector.as_ref().is_ok_and(|at| [at.prologue, at.epilogue].contains(&pc))
-        {
+        let at_breakpoint =
+            binary.collector.as_ref().is_ok_and(|at| [at.prologue, at.epilogue, at.left_trim].contains(&pc));
+        if self.is_waiting(thread) || at_breakpoint {
             return true;
         }
         if runs_javascript && self.frames.is_generated(pc) {

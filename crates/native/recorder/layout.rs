@@ -30,6 +30,8 @@ pub const PARENT: usize = 19;
 pub const CHILD: usize = 20;
 /// A [`status`], or an error number.
 pub const STATUS: usize = 21;
+/// Not zero once a rule has [`rule::READ_FRAME`]. A thread that sends a stack then waits until its frames are read.
+pub const READS_FRAMES: usize = 22;
 /// The [`control`] block for requests about the whole process.
 pub const PROCESS: usize = 32;
 
@@ -178,6 +180,8 @@ pub mod request {
     /// The preloaded recorder has mapped its stub regions.
     pub const HOOK: u64 = 7;
     pub const EXIT: u64 = 8;
+    /// The stack whose hash is the argument has just been sent, and its frames are still there.
+    pub const FRAMES: u64 = 9;
 }
 
 pub mod state {
@@ -200,7 +204,7 @@ pub mod slot {
 }
 
 /// How to step from a return address to its caller: the frame's size in words, then the distance in words from its end
-/// to the saved frame pointer (or zero), then flags, and in the high half tospace's number for the address.
+/// to the saved frame pointer (or zero), then flags, and above those tospace's number for the address.
 pub mod rule {
     pub const SAVED_SHIFT: u32 = 16;
     /// The size is measured from the frame pointer.
@@ -216,7 +220,9 @@ pub mod rule {
     /// An allocation from here is nested in another that is recorded. Neither `PLAIN` nor `LINKED` is set.
     pub const IN_ALLOCATOR: u64 = 1 << 30;
     pub const IN_LIBC: u64 = 1 << 31;
-    pub const NUMBER_SHIFT: u32 = 32;
+    /// Only tospace can name the frame, by reading it. With `INTERPRETED`, its first naming word goes into the hash.
+    pub const READ_FRAME: u64 = 1 << 32;
+    pub const NUMBER_SHIFT: u32 = 33;
 }
 
 /// A record's first word has its kind, its length in words and its sequence number. The comments give the rest.
@@ -229,7 +235,8 @@ pub mod record {
     /// Words in a category's name, which is padded with zeros.
     pub const NAME_WORDS: usize = 4;
 
-    /// Each frame's rule, followed by two words if it is interpreted; then the hash. It has no number.
+    /// Each frame's rule, followed by its frame pointer if it is to be read, or else by two words if it is interpreted;
+    /// then the hash. It has no number.
     pub const STACK: u64 = 1;
     /// Address, size, stack.
     pub const BLOCK: u64 = 2;

@@ -11,8 +11,8 @@ use core::sync::atomic::{AtomicU16, AtomicU64};
 
 use crate::area::{Area, Ring};
 use crate::layout::{
-    self, INTERPRETER, NO_MORE_RULES, RULE_SLOTS, RULES, SEEN, SEEN_SLOTS, TRUNCATED, WINDOW_WORDS, record, request,
-    rule, slot,
+    self, INTERPRETER, NO_MORE_RULES, READS_FRAMES, RULE_SLOTS, RULES, SEEN, SEEN_SLOTS, TRUNCATED, WINDOW_WORDS,
+    record, request, rule, slot,
 };
 use crate::local::Local;
 use crate::ring::Writer;
@@ -98,7 +98,7 @@ impl Writer {
             if rule & SKIP != 0 && hash == 0 {
                 return SKIPPED;
             }
-            let mut take = |word| take(&mut hash, word, layout::mix(word));
+            let mut take = |word, hashed| take(&mut hash, word, layout::mix(hashed));
             let end = if rule & rule::FROM_FRAME_POINTER == 0 { sp } else { fp }.wrapping_add((rule & 0xffff) * 8);
             let has_caller = rule & rule::LAST == 0 && end >= sp + 8;
             if !is_top && has_caller && end > high && end - sp <= MAX_FRAME_BYTES {
@@ -107,17 +107,19 @@ impl Writer {
                 shift = (self.ring.window.as_ptr() as u64).wrapping_sub(low);
             }
             if !has_caller || end > high {
-                take(rule & !rule::INTERPRETED);
+                let last = rule & !(rule::INTERPRETED | rule::READ_FRAME);
+                take(last, last);
                 break;
             }
-            take(rule);
+            take(rule, rule);
             let inside = |address| if (sp.max(low)..=end - 8).contains(&address) { read(address, shift) } else { 0 };
             let mut next = end;
-            if rule & rule::INTERPRETED != 0 {
-                let slot = |index| inside(fp.wrapping_add(self.area.word(INTERPRETER + index).load(Relaxed)));
+            let slot = |index| inside(fp.wrapping_add(self.area.word(INTERPRETER + index).load(Relaxed)));
+            if rule & rule::READ_FRAME != 0 {
+                take(fp, if rule & rule::INTERPRETED == 0 { 0 } else { slot(1) });
+            } else if rule & rule::INTERPRETED != 0 {
                 next = end + slot(0).saturating_sub(end).min(MAX_FRAME_BYTES);
-                take(slot(1));
-                take(slot(2));
+                [slot(1), slot(2)].into_iter().for_each(|word| take(word, word));
             }
             let saved = (rule >> rule::SAVED_SHIFT & 0xff) * 8;
             if saved != 0 {
@@ -156,6 +158,9 @@ fn send_stack<const SKIP: u64>(area: Area, ring: &'static Ring, pc: u64, sp: u64
     writer.put(length, hash);
     writer.publish(record::STACK, length + 1);
     area.word(seen(hash)).store(hash, Release);
+    if area.word(READS_FRAMES).load(Relaxed) != 0 {
+        area.request(&ring.control, request::FRAMES, hash);
+    }
     hash
 }
 

@@ -45,13 +45,20 @@ pub trait NativeFacts: Send + Sync {
     }
 }
 
-/// The frames of code that belongs to no module. It is asked while the target runs.
+/// The frames of code that belongs to no module, or has no call frame information. It is asked while the target runs.
 pub trait GeneratedCode: Send + Sync {
     /// What a return address stands for; `None` if it is not the runtime's. The code must never be unmapped.
     fn returning_to(&self, pc: Address) -> Option<Generated>;
 
     /// The function that an interpreted frame runs, given the words at its `name_words`.
-    fn interpreted(&self, words: [u64; 2]) -> Frame;
+    fn interpreted(&self, _words: [u64; 2]) -> Option<Frame> {
+        None
+    }
+
+    /// The function that a [`Generated::Movable`] frame runs. Its thread is waiting.
+    fn running_in(&self, _frame_pointer: Address) -> Option<Frame> {
+        None
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -59,6 +66,10 @@ pub enum Generated {
     /// A frame that starts with the usual link to its caller's frame pointer, and that its contents name. Its
     /// caller's stack pointer, and the two words that name it, lie at these offsets from its frame pointer.
     Interpreted { caller_sp: i64, name_words: [i64; 2] },
+    /// A linked frame whose function is an object that the collector may move, so it is read while its thread waits.
+    /// Where functions share the return address, the word at offset `key` from the frame pointer tells them apart.
+    /// `unread` stands for a function that could not be read.
+    Movable { key: Option<i64>, unread: Frame },
     /// The functions, inlined ones first. If the layout has no size, the stack ends here.
     Compiled(Vec<Frame>, FrameLayout),
 }

@@ -1,5 +1,6 @@
 //! Rules for the recorder's unwinder, and the names of the frames that it reports.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -11,7 +12,10 @@ use tospace_symbols::{FrameLayout, Module, Modules};
 use tospace_target::Mapping;
 
 use super::hooked::Hooked;
-use super::layout::{self, INTERPRETER, MAX_PROBES, NO_MORE_RULES, RULE_SLOTS, RULES, rule, slot};
+use super::layout::{
+    self, INTERPRETER, MAX_PROBES, MAX_RINGS, NO_MORE_RULES, READS_FRAMES, RULE_SLOTS, RULES, rule, slot,
+};
+use super::request::Request;
 use crate::facts::{Generated, NativeFacts};
 use crate::malloc::is_libc;
 
@@ -57,7 +61,11 @@ pub(super) struct Code {
     /// Return addresses that were met before the runtime could say what they are, and when it was last asked.
     early: (Vec<Address>, Instant),
     interpreted: FxHashMap<[u64; 2], u32>,
-    /// Numbers of call_sites, innermost first.
+    /// The numbers of the frames that have been read.
+    read: BTreeMap<Frame, u32>,
+    /// The latest stacks that have frames to be read: the hash, and the index and frame pointer of each.
+    unread: VecDeque<(u64, Vec<(usize, Address)>)>,
+    /// Numbers of call sites, innermost first.
     pub stacks: FxHashMap<u64, Arc<[u32]>>,
     frames: usize,
     pub is_full: bool,
@@ -65,7 +73,7 @@ pub(super) struct Code {
 
 impl Code {
     pub fn new(modules: Arc<Modules>, hooked: Hooked, detect: Detect) -> Self {
-        let (slots, not_code, interpreted, stacks) = Default::default();
+        let (slots, not_code, interpreted, read, unread, stacks) = Default::default();
         let call_sites = vec![CallSite::Named(Arc::new([]))];
         let early = (Vec::new(), Instant::now());
         Self {
@@ -78,6 +86,8 @@ impl Code {
             not_code,
             early,
             interpreted,
+            read,
+            unread,
             stacks,
             frames: 0,
             is_full: false,
@@ -89,7 +99,7 @@ impl Code {
         self.runtime.clone()
     }
 
-    /// Recall_sites the rules that end at a runtime's code, once it has started and can describe that.
+    /// Replaces the rules that end at a runtime's code, once it has started and can describe that.
     pub fn retry_early(&mut self, words: &[AtomicU64]) {
         if !self.early.0.is_empty() && self.early.1.elapsed() > RETRY {
             if self.runtime.as_ref().is_some_and(|runtime| runtime.generated_code().is_some()) {
@@ -148,6 +158,12 @@ impl Code {
         if let Some(module) = self.modules.at(pc - 1) {
             module.open_files();
             let layout = module.frame_layout(pc - 1);
+            // A runtime may have generated some of its code when it was built.
+            if layout.is_none()
+                && let Some(generated) = self.runtime().and_then(|it| it.generated_code()?.returning_to(pc))
+            {
+                return Some(self.rule_of(words, generated));
+            }
             let flags = match (layout, encode(layout)) {
                 _ if self.hooked.is_in_allocator(&module, pc - 1) => rule::IN_ALLOCATOR,
                 (Some(FrameLayout::LINKED), _) => rule::LINKED,
@@ -161,7 +177,11 @@ impl Code {
             self.early.0.extend((self.early.0.last() != Some(&pc)).then_some(pc));
             return None;
         };
-        Some(match generated.returning_to(pc)? {
+        Some(self.rule_of(words, generated.returning_to(pc)?))
+    }
+
+    fn rule_of(&self, words: &[AtomicU64], generated: Generated) -> (CallSite, u64) {
+        match generated {
             Generated::Compiled(frames, layout) => {
                 (CallSite::Named(frames.into()), encode(Some(layout)) | rule::CHECK_CODE)
             }
@@ -171,7 +191,13 @@ impl Code {
                 }
                 (self.call_sites[0].clone(), encode(Some(FrameLayout::LINKED)) | rule::INTERPRETED)
             }
-        })
+            Generated::Movable { key, unread } => {
+                words[READS_FRAMES].store(1, Relaxed);
+                key.into_iter().for_each(|key| words[INTERPRETER + 1].store(key as u64, Relaxed));
+                let flags = rule::READ_FRAME | if key.is_some() { rule::INTERPRETED } else { 0 };
+                (CallSite::Named(Arc::new([unread])), encode(Some(FrameLayout::LINKED)) | flags)
+            }
+        }
     }
 
     /// Withdraws the rules of libraries that are gone, and of what was not code: a new library may have those addresses.
@@ -193,25 +219,51 @@ impl Code {
             return;
         };
         self.is_full |= self.frames > MAX_FRAMES || self.call_sites.len() >= MAX_CALL_SITES;
-        let (mut stack, mut words) = (Vec::new(), rules.iter().copied());
+        let (mut stack, mut unread, mut words) = (Vec::new(), Vec::new(), rules.iter().copied());
         while let Some(word) = words.next().filter(|_| self.frames <= MAX_FRAMES) {
-            let number = match word & rule::INTERPRETED {
-                0 => Some((word >> rule::NUMBER_SHIFT) as u32),
-                _ => self.interpreted([(); 2].map(|()| words.next().unwrap_or(0))),
+            let number = match word & (rule::INTERPRETED | rule::READ_FRAME) {
+                rule::INTERPRETED => self.interpreted([(); 2].map(|()| words.next().unwrap_or(0))),
+                _ => Some((word >> rule::NUMBER_SHIFT) as u32),
             };
-            stack.extend(number.filter(|&number| (number as usize) < self.call_sites.len()));
+            let frame_pointer = if word & rule::READ_FRAME == 0 { None } else { words.next() };
+            if let Some(number) = number.filter(|&number| (number as usize) < self.call_sites.len()) {
+                unread.extend(frame_pointer.map(|at| (stack.len(), Address(at))));
+                stack.push(number);
+            }
         }
         self.frames += stack.len();
         self.stacks.insert(hash, stack.into());
+        if !unread.is_empty() {
+            // The thread of each ring waits for one at most.
+            self.unread.truncate(MAX_RINGS - 1);
+            self.unread.push_front((hash, unread));
+        }
+    }
+
+    /// Names the frames of the stack that a thread has just sent. If it has stopped waiting, they may be others by now.
+    pub fn read_frames(&mut self, request: &Request) -> Option<()> {
+        let (hash, unread) = self.unread.remove(self.unread.iter().position(|it| it.0 == request.argument)?)?;
+        let generated = self.runtime.as_ref()?.generated_code().filter(|_| self.call_sites.len() < MAX_CALL_SITES)?;
+        let mut stack = self.stacks.get(&hash)?.to_vec();
+        for (index, frame) in unread.into_iter().filter_map(|(index, at)| Some((index, generated.running_in(at)?))) {
+            stack[index] = *self.read.entry(frame).or_insert_with_key(|it| add_named(&mut self.call_sites, it.clone()));
+        }
+        request.is_awaited().then(|| _ = self.stacks.insert(hash, stack.into()))
     }
 
     fn interpreted(&mut self, words: [u64; 2]) -> Option<u32> {
+        if let Some(&number) = self.interpreted.get(&words) {
+            return Some(number);
+        }
         let generated = self.runtime.as_ref()?.generated_code().filter(|_| self.call_sites.len() < MAX_CALL_SITES)?;
-        Some(*self.interpreted.entry(words).or_insert_with(|| {
-            self.call_sites.push(CallSite::Named(Arc::new([generated.interpreted(words)])));
-            self.call_sites.len() as u32 - 1
-        }))
+        let number = add_named(&mut self.call_sites, generated.interpreted(words)?);
+        Some(*self.interpreted.entry(words).or_insert(number))
     }
+}
+
+fn add_named(call_sites: &mut Vec<CallSite>, frame: Frame) -> u32 {
+    call_sites.push(CallSite::Named(Arc::new([frame])));
+    call_sites.len() as u32 - 1
 }
 
 /// A layout that does not fit in a rule ends the stack.

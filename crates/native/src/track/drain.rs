@@ -88,6 +88,7 @@ impl Drain {
         let (code, address) = (&mut self.code, Address(request.argument));
         match request.kind {
             request::RULE => return code.add_rule(words, address).unwrap_or(0),
+            request::FRAMES => _ = code.read_frames(request),
             request::WINDOW => {
                 let bytes = code.modules.target().bytes_up_to(address, WINDOW_WORDS * 8);
                 let window = &words[layout::ring_start(ring) + PAGE_WORDS..];

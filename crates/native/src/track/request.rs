@@ -24,6 +24,13 @@ impl<'a> Request<'a> {
         self.block[control::STATE].compare_exchange(state::PENDING, state::PATCHING, SeqCst, SeqCst).is_ok()
     }
 
+    /// Whether the thread has waited from the request until now.
+    pub fn is_awaited(&self) -> bool {
+        let field = |index: usize| self.block[index].load(SeqCst);
+        field(control::STATE) == state::PENDING
+            && [control::REQUEST, control::ARGUMENT].map(field) == [self.kind, self.argument]
+    }
+
     pub fn reply(self, reply: u64) {
         self.block[control::REPLY].store(reply, Relaxed);
         self.block[control::STATE].store(state::IDLE, Release);

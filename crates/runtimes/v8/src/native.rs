@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
-use tospace_native::{Facts, Label, NativeFacts, category};
+use tospace_native::{Facts, GeneratedCode, Label, NativeFacts, category};
 use tospace_protocol::Frame;
 use tospace_target::{Address, Mapping, PAGE, Snapshot, Target};
 
+use crate::frames::{JAVASCRIPT, UNNAMED};
 use crate::heap::{Isolate, registered, spaces};
+use crate::objects::is_library_function;
 use crate::program::Program;
 
 /// The dispatch table reserves this much, in entries of 16 bytes.
@@ -53,11 +55,13 @@ impl NativeFacts for Program {
     }
 
     fn is_library_frame(&self, frame: &Frame) -> bool {
-        let is_plumbing = |name: &str| {
-            ["v8::", "Builtins_", "node::UncheckedCalloc", "node::UncheckedMalloc"]
-                .iter()
-                .any(|it| name.starts_with(it))
-        };
-        frame.function.as_deref().is_some_and(is_plumbing)
+        match (frame.module.as_deref(), frame.function.as_deref()) {
+            (Some(JAVASCRIPT), Some(title)) => title == UNNAMED || is_library_function(title),
+            (module, _) => module == Some(self.binary.module.name()),
+        }
+    }
+
+    fn generated_code(&self) -> Option<&dyn GeneratedCode> {
+        Some(self)
     }
 }

@@ -9,6 +9,7 @@ use tospace_target::Address;
 use crate::binary::Binary;
 use crate::heap::registered;
 use crate::layout::Layout;
+use crate::objects::Sources;
 
 pub struct Program {
     pub identity: Identity,
@@ -16,13 +17,22 @@ pub struct Program {
     pub binary: Arc<Binary>,
     /// `v8::Context::Enter`, which first runs when the main heap has come to exist.
     pub started: Option<Address>,
+    /// For the frames of the running process.
+    pub sources: Sources,
     layout: OnceLock<Arc<Layout>>,
 }
 
 impl Program {
     pub fn new(identity: Identity, modules: Arc<Modules>, binary: Binary) -> Self {
         let started = binary.module.exported("_ZN2v87Context5EnterEv").map(|symbol| symbol.address);
-        Self { identity, modules, binary: Arc::new(binary), started, layout: OnceLock::new() }
+        Self {
+            identity,
+            modules,
+            binary: Arc::new(binary),
+            started,
+            sources: Sources::default(),
+            layout: OnceLock::new(),
+        }
     }
 
     /// `None` while no isolate has a heap.

@@ -109,10 +109,12 @@ fn inject(request: &Request, params: TrackParams) -> Result<Recording, Error> {
     if !attachment.target.is_live() {
         return Err(Error::new(ErrorKind::NotLive, "a core allocates nothing: track a running process"));
     }
-    let (frames, detect) = (
-        attachment.runtime.get().and_then(|it| it.frames(&attachment.modules)),
-        detector(attachment.description.clone()),
-    );
+    let frames = attachment.runtime.get().and_then(|it| it.frames(&attachment.modules));
+    // A thread of the target would wait while the runtime was looked for again.
+    let detect = match attachment.runtime.get().and_then(|it| it.native()) {
+        Some(known) => Arc::new(move |_: &_| Some(known.clone())),
+        None => detector(attachment.description.clone()),
+    };
     let injector = Arc::new(Injector::new(attachment.modules.clone(), frames, detect, params)?);
     let start = Instant::now();
     for round in (0..).take_while(|_| start.elapsed() < SEARCH) {

@@ -31,11 +31,11 @@ impl GeneratedCode for Recorded {
         Some(Generated::Compiled(frames.describe_with(pc, || None)?, layout))
     }
 
-    fn interpreted(&self, [method, bytecode]: [u64; 2]) -> Frame {
+    fn interpreted(&self, [method, bytecode]: [u64; 2]) -> Option<Frame> {
         let Ok(method) = Method::read(&self.0, Address(method)) else {
-            return Frame { function: Some("<interpreter>".into()), ..Frame::default() };
+            return Some(Frame { function: Some("<interpreter>".into()), ..Frame::default() });
         };
         let scope = Scope { index: method.index_of(Address(bytecode)), method: Arc::new(method) };
-        Frame { pc: None, ..scope.describe(Address::NULL) }
+        Some(Frame { pc: None, ..scope.describe(Address::NULL) })
     }
 }

@@ -1,5 +1,6 @@
 //! The frames of JavaScript and of V8's builtins, which all keep a frame pointer.
 
+mod recorded;
 mod safe_points;
 
 use std::sync::{Arc, OnceLock};
@@ -8,6 +9,7 @@ use tospace_protocol::Frame;
 use tospace_symbols::{ManagedFrames, Modules, StackFrame, Step};
 use tospace_target::{Address, Mapping};
 
+pub use self::recorded::UNNAMED;
 pub use self::safe_points::SafePoints;
 use crate::layout::{Kind, Layout};
 use crate::objects::{Objects, Sources};
@@ -15,6 +17,16 @@ use crate::objects::{Objects, Sources};
 /// Below the frame pointer: a context, or a small integer in a frame that is not JavaScript's. Then the function.
 const CONTEXT_OR_MARKER: u64 = 8;
 const FUNCTION: u64 = 16;
+
+/// The module of a frame of JavaScript.
+pub const JAVASCRIPT: &str = "JavaScript";
+
+/// The title of the function whose frame pointer this is, if the frame is JavaScript's.
+fn function_in(objects: &Objects, base: Address, sources: &Sources) -> Option<String> {
+    objects.get(objects.memory.u64(base - CONTEXT_OR_MARKER).ok()?).ok()??;
+    let function = objects.field(base - FUNCTION, Kind::Function).ok()??;
+    objects.function_title(objects.shared(function).ok()?, sources).ok()
+}
 
 pub struct Frames {
     layout: Arc<Layout>,
@@ -59,10 +71,7 @@ impl Frames {
     /// The function of JavaScript whose frame this is.
     pub fn title(&self, frame: &StackFrame) -> Option<String> {
         let objects = Objects { layout: &self.layout, memory: &**self.modules.target() };
-        let base = frame.frame_pointer().filter(|&base| base >= frame.sp + FUNCTION)?;
-        objects.get(objects.memory.u64(base - CONTEXT_OR_MARKER).ok()?).ok()??;
-        let function = objects.field(base - FUNCTION, Kind::Function).ok()??;
-        objects.function_title(objects.shared(function).ok()?, &self.sources).ok()
+        function_in(&objects, frame.frame_pointer().filter(|&base| base >= frame.sp + FUNCTION)?, &self.sources)
     }
 }
 
@@ -78,7 +87,7 @@ impl ManagedFrames for Frames {
 
     fn describe(&self, frame: &StackFrame) -> Option<Vec<Frame>> {
         let (module, function) = match self.is_generated(frame.pc).then(|| self.title(frame))? {
-            Some(title) => ("JavaScript", title),
+            Some(title) => (JAVASCRIPT, title),
             None => (self.layout.binary.module.name(), self.builtin(frame.pc)?.into()),
         };
         Some(vec![Frame {

@@ -25,9 +25,14 @@ struct Source {
     line_ends: Option<Vec<u32>>,
 }
 
-/// The scripts of one snapshot whose lines have been counted. V8 counts them only when it needs to.
+/// The scripts whose lines have been counted. V8 counts them only when it needs to. In a running process one script
+/// may take another's place, so each is known by its address, its source's and its name's.
 #[derive(Default)]
-pub struct Sources(Mutex<FxHashMap<Address, Arc<Source>>>);
+pub struct Sources(Mutex<FxHashMap<[u64; 3], Arc<Source>>>);
+
+pub fn is_library_function(title: &str) -> bool {
+    title.ends_with(" (native)") || title.contains(" (node:")
+}
 
 /// As much of a script's path as tells which it is: from its package on, or else its last part that says anything.
 fn short_path(path: &str) -> &str {
@@ -114,8 +119,10 @@ impl<'a> Objects<'a> {
     }
 
     fn source(&self, script: Ref, sources: &Sources) -> Result<Arc<Source>, HeapError> {
+        let key =
+            [script.address.0, self.memory.u64(script.address + SOURCE)?, self.memory.u64(script.address + NAME)?];
         let mut sources = sources.0.lock();
-        if let Some(source) = sources.get(&script.address) {
+        if let Some(source) = sources.get(&key) {
             return Ok(source.clone());
         }
         let source = Source {
@@ -125,7 +132,7 @@ impl<'a> Objects<'a> {
                 .field(script.address + SOURCE, Kind::String)?
                 .and_then(|source| self.line_ends(source).ok()),
         };
-        Ok(sources.entry(script.address).or_insert(Arc::new(source)).clone())
+        Ok(sources.entry(key).or_insert(Arc::new(source)).clone())
     }
 
     /// Such as `onClose (cache.js:12)`, with the line on which the function starts.

@@ -11,7 +11,7 @@ use tospace_heap::{HeapError, Value};
 use tospace_target::{Address, Memory};
 
 pub use self::collections::{double, hole};
-pub use self::functions::Sources;
+pub use self::functions::{Sources, is_library_function};
 pub use self::properties::{Location, TO_STRING_TAG};
 pub use self::strings::Representation;
 use crate::layout::{Class, Kind, Layout, MapBits};

@@ -11,10 +11,10 @@ use tospace_heap::{
 use tospace_target::{Address, Memory};
 
 use super::decoder::V8Decoder;
-use super::types::is_library_function;
+
 use super::{HEAD_BYTES, View};
 use crate::layout::Kind;
-use crate::objects::{ELEMENTS, FIRST_OWN_FIELD, PROPERTIES_FIELD, hole, pointer};
+use crate::objects::{ELEMENTS, FIRST_OWN_FIELD, PROPERTIES_FIELD, hole, is_library_function, pointer};
 
 pub struct JavaScript<'v> {
     view: &'v View,

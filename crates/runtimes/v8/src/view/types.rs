@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use tospace_heap::{Object, TypeId, Types};
 
 use crate::layout::{Kind, MapBits};
-use crate::objects::{ELEMENTS, ELEMENTS_FIELD, PROPERTIES_FIELD};
+use crate::objects::{ELEMENTS, ELEMENTS_FIELD, PROPERTIES_FIELD, is_library_function};
 
 /// What some objects have in common. Many of these may share a name, as the hidden classes of one constructor do.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -87,10 +87,6 @@ impl Type {
         let element = || Some(format!("[{}]", offset.checked_sub(ELEMENTS).filter(|_| is_array)? / 8));
         own.or_else(|| self.internal_field(offset, catalogue).map(Into::into)).or_else(element)
     }
-}
-
-pub fn is_library_function(title: &str) -> bool {
-    title.ends_with(" (native)") || title.contains(" (node:")
 }
 
 /// By number, and the other way round.

@@ -15,6 +15,8 @@ params! {
         pub type_name: Option<String>,
         pub root: Option<String>,
         pub gc: Option<u64>,
+        /// One of the `heaps` of `heap.state`, by its name or its thread. By default all are taken together.
+        pub heap: Option<String>,
     }
 
     /// With no objects named, the largest.
@@ -33,6 +35,8 @@ params! {
         #[serde(default)]
         pub redact: bool,
         pub gc: Option<u64>,
+        /// One of the `heaps` of `heap.state`, by its name or its thread. By default all are taken together.
+        pub heap: Option<String>,
     }
 
     pub struct CompareParams {
@@ -47,9 +51,9 @@ params! {
 }
 
 impl From<GraphParams> for RetainedParams {
-    fn from(GraphParams { address, handle, type_name, root, gc }: GraphParams) -> Self {
+    fn from(GraphParams { address, handle, type_name, root, gc, heap }: GraphParams) -> Self {
         let (addresses, handles) = (address.map(|it| vec![it]), handle.map(|it| vec![it]));
-        Self { addresses, handles, type_name, root, limit: Some(1), gc, ..Self::default() }
+        Self { addresses, handles, type_name, root, limit: Some(1), gc, heap, ..Self::default() }
     }
 }
 

@@ -110,6 +110,8 @@ params! {
         /// Also makes handles, in the same pause.
         #[serde(default)]
         pub hold: bool,
+        /// One of the `heaps` of `heap.state`, by its name or its thread. By default all are taken together.
+        pub heap: Option<String>,
     }
 
     pub struct EvaluateParams {

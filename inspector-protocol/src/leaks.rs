@@ -12,6 +12,8 @@ params! {
         /// Leaves the keys of maps out of paths.
         #[serde(default)]
         pub redact: bool,
+        /// One of the `heaps` of `heap.state`, by its name or its thread. By default all are taken together.
+        pub heap: Option<String>,
     }
 }
 

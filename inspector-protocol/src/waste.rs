@@ -25,6 +25,8 @@ params! {
         /// Leaves out each `example`.
         #[serde(default)]
         pub redact: bool,
+        /// One of the `heaps` of `heap.state`, by its name or its thread. By default all are taken together.
+        pub heap: Option<String>,
     }
 }
 

@@ -20,6 +20,27 @@ fn each_worker_has_counts_of_its_own() {
     );
 }
 
+#[test]
+fn questions_take_in_all_heaps_or_the_one_that_is_named() {
+    let mut shop = Shop::start("24", &[], 10);
+    shop.tell("worker 20000, tell 0 chain 3, tell 0 full");
+    let (core, worker) = (tempdir().unwrap(), shop.call("heap.state")["heaps"][1].take());
+    let (core, thread) = (core.path().join("core").display().to_string(), worker["thread"].to_string());
+    run(["dump", &shop.subject.arg(), &core]).ok();
+    let ask = |command: &[&str], heap: &[&str]| run([&command[..1], &[&core, "--json"], &command[1..], heap].concat());
+    let (all, main, one) = (&[][..], &["--heap", " Main"][..], &["--heap", &thread][..]);
+
+    let orders = [all, main, one].map(|heap| items(&ask(&["find", "Order"], heap).json()["addresses"]).len());
+    assert_eq!(orders, [20_012, 11, 20_001]);
+    let summary = ask(&["leaks"], all).json()["suspects"][0]["summary"].take();
+    let place = format!("shop.cjs → orders, in the heap of {}", worker["name"].as_str().unwrap());
+    assert!(summary.as_str().unwrap().ends_with(&place), "{summary}");
+    assert_eq!(ask(&["leaks"], main).json()["suspects"], json!([]));
+    assert_eq!(ask(&["why", "--type", "Chain"], one).json()["expression"], "module shop.cjs → samples.chain");
+    assert!(ask(&["retained", "--type", "Chain"], main).stderr.contains("no instance of Chain"));
+    assert!(ask(&["waste"], &["--heap", "other"]).stderr.contains("there are main, worker"));
+}
+
 /// A main thread and two workers, each of which has been given an order.
 fn three_heaps(build: &str, order: &str) -> Shop {
     let mut shop = Shop::start(build, &[&format!("--max-semi-space-size={}", rounds(1, 16))], 1000);

@@ -124,6 +124,11 @@ pub trait HeapView: Send + Sync {
         Vec::new()
     }
 
+    /// The name of the heap that holds an address, if there are several.
+    fn heap_at(&self, _address: Address) -> Option<Arc<str>> {
+        None
+    }
+
     /// One of [`heaps`](Self::heaps) alone, by its index.
     fn only(&self, _heap: usize) -> Result<Option<Arc<dyn HeapView>>, HeapError> {
         Ok(None)

@@ -56,6 +56,11 @@ impl TargetState {
         Self::of(self.attachment.clone(), Snapshot::new(copy, self.snapshot.threads().to_vec()), self.cycle.clone())
     }
 
+    /// The same moment and snapshot, with a view of a part of it.
+    pub fn with_view(&self, view: Arc<dyn HeapView>) -> Self {
+        Self { view: Ok(view).into(), ..Self::of(self.attachment.clone(), self.snapshot.clone(), self.cycle.clone()) }
+    }
+
     fn of(attachment: Arc<Attachment>, snapshot: Arc<Snapshot>, cycle: Result<Cycle, Error>) -> Self {
         let (modules, (view, frames, starts, graph)) = (attachment.modules.over(&snapshot), Default::default());
         Self { attachment, snapshot, modules, cycle, view, frames, starts, graph }

@@ -57,11 +57,9 @@ impl Request<'_> {
         Ok(Pause { view: (), request: self, state, by, since, earlier: Duration::ZERO, capture: None })
     }
 
-    /// Answers a question about the heap. If the target was resumed meanwhile, that is the error, whatever was read.
+    /// Answers a question about the heap in a pause.
     pub fn with_heap<T>(&self, gc: Option<u64>, ask: impl FnOnce(&Pause) -> Result<T, Error>) -> Result<At<T>, Error> {
-        let pause = self.pause_heap(gc)?;
-        let answer = ask(&pause);
-        pause.answer(answer)?.try_map(|answer| answer)
+        self.pause_heap(gc)?.ask(ask)
     }
 
     /// The same for a question that reads only the spaces, type names and handles. It stops no thread if the runtime
@@ -203,6 +201,27 @@ impl<'a, View> Pause<'a, View> {
 }
 
 impl Pause<'_> {
+    /// Leaves only the heap of this name or thread in the view, if one is given.
+    pub fn only(mut self, heap: Option<&str>) -> Result<Self, Error> {
+        let Some(name) = heap.map(str::trim) else { return Ok(self) };
+        let heaps = self.view.heaps();
+        let index = heaps.iter().position(|it| it.name.eq_ignore_ascii_case(name) || name.parse() == Ok(it.thread));
+        self.view = index.map(|index| self.view.only(index)).transpose()?.flatten().ok_or_else(|| {
+            let known = Vec::from_iter(heaps.iter().map(|heap| &*heap.name)).join(", ");
+            let remedy =
+                if known.is_empty() { "this runtime has only one".into() } else { format!("there are {known}") };
+            Error::new(ErrorKind::InvalidParams, format!("there is no heap {name:.60}: {remedy}"))
+        })?;
+        self.state = Arc::new(self.state.with_view(self.view.clone()));
+        Ok(self)
+    }
+
+    /// Answers a question about the heap. If the target was resumed meanwhile, that is the error, whatever was read.
+    pub fn ask<T>(self, ask: impl FnOnce(&Pause) -> Result<T, Error>) -> Result<At<T>, Error> {
+        let answer = ask(&self);
+        self.answer(answer)?.try_map(|answer| answer)
+    }
+
     pub fn cycle(&self) -> Cycle {
         *self.state.cycle.as_ref().expect("there is no view without a cycle")
     }

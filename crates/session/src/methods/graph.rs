@@ -29,15 +29,16 @@ pub fn graph(request: &Request, pause: &Pause<'_>) -> Result<Arc<Graph>, Error> 
     Ok(cached.insert(Arc::new(Capture::of(&*pause.view, &request.job)?.finish()?)).clone())
 }
 
-/// Answers a question about the graph, whose objects are named from the snapshot.
-pub fn analyse<T>(
+/// Answers a question about the graph of one heap or of all, whose objects are named from the snapshot.
+fn analyse<T>(
     request: &Request,
-    gc: Option<u64>,
-    ask: impl FnOnce(Analysis) -> Result<T, HeapError>,
+    heap: Option<String>,
+    ask: impl FnOnce(Analysis, &dyn HeapView) -> Result<T, HeapError>,
 ) -> Result<At<T>, Error> {
-    request.with_capture(gc, Work::Pointers, |pause| {
-        Ok(ask(Analysis::new(&*graph(request, pause)?, &*pause.view, &request.job))?)
-    })
+    request
+        .capture(None, Work::Pointers)?
+        .only(heap.as_deref())?
+        .ask(|pause| Ok(ask(Analysis::new(&*graph(request, pause)?, &*pause.view, &request.job), &*pause.view)?))
 }
 
 /// The addresses of the objects that the params name. `held` are those of their handles.
@@ -79,11 +80,10 @@ fn ask<T>(
         }
         None => (request.capture(params.gc, Work::Pointers)?, Vec::new()),
     };
-    let answer = pick(request, &pause, params, held).and_then(|addresses| {
-        let graph = graph(request, &pause)?;
+    pause.only(params.heap.as_deref())?.ask(|pause| {
+        let (addresses, graph) = (pick(request, pause, params, held)?, graph(request, pause)?);
         Ok(ask(Analysis::new(&graph, &*pause.view, &request.job).redacting(redact), &addresses)?)
-    });
-    pause.answer(answer)?.try_map(|answer| answer)
+    })
 }
 
 fn one(params: GraphParams) -> Result<RetainedParams, Error> {
@@ -114,46 +114,36 @@ pub fn retained(request: &Request, params: RetainedParams) -> Result<At<Retained
     })
 }
 
-pub fn leaks(request: &Request, LeaksParams { redact }: LeaksParams) -> Result<At<Leaks>, Error> {
-    analyse(request, None, |graph| graph.redacting(redact).leaks())
+pub fn leaks(request: &Request, LeaksParams { redact, heap }: LeaksParams) -> Result<At<Leaks>, Error> {
+    analyse(request, heap, |graph, view| {
+        let mut leaks = graph.redacting(redact).leaks()?;
+        for suspect in &mut leaks.suspects {
+            suspect.summary.extend(view.heap_at(suspect.address).map(|heap| format!(", in the heap of {heap}")));
+        }
+        Ok(leaks)
+    })
 }
 
-pub fn loaders(request: &Request, LeaksParams { redact }: LeaksParams) -> Result<At<Loaders>, Error> {
-    analyse(request, None, |graph| graph.redacting(redact).loaders())
+pub fn loaders(request: &Request, LeaksParams { redact, heap }: LeaksParams) -> Result<At<Loaders>, Error> {
+    analyse(request, heap, |graph, _| graph.redacting(redact).loaders())
 }
 
 pub fn histogram(
     request: &Request,
     HistogramParams { by, reachable, heap }: HistogramParams,
 ) -> Result<At<Histogram>, Error> {
-    if let Some(heap) = heap {
-        return request.with_capture(None, if reachable { Work::Pointers } else { Work::Cells }, |pause| {
-            let (view, job) = (one_heap(&*pause.view, &heap)?, &request.job);
-            if !reachable {
-                return Ok(tospace_heap::histogram_by(&*view, by, job)?);
-            }
-            Ok(Analysis::new(&Capture::of(&*view, job)?.finish()?, &*view, job).histogram(by, None)?)
-        });
+    match heap {
+        _ if reachable => analyse(request, heap, |graph, _| graph.histogram(by, None)),
+        None => request.histogram(by),
+        Some(heap) => {
+            let pause = request.capture(None, Work::Cells)?.only(Some(&heap))?;
+            pause.ask(|pause| Ok(tospace_heap::histogram_by(&*pause.view, by, &request.job)?))
+        }
     }
-    if reachable {
-        return analyse(request, None, |graph| graph.histogram(by, None));
-    }
-    request.histogram(by)
 }
 
-pub fn waste(request: &Request, WasteParams { redact }: WasteParams) -> Result<At<Waste>, Error> {
-    analyse(request, None, |analysis| analysis.redacting(redact).waste())
-}
-
-/// The heap of a name, or of a thread.
-fn one_heap(view: &dyn HeapView, name: &str) -> Result<Arc<dyn HeapView>, Error> {
-    let (heaps, name) = (view.heaps(), name.trim());
-    let index = heaps.iter().position(|heap| heap.name.eq_ignore_ascii_case(name) || name.parse() == Ok(heap.thread));
-    index.map(|index| view.only(index)).transpose()?.flatten().ok_or_else(|| {
-        let known = Vec::from_iter(heaps.iter().map(|heap| &*heap.name)).join(", ");
-        let remedy = if known.is_empty() { "this runtime has only one".into() } else { format!("there are {known}") };
-        invalid_params(format!("there is no heap {name:.60}: {remedy}"))
-    })
+pub fn waste(request: &Request, WasteParams { redact, heap }: WasteParams) -> Result<At<Waste>, Error> {
+    analyse(request, heap, |analysis, _| analysis.redacting(redact).waste())
 }
 
 pub fn dump_heapsnapshot(request: &Request, DumpParams { path, format, redact }: DumpParams) -> Result<Dumped, Error> {

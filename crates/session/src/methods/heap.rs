@@ -129,11 +129,9 @@ pub fn find(request: &Request, params: FindParams) -> Result<At<Found>, Error> {
         }
         Ok(found)
     };
-    if params.hold || search.is_none() {
-        request.with_heap(None, find)
-    } else {
-        request.with_capture(None, Work::Cells, find)
-    }
+    let pause =
+        if params.hold || search.is_none() { request.pause_heap(None) } else { request.capture(None, Work::Cells) };
+    pause?.only(params.heap.as_deref())?.ask(find)
 }
 
 pub fn verify(request: &Request, _: Empty) -> Result<At<Verified>, Error> {

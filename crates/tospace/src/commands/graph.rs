@@ -4,7 +4,7 @@ use tospace_protocol::{self as protocol, *};
 
 use super::heap::{gaps, paused};
 use super::pick::{Pick, PickOne};
-use super::{Command, Rows, first};
+use super::{Command, OneHeap, Rows, first};
 use crate::context::{Context, Result};
 use crate::text::{BOLD, DIM, Text, at, count, or_blank, share, size};
 
@@ -17,22 +17,25 @@ const PATTERNS: usize = 10;
 pub struct Why {
     #[command(flatten)]
     pick: PickOne,
+    #[command(flatten)]
+    heap: OneHeap,
 }
 
 impl Command for Why {
     fn run(self, cx: &mut Context) -> Result {
-        let params = self.pick.for_graph(cx)?;
+        let params = GraphParams { heap: self.heap.name, ..self.pick.for_graph(cx)? };
         let answer = cx.ask::<methods::HeapPathToRoot>(params)?;
         cx.show(&answer, |text, why| {
             let many = why.instances.as_ref().filter(|instances| instances.count > 1);
             many.into_iter().filter(|it| it.reachable > 0).for_each(|instances| patterns(text, instances, why.gc));
             match (&why.root, many) {
                 (Some(root), _) => {
-                    // A path through a class's static field is best known by that field.
+                    // A path through a class's static field, or a module's variable, is best known by that.
                     let is_from_static = |expression: &&String| !expression.starts_with(&root.to_string());
                     if let Some(expression) = why.expression.as_ref().filter(is_from_static) {
                         text.styled(BOLD, expression);
-                        text.line(format_args!("whose class is kept by {root}"));
+                        let holder = if expression.starts_with("module ") { "module" } else { "class" };
+                        text.line(format_args!("whose {holder} is kept by {root}"));
                     } else {
                         text.styled(BOLD, root);
                     }
@@ -82,12 +85,15 @@ pub fn links(text: &mut Text, path: &[Link], gc: u64, indent: usize) {
 pub struct Retained {
     #[command(flatten)]
     pick: Pick,
+    #[command(flatten)]
+    heap: OneHeap,
 }
 
 impl Command for Retained {
     fn run(self, cx: &mut Context) -> Result {
         let (limit, is_by_type) = (self.pick.limit, self.pick.search.type_name.is_some());
-        let params = RetainedParams { rows: limit.filter(|_| !is_by_type), ..self.pick.for_graph(cx)? };
+        let params =
+            RetainedParams { rows: limit.filter(|_| !is_by_type), heap: self.heap.name, ..self.pick.for_graph(cx)? };
         let answer = cx.ask::<methods::HeapRetained>(params)?;
         if is_by_type {
             self.pick.note_cut(answer.get()?.objects.len());

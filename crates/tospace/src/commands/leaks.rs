@@ -4,7 +4,7 @@ use tospace_protocol::{self as protocol, *};
 
 use super::graph::links;
 use super::heap::{gaps, paused};
-use super::{Command, Rows, first};
+use super::{Command, OneHeap, Rows, first};
 use crate::context::{Context, Result};
 use crate::text::{BOLD, DIM, PLAIN, WARNING, at, count, counted, or_blank, share, size};
 
@@ -18,11 +18,13 @@ pub struct Leaks {
     /// Add each suspect's whole path from its root, and more of its contents
     #[arg(long, short)]
     verbose: bool,
+    #[command(flatten)]
+    heap: OneHeap,
 }
 
 impl Command for Leaks {
     fn run(self, cx: &mut Context) -> Result {
-        let answer = cx.ask::<methods::HeapLeaks>(LeaksParams::default())?;
+        let answer = cx.ask::<methods::HeapLeaks>(LeaksParams { heap: self.heap.name, redact: false })?;
         cx.show(&answer, |text, leaks: At<protocol::Leaks>| {
             for (number, suspect) in (1..).zip(&leaks.suspects) {
                 text.styled(BOLD, format_args!("{number}. {}", suspect.summary));

@@ -222,6 +222,14 @@ pub fn dispatch(mut matches: &ArgMatches, cx: &mut Context) -> Result {
     (entry.run)(matches, cx)
 }
 
+/// For a target whose threads have heaps of their own.
+#[derive(Args)]
+pub struct OneHeap {
+    /// Take one of the heaps that `info` lists, by its name or its thread [default: all together]
+    #[arg(long = "heap", id = "heap", value_name = "NAME")]
+    name: Option<String>,
+}
+
 /// How much of a long list to print.
 #[derive(Args, Clone, Copy)]
 pub struct Rows {

@@ -6,7 +6,7 @@ use tospace_protocol::*;
 
 use super::heap::gaps;
 use super::pick::{Pick, PickOne, evaluate, pointee};
-use super::{Command, Rows};
+use super::{Command, OneHeap, Rows};
 use crate::context::{Answer, Context, Result};
 use crate::text::{self, BOLD, DIM, PLAIN, Text, WARNING, at, count, or_blank, size};
 
@@ -96,6 +96,8 @@ pub struct Find {
     #[arg(long, conflicts_with = "root")]
     subtypes: bool,
     #[command(flatten)]
+    heap: OneHeap,
+    #[command(flatten)]
     rows: Rows,
 }
 
@@ -106,8 +108,16 @@ impl Command for Find {
         let Self { root, condition, subtypes, .. } = self;
         let columns: Vec<_> = self.fields.iter().flat_map(|list| split_columns(list)).map(String::from).collect();
         let fields = (!columns.is_empty()).then(|| columns.clone());
-        let params =
-            FindParams { type_name, subtypes, condition, fields, root, limit: limit.map(|it| it as u64), hold: false };
+        let params = FindParams {
+            type_name,
+            subtypes,
+            condition,
+            fields,
+            root,
+            limit: limit.map(|it| it as u64),
+            hold: false,
+            heap: self.heap.name,
+        };
         let answer = cx.ask::<methods::HeapFind>(params)?;
         let mut gap = None;
         cx.show(&answer, |text, found| {

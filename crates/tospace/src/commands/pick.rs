@@ -60,7 +60,7 @@ impl PickOne {
         let RetainedParams { addresses, handles, type_name, root, gc, .. } =
             pick.require_some().and(pick.for_graph(cx))?;
         let (address, handle) = (addresses.and_then(|mut it| it.pop()), handles.and_then(|mut it| it.pop()));
-        Ok(GraphParams { address, handle, type_name, root, gc })
+        Ok(GraphParams { address, handle, type_name, root, gc, heap: None })
     }
 
     /// The path or the root that names it, if one does.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tospace_protocol::*;
 
 use super::heap::gaps;
-use super::{Command, Rows, first};
+use super::{Command, OneHeap, Rows, first};
 use crate::context::{Context, Result};
 use crate::text::{BOLD, at, count, size};
 
@@ -15,11 +15,14 @@ use crate::text::{BOLD, at, count, size};
 pub struct Waste {
     #[command(flatten)]
     rows: Rows,
+    #[command(flatten)]
+    heap: OneHeap,
 }
 
 impl Command for Waste {
     fn run(self, cx: &mut Context) -> Result {
-        let (answer, limit) = (cx.ask::<methods::HeapWaste>(WasteParams::default())?, self.rows.limit(cx));
+        let (answer, limit) =
+            (cx.ask::<methods::HeapWaste>(WasteParams { heap: self.heap.name, redact: false })?, self.rows.limit(cx));
         cx.show(&answer, |text, waste| {
             let mut kinds = BTreeMap::<_, u64>::new();
             waste.items.iter().for_each(|item| *kinds.entry(item.kind).or_default() += item.bytes);

@@ -56,9 +56,9 @@ impl Command for Report {
 
 /// Adds the parts that come from the graph.
 fn owners(cx: &mut Context, data: &mut Value, redact: bool) -> Result {
-    part::<methods::HeapLeaks>(cx, data, "leaks", LeaksParams { redact })?;
-    optional_part::<methods::HeapWaste>(cx, data, "waste", WasteParams { redact: true })?;
-    optional_part::<methods::HeapLoaders>(cx, data, "loaders", LeaksParams { redact })?;
+    part::<methods::HeapLeaks>(cx, data, "leaks", LeaksParams { redact, heap: None })?;
+    optional_part::<methods::HeapWaste>(cx, data, "waste", WasteParams { redact: true, heap: None })?;
+    optional_part::<methods::HeapLoaders>(cx, data, "loaders", LeaksParams { redact, heap: None })?;
     let params = RetainedParams { limit: Some(ROWS), redact, ..Default::default() };
     if part::<methods::HeapRetained>(cx, data, "retained", params)?.is_some() {
         data["retained"]["objects"].take();

@@ -208,6 +208,11 @@ impl HeapView for View {
         self.heaps.iter().map(info).collect()
     }
 
+    fn heap_at(&self, address: Address) -> Option<Arc<str>> {
+        let owner = self.pages.owners.get(&page_of(address)).filter(|_| self.heaps.len() > 1)?;
+        Some(self.heaps[*owner].name.clone())
+    }
+
     fn only(&self, heap: usize) -> Result<Option<Arc<dyn HeapView>>, HeapError> {
         let (layout, catalogue, heaps) = (self.layout.clone(), self.catalogue.clone(), vec![self.heaps[heap].clone()]);
         Ok(Some(Arc::new(Self::new(layout, &self.modules, &self.snapshot, heaps, Completeness::COMPLETE, catalogue)?)))

@@ -13,6 +13,8 @@ pub enum FrameError {
     TooLarge { length: u64, limit: usize },
     #[error("{0:?} is not a frame header: start each message with \"Content-Length: BYTES\\r\\n\\r\\n\"")]
     BadHeader(String),
+    #[error("there is no memory for a frame of {0} bytes: split the request, or raise `ulimit -v`")]
+    NoRoom(u64),
     /// The only kind after which nothing more can be read.
     #[error("the connection broke: {0}")]
     Io(#[from] io::Error),
@@ -23,6 +25,7 @@ impl From<FrameError> for Error {
         let kind = match error {
             FrameError::TooLarge { .. } => ErrorKind::FrameTooLarge,
             FrameError::BadHeader(_) => ErrorKind::InvalidRequest,
+            FrameError::NoRoom(_) => ErrorKind::LimitExceeded,
             FrameError::Io(_) => ErrorKind::Io,
         };
         Self::new(kind, error)
@@ -36,6 +39,7 @@ impl From<FrameError> for Error {
 pub struct Frames<R> {
     input: R,
     limit: usize,
+    has_room: fn(usize) -> bool,
     state: State,
 }
 
@@ -48,7 +52,12 @@ enum State {
 
 impl<R: BufRead> Frames<R> {
     pub fn new(input: R, limit: usize) -> Self {
-        Self { input, limit, state: State::InStep }
+        Self { input, limit, has_room: |_| true, state: State::InStep }
+    }
+
+    /// Also refuses a frame for whose length `has_room` is false.
+    pub fn with_room_check(self, has_room: fn(usize) -> bool) -> Self {
+        Self { has_room, ..self }
     }
 
     /// Appends up to a line; false at the end of the stream.
@@ -94,6 +103,9 @@ impl<R: BufRead> Frames<R> {
         let Some(length) = self.read_length()? else { return Ok(None) };
         if length > self.limit as u64 {
             return Err(FrameError::TooLarge { length, limit: self.limit });
+        }
+        if !(self.has_room)(length as usize) {
+            return Err(FrameError::NoRoom(length));
         }
         // Memory follows the bytes that arrive, not the length that was promised.
         let mut body = Vec::with_capacity(length.min(1 << 20) as usize);

@@ -1,5 +1,7 @@
 //! JSON-RPC 2.0 messages.
 
+use std::io::{self, Write};
+
 use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -107,9 +109,35 @@ impl<'a, T: Serialize + ?Sized> Outgoing<'a, T> {
         Self { jsonrpc: "2.0", id, method: None, params: None, result: None, error: None }
     }
 
-    /// Fails only on a path that is not UTF-8.
+    /// Fails on a path that is not UTF-8, and for want of memory.
     fn encode(&self) -> Result<Vec<u8>, Error> {
-        serde_json::to_vec(self).map_err(|error| Error::new(ErrorKind::InvalidParams, error))
+        let mut body = Body(Vec::with_capacity(128));
+        serde_json::to_writer(&mut body, self).map(|()| body.0).map_err(|error| {
+            let kind = if error.is_io() { ErrorKind::LimitExceeded } else { ErrorKind::InvalidParams };
+            Error::new(kind, error)
+        })
+    }
+}
+
+/// A buffer that fails where a vector would abort the process.
+struct Body(Vec<u8>);
+
+impl Write for Body {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_all(bytes).map(|()| bytes.len())
+    }
+
+    #[inline]
+    fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
+        if self.0.capacity() - self.0.len() < bytes.len() {
+            self.0.try_reserve(bytes.len())?;
+        }
+        self.0.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -69,6 +69,16 @@ fn a_core_that_is_cut_short_gives_what_is_left_and_says_so() {
 }
 
 #[test]
+fn a_core_that_is_cut_short_while_it_is_open_is_refused() {
+    let corpse = Corpse::start();
+    let core = corpse.dump();
+    let mut server = open(&core);
+    halve(&core);
+    let error = server.refused("target.threads", json!({}));
+    assert!(error.kind == "bad-file" && error.message.contains(core.to_str().unwrap()), "{error:?}");
+}
+
+#[test]
 fn compressed_cores_are_read_whole_in_parts_or_cut_short() {
     let corpse = Corpse::start();
     let bytes = fs::read(corpse.subject.kernel_core(&corpse.folder)).unwrap();

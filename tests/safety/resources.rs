@@ -127,11 +127,36 @@ fn a_server_that_runs_out_of_memory_in_a_pause_resumes_the_target_and_goes_on() 
     runs_out_and_goes_on(&mut limited(&format!("--data={}", 40 * MIB), &["serve", &pid]), &mut vm);
     runs_out_and_goes_on(&mut tospace(["serve", &pid, "--max-memory", "20M"]), &mut vm);
 
-    let mut idle = Server::spawn(&mut limited("--as=800000000", &["serve", &pid]));
+    runs_out_and_goes_on(&mut limited(&address_space(&pid, 20 * MIB), &["serve", &pid]), &mut vm);
+}
+
+/// The limit that leaves a server so much address space.
+fn address_space(pid: &str, room: u64) -> String {
+    let mut idle = Server::spawn(&mut limited("--as=800000000", &["serve", pid]));
     idle.call("initialize", json!({}));
     // An eighth of the limit is the reserve.
     let needed = (kilobytes(idle.pid(), "VmSize") << 10) - 100_000_000;
-    runs_out_and_goes_on(&mut limited(&format!("--as={}", (needed + 20 * MIB) * 8 / 7), &["serve", &pid]), &mut vm);
+    format!("--as={}", (needed + room) * 8 / 7)
+}
+
+#[test]
+fn one_buffer_that_is_larger_than_the_reserve_fails_only_its_request() {
+    let (mut vm, _) = vm_with_list(LONG);
+    let (pid, chain) = (vm.arg(), tospace_testkit::hex(vm.address_of("chain")));
+    for limit in [format!("--data={}", 40 * MIB), address_space(&pid, 30 * MIB)] {
+        let mut server = Server::spawn(limited(&limit, &["serve", &pid]).env("TMPDIR", NO_DISK));
+        for (method, params) in [
+            ("heap.statusAt", json!({ "addresses": vec![&chain; 300_000] })),
+            ("heap.statusAt", json!({ "padding": " ".repeat(60 << 20) })),
+            ("memory.read", json!({ "address": chain, "length": 16 * MIB })),
+            ("heap.find", json!({ "type": "Node", "hold": true })),
+        ] {
+            let error = server.refused(method, params);
+            assert!(error.kind == "limit-exceeded" && error.message.contains("memory"), "{limit} {method}: {error:?}");
+            await_release(&vm);
+            assert_eq!(server.call("object.read", json!({ "address": chain }))["type"], "Node");
+        }
+    }
 }
 
 /// The graph of a core is kept, so that it can be looked at.

@@ -19,14 +19,23 @@ pub enum Interrupted {
          the cgroup's limit or `ulimit -v`, or ask a core on another machine"
     )]
     OutOfMemory,
+    #[error("a file was cut short while tospace was reading it: open it again when it is whole")]
+    FileTruncated,
 }
 
 /// How often memory has run out.
 static SHORTAGES: AtomicU64 = AtomicU64::new(0);
+/// How often a mapped file was found to have shrunk.
+static TRUNCATIONS: AtomicU64 = AtomicU64::new(0);
 
 /// Interrupts every job that exists now. It does not allocate.
 pub fn interrupt_all_for_memory() {
     SHORTAGES.fetch_add(1, Relaxed);
+}
+
+/// The same for a mapped file that has shrunk. It is async-signal-safe.
+pub fn interrupt_all_for_truncation() {
+    TRUNCATIONS.fetch_add(1, Relaxed);
 }
 
 impl From<Interrupted> for Error {
@@ -35,6 +44,7 @@ impl From<Interrupted> for Error {
             Interrupted::Cancelled => ErrorKind::Cancelled,
             Interrupted::PauseBudget => ErrorKind::PauseBudget,
             Interrupted::OutOfMemory => ErrorKind::LimitExceeded,
+            Interrupted::FileTruncated => ErrorKind::BadFile,
         };
         Self::new(kind, why)
     }
@@ -44,15 +54,17 @@ type Report = dyn Fn(&str, u64, u64) + Send + Sync;
 
 /// One request's link to whoever waits for it. The default reports to nobody.
 pub struct Job {
-    /// The count when the job was made.
+    /// The counts when the job was made.
     shortages: u64,
+    truncations: u64,
     interrupted: OnceLock<Interrupted>,
     report: Option<Box<Report>>,
 }
 
 impl Default for Job {
     fn default() -> Self {
-        Self { shortages: SHORTAGES.load(Relaxed), interrupted: OnceLock::new(), report: None }
+        let (shortages, truncations) = (SHORTAGES.load(Relaxed), TRUNCATIONS.load(Relaxed));
+        Self { shortages, truncations, interrupted: OnceLock::new(), report: None }
     }
 }
 
@@ -70,6 +82,9 @@ impl Job {
     pub fn check(&self) -> Result<(), Interrupted> {
         if SHORTAGES.load(Relaxed) != self.shortages {
             self.interrupt(Interrupted::OutOfMemory);
+        }
+        if TRUNCATIONS.load(Relaxed) != self.truncations {
+            self.interrupt(Interrupted::FileTruncated);
         }
         self.interrupted.get().map_or(Ok(()), |&why| Err(why))
     }

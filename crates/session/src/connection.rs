@@ -17,7 +17,7 @@ use tospace_protocol::{CancelParams, Error, ErrorKind, Progress, decode, limits}
 
 use crate::outbox::Outbox;
 use crate::request::{Peer, Request};
-use crate::resources::{check_descriptors, spawn};
+use crate::resources::{check_descriptors, check_room_for_items, has_room_for_frame, spawn};
 use crate::{Session, heap_file, methods};
 
 /// Requests read ahead of the worker. Past this the client's writes block.
@@ -100,11 +100,18 @@ fn answer_requests(peer: Peer, queue: &Receiver<Task>, outbox: &Outbox) {
                 let id_or_null = id.as_ref().unwrap_or(&Value::Null);
                 let call = AssertUnwindSafe(|| {
                     heap_file::check_method(&request, &method)?;
+                    heap_file::check_unchanged(&method)?;
+                    // A list has a comma for each item.
+                    check_room_for_items(
+                        params.as_ref().map_or(0, |it| memchr::memchr_iter(b',', it.get().as_bytes()).count()),
+                    )?;
                     methods::call(&request, id_or_null, &method, params)
                 });
                 let outcome = catch_unwind(call).unwrap_or_else(|_| {
                     Err(Error::new(ErrorKind::Internal, format!("tospace has a fault in {method}: please report it")))
                 });
+                // Whatever came of reading a file that changed meanwhile, that is the cause.
+                let outcome = heap_file::check_unchanged(&method).and(outcome);
                 id.map(|id| outcome.unwrap_or_else(|error| message::failure(&id, error)))
             }
             Task::Refuse { id, error } => Some(message::failure(&id, error)),
@@ -119,7 +126,9 @@ fn answer_requests(peer: Peer, queue: &Receiver<Task>, outbox: &Outbox) {
 }
 
 fn read_requests(input: impl Read, tasks: &Sender<Task>, unanswered: &Unanswered, outbox: &Weak<Outbox>) {
-    for frame in Frames::new(BufReader::with_capacity(64 << 10, input), limits::FRAME_BYTES) {
+    for frame in
+        Frames::new(BufReader::with_capacity(64 << 10, input), limits::FRAME_BYTES).with_room_check(has_room_for_frame)
+    {
         let task = match frame.map_err(Error::from).and_then(|body| Message::parse(&body)) {
             Ok(Message { method: Some(method), params, id: None, .. }) if method == CancelParams::NAME => {
                 if let Some(Ok(CancelParams { id })) = params.as_deref().map(decode) {

@@ -26,6 +26,15 @@ pub fn check_method(request: &Request, method: &str) -> Result<(), Error> {
     }
 }
 
+/// Refuses the methods that read the target, once one of its files has changed.
+pub fn check_unchanged(method: &str) -> Result<(), Error> {
+    match method {
+        Initialize::NAME | TargetDetach::NAME | TargetPauses::NAME | TargetResume::NAME => Ok(()),
+        TargetReleaseSnapshot::NAME | RefRelease::NAME | WatchRemove::NAME => Ok(()),
+        _ => tospace_target::check_open_files(),
+    }
+}
+
 /// The stack that a heap file recorded for a thread. `None` for any other target.
 pub fn backtrace(request: &Request, id: u32) -> Result<Option<Backtrace>, Error> {
     if format(request).is_none() {

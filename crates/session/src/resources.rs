@@ -1,5 +1,5 @@
-//! The threads and descriptors that requests need. A lack of them is reported here, by name, before it can show as a
-//! panic or as a file that seems to be missing.
+//! The threads, descriptors and address space that requests need. A lack of them is reported here, by name, before it can
+//! show as a panic or as a file that seems to be missing.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -8,9 +8,22 @@ use crossbeam_channel::bounded;
 use parking_lot::Mutex;
 use rayon::ThreadBuilder;
 use tospace_protocol::{Error, ErrorKind};
+use tospace_target::own_memory::check_limits;
 
 /// Enough to open a target, read its files on several threads, and write a dump.
 const SPARE_DESCRIPTORS: usize = 16;
+/// What the answer about one address or handle takes at most, from the walk to its JSON.
+const ITEM_BYTES: usize = 512;
+
+/// Fails unless there is room to answer about so many addresses or handles.
+pub fn check_room_for_items(count: usize) -> Result<(), Error> {
+    Ok(check_limits(count.saturating_mul(ITEM_BYTES))?)
+}
+
+/// Whether a frame can be read and parsed: its buffer may double, and its params are copied.
+pub fn has_room_for_frame(length: usize) -> bool {
+    check_limits(3 * length).is_ok()
+}
 
 /// Starts a thread. The error names the limits that can prevent it.
 pub fn spawn<T: Send + 'static>(

@@ -16,6 +16,7 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 use stable_deref_trait::{CloneStableDeref, StableDeref};
 
+use crate::file_watch::FileWatch;
 use crate::{Address, Memory, PAGE};
 
 /// The bytes of a file, or of a part of one. Clones share them.
@@ -26,7 +27,11 @@ pub struct MappedFile {
 }
 
 enum Owner {
-    Mapped(Mmap),
+    /// The watches come first, so that they are dropped first.
+    Mapped {
+        _watches: Vec<FileWatch>,
+        map: Mmap,
+    },
     Copied(Vec<u8>),
 }
 
@@ -72,15 +77,26 @@ impl MappedFile {
 
     /// The caller has checked that the file is that long.
     pub(crate) fn map_part(file: &File, offset: u64, length: u64) -> io::Result<Self> {
-        // SAFETY: the mapping is read-only, and its bytes are parsed as untrusted. Like the dynamic loader, we rely on
-        // files being replaced, not rewritten in place.
+        Self::map(file, offset, length, Vec::new())
+    }
+
+    /// All of a file that is the target, of which any change is noticed.
+    pub(crate) fn map_target(file: &File) -> io::Result<Self> {
+        let watches = vec![FileWatch::of_contents(file)?];
+        Self::map(file, 0, file.metadata()?.len(), watches)
+    }
+
+    fn map(file: &File, offset: u64, length: u64, mut watches: Vec<FileWatch>) -> io::Result<Self> {
+        // SAFETY: the mapping is read-only, and its bytes are parsed as untrusted. Like the dynamic loader, we expect
+        // files to be replaced, not rewritten in place. If one shrinks all the same, its watch deals with the fault.
         let map = unsafe { MmapOptions::new().offset(offset).len(length as usize).map(file) };
         // Callers take a file that cannot be mapped for one that is missing.
         if map.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::OutOfMemory) {
             tospace_job::interrupt_all_for_memory();
         }
         let map = map?;
-        Ok(Self { range: 0..map.len(), owner: Arc::new(Owner::Mapped(map)) })
+        watches.push(FileWatch::of_mapping(file, &map));
+        Ok(Self { range: 0..map.len(), owner: Arc::new(Owner::Mapped { _watches: watches, map }) })
     }
 
     /// Reads as a mapping would, but fails where that would raise SIGBUS, as in a file that has shrunk. Gives how many
@@ -117,7 +133,7 @@ impl Deref for MappedFile {
     #[inline]
     fn deref(&self) -> &[u8] {
         match &*self.owner {
-            Owner::Mapped(map) => &map[self.range.clone()],
+            Owner::Mapped { map, .. } => &map[self.range.clone()],
             Owner::Copied(bytes) => &bytes[self.range.clone()],
         }
     }

@@ -138,6 +138,23 @@ fn a_dump_answers_as_a_process_does_and_refuses_what_it_lacks() {
 }
 
 #[test]
+fn a_dump_that_changes_while_it_is_open_is_refused_until_it_is_opened_again() {
+    let (jvm, folder) = (Jvm::start(21, Gc::Serial, &[]), tempdir().unwrap());
+    let path = heap_dump(&jvm, folder.path(), &[]);
+    let (whole, mut server) = (fs::read(&path).unwrap(), open(&path));
+    for kept in [&whole[..0], &whole[..whole.len() - 1]] {
+        fs::write(&path, kept).unwrap();
+        let error = server.refused("heap.leaks", json!({}));
+        assert!(error.kind == "bad-file" && error.message.contains("heap was cut short"), "{error:?}");
+        fs::write(&path, &whole).unwrap();
+        assert_eq!(server.refused("heap.histogram", json!({})).kind, "bad-file");
+        server.call("target.detach", json!({}));
+        server.call("target.openCore", json!({ "path": path }));
+        assert_eq!(counts(&server.call("heap.histogram", json!({})))["Shop$Order"].0, 1000);
+    }
+}
+
+#[test]
 fn the_dump_of_a_service_that_ran_out_of_memory_names_the_leak() {
     let cases =
         [(Leak::CACHE, 21), (Leak::RECORDS, 17), (Leak::THREAD_LOCALS, 25), (Leak::MESSAGES, 25), (Leak::ROWS, 17)];

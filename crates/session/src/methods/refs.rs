@@ -10,6 +10,7 @@ use super::within;
 use crate::engine::Scope;
 use crate::pause::Pause;
 use crate::request::Request;
+use crate::resources::check_room_for_items;
 
 /// One client's handles.
 struct Table<'a> {
@@ -40,6 +41,7 @@ pub fn make(request: &Request, AddressesParams { addresses, gc }: AddressesParam
 /// A handle for the object around each address.
 pub fn hold(request: &Request, pause: &Pause, addresses: &[Address]) -> Result<Vec<Option<Handle>>, Error> {
     within(limits::HANDLES as u64, addresses.len() as u64, "handles")?;
+    check_room_for_items(addresses.len())?;
     let located = pause.starts.locate(&*pause.view, addresses, &request.job)?;
     let candidate = |located: &Located| match *located {
         Located::Object { object, role } => Some(Candidate { object, role, forwarded_to: None }),

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tospace_native::Recording;
 use tospace_protocol::*;
+use tospace_target::own_memory::check_limits;
 use tospace_target::{Core, Process};
 
 use super::{invalid_params, within};
@@ -122,6 +123,8 @@ pub fn backtrace(request: &Request, ThreadParams { thread: id }: ThreadParams) -
 
 pub fn read_memory(request: &Request, params: ReadMemoryParams) -> Result<MemoryBytes, Error> {
     within(limits::READ_BYTES, params.length, "bytes")?;
+    // The bytes, their digits, and the response.
+    check_limits(5 * params.length as usize)?;
     let bytes = request.attachment()?.target.bytes(params.address, params.length as usize)?;
     Ok(MemoryBytes { hex: hex::encode(bytes) })
 }

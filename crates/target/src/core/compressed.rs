@@ -52,7 +52,7 @@ pub fn open_expanded(path: &Path, is_wanted: impl Fn(&[u8]) -> bool) -> Result<O
             Some(format) => expand(file, format, &limit)?,
             None => limit(&start[..length]).map(|_| file)?,
         };
-        Ok(MappedFile::map_part(&file, 0, file.metadata()?.len())?)
+        Ok(MappedFile::map_target(&file)?)
     };
     match open() {
         Err(Flaw::NotElf) => Ok(None),

@@ -30,6 +30,7 @@ use headers::{Header, Segment};
 use notes::Notes;
 
 use crate::arch::{PAGE, is_zero};
+use crate::file_watch::FileWatch;
 use crate::mapped_file::{locate, open_regular};
 use crate::{Address, MappedFile, Mapping, Memory, ReadError, Target, Thread, ThreadId, holding};
 
@@ -47,6 +48,7 @@ pub struct Core {
     images: Vec<Image>,
     search: Search,
     missing_bytes: u64,
+    _watch: FileWatch,
 }
 
 impl Core {
@@ -83,6 +85,7 @@ impl Core {
         if let Some(format) = Format::of(&start_of(&file)?) {
             file = compressed::expand(file, format, &compressed::core_limit)?;
         }
+        let _watch = FileWatch::of_contents(&file)?;
         let header = *headers::header(&start_of(&file)?)?;
         let mut segments = headers::segments(&file, &header)?;
         let length = file.metadata()?.len();
@@ -123,7 +126,7 @@ impl Core {
                 }
             }
         }
-        Ok((Self { contents, notes, threads, mappings: Vec::new(), images, search, missing_bytes }, segments))
+        Ok((Self { contents, notes, threads, mappings: Vec::new(), images, search, missing_bytes, _watch }, segments))
     }
 
     fn list_mappings(&self, loads: &[Segment]) -> Vec<Mapping> {

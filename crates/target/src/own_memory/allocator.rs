@@ -1,7 +1,8 @@
 //! The global allocator: malloc, with large buffers counted against the budget and put in scratch files past it.
 //!
 //! Most allocations cannot fail. So one that has no room is granted all the same, and every job is interrupted, which
-//! frees its memory and ends its pause. Where the kernel would refuse it, a reserve is unmapped to make room.
+//! frees its memory and ends its pause. Where the kernel would refuse it, it gets a shared mapping, or a reserve is
+//! unmapped to make room. [`rlimits`] sees to it that there is address space for that.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::collections::BTreeMap;
@@ -13,7 +14,7 @@ use memmap2::MmapMut;
 use nix::sys::resource::Resource::{RLIMIT_AS, RLIMIT_DATA};
 use nix::sys::signal::{SigHandler, Signal, signal};
 
-use super::{budget, scratch};
+use super::{budget, rlimits, scratch};
 use crate::PAGE;
 
 /// Smaller buffers go straight to malloc. All that this module itself allocates is smaller.
@@ -70,7 +71,17 @@ pub fn keep_reserve() {
 #[inline]
 fn insist(allocate: impl Fn() -> *mut u8) -> *mut u8 {
     let block = allocate();
-    if block.is_null() { retry(&allocate) } else { block }
+    if block.is_null() { retry_small(&allocate) } else { block }
+}
+
+#[cold]
+fn retry_small(allocate: &dyn Fn() -> *mut u8) -> *mut u8 {
+    let block = retry(allocate);
+    // The standard library allocates to print a backtrace before it aborts, and deadlocks if that fails.
+    if block.is_null() && HAS_BACKTRACES.load(Relaxed) {
+        exit_out_of_memory(0);
+    }
+    block
 }
 
 /// If this fails too, a caller that cannot take a refusal aborts. That then ends the process with a message, and the
@@ -86,10 +97,6 @@ fn retry(allocate: &dyn Fn() -> *mut u8) -> *mut u8 {
         }
         std::thread::sleep(RETRIES.1);
     }
-    // The standard library allocates to print a backtrace before it aborts, and deadlocks if that fails.
-    if HAS_BACKTRACES.load(Relaxed) {
-        exit_out_of_memory(0);
-    }
     // SAFETY: the handler makes only async-signal-safe calls.
     let _ = unsafe { signal(Signal::SIGABRT, SigHandler::Handler(exit_out_of_memory)) };
     std::ptr::null_mut()
@@ -101,10 +108,11 @@ extern "C" fn exit_out_of_memory(_signal: libc::c_int) {
     unsafe { libc::_exit(2) }
 }
 
-fn in_file(layout: Layout) -> Option<*mut u8> {
-    let mut map = scratch::map(layout.size()).filter(|_| layout.align() as u64 <= PAGE)?;
+fn in_file(layout: Layout, map: fn(usize) -> Option<MmapMut>) -> Option<*mut u8> {
+    let mut map = map(layout.size()).filter(|_| layout.align() as u64 <= PAGE)?;
     let block = map.as_mut_ptr();
     in_files().insert(block as usize, map);
+    rlimits::add(layout.size());
     Some(block)
 }
 
@@ -121,20 +129,32 @@ fn allocate_large(
     into_file: impl FnOnce(*mut u8),
 ) -> *mut u8 {
     let growth = layout.size().saturating_sub(had);
+    if growth > 0 && !rlimits::has_address_space(growth) {
+        tospace_job::interrupt_all_for_memory();
+    }
     let mut block = if growth == 0 || budget::fits_in_memory(growth) { malloc() } else { std::ptr::null_mut() };
     if block.is_null() {
-        if let Some(block) = in_file(layout) {
+        let mut file = in_file(layout, scratch::map);
+        if file.is_none() {
+            block = malloc();
+            if block.is_null() || !budget::allows(growth) {
+                tospace_job::interrupt_all_for_memory();
+            }
+            file = block.is_null().then(|| in_file(layout, scratch::map_in_memory)).flatten();
+        }
+        if let Some(block) = file {
             into_file(block);
             return block;
         }
-        if !budget::allows(growth) {
-            tospace_job::interrupt_all_for_memory();
-        }
-        block = insist(malloc);
+    }
+    if block.is_null() {
+        block = retry(&malloc);
     }
     if !block.is_null() {
         budget::charge(layout.size());
         budget::refund(had);
+        rlimits::add(layout.size());
+        rlimits::remove(had);
     }
     block
 }
@@ -159,6 +179,9 @@ unsafe impl GlobalAlloc for Allocator {
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         let map = may_be_in_file(block, layout).then(|| in_files().remove(&(block as usize))).flatten();
+        if layout.size() >= LARGE {
+            rlimits::remove(layout.size());
+        }
         if map.is_none() {
             if layout.size() >= LARGE {
                 budget::refund(layout.size());

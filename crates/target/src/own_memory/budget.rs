@@ -12,7 +12,7 @@ use procfs::{Current, Meminfo};
 use super::cgroup;
 
 /// This much is always allowed, so that a small question reads no limits and makes no file.
-const FLOOR: usize = 4 << 20;
+pub(super) const FLOOR: usize = 4 << 20;
 /// A buffer this large leaves the last quarter of the budget to smaller ones, for which a file costs more.
 const BULK: usize = 1 << 20;
 /// The other processes in the cgroup change what is free.

@@ -6,6 +6,7 @@ mod allocator;
 mod budget;
 mod cgroup;
 mod oom_score;
+mod rlimits;
 mod scratch;
 
 use std::ops::{Deref, DerefMut};
@@ -20,6 +21,13 @@ pub use self::oom_score::{raise_oom_score, restore_oom_score};
 /// Fails unless so many bytes fit in the budget or in a scratch file.
 pub fn check_room(bytes: usize) -> Result<(), Interrupted> {
     let fits = fits_in_memory(bytes) || scratch::folder_for(bytes).is_some() || budget::allows(bytes);
+    if fits && rlimits::has_address_space(bytes) { Ok(()) } else { Err(Interrupted::OutOfMemory) }
+}
+
+/// Fails unless the resource limits leave room for work that allocates so many bytes at once, a quarter of them in small
+/// blocks. Call it where a size comes from a request, and so is bounded by no buffer that exists.
+pub fn check_limits(bytes: usize) -> Result<(), Interrupted> {
+    let fits = rlimits::has_address_space(bytes) && rlimits::has_data_segment(bytes / 4);
     if fits { Ok(()) } else { Err(Interrupted::OutOfMemory) }
 }
 
@@ -33,6 +41,9 @@ pub struct Pages {
 
 impl Pages {
     pub fn zeroed(length: usize) -> Result<Self, Interrupted> {
+        if !rlimits::has_address_space(length) {
+            return Err(Interrupted::OutOfMemory);
+        }
         let anonymous = || {
             let map = MmapMut::map_anon(length.max(1)).ok()?;
             // First touching small pages, and missing the TLB on them, would be most of the cost of a large array.
@@ -42,7 +53,8 @@ impl Pages {
         };
         let in_file = || Some(Self { map: scratch::map(length.max(1))?, length, is_in_memory: false });
         let pages = fits_in_memory(length).then(anonymous).flatten().or_else(in_file);
-        pages.or_else(|| budget::allows(length).then(anonymous).flatten()).ok_or(Interrupted::OutOfMemory)
+        let pages = pages.or_else(|| budget::allows(length).then(anonymous).flatten());
+        pages.inspect(|_| rlimits::add(length)).ok_or(Interrupted::OutOfMemory)
     }
 
     pub fn is_in_memory(&self) -> bool {
@@ -67,6 +79,7 @@ impl DerefMut for Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
+        rlimits::remove(self.length);
         if self.is_in_memory {
             budget::refund(self.length);
         }

@@ -1,10 +1,12 @@
 //! Unnamed files that stand in for memory. The kernel can write their pages out, and frees them when tospace ends.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use memmap2::MmapMut;
 use nix::fcntl::{FallocateFlags, fallocate};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::Resource;
 use nix::sys::statfs::{FsType, TMPFS_MAGIC, statfs};
 
@@ -20,8 +22,7 @@ pub(super) fn folder_for(bytes: usize) -> Option<&'static Path> {
         Some(folder) if !folder.is_empty() => vec![folder.into()],
         _ => vec!["/var/tmp".into(), "/tmp".into()],
     });
-    // Passing this limit raises SIGXFSZ.
-    if resource_limit(Resource::RLIMIT_FSIZE).is_some_and(|limit| bytes as u64 > limit) {
+    if is_past_file_limit(bytes) {
         return None;
     }
     let has_room = |folder: &&Path| {
@@ -42,4 +43,20 @@ pub(super) fn map(bytes: usize) -> Option<MmapMut> {
     fallocate(&file, FallocateFlags::empty(), 0, bytes.try_into().ok()?).ok()?;
     // SAFETY: the file has no name, so nothing else changes it.
     unsafe { MmapMut::map_mut(&file) }.ok()
+}
+
+/// Zeroed bytes in a file that is only in memory. Like any shared mapping, it does not count under `RLIMIT_DATA`.
+pub(super) fn map_in_memory(bytes: usize) -> Option<MmapMut> {
+    if is_past_file_limit(bytes) {
+        return None;
+    }
+    let file = File::from(memfd_create(c"tospace-scratch", MFdFlags::MFD_CLOEXEC).ok()?);
+    file.set_len(bytes as u64).ok()?;
+    // SAFETY: as above.
+    unsafe { MmapMut::map_mut(&file) }.ok()
+}
+
+/// Passing that limit raises SIGXFSZ.
+fn is_past_file_limit(bytes: usize) -> bool {
+    resource_limit(Resource::RLIMIT_FSIZE).is_some_and(|limit| bytes as u64 > limit)
 }

@@ -61,6 +61,8 @@ words! {
         UnregisteredValue,
         /// Native code left a block's fields unset.
         UninitializedBlock,
+        /// Native code used memory that the finaliser of a block which it had not registered had freed.
+        UseAfterFinalize,
     }
 
     /// What a row of a histogram stands for.

@@ -125,6 +125,7 @@ impl Run<'_> {
             Event::Fault { thread, address, .. } => {
                 self.checked.findings.extend(self.probes.as_mut().and_then(|probes| probes.fault(&thread, address)));
             }
+            Event::Syscall { .. } => {}
             Event::Missed { .. } | Event::Suspend => {
                 self.checked.completeness.lack(
                     "a collection may have gone by unchecked, as a breakpoint was missed or tospace was suspended",

@@ -39,6 +39,12 @@ pub trait Runtime: Send + Sync {
         Ok(None)
     }
 
+    /// Whether the program reads nothing that a collection has vacated before it writes there again. `check` then makes
+    /// that memory unreadable between collections, unless it is part of a thread's stack.
+    fn leaves_vacated_memory_alone(&self) -> bool {
+        false
+    }
+
     /// What it knows of its native memory. Without this, only its heap's spaces are named.
     fn native(&self) -> Option<Arc<dyn NativeFacts>> {
         None

@@ -1,10 +1,11 @@
 //! The programs and libraries that a target has loaded.
 
+use std::ffi::CStr;
 use std::sync::Arc;
 
 use object::LittleEndian as LE;
-use object::elf::{PF_W, PT_LOAD, ProgramHeader64};
-use object::read::elf::{FileHeader, ProgramHeader};
+use object::elf::{PF_W, PT_LOAD, ProgramHeader64, Rela64, Sym64};
+use object::read::elf::{FileHeader, ProgramHeader, Sym};
 use parking_lot::RwLock;
 use tospace_target::{AT_ENTRY, Address, Mapping, PAGE, Snapshot, Target};
 
@@ -122,5 +123,23 @@ impl Modules {
         let list = self.list();
         let before = &list[..list.partition_point(|module| module.range().start <= address)];
         before.iter().rev().take(NESTED).find(|module| module.range().contains(&address)).cloned()
+    }
+}
+
+impl Module {
+    /// The name that a slot of the global offset table is bound to, and the module's own definition if it has one. It
+    /// costs a search of the file's relocations, so a slot that is bound lazily has an answer too.
+    pub fn import_at(&self, slot: Address) -> Option<(&str, Option<Address>)> {
+        let data = |name| self.section(name).map_or(&[][..], |section| section.data);
+        let table = |name| object::slice_from_all_bytes::<Rela64<LE>>(data(name)).unwrap_or_default().iter();
+        let is_named = |relocation: &&Rela64<LE>| relocation.r_sym(LE, false) != 0;
+        // Linkers put the many relative relocations first.
+        let mut named = table(".rela.plt").filter(is_named).chain(table(".rela.dyn").rev().take_while(is_named));
+        let relocation = named.find(|it| it.r_offset.get(LE) == slot.0.wrapping_sub(self.bias()))?;
+        let symbols = object::slice_from_all_bytes::<Sym64<LE>>(data(".dynsym")).ok()?;
+        let symbol = symbols.get(relocation.r_sym(LE, false) as usize)?;
+        let name = CStr::from_bytes_until_nul(data(".dynstr").get(symbol.st_name(LE) as usize..)?).ok()?;
+        let own = (!symbol.is_undefined(LE)).then(|| Address(symbol.st_value(LE)) + self.bias());
+        Some((name.to_str().ok()?, own))
     }
 }

@@ -1,5 +1,6 @@
 //! What is particular to x86-64.
 
+mod access;
 mod context;
 mod prologue;
 pub(crate) mod relocate;
@@ -7,7 +8,8 @@ pub(crate) mod signal_frame;
 pub(crate) mod stub;
 pub(crate) mod trampoline;
 
-pub(crate) use context::{AUDIT_ARCHITECTURE, BREAKPOINT, Context, DEBUG_REGISTERS};
+pub(crate) use access::{LONGEST_INSTRUCTION, is_load};
+pub(crate) use context::{AUDIT_ARCHITECTURE, BREAKPOINT, Context, DEBUG_REGISTERS, SYSCALL};
 pub use prologue::Prologue;
 
 use crate::Address;

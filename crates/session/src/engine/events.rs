@@ -18,7 +18,7 @@ impl Attached {
 
     pub(super) fn on_event(&mut self, clients: &mut Clients, event: Result<Event, Error>) {
         match event {
-            Ok(Event::Fault { .. }) => {}
+            Ok(Event::Fault { .. } | Event::Syscall { .. }) => {}
             Ok(Event::Hit { thread, trap }) => {
                 let is_awaited = self.collection_ends(clients).contains(&trap);
                 match trap.kind {

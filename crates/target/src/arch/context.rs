@@ -6,6 +6,8 @@ use crate::{Address, Registers};
 
 /// The breakpoint instruction, `int3`. It traps with the pc just past it.
 pub(crate) const BREAKPOINT: u8 = 0xcc;
+/// The `syscall` instruction.
+pub(crate) const SYSCALL: [u8; 2] = [0x0f, 0x05];
 /// Debug registers in each thread, shared by breakpoints and watchpoints.
 pub(crate) const DEBUG_REGISTERS: usize = 4;
 /// How seccomp names the processor.
@@ -110,6 +112,23 @@ impl Context {
     /// At a stop at a system call. The kernel presets the result to `ENOSYS` on entry.
     pub fn has_returned_from(&self, call: libc::c_long) -> bool {
         self.0.orig_rax == call as u64 && self.0.rax as i64 != -i64::from(libc::ENOSYS)
+    }
+
+    /// At a stop at a system call: whether that is its entry.
+    pub fn is_entering_syscall(&self) -> bool {
+        !self.has_returned_from(self.0.orig_rax as libc::c_long)
+    }
+
+    /// At the entry of a system call: has the kernel make another.
+    pub fn with_syscall_number(mut self, call: libc::c_long) -> Self {
+        self.0.orig_rax = call as u64;
+        self
+    }
+
+    /// At the entry of a system call: the registers with which the thread makes it again.
+    pub fn before_syscall(mut self) -> Self {
+        (self.0.rax, self.0.rip, self.0.orig_rax) = (self.0.orig_rax, self.0.rip - SYSCALL.len() as u64, u64::MAX);
+        self
     }
 
     pub fn set_pc(&mut self, pc: Address) {

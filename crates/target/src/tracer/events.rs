@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use tospace_protocol::Exited;
 
 use super::{AUDIT_INTERVAL, Result, Tracer, Trap};
-use crate::{Address, Thread};
+use crate::{Address, Thread, ThreadId};
 
 /// What [`Tracer::wait`] returns.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,9 +28,26 @@ pub enum Event {
         signal: i32,
         address: Address,
     },
+    /// After [`Tracer::catch_syscalls`]: the thread is held as at a hit, and makes the call when it goes on.
+    Syscall {
+        thread: ThreadId,
+        number: i64,
+        arguments: [u64; 6],
+    },
     /// The process runs another program, and no trap is armed. A launched child is now paused.
     Exec,
     Exited(Exited),
+}
+
+impl Event {
+    /// The thread that stays stopped for as long as this is queued.
+    pub(super) fn waiting_thread(&self) -> Option<ThreadId> {
+        match *self {
+            Self::Fault { thread, .. } => Some(thread.id),
+            Self::Syscall { thread, .. } => Some(thread),
+            _ => None,
+        }
+    }
 }
 
 impl Tracer {
@@ -72,8 +89,8 @@ impl Tracer {
             if event == Event::Exec && self.child.is_some() && !self.events.contains(&Event::Exec) {
                 self.pause()?;
             }
-            if let Event::Fault { thread, .. } = &event {
-                self.tracees.entry(thread.id).and_modify(|tracee| tracee.held = true);
+            if let Some(thread) = event.waiting_thread() {
+                self.tracees.entry(thread).and_modify(|tracee| tracee.held = true);
             }
             return Ok(Some(event));
         }

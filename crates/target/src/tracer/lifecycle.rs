@@ -12,6 +12,7 @@ use libc::c_int;
 use nix::errno::Errno;
 use tospace_protocol::Exited;
 
+use super::children::Launched;
 use super::code::{Breakpoints, ProcMem};
 use super::ptrace::{self, Report, Request};
 use super::signal::SignalChooser;
@@ -42,7 +43,7 @@ impl Tracer {
                 return Err(error);
             }
         };
-        tracer.child = Some(child);
+        tracer.child = Some(Launched::Spawned(child));
         tracer.seccomp.inherit();
         tracer.tracees.insert(main, Tracee::default());
         let _ = Request::SetOptions.send(main, tracer.options());
@@ -55,7 +56,7 @@ impl Tracer {
     /// Ends a launched child, and waits until it is gone. An attached process is left alone.
     pub fn kill(&mut self) {
         if self.child.is_some() && self.exit.is_none() {
-            // SAFETY: the call takes no pointer, and the id is our child's until we reap it.
+            // SAFETY: the call takes no pointer, and the id is that of our child or tracee until we reap it.
             unsafe { libc::kill(self.process.pid() as i32, libc::SIGKILL) };
             while self.exit.is_none() {
                 if !self.handle_any_report() {
@@ -100,7 +101,7 @@ impl Tracer {
         if let Ok(mem) = ProcMem::open(Path::new(&format!("/proc/{child}"))) {
             self.breakpoints.known().for_each(|address| self.breakpoints.restore_original(&mem, address));
         }
-        let _ = Request::Detach.send(child, 0);
+        self.hand_over(child);
     }
 
     /// A traced thread has run another program, and taken the main thread's id.
@@ -175,7 +176,7 @@ impl Tracer {
         if self.exit.is_none() && self.process.has_exited() {
             while self.handle_any_report() {}
             if self.exit.is_none() {
-                let status = match &mut self.child {
+                let status = match self.child() {
                     Some(child) => child.wait().ok(),
                     None => exit_status(&self.process),
                 };

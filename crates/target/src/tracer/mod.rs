@@ -5,9 +5,11 @@
 
 mod binaries;
 mod call;
+mod children;
 mod code;
 mod detours;
 mod events;
+mod faults;
 mod guard;
 mod lifecycle;
 mod pending_detach;
@@ -38,12 +40,14 @@ use rustc_hash::FxHashMap;
 use tospace_protocol::Exited;
 
 pub use call::{Argument, CallStubs};
+
 pub use events::Event;
 pub use guard::{Held, PauseGuard};
 pub use pending_detach::detach_pending;
 pub use seccomp::Seccomp;
 pub use wakeup::Waker;
 
+use self::children::{ForkHandler, Launched};
 use self::code::{Breakpoints, ProcMem};
 use self::tracee::{PtraceStop, ResumeMode, Tracee};
 use self::wakeup::Wakeup;
@@ -91,7 +95,8 @@ impl Trap {
 pub struct Tracer {
     process: Arc<Process>,
     /// The process, if we launched it.
-    child: Option<Child>,
+    child: Option<Launched>,
+    on_fork: Option<ForkHandler>,
     mem: ProcMem,
     wakeup: Wakeup,
     tracees: FxHashMap<ThreadId, Tracee>,
@@ -145,6 +150,7 @@ impl Tracer {
             mem: mem.map_err(|error| lifecycle::open_error(&process, error))?,
             process,
             child: None,
+            on_fork: None,
             wakeup: Wakeup::new().map_err(ProcessError::system("listen for the target's stops"))?,
             tracees: left.into_iter().map(|thread| (thread, Tracee::default())).collect(),
             is_paused: false,
@@ -183,7 +189,10 @@ impl Tracer {
 
     /// The launched process, for its pipes.
     pub fn child(&mut self) -> Option<&mut Child> {
-        self.child.as_mut()
+        match &mut self.child {
+            Some(Launched::Spawned(child)) => Some(child),
+            _ => None,
+        }
     }
 
     pub fn waker(&self) -> Waker {
@@ -317,11 +326,6 @@ impl Tracer {
         self.tracees.get(&thread).and_then(|tracee| tracee.stop).ok_or_else(|| self.no_such_thread(thread))
     }
 
-    /// Makes SIGSEGV, SIGBUS, SIGILL, SIGFPE and SIGABRT in a traced thread an [`Event::Fault`].
-    pub fn catch_faults(&mut self, catches: bool) {
-        self.catches_faults = catches;
-    }
-
     /// Changes the registers of a stopped thread.
     pub fn set_registers(&mut self, thread: ThreadId, registers: &Registers) -> Result<()> {
         let mut context = self.stop(thread)?.context;
@@ -378,6 +382,7 @@ impl Tracer {
 impl Drop for Tracer {
     /// A thread that is stuck in the kernel cannot be detached. See [`detach_pending`].
     fn drop(&mut self) {
+        self.on_fork = None;
         let _ = self.set_traps(&[]);
         let _ = self.unpatch();
         self.events.clear();

@@ -60,6 +60,10 @@ impl Tracer {
         let mut must_stay = false;
         match event {
             0 if signal == SYSCALL_STOP && self.mode(thread) == Some(ResumeMode::Syscall) => self.clear_mode(thread),
+            0 if signal == SYSCALL_STOP && context.is_entering_syscall() && self.reports_syscalls(thread) => {
+                let (number, arguments) = (context.syscall_number() as i64, context.syscall_arguments());
+                self.events.push_back(Event::Syscall { thread, number, arguments });
+            }
             0 if signal == SYSCALL_STOP => {
                 if context.has_returned_from(libc::SYS_rt_sigprocmask) {
                     let tracee = self.tracees.entry(thread).or_default();
@@ -129,6 +133,10 @@ impl Tracer {
 
     fn restart(&self, thread: ThreadId, signal: c_int) {
         let _ = self.tracees.get(&thread).map_or(Request::Continue, Tracee::request).send(thread, signal);
+    }
+
+    fn reports_syscalls(&self, thread: ThreadId) -> bool {
+        self.tracees.get(&thread).is_some_and(|tracee| tracee.stops_at_syscalls && tracee.mode.is_none())
     }
 
     fn mode(&self, thread: ThreadId) -> Option<ResumeMode> {

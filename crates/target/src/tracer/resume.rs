@@ -2,7 +2,7 @@
 
 use super::ptrace::{self, Request, signal_bit};
 use super::tracee::ResumeMode;
-use super::{Event, Result, Tracer};
+use super::{Result, Tracer};
 use crate::{Address, ProcessError, ThreadId};
 
 /// The signals that an instruction raises. The kernel drops the handler of one that is blocked when it is raised.
@@ -17,9 +17,8 @@ impl Tracer {
     /// Whether a thread has a reason to stay where it stops.
     pub(super) fn must_stay_stopped(&self, thread: ThreadId) -> bool {
         let Some(tracee) = self.tracees.get(&thread) else { return false };
-        let has_faulted =
-            || self.events.iter().any(|it| matches!(it, Event::Fault { thread: at, .. } if at.id == thread));
-        !tracee.hits.is_empty() || (tracee.mode.is_none() && (self.is_paused || tracee.held || has_faulted()))
+        let has_event = || self.events.iter().any(|event| event.waiting_thread() == Some(thread));
+        !tracee.hits.is_empty() || (tracee.mode.is_none() && (self.is_paused || tracee.held || has_event()))
     }
 
     /// Whether a stopped thread would run if it were resumed.

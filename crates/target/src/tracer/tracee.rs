@@ -73,6 +73,8 @@ pub(super) struct Tracee {
     pub expects_stub_signal: bool,
     /// It has passed the breakpoint on `sigprocmask`, and is stopped again when its system call returns.
     pub is_setting_mask: bool,
+    /// The caller is to hear of its system calls.
+    pub stops_at_syscalls: bool,
     pub slots: Vec<Slot>,
     pub signal: StopSignal,
 }
@@ -84,7 +86,7 @@ impl Tracee {
 
     /// How it is to be resumed.
     pub fn request(&self) -> Request {
-        let freely = if self.is_setting_mask { Request::Syscall } else { Request::Continue };
+        let freely = if self.is_setting_mask || self.stops_at_syscalls { Request::Syscall } else { Request::Continue };
         self.mode.map_or(freely, ResumeMode::request)
     }
 

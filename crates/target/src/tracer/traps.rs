@@ -156,7 +156,7 @@ impl Tracer {
 
     /// Whether a thread stays traced while it runs.
     pub(super) fn needs(&self, thread: ThreadId) -> bool {
-        self.tracing_all || self.traps.iter().any(|trap| trap.covers(thread))
+        self.tracing_all || self.on_fork.is_some() || self.traps.iter().any(|trap| trap.covers(thread))
     }
 
     /// Brings a thread's debug registers up to date.

@@ -3,9 +3,6 @@
 use std::sync::Arc;
 
 use iced_x86::{Decoder, DecoderOptions, Mnemonic, Register};
-use object::LittleEndian as LE;
-use object::elf::{Rela64, Sym64};
-use object::read::elf::Sym;
 use parking_lot::RwLock;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tospace_symbols::Module;
@@ -74,20 +71,7 @@ impl Image {
     }
 
     fn relocation(&self, slot: u64) -> Option<Import> {
-        let module = self.module.as_ref()?;
-        let data = |name| module.section(name).map_or(&[][..], |section| section.data);
-        let tables = [".rela.plt", ".rela.dyn"].map(|name| object::slice_from_all_bytes::<Rela64<LE>>(data(name)));
-        // Linkers put the many relative relocations first.
-        let named = tables
-            .into_iter()
-            .flat_map(|table| table.unwrap_or_default().iter().rev().take_while(|it| it.r_sym(LE, false) != 0));
-        let relocation = named.into_iter().find(|it| it.r_offset.get(LE) == slot.wrapping_sub(module.bias()))?;
-        let symbols = object::slice_from_all_bytes::<Sym64<LE>>(data(".dynsym")).ok()?;
-        let symbol = symbols.get(relocation.r_sym(LE, false) as usize)?;
-        if !symbol.is_undefined(LE) {
-            return Some(Import::Own(symbol.st_value(LE).wrapping_add(module.bias())));
-        }
-        let name = std::ffi::CStr::from_bytes_until_nul(data(".dynstr").get(symbol.st_name(LE) as usize..)?).ok()?;
-        Some(Import::Library(name.to_string_lossy().into()))
+        let (name, own) = self.module.as_ref()?.import_at(Address(slot))?;
+        Some(own.map_or_else(|| Import::Library(name.into()), |own| Import::Own(own.0)))
     }
 }

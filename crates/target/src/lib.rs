@@ -38,5 +38,6 @@ pub use snapshot::Snapshot;
 pub use target::{Mapping, Target, Thread, ThreadId, holding, is_glibc};
 pub use tospace_protocol::Address;
 pub use tracer::{
-    Argument, CallStubs, Event, Held, PauseGuard, Seccomp, Tracer, Trap, TrapKind, Waker, detach_pending,
+    Argument, CallStubs, Event, Fork, ForkHandler, Held, PauseGuard, Seccomp, Tracer, Trap, TrapKind, Waker,
+    detach_pending,
 };

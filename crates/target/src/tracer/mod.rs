@@ -41,13 +41,14 @@ use tospace_protocol::Exited;
 
 pub use call::{Argument, CallStubs};
 
+pub use children::{Fork, ForkHandler};
 pub use events::Event;
 pub use guard::{Held, PauseGuard};
 pub use pending_detach::detach_pending;
 pub use seccomp::Seccomp;
 pub use wakeup::Waker;
 
-use self::children::{ForkHandler, Launched};
+use self::children::Launched;
 use self::code::{Breakpoints, ProcMem};
 use self::tracee::{PtraceStop, ResumeMode, Tracee};
 use self::wakeup::Wakeup;

@@ -26,7 +26,8 @@ struct Subject {
 impl Descriptions {
     pub fn new() -> Self {
         let own = [vms::semispace(), vms::generational()].map(|vm| (specimen::of_vm(&vm), vm));
-        let subjects = own.into_iter().chain([(specimen::chicken(), vms::chicken())]).map(|(core, vm)| {
+        let others = [(specimen::chicken(), vms::chicken_static()), (specimen::lisp(), vms::lisp())];
+        let subjects = own.into_iter().chain(others).map(|(core, vm)| {
             let modules = Modules::new(Core::open(&core, None, None).unwrap());
             Subject { description: std::fs::read(vm.description).unwrap(), samples: heap::samples(&modules), modules }
         });

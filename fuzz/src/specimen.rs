@@ -27,12 +27,16 @@ pub fn of_vm(vm: &Vm) -> PathBuf {
 }
 
 pub fn chicken() -> PathBuf {
-    core_after(&["d"], vms::chicken().command(&[]))
+    core_after(&["d"], vms::chicken_static().command(&[]))
+}
+
+pub fn lisp() -> PathBuf {
+    core_after(&["orders 8", "table", "thread"], vms::lisp().command(&[]))
 }
 
 pub fn described() -> Vec<PathBuf> {
     let collecting = core_after(&[HEAP, "slow_gc()"], vms::semispace().command(&[]));
-    vec![of_vm(&vms::semispace()), collecting, of_vm(&vms::generational()), chicken()]
+    vec![of_vm(&vms::semispace()), collecting, of_vm(&vms::generational()), chicken(), lisp()]
 }
 
 pub fn ocaml() -> Vec<PathBuf> {

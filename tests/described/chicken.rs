@@ -1,20 +1,45 @@
-//! CHICKEN Scheme: a collector that was written with no thought of tospace, and has no DWARF.
+//! CHICKEN Scheme: a collector that was written with no thought of tospace, and has no DWARF. Its description is bundled.
 
 use std::fs::{self, File};
 
-use tospace_testkit::vms::chicken;
+use tospace_testkit::vms::{Vm, chicken, chicken_static};
 use tospace_testkit::{
     Run, Server, Subject, Value, address, eventually, hex, items, json, rounds, tempdir, tospace, unhex,
 };
 
-use crate::{fields, hold, sorted, status, whereabouts};
+use crate::{fields, hold, sorted, status, whereabouts, why};
 
 fn addresses(line: &str) -> Vec<u64> {
     line.split(' ').map(unhex).collect()
 }
 
-fn start() -> (Subject, Server, Vec<u64>) {
-    let mut shop = Subject::ready(&mut chicken().command(&["-:s256k", "-:hi1m"]));
+/// Runs each test on a program that uses the shared library, and on one that is linked statically.
+macro_rules! both_ways {
+    ($($test:ident),* $(,)?) => {
+        mod shared {
+            $(#[test] fn $test() { super::$test(&super::chicken()) })*
+        }
+        mod linked_statically {
+            $(#[test] fn $test() { super::$test(&super::chicken_static()) })*
+        }
+    };
+}
+
+both_ways! {
+    records_have_their_names_and_fields,
+    its_roots_say_why_an_object_is_alive,
+    the_roots_reach_all_that_a_major_collection_keeps,
+    young_objects_on_the_c_stack_are_read_and_followed,
+    a_core_has_the_same_roots_and_young_objects,
+    a_forgotten_root_and_a_missing_barrier_are_named,
+    a_watchpoint_goes_with_its_record,
+    random_stops_raise_no_false_alarm,
+    handles_follow_minor_major_and_resizing_collections,
+    pauses_in_the_middle_of_its_collections_lose_no_handle,
+}
+
+fn start(vm: &Vm) -> (Subject, Server, Vec<u64>) {
+    let mut shop = Subject::ready(&mut vm.command(&["-:s256k", "-:hi1m"]));
     let (orders, server) = (addresses(&shop.line()), Server::attached(shop.pid()));
     (shop, server, orders)
 }
@@ -25,9 +50,8 @@ fn heap_size(server: &mut Server) -> u64 {
     address(&heap["end"]) - address(&heap["start"])
 }
 
-#[test]
-fn records_have_their_names_and_fields() {
-    let (_shop, mut server, orders) = start();
+fn records_have_their_names_and_fields(vm: &Vm) {
+    let (_shop, mut server, orders) = start(vm);
     let found = server.call("heap.find", json!({ "type": "order" }));
     assert_eq!(
         sorted(items(&found["addresses"]).iter().map(|it| it.as_str().unwrap())),
@@ -39,17 +63,8 @@ fn records_have_their_names_and_fields() {
     assert!(verified["objects"].as_u64().unwrap() > 600);
 }
 
-/// The root's kind and name, and then each field on the way.
-fn why(server: &mut Server, at: u64) -> Vec<String> {
-    let why = server.call("heap.pathToRoot", json!({ "address": hex(at) }));
-    let fields = items(&why["path"]).iter().map(|link| &link["field"]);
-    let words = [&why["root"]["kind"], &why["root"]["name"]].into_iter().chain(fields);
-    words.filter_map(|word| word.as_str().map(Into::into)).collect()
-}
-
-#[test]
-fn its_roots_say_why_an_object_is_alive() {
-    let (mut shop, mut server, orders) = start();
+fn its_roots_say_why_an_object_is_alive(vm: &Vm) {
+    let (mut shop, mut server, orders) = start(vm);
     let kept = hold(&mut server, &[orders[1]]);
     let orders = addresses(&shop.ask("k"));
     assert_eq!(why(&mut server, orders[42]), ["global", "orders", "[42]"]);
@@ -62,9 +77,8 @@ fn its_roots_say_why_an_object_is_alive() {
     }
 }
 
-#[test]
-fn the_roots_reach_all_that_a_major_collection_keeps() {
-    let (mut shop, mut server, _) = start();
+fn the_roots_reach_all_that_a_major_collection_keeps(vm: &Vm) {
+    let (mut shop, mut server, _) = start(vm);
     server.call("target.stopAt", json!({ "phases": ["mutating"] }));
     shop.send("M");
     server.notification("target.stopped");
@@ -74,9 +88,8 @@ fn the_roots_reach_all_that_a_major_collection_keeps() {
     assert_eq!(json!([kept["complete"], retained["complete"], retained["reachable"]]), json!([true, true, bytes]));
 }
 
-#[test]
-fn young_objects_on_the_c_stack_are_read_and_followed() {
-    let (mut shop, mut server, _) = start();
+fn young_objects_on_the_c_stack_are_read_and_followed(vm: &Vm) {
+    let (mut shop, mut server, _) = start(vm);
     let young = addresses(&shop.ask("y")).split_off(290);
     let inside = status(&mut server, young[3] + 16);
     let parts = json!([inside["space"], inside["object"], inside["origin"], inside["type"]]);
@@ -95,24 +108,22 @@ fn young_objects_on_the_c_stack_are_read_and_followed() {
     assert_eq!(whereabouts(&mut server, &doomed), [0]);
 }
 
-#[test]
-fn a_core_has_the_same_roots_and_young_objects() {
-    let ((mut shop, mut live, _), folder) = (start(), tempdir().unwrap());
+fn a_core_has_the_same_roots_and_young_objects(vm: &Vm) {
+    let ((mut shop, mut live, _), folder) = (start(vm), tempdir().unwrap());
     let young = addresses(&shop.ask("y"))[295];
     let dump = folder.path().join("dump");
     live.call("heap.dump", json!({ "path": dump }));
     for path in [dump, shop.gcore(folder.path())] {
         let mut core = Server::start();
-        core.call("target.openCore", json!({ "path": path, "description": chicken().description }));
+        core.call("target.openCore", json!({ "path": path }));
         assert_eq!(why(&mut core, young), ["global", "orders", "[295]"]);
         assert_eq!(core.call("heap.roots", json!({}))["complete"], true);
         assert_eq!(core.call("heap.verify", json!({}))["findings"], json!([]));
     }
 }
 
-#[test]
-fn a_forgotten_root_and_a_missing_barrier_are_named() {
-    let (mut shop, mut server, _) = start();
+fn a_forgotten_root_and_a_missing_barrier_are_named(vm: &Vm) {
+    let (mut shop, mut server, _) = start(vm);
     let orders = addresses(&shop.ask("b"));
     let found = server.call("heap.verify", json!({}))["findings"].take();
     let [found] = items(&found) else { panic!("{found}") };
@@ -126,7 +137,7 @@ fn a_forgotten_root_and_a_missing_barrier_are_named() {
         let (path, result) = (input.path().join("input"), input.path().join("result"));
         fs::write(&path, letters).unwrap();
         let mut command = tospace(["check", "-o"]);
-        command.arg(&result).arg("--").arg(chicken().executable).arg("-:hi8m").stdin(File::open(path).unwrap());
+        command.arg(&result).arg("--").arg(&vm.executable).arg("-:hi8m").stdin(File::open(path).unwrap());
         Run::of(&mut command);
         serde_json::from_slice::<Value>(&fs::read(result).unwrap()).unwrap()
     };
@@ -138,9 +149,8 @@ fn a_forgotten_root_and_a_missing_barrier_are_named() {
     }
 }
 
-#[test]
-fn a_watchpoint_goes_with_its_record() {
-    let (mut shop, mut server, _) = start();
+fn a_watchpoint_goes_with_its_record(vm: &Vm) {
+    let (mut shop, mut server, _) = start(vm);
     let handles = hold(&mut server, &addresses(&shop.ask("y"))[4..5]);
     server.call("watch.add", json!({ "handle": handles[0], "field": "[1]" }));
     for letter in ["m", "M", "g", "c", "v"] {
@@ -154,9 +164,8 @@ fn a_watchpoint_goes_with_its_record() {
     }
 }
 
-#[test]
-fn random_stops_raise_no_false_alarm() {
-    let (mut shop, mut server, _) = start();
+fn random_stops_raise_no_false_alarm(vm: &Vm) {
+    let (mut shop, mut server, _) = start(vm);
     shop.send("w");
     let (mut calm, mut collecting) = (0, 0);
     eventually("stops in and out of collections", || {
@@ -172,9 +181,8 @@ fn random_stops_raise_no_false_alarm() {
     });
 }
 
-#[test]
-fn handles_follow_minor_major_and_resizing_collections() {
-    let (mut shop, mut server, mut orders) = start();
+fn handles_follow_minor_major_and_resizing_collections(vm: &Vm) {
+    let (mut shop, mut server, mut orders) = start(vm);
     let handles = hold(&mut server, &orders);
     let mut sizes = Vec::new();
     for (letter, moves) in [("m", false), ("M", true), ("d", true), ("c", true), ("g", true), ("s", true), ("M", true)]
@@ -189,9 +197,8 @@ fn handles_follow_minor_major_and_resizing_collections() {
     assert!(sizes[4] > sizes[3] && sizes[5] < sizes[4], "the heap grew, and shrank: {sizes:?}");
 }
 
-#[test]
-fn pauses_in_the_middle_of_its_collections_lose_no_handle() {
-    let (mut shop, mut server, orders) = start();
+fn pauses_in_the_middle_of_its_collections_lose_no_handle(vm: &Vm) {
+    let (mut shop, mut server, orders) = start(vm);
     let handles = hold(&mut server, &orders);
     ["c", "g", "s"].into_iter().for_each(|letter| shop.send(letter));
     for _ in 0..60 {

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 use std::process::Command;
 
-use tospace_testkit::vms::{Vm, generational, generational_with, semispace};
+use tospace_testkit::vms::{Vm, generational, generational_with, lisp, semispace};
 use tospace_testkit::{RpcError, Server, Subject, hex, json, output_of, tempdir};
 
 use crate::{census, hold, sorted, whereabouts};
@@ -16,12 +16,12 @@ pub fn attach(vm: &Subject, description: impl AsRef<[u8]>) -> Result<Server, Rpc
     server.try_call("target.attach", json!({ "pid": vm.pid(), "description": path })).map(|_| server)
 }
 
-fn text_of(vm: &Vm) -> String {
+pub fn text_of(vm: &Vm) -> String {
     fs::read_to_string(&vm.description).unwrap()
 }
 
 /// Each case is text of the description, what replaces it, and part of the message.
-fn assert_mistakes(vm: &Vm, cases: &[(&str, &str, &str)]) {
+pub fn assert_mistakes(vm: &Vm, cases: &[(&str, &str, &str)]) {
     let (text, subject) = (text_of(vm), vm.start(&[]));
     for (right, wrong, advice) in cases {
         let line = 1 + text[..text.find(right).expect(right)].matches('\n').count();
@@ -181,7 +181,14 @@ fn a_reclaim_stop_that_is_never_reached_loses_handles_and_gives_no_wrong_address
 #[test]
 fn each_step_of_the_guide_does_what_it_says() {
     let guide = fs::read_to_string(tospace_testkit::repo("docs/describing-a-vm.md")).unwrap();
-    let blocks: Vec<_> = guide.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
+    let blocks_of =
+        |text: &str| Vec::from_iter(text.split("```toml\n").skip(1).map(|it| it[..it.find("```").unwrap()].to_owned()));
+    let (steps, others) = guide.split_once("## Cells with no header").unwrap();
+    let (blocks, headerless) = (blocks_of(steps), text_of(&lisp()));
+    blocks_of(others)
+        .iter()
+        .flat_map(|block| block.split("\n\n"))
+        .for_each(|it| assert!(headerless.contains(it), "{it}"));
     let mut vm = generational().start(&["p = pair(1, node(7, nil, nil))"]);
     let after = |vm: &Subject, count: usize| attach(vm, blocks[..count].concat()).unwrap();
 

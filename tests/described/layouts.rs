@@ -49,6 +49,7 @@ fn members_of_every_form_are_found_in_dwarf_4_and_5() {
         ("heap.cell.next.tag", 5),
         ("(arena as Cell).rest[3].size", -21),
         ("sizeof(struct Cell)", 16),
+        ("mine", 20),
     ];
     for version in ["-gdwarf-4", "-gdwarf-5"] {
         let mut program = Subject::spawn(&mut Command::new(cc("test-vms/layouts/layouts.cc", &[version, "-lstdc++"])));
@@ -56,10 +57,8 @@ fn members_of_every_form_are_found_in_dwarf_4_and_5() {
         let mut server = assert_values(&program, DESCRIPTION, &cases);
         let (next, last) = (format!("next={arena:#x}"), format!("[3]={arena:#x}"));
         assert_eq!(fields(&mut server, arena), [&next, "[0]=null", "[1]=null", "[2]=null", &last]);
-        for (name, cause) in [("top", "vm::old::top, vm::young::top"), ("mine", "thread-local")] {
-            let error = attach(&program, format!("{DESCRIPTION}it = '{name}'")).err().unwrap();
-            assert!(error.message.contains(cause), "{error:?}");
-        }
+        let error = attach(&program, format!("{DESCRIPTION}it = 'top'")).err().unwrap();
+        assert!(error.message.contains("vm::old::top, vm::young::top"), "{error:?}");
     }
 }
 

@@ -5,6 +5,7 @@ mod chicken;
 mod demo;
 mod descriptions;
 mod following;
+mod headerless;
 mod keeping;
 mod layouts;
 mod status;
@@ -56,4 +57,12 @@ fn fields(server: &mut Server, at: u64) -> Vec<String> {
         format!("{}={value}", field["name"].as_str().unwrap())
     };
     items(&object["fields"]).iter().map(field).collect()
+}
+
+/// The root's kind and name, and then each field on the way.
+fn why(server: &mut Server, at: u64) -> Vec<String> {
+    let why = server.call("heap.pathToRoot", json!({ "address": hex(at) }));
+    let fields = items(&why["path"]).iter().map(|link| &link["field"]);
+    let words = [&why["root"]["kind"], &why["root"]["name"]].into_iter().chain(fields);
+    words.filter_map(|word| word.as_str().map(Into::into)).collect()
 }

@@ -73,6 +73,11 @@ pub trait HeapView: Send + Sync {
         false
     }
 
+    /// For a collector that keeps no count of its collections: a hash that a collection changes.
+    fn fingerprint(&self) -> Option<u64> {
+        None
+    }
+
     /// Where the bytes at a dead object's address lead, if they still look like a forwarder.
     fn stale_forwarding(&self, _object: Address) -> Option<Address> {
         None

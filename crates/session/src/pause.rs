@@ -230,9 +230,12 @@ impl Pause<'_> {
     /// So the stamp is the same for another client, another tospace, and a dump of this moment.
     fn stamp(&self) -> u64 {
         let registers = self.snapshot.threads().iter().map(|thread| thread.registers.general);
-        let moment = || 1 + FxBuildHasher.hash_one(Vec::from_iter(registers)) % Stamp::MOMENTS;
+
         let Cycle { started, .. } = self.cycle();
-        if self.cycle().in_collection() || self.view.is_relocating() { Stamp::join(started, moment()) } else { started }
+        let is_moving = self.cycle().in_collection() || self.view.is_relocating();
+        let moment =
+            if is_moving { Some(FxBuildHasher.hash_one(Vec::from_iter(registers))) } else { self.view.fingerprint() };
+        moment.map_or(started, |moment| Stamp::join(started, 1 + moment % Stamp::MOMENTS))
     }
 
     /// Ends the pause, and stamps an answer with its moment.
@@ -250,7 +253,12 @@ impl Pause<'_> {
         let cause = if count != now {
             format!("the addresses are from collection {count}, and the count is now {now}")
         } else if moment != 0 && gc != self.stamp() {
-            format!("the addresses are from the middle of collection {count}, which has gone on since")
+            match self.view.fingerprint() {
+                Some(_) => {
+                    "the heap has changed since the addresses were given, and its collector keeps no count".into()
+                }
+                None => format!("the addresses are from the middle of collection {count}, which has gone on since"),
+            }
         } else {
             return Ok(());
         };

@@ -1,6 +1,6 @@
 //! The global variables, enumerators and named types that a module's DWARF declares.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use gimli::{AttributeValue, DebugInfoOffset, Reader as _, UnitRef, constants as dw};
 use rustc_hash::FxHashMap;
@@ -18,7 +18,12 @@ pub enum Declaration {
         address: Address,
         of: TypeRef,
     },
-    /// A variable that is thread-local, or that the compiler took apart.
+    /// By its offset in the module's [block](crate::ThreadStorage).
+    ThreadLocal {
+        offset: u64,
+        of: TypeRef,
+    },
+    /// A variable that the compiler took apart.
     Unplaced,
     /// An enumerator, or a variable whose value the compiler knew.
     Constant(u64),
@@ -38,13 +43,26 @@ struct Unit {
 /// A module's declarations by name. Making it reads every unit that declares a variable or a type.
 pub struct Declarations {
     dwarf: Arc<gimli::Dwarf<Reader>>,
-    bias: u64,
+    pub(crate) bias: u64,
     /// In the order of `supplementary`, then of offset.
     units: Vec<Unit>,
     /// Paths that end in `::`, or are empty.
     scopes: Vec<String>,
     /// By the last part of the name: the index of the scope, and the entry.
     names: FxHashMap<String, Vec<(usize, Die)>>,
+    /// The variables of functions that have one location throughout, as static ones do, each after its function.
+    pub(crate) locals: Vec<(Die, Die)>,
+    pub(crate) inlined: Vec<Die>,
+    pub(crate) inlined_by_name: OnceLock<FxHashMap<String, Vec<Die>>>,
+}
+
+/// What one pass over the units gathers.
+#[derive(Default)]
+struct Index {
+    scopes: Vec<String>,
+    names: FxHashMap<String, Vec<(usize, Die)>>,
+    locals: Vec<(Die, Die)>,
+    inlined: Vec<Die>,
 }
 
 const TYPE_TAGS: [gimli::DwTag; 6] = [
@@ -69,24 +87,21 @@ impl Declarations {
             let headers = file.units().map_while(Result::ok).filter(|header| declares_data(file, header));
             units.extend(headers.filter_map(|header| Some(Unit { unit: file.unit(header).ok()?, supplementary })));
         }
-        let mut this = Self { dwarf, bias, units, scopes: Vec::new(), names: FxHashMap::default() };
-        let (mut scopes, mut names) = (vec![String::new()], FxHashMap::default());
+        let (scopes, names, locals, inlined, inlined_by_name) = Default::default();
+        let this = Self { dwarf, bias, units, scopes, names, locals, inlined, inlined_by_name };
+        let mut index = Index { scopes: vec![String::new()], ..Index::default() };
         for unit in 0..this.units.len() {
-            this.index(unit, &mut scopes, &mut names).ok();
+            this.index(unit, &mut index).ok();
         }
-        (this.scopes, this.names) = (scopes, names);
-        this
+        let Index { scopes, names, locals, inlined } = index;
+        Self { scopes, names, locals, inlined, ..this }
     }
 
-    fn index(
-        &self,
-        index: usize,
-        scopes: &mut Vec<String>,
-        names: &mut FxHashMap<String, Vec<(usize, Die)>>,
-    ) -> gimli::Result<()> {
+    fn index(&self, index: usize, Index { scopes, names, locals, inlined }: &mut Index) -> gimli::Result<()> {
         let mut entries = self.units[index].unit.entries_raw(None)?;
         // The depth and scope of each open entry whose children can be named.
         let mut open = vec![(0, 0)];
+        let mut functions: Vec<(isize, Die)> = Vec::new();
         while !entries.is_empty() {
             let (depth, die) = (entries.next_depth(), Die(index, entries.next_offset()));
             let Some(abbreviation) = entries.read_abbreviation()? else { continue };
@@ -94,6 +109,21 @@ impl Declarations {
             open.truncate(open.partition_point(|&(outer, _)| outer < depth).max(1));
             let (outer, scope) = open[open.len() - 1];
             let tag = abbreviation.tag();
+            functions.truncate(functions.partition_point(|&(outer, _)| outer < depth));
+            let is_fixed = |it: &gimli::AttributeSpecification| {
+                it.name() == dw::DW_AT_location && matches!(it.form(), dw::DW_FORM_exprloc | dw::DW_FORM_block1)
+            };
+            match tag {
+                dw::DW_TAG_subprogram => functions.push((depth, die)),
+                dw::DW_TAG_inlined_subroutine => {
+                    functions.push((depth, die));
+                    inlined.push(die);
+                }
+                dw::DW_TAG_variable if abbreviation.attributes().iter().any(is_fixed) => {
+                    locals.extend(functions.last().map(|&(_, function)| (function, die)));
+                }
+                _ => {}
+            }
             let is_scope = tag == dw::DW_TAG_namespace;
             let is_static = || abbreviation.attributes().iter().any(|it| it.name() == dw::DW_AT_declaration);
             let is_value =
@@ -132,7 +162,7 @@ impl Declarations {
     }
 
     /// `None` for an entry that only refers to a definition elsewhere.
-    fn read(&self, die: Die) -> Option<Declaration> {
+    pub(crate) fn read(&self, die: Die) -> Option<Declaration> {
         let entry = self.entry(die)?;
         if let Some(value) = entry.attr_value(dw::DW_AT_const_value) {
             let number = value.udata_value().or_else(|| value.sdata_value().map(|signed| signed as u64));
@@ -144,25 +174,34 @@ impl Declarations {
         if entry.tag() != dw::DW_TAG_variable {
             return Some(Declaration::Type(TypeRef::new(die)));
         }
-        let Some(address) = self.address(die, &entry) else { return Some(Declaration::Unplaced) };
+        let Some((address, is_thread_local)) = self.address(die, &entry) else { return Some(Declaration::Unplaced) };
         let of = TypeRef::new(self.inherited(die, dw::DW_AT_type).and_then(|(at, value)| self.follow(at, value))?);
+        if is_thread_local {
+            return Some(Declaration::ThreadLocal { offset: address, of });
+        }
         // The linker leaves zero in the entry of a variable that it dropped.
         (address != 0).then(|| Declaration::Variable { address: Address(address) + self.bias, of })
     }
 
-    fn address(&self, die: Die, entry: &Entry) -> Option<u64> {
+    /// Also says whether it is an offset in thread-local storage.
+    fn address(&self, die: Die, entry: &Entry) -> Option<(u64, bool)> {
         let unit = self.unit(die);
         let mut operations = entry.attr_value(dw::DW_AT_location)?.exprloc_value()?.operations(unit.encoding());
-        let mut address = match operations.next().ok()?? {
-            gimli::Operation::Address { address } => address,
-            gimli::Operation::AddressIndex { index } => unit.address(index).ok()?,
+        let (mut address, is_address) = match operations.next().ok()?? {
+            gimli::Operation::Address { address } => (address, true),
+            gimli::Operation::AddressIndex { index } => (unit.address(index).ok()?, true),
+            gimli::Operation::UnsignedConstant { value } => (value, false),
             _ => return None,
         };
+        let mut is_thread_local = false;
         while let Some(operation) = operations.next().ok()? {
-            let gimli::Operation::PlusConstant { value } = operation else { return None };
-            address = address.wrapping_add(value);
+            match operation {
+                gimli::Operation::PlusConstant { value } => address = address.wrapping_add(value),
+                gimli::Operation::TLS => is_thread_local = true,
+                _ => return None,
+            }
         }
-        Some(address)
+        (is_address || is_thread_local).then_some((address, is_thread_local))
     }
 
     pub(crate) fn unit(&self, die: Die) -> UnitRef<'_, Reader> {

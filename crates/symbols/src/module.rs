@@ -139,6 +139,11 @@ impl Module {
         })
     }
 
+    /// The offset and size of a thread-local variable in the module's [block](crate::ThreadStorage).
+    pub fn thread_local(&self, name: &str) -> Option<(u64, u64)> {
+        self.table()?.thread_local(name.as_bytes()).map(|entry| (entry.st_value(LE), entry.st_size(LE)))
+    }
+
     /// A symbol by the GNU hash table alone, which makes a miss cheap.
     pub fn exported(&self, name: &str) -> Option<Symbol<'_>> {
         let (name, entry) = symbol_table::exported(self.file()?, name.as_bytes())?;

@@ -109,6 +109,11 @@ impl SymbolTable {
         candidates.map(|&(_, at)| &self.entries()[at as usize]).find(matches)
     }
 
+    pub fn thread_local(&self, name: &[u8]) -> Option<&Entry> {
+        let is_defined = |entry: &&Entry| entry.st_type() == elf::STT_TLS && !entry.is_undefined(LE);
+        self.entries().iter().filter(is_defined).rfind(|entry| self.name(entry) == name)
+    }
+
     /// The entry whose extent holds `address`, or failing that the label before it.
     pub fn at(&self, address: u64) -> Option<&Entry> {
         /// How many labels inside a sized symbol are looked past.

@@ -62,15 +62,40 @@ pub fn generational_with(flags: &[&str]) -> Vm {
     })
 }
 
-/// A Scheme program on CHICKEN, whose collector is not ours. Its orders are at the top of `shop.scm`.
-pub fn chicken() -> Vm {
-    let source = repo("test-vms/chicken/shop.scm");
-    Vm::build("chicken", vec![source.clone()], &[], |out| {
-        let mut csc = Command::new("csc");
-        // It passes the output's path to a shell unquoted.
-        csc.args(["-static", "-O2", "-o", "chicken"]).arg(&source).current_dir(out.parent().unwrap());
-        csc
+/// The heap whose cells have no header, in C. Its commands are at the top of `lisp.c`.
+pub fn lisp() -> Vm {
+    lisp_with(&[])
+}
+
+/// The same, compiled with further flags.
+pub fn lisp_with(flags: &[&str]) -> Vm {
+    let source = repo("test-vms/lisp/lisp.c");
+    Vm::build("lisp", vec![source.clone()], flags, |out| {
+        let mut cc = Command::new("cc");
+        cc.args(["-g", "-O2", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"]).arg(out).arg(&source);
+        cc
     })
+}
+
+/// A Scheme program on CHICKEN, whose collector is not ours. Its orders are at the top of `shop.scm`. No description
+/// lies beside it, since tospace has its own.
+pub fn chicken() -> Vm {
+    chicken_with(&[])
+}
+
+/// The same, with the runtime in the executable.
+pub fn chicken_static() -> Vm {
+    chicken_with(&["-static"])
+}
+
+fn chicken_with(flags: &[&str]) -> Vm {
+    let source = repo("test-vms/chicken/shop.scm");
+    let folder = built(std::slice::from_ref(&source), ("csc", flags), |out| {
+        // It passes the output's path to a shell unquoted.
+        output_of(Command::new("csc").args(flags).args(["-O2", "-o", "chicken"]).arg(&source).current_dir(out));
+    });
+    let description = repo("crates/runtimes/described/bundled/chicken.tospace.toml");
+    Vm { executable: folder.join("chicken"), description }
 }
 
 impl Subject {

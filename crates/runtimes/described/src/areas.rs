@@ -12,6 +12,7 @@ use crate::expression::Context;
 
 const MOST_SPACES: u64 = 1 << 18;
 const MOST_BUFFERS: u64 = 1 << 18;
+const RETRACING: &str = "objects here are found by tracing, and the collector is changing the pointers to them";
 const UNTRACED: &str = "objects lie among other things here, and no exact pointer leads to these bytes";
 
 /// Where a collection is, as far as the roles of the spaces go.
@@ -66,12 +67,12 @@ pub(super) struct Area {
 }
 
 impl Area {
-    /// `None` for a space that is not mapped. `blind` says that no variable tells how far a collection has got.
+    /// `None` for a space that is not mapped.
     fn read(
         rule: &SpaceRule,
         context: &mut Context<'_, '_>,
         stage: Stage,
-        blind: bool,
+        description: &Description,
     ) -> Result<Option<Self>, HeapError> {
         let range = rule.start.address(context)?..rule.end.address(context)?;
         if range.start.is_null() || range.is_empty() {
@@ -79,12 +80,15 @@ impl Area {
         }
         let top = rule.top.address(context)?;
         let collecting = matches!(stage, Stage::Analyzing | Stage::Traced | Stage::Reclaiming);
+        let used = if rule.downward { top..range.end } else { range.start..top };
         let (used, opaque) = if top < range.start || top > range.end {
             (range.clone(), Some("the allocation mark that the description gives lies outside its space"))
+        } else if description.objects.traced && collecting {
+            (used, Some(RETRACING))
         } else {
-            let unsure = blind && collecting && rule.generation != PERMANENT;
+            // No variable tells how far the collection has got.
+            let unsure = description.collector.analyzing.is_none() && collecting && rule.generation != PERMANENT;
             let opaque = stage != Stage::Traced && rule.opaque.as_ref().map_or(Ok(unsure), |it| it.holds(context))?;
-            let used = if rule.downward { top..range.end } else { range.start..top };
             (used, opaque.then_some("by its description, this space cannot be parsed now"))
         };
         let is_traced = opaque.is_none() && rule.sparse.holds(context)?;
@@ -121,7 +125,7 @@ impl Areas {
         let mut list = Vec::new();
         for rule in description.spaces.iter().filter(|_| stage != Stage::Starting) {
             rule.repeat.each(context, MOST_SPACES, |context| {
-                list.extend(Area::read(rule, context, stage, description.collector.analyzing.is_none())?);
+                list.extend(Area::read(rule, context, stage, description)?);
                 Ok(())
             })?;
         }
@@ -155,6 +159,21 @@ impl Areas {
     /// Whether an address is in a space that is in use.
     pub fn is_occupied(&self, address: Address) -> bool {
         self.at(address).is_some_and(|area| !area.vacant)
+    }
+
+    /// The spaces that move, and hold objects which lie side by side.
+    pub fn filled(&self) -> impl Iterator<Item = &Area> {
+        let is_filled =
+            |area: &&Area| !area.vacant && area.opaque.is_none() && area.gaps.is_none() && !area.used.is_empty();
+        self.list.iter().filter(|area| area.generation != PERMANENT).filter(is_filled)
+    }
+
+    /// Whether some space has been emptied since `before`, as only a collection does.
+    pub fn shrank_since(&self, before: &Self) -> bool {
+        before.filled().any(|old| {
+            let now = self.at(old.used.start).filter(|area| !area.vacant);
+            now.is_none_or(|now| now.used.start > old.used.start || now.used.end < old.used.end)
+        })
     }
 
     /// The oldest generation that has a condemned space, and all that are younger.

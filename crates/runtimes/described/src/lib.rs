@@ -1,6 +1,7 @@
 //! Any VM, known from a TOML description whose expressions name its variables and functions.
 
 mod areas;
+mod bundled;
 mod description;
 mod expression;
 mod scheme;
@@ -17,6 +18,7 @@ use tospace_heap::{HeapError, HeapScheme, Identity};
 use tospace_protocol::{Error, ErrorKind};
 use tospace_symbols::Modules;
 
+pub use self::bundled::detect_bundled;
 use self::description::{Description, Mistake};
 use self::scheme::Scheme;
 use tospace_runtime::Runtime;
@@ -58,6 +60,10 @@ impl Runtime for Described {
     fn scheme(&self) -> Result<Box<dyn HeapScheme>, HeapError> {
         Ok(Box::new(Scheme::new(self.description.clone(), self.modules.clone())))
     }
+
+    fn leaves_vacated_memory_alone(&self) -> bool {
+        true
+    }
 }
 
 /// The VM that the file at `path` describes.
@@ -83,7 +89,7 @@ fn read(
     if text.len() as u64 > MOST_BYTES {
         return Err(DescriptionError::TooLarge(path.into()));
     }
-    let description = Description::compile(&text, modules)
+    let description = Description::compile(&text, modules, modules.executable())
         .map_err(|Mistake { line, message }| DescriptionError::Mistaken { path: path.into(), line, message })?;
     Ok(Arc::new(Described { description: Arc::new(description), modules: modules.clone() }))
 }

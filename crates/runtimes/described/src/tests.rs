@@ -23,9 +23,9 @@ fn evaluate(text: &str) -> Result<u64, String> {
         (name.to_owned(), Macro { parameters: vec![parameter.into()], body: body.into(), line: 7 })
     };
     let macros = [define("twice", "x", "x + x"), define("forever", "x", "forever(x)")].into();
-    let node = Compiler { program: Program::new(&modules, None), macros, header_before: 0 }.compile(text, &[])?;
+    let node = Compiler::new(Program::new(&modules, None), macros).compile(text, &[])?;
     Formula { node, line: 1 }
-        .number(&mut Context::new(&mut PageCache::new(&*target)))
+        .number(&mut Context::new(&mut PageCache::new(&*target), &[]))
         .map_err(|error| error.to_string())
 }
 
@@ -141,7 +141,10 @@ impl Classes {
         let memory = Arc::new(FakeTarget::default());
         [STATE, YOUNG, OLD].into_iter().for_each(|start| memory.map(start, 0x1000));
         let modules = Modules::new(memory.clone());
-        Self { memory, scheme: Scheme::new(Arc::new(Description::compile(description, &modules).unwrap()), modules) }
+        Self {
+            memory,
+            scheme: Scheme::new(Arc::new(Description::compile(description, &modules, None).unwrap()), modules),
+        }
     }
 
     /// One old object, whose first word is a number that looks like a pointer, and two young ones.

@@ -4,13 +4,28 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tospace_symbols::{Modules, StackFrame, Unwinder};
-use tospace_target::{Address, Registers, Thread, words_in};
+use tospace_symbols::{Modules, StackFrame, ThreadStorage, Unwinder};
+use tospace_target::{Address, Registers, Thread, ThreadId, words_in};
 
 /// Enough frames to find a function that has only just been called, or that calls little.
 pub(crate) const SHALLOW: usize = 32;
 /// A damaged stack may never end.
 pub(crate) const DEEPEST: usize = 100_000;
+
+/// One copy of a function.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Code {
+    pub entry: Address,
+    pub ranges: Arc<[Range<Address>]>,
+    /// True if it has no frame of its own, and so no return address.
+    pub is_inlined: bool,
+}
+
+impl Code {
+    pub fn first_instruction(&self) -> Self {
+        Self { ranges: Arc::new([self.entry..self.entry + 1]), ..*self }
+    }
+}
 
 /// The threads of one moment.
 #[derive(Clone)]
@@ -19,9 +34,17 @@ pub(crate) struct Threads {
     pub list: Vec<Thread>,
     /// The thread of the last hit, as it stood then.
     pub entered: Option<Thread>,
+    /// The threads that have the VM's thread-local variables, each with its block of them. A heap's owner is first.
+    pub blocks: Vec<(ThreadId, Address)>,
 }
 
 impl Threads {
+    pub fn set(&mut self, list: Vec<Thread>, storage: Option<ThreadStorage>) {
+        let block = |thread: &Thread| Some((thread.id, storage?.block(&**self.modules.target(), thread)?));
+        self.blocks = list.iter().filter_map(block).collect();
+        self.list = list;
+    }
+
     /// Whether some thread may be about to write to `range`: one that runs, or that waits with such an address in a
     /// register or an inner frame.
     pub fn may_write_to(&self, range: &Range<Address>) -> bool {
@@ -73,27 +96,29 @@ impl<'a> Stacks<'a> {
     }
 
     /// The depths, below `limit`, at which a thread is running one of `functions`.
-    fn depths(&self, thread: usize, functions: &[Range<Address>], limit: usize) -> impl Iterator<Item = usize> {
+    fn depths(&self, thread: usize, functions: &[Code], limit: usize) -> impl Iterator<Item = usize> {
         let limit = if functions.is_empty() { 0 } else { limit };
         let frames = (0..limit).map_while(move |depth| Some((depth, self.frame(thread, depth)?)));
         frames.filter_map(move |(depth, frame)| {
             let waits = |entry| depth == 0 && frame.pc == entry && self.entered != Some(self.threads[thread]);
-            functions.iter().any(|function| function.contains(&frame.site()) && !waits(function.start)).then_some(depth)
+            let holds =
+                |code: &Code| frame.site() == code.entry || code.ranges.iter().any(|it| it.contains(&frame.site()));
+            functions.iter().any(|code| holds(code) && !waits(code.entry)).then_some(depth)
         })
     }
 
     /// The threads that have one of `functions` among their innermost `limit` frames.
-    pub fn running(&self, functions: &[Range<Address>], limit: usize) -> impl Iterator<Item = &Thread> {
+    pub fn running(&self, functions: &[Code], limit: usize) -> impl Iterator<Item = &Thread> {
         let runs = move |&index: &usize| self.depths(index, functions, limit).next().is_some();
         (0..self.threads.len()).filter(runs).map(|index| &self.threads[index])
     }
 
-    pub fn inside(&self, function: &Range<Address>, limit: usize) -> bool {
-        self.running(std::slice::from_ref(function), limit).next().is_some()
+    pub fn inside(&self, functions: &[Code], limit: usize) -> bool {
+        self.running(functions, limit).next().is_some()
     }
 
     /// A thread that has lately called one of `functions`, and where its outermost such call returns to.
-    pub fn way_out(&self, functions: &[Range<Address>]) -> Option<(&Thread, Address)> {
+    pub fn way_out(&self, functions: &[Code]) -> Option<(&Thread, Address)> {
         self.threads.iter().enumerate().find_map(|(index, thread)| {
             let outermost = self.depths(index, functions, SHALLOW).last()?;
             Some((thread, self.frame(index, outermost + 1)?.pc))

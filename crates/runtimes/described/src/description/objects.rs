@@ -1,64 +1,23 @@
-//! The part of a description that lays out pointers and objects: `[pointers]`, `[objects]` and `[[type]]`.
+//! The part of a description that lays out objects: `[objects]` and `[[type]]`.
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tospace_heap::{EdgeKind, Encoding, Slots, suggest};
+use tospace_heap::{EdgeKind, Slots, suggest};
 use tospace_symbols::{Form, Layout};
 
-use super::section::{ANY, Item, Outcome, Section};
+use super::pointers::Pointers;
+use super::section::{Item, Outcome, Section};
 use crate::expression::{Compiler, Formula, Local, Node, Scope, Template};
 
-const HEADER: Scope<'static> = &[Local::Object];
-const TYPED: Scope<'static> = &[Local::Object, Local::Type];
-const SIZED: Scope<'static> = &[Local::Object, Local::Type, Local::Size];
-const SHIFT: (fn(u64) -> bool, &str) = (|it| it < 64, "below 64");
+/// All that is known of an object when its fate is decided.
+const OBJECT: Scope<'static> = &[Local::Object];
+const HEADER: Scope<'static> = &[Local::Object, Local::Tag];
+const TYPED: Scope<'static> = &[Local::Object, Local::Tag, Local::Type];
+const SIZED: Scope<'static> = &[Local::Object, Local::Tag, Local::Type, Local::Size];
 const OFFSET: (fn(u64) -> bool, &str) = (|it| it < 1 << 32, "an offset from the object's address, not below 0");
 /// Fields that one struct may give, with its nested structs and arrays written out.
 const MOST_FIELDS: usize = 10_000;
-
-pub(crate) struct Pointers {
-    /// With no base, which is read at each moment.
-    pub encoding: Encoding,
-    pub base: Formula,
-    pub foreign: bool,
-    /// How a slot holds a small integer: by `tag_mask`, `tag` and `shift` alone.
-    pub integer: Option<Encoding>,
-    /// The DWARF types of the members that are slots.
-    type_names: Vec<String>,
-}
-
-impl Pointers {
-    pub(super) fn read(section: Section<'_>, compiler: &Compiler<'_>) -> Outcome<Self> {
-        section.allow("width tag_mask tag shift base foreign integer type")?;
-        let width = section.constant_or("width", compiler, 8, (|it| it == 4 || it == 8, "4 or 8"))? as u8;
-        let encoding = |section: Section<'_>| {
-            let tag_mask = section.constant_or("tag_mask", compiler, 0, ANY)?;
-            let tag = section.constant_or("tag", compiler, 0, ANY)?;
-            if tag & !tag_mask != 0 {
-                return Err(section.need("tag")?.mistake("it has bits that `tag_mask` lacks"));
-            }
-            Ok(Encoding {
-                width,
-                tag_mask,
-                tag,
-                shift: section.constant_or("shift", compiler, 0, SHIFT)? as u8,
-                base: 0,
-            })
-        };
-        let type_name = |item: Item<'_>| {
-            let name = item.text()?;
-            compiler.program.type_named(name).map(|_| name.to_owned()).map_err(|why| item.mistake(why))
-        };
-        Ok(Self {
-            encoding: encoding(section)?,
-            base: section.formula_or("base", compiler, &[], 0)?,
-            foreign: section.flag("foreign")?,
-            integer: section.optional("integer", |item| encoding(item.table()?.allow("tag_mask tag shift")?))?,
-            type_names: section.list("type", type_name)?,
-        })
-    }
-}
 
 /// What a field or an element holds, with its width in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -138,6 +97,12 @@ pub(crate) struct Elements {
     pub when: Option<Formula>,
 }
 
+/// Slots of an object that lie elsewhere than in its cell.
+pub(crate) struct External {
+    pub at: Formula,
+    pub slots: Formula,
+}
+
 /// One `[[type]]`.
 pub(crate) struct Kind {
     pub name: Template,
@@ -151,6 +116,7 @@ pub(crate) struct Kind {
     /// The runs of slots among `fields`.
     pub slots: Vec<Slots>,
     pub elements: Option<Elements>,
+    pub external: Option<External>,
     pub text: Option<Template>,
 }
 
@@ -158,6 +124,13 @@ pub(crate) struct Objects {
     pub alignment: u64,
     pub header_before: u64,
     pub born_whole: bool,
+    /// True if only the tag of a pointer to it tells what a cell is.
+    pub by_tag: bool,
+    /// True if no space can be walked.
+    pub traced: bool,
+    pub slop: Formula,
+    /// True if some type has `external`.
+    pub has_external: bool,
     pub type_of: Formula,
     pub size: Option<Formula>,
     pub valid: Formula,
@@ -178,27 +151,62 @@ impl Objects {
 
     pub(super) fn read(top: Section<'_>, compiler: &Compiler<'_>, pointers: &Pointers) -> Outcome<Self> {
         let section = top.section("objects")?;
-        section.allow("alignment header_before born_whole type size valid forwarded forwardee stays")?;
+        let (objects, by_tag) = compiler.noting(Local::Tag, || Self::read_tables(top, compiler, pointers))?;
+        section.refuse_if(by_tag && !objects.traced, "traced", "no walk can tell a cell that is known by its `tag`")?;
+        let always = |formula: &Formula| formula.node.constant().map(|value| value != 0);
+        let is_forwarded = always(&objects.forwarded);
+        section.refuse_if(
+            is_forwarded == Some(true),
+            "forwarded",
+            "this is always true, so there would be no object",
+        )?;
+        let is_fixed = is_forwarded.is_none() && always(&objects.forwardee).is_some();
+        section.refuse_if(is_fixed, "forwardee", "this is the same for every object")?;
+        section.refuse_if(always(&objects.valid) == Some(false), "valid", "this is never true")?;
+        section.refuse_if(
+            always(&objects.slop) == Some(true),
+            "slop",
+            "this is always true, so there would be no object",
+        )?;
+        let has_external = objects.kinds.iter().any(|kind| kind.external.is_some());
+        Ok(Self { by_tag, has_external, traced: objects.traced || by_tag, ..objects })
+    }
+
+    fn read_tables(top: Section<'_>, compiler: &Compiler<'_>, pointers: &Pointers) -> Outcome<Self> {
+        let section = top.section("objects")?;
+        section.allow("alignment header_before born_whole traced slop type size valid forwarded forwardee stays")?;
         let power = (|it: u64| it.is_power_of_two() && it <= 4096) as fn(u64) -> bool;
         let mut objects = Self {
             alignment: section.constant_or("alignment", compiler, 8, (power, "a power of two, at most 4096"))?,
             header_before: compiler.header_before,
             born_whole: section.flag("born_whole")?,
+            by_tag: false,
+            has_external: false,
+            traced: section.flag("traced")?,
+            slop: section.formula_or("slop", compiler, OBJECT, 0)?,
             type_of: section.formula_or("type", compiler, HEADER, 0)?,
             size: section.formula("size", compiler, TYPED)?,
             valid: section.formula_or("valid", compiler, HEADER, 1)?,
-            forwarded: section.need("forwarded")?.formula(compiler, HEADER)?,
-            forwardee: section.need("forwardee")?.formula(compiler, HEADER)?,
-            stays: section.formula_or("stays", compiler, HEADER, 0)?,
+            forwarded: section.need("forwarded")?.formula(compiler, OBJECT)?,
+            forwardee: section.need("forwardee")?.formula(compiler, OBJECT)?,
+            stays: section.formula_or("stays", compiler, OBJECT, 0)?,
             kinds: Vec::new(),
             by_id: FxHashMap::default(),
             other: None,
         };
+        if let Some(size) = &objects.size {
+            objects.check_size(section, size)?;
+        }
         for (index, item) in top.need("type")?.each().enumerate() {
             let section = item.table()?;
             objects.kinds.push(Kind::read(section, compiler, pointers, &objects)?);
             for id in section.get("id").into_iter().flat_map(Item::each) {
-                if objects.by_id.insert(id.constant(compiler)?, index).is_some() {
+                let value = id.constant(compiler)?;
+                if objects.type_of.node.constant().is_some_and(|sole| sole != value) {
+                    return Err(id.mistake("no object can have this id: give [objects] a `type` that tells them apart"));
+                } else if objects.type_of.node == Node::Local(Local::Tag) && pointers.tag_with(value).is_none() {
+                    return Err(id.mistake("by [pointers], no pointer has this tag"));
+                } else if objects.by_id.insert(value, index).is_some() {
                     return Err(id.mistake("an earlier type has this id"));
                 }
             }
@@ -209,6 +217,14 @@ impl Objects {
         Ok(objects)
     }
 
+    fn check_size(&self, section: Section<'_>, size: &Formula) -> Outcome<()> {
+        let (Some(size), alignment) = (size.node.constant(), self.alignment) else { return Ok(()) };
+        let why = format_args!("a cell of {size} bytes does not fit the `alignment` of {alignment}");
+        section.refuse_if(size == 0 || !size.is_multiple_of(alignment), "size", why)?;
+        let why = format_args!("a cell of {size} bytes ends before its object's address, by `header_before`");
+        section.refuse_if(size < self.header_before, "size", why)
+    }
+
     #[inline]
     pub fn kind_of(&self, id: u64) -> Option<usize> {
         self.by_id.get(&id).copied().or(self.other)
@@ -217,12 +233,13 @@ impl Objects {
 
 impl Kind {
     fn read(section: Section<'_>, compiler: &Compiler<'_>, pointers: &Pointers, objects: &Objects) -> Outcome<Self> {
-        section.allow("name id key size filler struct fields elements text")?;
+        section.allow("name id key size filler struct fields elements external text")?;
         let name = section.need("name")?.template(compiler, TYPED)?;
         let mut parts = Parts { compiler, pointers, fields: Vec::new(), tail: None };
         let struct_size =
             section.optional("struct", |item| parts.add_struct(item.text()?).map_err(|it| item.mistake(it)))?;
         let Parts { mut fields, tail, .. } = parts;
+        let mut listed = Vec::<(u64, u64, Scalar, String)>::new();
         for item in section.get("fields").into_iter().flat_map(Item::each) {
             let field = item.table()?.allow("name offset kind")?;
             let (name, scalar) = (field.need("name")?.text()?.to_owned(), Scalar::read(field)?);
@@ -231,6 +248,14 @@ impl Kind {
             if member.is_none() {
                 field.need("offset")?;
             }
+            let (end, is_slot) = (offset + scalar.width(pointers), |it| matches!(it, Scalar::Slot(_)));
+            let clash = listed.iter().find(|&&(from, to, other, _)| {
+                from < end && offset < to && is_slot(scalar) && is_slot(other) && (from, other) != (offset, scalar)
+            });
+            if let Some((.., other)) = clash {
+                return Err(item.mistake(format!("the slots `{other}` and `{name}` overlap")));
+            }
+            listed.push((offset, end, scalar, name.clone()));
             fields.push(FieldRule { name, offset, scalar, width: scalar.width(pointers) });
         }
         fields.sort_by_key(|field| field.offset);
@@ -242,7 +267,12 @@ impl Kind {
             size = Some(Formula { node: Node::Constant(cell.unwrap_or(0)), line: section.line });
         }
         let by_type = Formula { node: Node::Local(Local::Type), line: section.line };
-        Ok(Self {
+        let external = |item: Item<'_>| {
+            let table = item.table()?.allow("at slots")?;
+            let at = table.need("at")?.formula(compiler, SIZED)?;
+            Ok(External { at, slots: table.formula_or("slots", compiler, SIZED, 1)? })
+        };
+        let kind = Self {
             fixed_name: name.literal().map(Arc::from),
             name,
             key: section.formula("key", compiler, TYPED)?.unwrap_or(by_type),
@@ -251,8 +281,35 @@ impl Kind {
             slots: runs(&fields),
             fields,
             elements: Elements::read(section, compiler, pointers, tail)?,
+            external: section.optional("external", external)?,
             text: section.optional("text", |item| item.template(compiler, SIZED))?,
-        })
+        };
+        kind.check(section, objects).map(|()| kind)
+    }
+
+    /// Refuses a type of which no cell could be sound.
+    fn check(&self, section: Section<'_>, objects: &Objects) -> Outcome<()> {
+        if let Some(size) = &self.size {
+            objects.check_size(section, size)?;
+        }
+        let [own, common] = [&self.size, &objects.size].map(|size| size.as_ref().and_then(|it| it.node.constant()));
+        if let Some((own, common)) = own.zip(common) {
+            section.refuse_if(
+                own != common,
+                "size",
+                format_args!("this is {own}, and that of [objects] is {common}"),
+            )?;
+        }
+        let Some(room) = own.or(common).map(|size| size.saturating_sub(objects.header_before)) else { return Ok(()) };
+        if let Some(field) = self.fields.iter().find(|field| field.offset + field.width > room) {
+            let key = if section.get("fields").is_some() { "fields" } else { "struct" };
+            section.refuse_if(true, key, format_args!("`{}` ends past the object's {room} bytes", field.name))?;
+        }
+        let end = self.elements.as_ref().and_then(|elements| {
+            let count = elements.count.as_ref().and_then(|count| count.node.constant()).unwrap_or(0);
+            Some(elements.offset.node.constant()?.saturating_add(count.saturating_mul(elements.width)))
+        });
+        section.refuse_if(end > Some(room), "elements", format_args!("they end past the object's {room} bytes"))
     }
 }
 

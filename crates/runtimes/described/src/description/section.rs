@@ -5,9 +5,9 @@ use std::ops::Range;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 use tospace_heap::suggest;
-use tospace_target::Address;
 
 use crate::expression::{Compiler, Formula, Node, Scope, Template};
+use crate::threads::Code;
 
 /// Something wrong in a description.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,6 +60,11 @@ impl<'a> Item<'a> {
         self.value.get_ref().as_bool().ok_or_else(|| self.expected("true or false"))
     }
 
+    pub fn whole_number(self) -> Outcome<u64> {
+        let number = self.value.get_ref().as_integer().and_then(|it| u64::from_str_radix(it.as_str(), it.radix()).ok());
+        number.ok_or_else(|| self.expected("a whole number, not below 0"))
+    }
+
     /// An expression's text. A number or a boolean is one too.
     pub fn source(self) -> Outcome<String> {
         match self.value.get_ref() {
@@ -84,11 +89,8 @@ impl<'a> Item<'a> {
         constant.ok_or_else(|| self.mistake("this must be a constant, not something that is read from the target"))
     }
 
-    pub fn function(self, compiler: &Compiler<'_>) -> Outcome<Range<Address>> {
-        let address = self.formula(compiler, &[])?.node.constant().map(Address);
-        address
-            .and_then(|address| compiler.program.function_at(address))
-            .ok_or_else(|| self.mistake("expected a function"))
+    pub fn function(self, compiler: &Compiler<'_>) -> Outcome<Vec<Code>> {
+        compiler.function(&self.source()?).map_err(|why| self.mistake(why))
     }
 
     /// The items of an array, or else this one alone.
@@ -134,6 +136,11 @@ impl<'a> Section<'a> {
 
     pub fn mistake(self, what: impl std::fmt::Display) -> Mistake {
         Mistake { line: self.line, message: format!("`{}` {what}", self.title) }
+    }
+
+    /// Refuses a key that is there, if it contradicts something.
+    pub fn refuse_if(self, contradicts: bool, key: &str, why: impl std::fmt::Display) -> Outcome<()> {
+        self.get(key).filter(|_| contradicts).map_or(Ok(()), |item| Err(item.mistake(why)))
     }
 
     pub fn get(self, key: &str) -> Option<Item<'a>> {

@@ -1,5 +1,6 @@
 //! From an expression's syntax tree to its nodes.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 
 use tospace_expression::{Binary, Expression, NESTING, STEPS, Unary, parse};
@@ -7,8 +8,8 @@ use tospace_heap::suggest;
 use tospace_target::Address;
 
 use super::typed::Value;
-use super::{Local, Node, Operator, Program};
-use crate::threads::DEEPEST;
+use super::{Local, Node, Program};
+use crate::threads::{Code, DEEPEST};
 
 const LOADS: [&str; 8] = ["u8", "u16", "u32", "u64", "i8", "i16", "i32", "i64"];
 const FUNCTIONS: [&str; 5] = ["align", "entering", "inside", "length", "sizeof"];
@@ -27,15 +28,40 @@ pub(crate) struct Compiler<'a> {
     pub program: Program<'a>,
     pub macros: BTreeMap<String, Macro>,
     pub header_before: u64,
+    /// Whether pointers have tags. If not, `tag` is a name like any other.
+    pub has_tags: bool,
+    /// A bit for each local that an expression has used.
+    used: Cell<u16>,
 }
 
-impl Compiler<'_> {
+impl<'a> Compiler<'a> {
+    pub fn new(program: Program<'a>, macros: BTreeMap<String, Macro>) -> Self {
+        Self { program, macros, header_before: 0, has_tags: false, used: Cell::new(0) }
+    }
+
+    /// Also says whether an expression that `read` compiled uses `local`. No outer call learns of that use.
+    pub fn noting<T, E>(&self, local: Local, read: impl FnOnce() -> Result<T, E>) -> Result<(T, bool), E> {
+        let bit = 1 << local as u16;
+        let before = self.used.replace(self.used.get() & !bit) & bit;
+        let value = read()?;
+        Ok((value, self.used.replace(self.used.get() & !bit | before) & bit != 0))
+    }
+
+    pub fn note(&self, local: Local) {
+        self.used.set(self.used.get() | 1 << local as u16);
+    }
+
+    /// Every copy of a function, by its name or address.
+    pub fn function(&self, text: &str) -> Result<Vec<Code>, String> {
+        Lowering::new(self, &[]).function(&parse(text)?)?.ok_or_else(|| "expected a function".into())
+    }
+
     pub fn compile(&self, text: &str, scope: Scope<'_>) -> Result<Node, String> {
         self.lower(&parse(text)?, scope)
     }
 
     pub(super) fn lower(&self, expression: &Expression, scope: Scope<'_>) -> Result<Node, String> {
-        Lowering { compiler: self, scope, arguments: Vec::new(), depth: 0, steps: 0 }.number(expression)
+        Lowering::new(self, scope).number(expression)
     }
 }
 
@@ -50,31 +76,19 @@ struct Lowering<'a> {
     steps: usize,
 }
 
-fn join(operator: Binary, left: Node, right: Node) -> Node {
-    let operator = match operator {
-        Binary::LogicalOr => return Node::choose(left, Node::Constant(1), right.with(Operator::NotEqual, 0)),
-        Binary::LogicalAnd => return Node::choose(left, right.with(Operator::NotEqual, 0), Node::Constant(0)),
-        Binary::Equal => Operator::Equal,
-        Binary::NotEqual => Operator::NotEqual,
-        Binary::Less => Operator::Less,
-        Binary::NotLess => Operator::NotLess,
-        Binary::Greater => Operator::Greater,
-        Binary::NotGreater => Operator::NotGreater,
-        Binary::Or => Operator::Or,
-        Binary::Xor => Operator::Xor,
-        Binary::And => Operator::And,
-        Binary::ShiftLeft => Operator::ShiftLeft,
-        Binary::ShiftRight => Operator::ShiftRight,
-        Binary::Add => Operator::Add,
-        Binary::Subtract => Operator::Subtract,
-        Binary::Multiply => Operator::Multiply,
-        Binary::Divide => Operator::Divide,
-        Binary::Remainder => Operator::Remainder,
-    };
-    Node::binary(operator, left, right)
-}
+impl<'a> Lowering<'a> {
+    fn new(compiler: &'a Compiler<'a>, scope: Scope<'a>) -> Self {
+        Self { compiler, scope, arguments: Vec::new(), depth: 0, steps: 0 }
+    }
 
-impl Lowering<'_> {
+    fn function(&mut self, expression: &Expression) -> Result<Option<Vec<Code>>, String> {
+        let program = &self.compiler.program;
+        Ok(match self.value(expression)? {
+            Value::Function(name, address) => Some(program.copies(&name, address)?),
+            value => self.compiler.number(value)?.constant().and_then(|it| Some(vec![program.code_at(Address(it))?])),
+        })
+    }
+
     fn number(&mut self, expression: &Expression) -> Result<Node, String> {
         let value = self.value(expression)?;
         self.compiler.number(value)
@@ -109,7 +123,7 @@ impl Lowering<'_> {
                 let first = self.number(first)?;
                 let joined = rest
                     .iter()
-                    .try_fold(first, |left, (operator, right)| Ok(join(*operator, left, self.number(right)?)));
+                    .try_fold(first, |left, (operator, right)| Ok(Node::binary(*operator, left, self.number(right)?)));
                 joined.map(Value::Number)
             }
             Expression::Choose(parts) => Ok(Value::Number(Node::choose(
@@ -125,9 +139,9 @@ impl Lowering<'_> {
         Ok(Value::Number(match operator {
             Unary::Dereference => return self.compiler.element(value, Node::Constant(0)),
             Unary::AddressOf => value.address()?,
-            Unary::Negate => Node::binary(Operator::Subtract, Node::Constant(0), self.compiler.number(value)?),
-            Unary::Complement => self.compiler.number(value)?.with(Operator::Xor, u64::MAX),
-            Unary::Not => self.compiler.number(value)?.with(Operator::Equal, 0),
+            Unary::Negate => Node::binary(Binary::Subtract, Node::Constant(0), self.compiler.number(value)?),
+            Unary::Complement => self.compiler.number(value)?.with(Binary::Xor, u64::MAX),
+            Unary::Not => self.compiler.number(value)?.with(Binary::Equal, 0),
         }))
     }
 
@@ -138,7 +152,9 @@ impl Lowering<'_> {
             return self.spend(value.weight()).map(|()| value);
         }
         let local = Local::NAMED.into_iter().find(|&(known, _)| known == name).map(|(_, local)| local);
-        if let Some(local) = local.filter(|local| self.scope.contains(local)) {
+        let is_known = |local: &Local| self.scope.contains(local) && (*local != Local::Tag || self.compiler.has_tags);
+        if let Some(local) = local.filter(is_known) {
+            self.compiler.note(local);
             return Ok(Value::Number(Node::Local(local)));
         } else if macros.contains_key(name) {
             return self.expand(name, Vec::new());
@@ -147,11 +163,16 @@ impl Lowering<'_> {
         if let Some(&(_, value)) = constants.iter().find(|(known, _)| *known == name) {
             return Ok(Value::Number(Node::Constant(value)));
         }
-        program.value(name)?.ok_or_else(|| match local {
+        let value = program.value(name)?;
+        if value.as_ref().is_some_and(Value::is_thread_local) {
+            self.compiler.note(Local::ThreadBlock);
+        }
+        value.ok_or_else(|| match local {
+            Some(Local::Tag) if !self.compiler.has_tags => "`tag` needs a `when` in [pointers]".into(),
             Some(Local::Index) => "`i` has no meaning here: it needs a `count` or a `first` beside it".into(),
             Some(_) => format!("`{name}` has no meaning here"),
             None => {
-                let locals = Local::NAMED.into_iter().filter(|(_, local)| self.scope.contains(local));
+                let locals = Local::NAMED.into_iter().filter(|(_, local)| is_known(local));
                 let own = macros.keys().map(String::as_str).chain(locals.map(|(name, _)| name));
                 program.unknown("name", name, &own.collect::<Vec<_>>())
             }
@@ -168,7 +189,7 @@ impl Lowering<'_> {
             (_, [address]) if LOADS.contains(&name) => {
                 let bytes = name[1..].parse().unwrap_or(64) / 8;
                 let node = compiler.load(self.number(address)?, bytes);
-                if name.starts_with('i') { node.with(Operator::Extend, 8 * bytes) } else { node }
+                if name.starts_with('i') { node.extend_sign(8 * bytes) } else { node }
             }
             ("sizeof", [Expression::Name(name)]) => {
                 Node::Constant(compiler.program.layout(compiler.program.type_named(name)?)?.size)
@@ -178,16 +199,14 @@ impl Lowering<'_> {
                 let number = self.number(number)?;
                 let unit = self.number(unit)?.constant().filter(|unit| unit.is_power_of_two());
                 let mask = unit.ok_or("`align` needs a constant power of two")? - 1;
-                number.with(Operator::Add, mask).with(Operator::And, !mask)
+                number.with(Binary::Add, mask).with(Binary::And, !mask)
             }
             ("inside", [function] | [function, _]) | ("entering", [function])
                 if self.scope.contains(&Local::Stacks) =>
             {
-                let function =
-                    self.number(function)?.constant().and_then(|it| compiler.program.function_at(Address(it)));
-                let function = function.ok_or_else(|| format!("`{name}` needs a function"))?;
+                let function = self.function(function)?.ok_or_else(|| format!("`{name}` needs a function"))?;
                 if name == "entering" {
-                    return Ok(Value::Number(Node::Inside(function.start..function.start + 1, 1)));
+                    return Ok(Value::Number(Node::Inside(function.iter().map(Code::first_instruction).collect(), 1)));
                 }
                 let limit = if let [_, limit] = arguments { self.number(limit)?.constant() } else { Some(u64::MAX) };
                 let limit = limit.ok_or("the number of frames must be a constant")?.min(DEEPEST as u64);

@@ -5,15 +5,14 @@ mod program;
 mod template;
 mod typed;
 
-use std::ops::Range;
-
 pub(super) use compiler::{Compiler, Macro, Scope};
 pub(super) use program::Program;
 pub(super) use template::Template;
+use tospace_expression::Binary;
 use tospace_heap::HeapError;
-use tospace_target::{Address, PageCache, ReadError};
+use tospace_target::{Address, PageCache, ReadError, ThreadId};
 
-use crate::threads::Stacks;
+use crate::threads::{Code, Stacks};
 
 /// A name whose value depends on where the expression is used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,12 +24,16 @@ pub(super) enum Local {
     Item,
     Slot,
     StackPointer,
+    Word,
+    Tag,
+    /// No name: where the thread at hand has its thread-local variables.
+    ThreadBlock,
     /// No name: with it in scope, an expression may ask what the threads are running.
     Stacks,
 }
 
 impl Local {
-    const NAMED: [(&str, Self); 7] = [
+    const NAMED: [(&str, Self); 9] = [
         ("object", Self::Object),
         ("type", Self::Type),
         ("size", Self::Size),
@@ -38,56 +41,35 @@ impl Local {
         ("item", Self::Item),
         ("slot", Self::Slot),
         ("sp", Self::StackPointer),
+        ("word", Self::Word),
+        ("tag", Self::Tag),
     ];
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Operator {
-    Add,
-    Subtract,
-    Multiply,
-    Divide,
-    Remainder,
-    And,
-    Or,
-    Xor,
-    ShiftLeft,
-    ShiftRight,
-    /// Extends the sign of a number that has as many bits as the right side says.
-    Extend,
-    Equal,
-    NotEqual,
-    Less,
-    NotLess,
-    Greater,
-    NotGreater,
-}
-
-impl Operator {
-    /// `None` for a division by zero.
-    #[inline]
-    fn apply(self, left: u64, right: u64) -> Option<u64> {
-        let (signed_left, signed_right, places) = (left as i64, right as i64, right.min(64) as u32);
-        Some(match self {
-            Self::Add => left.wrapping_add(right),
-            Self::Subtract => left.wrapping_sub(right),
-            Self::Multiply => left.wrapping_mul(right),
-            Self::Divide => signed_left.checked_div(signed_right)? as u64,
-            Self::Remainder => signed_left.checked_rem(signed_right)? as u64,
-            Self::And => left & right,
-            Self::Or => left | right,
-            Self::Xor => left ^ right,
-            Self::ShiftLeft => left.unbounded_shl(places),
-            Self::ShiftRight => left.unbounded_shr(places),
-            Self::Extend => signed_left.unbounded_shl(64 - places).unbounded_shr(64 - places) as u64,
-            Self::Equal => (left == right).into(),
-            Self::NotEqual => (left != right).into(),
-            Self::Less => (signed_left < signed_right).into(),
-            Self::NotLess => (signed_left >= signed_right).into(),
-            Self::Greater => (signed_left > signed_right).into(),
-            Self::NotGreater => (signed_left <= signed_right).into(),
-        })
-    }
+/// `None` for a division by zero.
+#[inline]
+fn apply(operator: Binary, left: u64, right: u64) -> Option<u64> {
+    let (signed_left, signed_right, places) = (left as i64, right as i64, right.min(64) as u32);
+    Some(match operator {
+        Binary::Add => left.wrapping_add(right),
+        Binary::Subtract => left.wrapping_sub(right),
+        Binary::Multiply => left.wrapping_mul(right),
+        Binary::Divide => signed_left.checked_div(signed_right)? as u64,
+        Binary::Remainder => signed_left.checked_rem(signed_right)? as u64,
+        Binary::And => left & right,
+        Binary::Or => left | right,
+        Binary::Xor => left ^ right,
+        Binary::ShiftLeft => left.unbounded_shl(places),
+        Binary::ShiftRight => left.unbounded_shr(places),
+        Binary::Equal => (left == right).into(),
+        Binary::NotEqual => (left != right).into(),
+        Binary::Less => (signed_left < signed_right).into(),
+        Binary::NotLess => (signed_left >= signed_right).into(),
+        Binary::Greater => (signed_left > signed_right).into(),
+        Binary::NotGreater => (signed_left <= signed_right).into(),
+        Binary::LogicalAnd => (left != 0 && right != 0).into(),
+        Binary::LogicalOr => (left != 0 || right != 0).into(),
+    })
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -97,33 +79,42 @@ pub(super) enum Node {
     /// Bytes of the cell at hand, by their offset from its start, and their number.
     Head(usize, usize),
     Load(Box<Node>, usize),
-    Binary(Operator, Box<[Node; 2]>),
+    Binary(Binary, Box<[Node; 2]>),
     /// A condition, and the values if it holds and if it does not.
     Choose(Box<[Node; 3]>),
     /// Whether a thread is running this function, in one of so many innermost frames.
-    Inside(Range<Address>, usize),
+    Inside(Vec<Code>, usize),
 }
 
 impl Node {
     /// Folds constants, and keeps a chain of constant offsets as one.
-    pub fn binary(operator: Operator, left: Self, right: Self) -> Self {
+    pub fn binary(operator: Binary, left: Self, right: Self) -> Self {
         match (operator, left, right) {
-            (Operator::Subtract, left, Self::Constant(right)) => left.with(Operator::Add, right.wrapping_neg()),
-            (_, Self::Constant(left), Self::Constant(right)) if operator.apply(left, right).is_some() => {
-                Self::Constant(operator.apply(left, right).unwrap_or_default())
+            // The right side of these is read only if the left does not settle them.
+            (Binary::LogicalOr, left, right) => Self::choose(left, Self::Constant(1), right.with(Binary::NotEqual, 0)),
+            (Binary::LogicalAnd, left, right) => Self::choose(left, right.with(Binary::NotEqual, 0), Self::Constant(0)),
+            (Binary::Subtract, left, Self::Constant(right)) => left.with(Binary::Add, right.wrapping_neg()),
+            (_, Self::Constant(left), Self::Constant(right)) if apply(operator, left, right).is_some() => {
+                Self::Constant(apply(operator, left, right).unwrap_or_default())
             }
-            (Operator::Add, Self::Constant(left), right) => right.with(Operator::Add, left),
-            (Operator::Add | Operator::ShiftLeft | Operator::ShiftRight, left, Self::Constant(0)) => left,
-            (Operator::Add, Self::Binary(Operator::Add, sum), Self::Constant(more)) if sum[1].constant().is_some() => {
+            (Binary::Add, Self::Constant(left), right) => right.with(Binary::Add, left),
+            (Binary::Add | Binary::ShiftLeft | Binary::ShiftRight, left, Self::Constant(0)) => left,
+            (Binary::Add, Self::Binary(Binary::Add, sum), Self::Constant(more)) if sum[1].constant().is_some() => {
                 let [base, offset] = *sum;
-                Self::binary(Operator::Add, base, offset.with(Operator::Add, more))
+                Self::binary(Binary::Add, base, offset.with(Binary::Add, more))
             }
             (_, left, right) => Self::Binary(operator, Box::new([left, right])),
         }
     }
 
-    pub fn with(self, operator: Operator, constant: u64) -> Self {
+    pub fn with(self, operator: Binary, constant: u64) -> Self {
         Self::binary(operator, self, Self::Constant(constant))
+    }
+
+    /// Extends the sign of a number that has so many bits, from 1 to 64.
+    fn extend_sign(self, bits: u64) -> Self {
+        let sign = 1 << (bits - 1);
+        if bits == 64 { self } else { self.with(Binary::Xor, sign).with(Binary::Subtract, sign) }
     }
 
     fn choose(condition: Self, yes: Self, no: Self) -> Self {
@@ -159,6 +150,43 @@ impl Node {
         }
     }
 
+    /// The bits of `word` on which the `wanted` bits of its value depend. `None` if they depend on anything else too.
+    pub fn word_bits(&self, wanted: u64) -> Option<u64> {
+        match self {
+            Self::Constant(_) => Some(0),
+            Self::Local(Local::Word) => Some(wanted),
+            Self::Binary(operator, sides) => match (operator, &**sides) {
+                (Binary::And, [other, Self::Constant(mask)] | [Self::Constant(mask), other]) => {
+                    other.word_bits(wanted & mask)
+                }
+                (Binary::ShiftRight, [other, Self::Constant(places @ ..64)]) => other.word_bits(wanted << places),
+                (_, [left, right]) => Some(left.word_bits(u64::MAX)? | right.word_bits(u64::MAX)?),
+            },
+            Self::Choose(parts) => parts.iter().try_fold(0, |bits, part| Some(bits | part.word_bits(u64::MAX)?)),
+            _ => None,
+        }
+    }
+
+    /// Its value, if that depends on `word` alone.
+    pub fn of_word(&self, word: u64) -> Option<u64> {
+        match self {
+            Self::Constant(value) => Some(*value),
+            Self::Local(Local::Word) => Some(word),
+            Self::Binary(operator, sides) => apply(*operator, sides[0].of_word(word)?, sides[1].of_word(word)?),
+            Self::Choose(parts) => parts[if parts[0].of_word(word)? != 0 { 1 } else { 2 }].of_word(word),
+            _ => None,
+        }
+    }
+
+    /// The mask, if this is `word & MASK`.
+    pub fn word_mask(&self) -> Option<u64> {
+        match self {
+            Self::Local(Local::Word) => Some(u64::MAX),
+            Self::Binary(Binary::And, sides) => Some(sides[0].word_mask()? & sides[1].constant()?),
+            _ => None,
+        }
+    }
+
     /// Leaves are settled here, so that most of an expression costs no call.
     #[inline]
     fn value(&self, context: &mut Context<'_, '_>) -> Result<u64, Fault> {
@@ -183,7 +211,7 @@ impl Node {
                 Ok(context.pages.uint(address, *width)?)
             }
             Self::Binary(operator, sides) => {
-                operator.apply(sides[0].value(context)?, sides[1].value(context)?).ok_or(Fault::Division)
+                apply(*operator, sides[0].value(context)?, sides[1].value(context)?).ok_or(Fault::Division)
             }
             Self::Choose(parts) => parts[if parts[0].value(context)? != 0 { 1 } else { 2 }].value(context),
             Self::Inside(function, limit) => {
@@ -244,11 +272,11 @@ impl Formula {
 
 /// Hides the lifetime of [`Stacks`].
 trait Running {
-    fn runs(&self, function: &Range<Address>, limit: usize) -> bool;
+    fn runs(&self, function: &[Code], limit: usize) -> bool;
 }
 
 impl Running for Stacks<'_> {
-    fn runs(&self, function: &Range<Address>, limit: usize) -> bool {
+    fn runs(&self, function: &[Code], limit: usize) -> bool {
         self.inside(function, limit)
     }
 }
@@ -257,7 +285,11 @@ impl Running for Stacks<'_> {
 pub(super) struct Context<'a, 'm> {
     pub pages: &'a mut PageCache<'m>,
     stacks: Option<&'a dyn Running>,
-    locals: [u64; Local::NAMED.len()],
+    /// The threads that have thread-local variables, each with its block of them.
+    pub blocks: &'a [(ThreadId, Address)],
+    /// Set by a table that stands for one in each thread.
+    pub thread: Option<ThreadId>,
+    locals: [u64; Local::Stacks as usize],
     cell: Address,
     head: &'a [u8],
     /// How many of the cell's first bytes the values so far depend on; the maximum if they depend on its address.
@@ -265,8 +297,13 @@ pub(super) struct Context<'a, 'm> {
 }
 
 impl<'a, 'm> Context<'a, 'm> {
-    pub fn new(pages: &'a mut PageCache<'m>) -> Self {
-        Self { pages, stacks: None, locals: Default::default(), cell: Address::NULL, head: &[], reach: 0 }
+    /// Thread-local variables are those of the first of `blocks`.
+    #[inline]
+    pub fn new(pages: &'a mut PageCache<'m>, blocks: &'a [(ThreadId, Address)]) -> Self {
+        let (stacks, thread, locals, cell, head, reach) = Default::default();
+        let mut context = Self { pages, stacks, blocks, thread, locals, cell, head, reach };
+        context.set(Local::ThreadBlock, blocks.first().map_or(0, |(_, block)| block.0));
+        context
     }
 
     pub fn with_stacks(self, stacks: &'a Stacks<'_>) -> Self {

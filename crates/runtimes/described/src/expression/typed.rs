@@ -1,12 +1,11 @@
 //! Parts of an expression while it is compiled, with the DWARF types that give members and elements their places.
 
-use std::ops::Range;
-
+use tospace_expression::Binary;
 use tospace_heap::suggest;
 use tospace_symbols::{Form, Layout, Member, TypeRef};
 use tospace_target::Address;
 
-use super::{Compiler, Local, Node, Operator};
+use super::{Compiler, Local, Node};
 
 /// Loads within this many bytes of a cell's start use the bytes that the walker already has.
 const HEAD: u64 = 64;
@@ -20,8 +19,11 @@ pub(super) enum Value {
     Place(Place),
     /// A place that `as` made. It may be the first of a run.
     Cast(Place),
-    /// A variable that has no type: an unsigned number if it has the size of one, and else its address.
-    Symbol(Range<Address>),
+    /// The address and size of a variable that has no type: an unsigned number if it has the size of one, and else
+    /// its address.
+    Symbol(Node, u64),
+    /// A name, and its address unless every call was inlined.
+    Function(String, Option<Address>),
 }
 
 #[derive(Clone, Debug)]
@@ -44,22 +46,27 @@ impl Value {
         match self {
             Self::Number(node) => node.weight(),
             Self::Place(place) | Self::Cast(place) => place.address.weight(),
-            Self::Symbol(_) => 1,
+            Self::Symbol(..) | Self::Function(..) => 1,
         }
+    }
+
+    pub fn is_thread_local(&self) -> bool {
+        let (Self::Place(Place { address, .. }) | Self::Symbol(address, _)) = self else { return false };
+        address.constant().is_none()
     }
 
     pub fn address(self) -> Result<Node, String> {
         match self {
             Self::Place(place) | Self::Cast(place) => Ok(place.address),
-            Self::Symbol(range) => Ok(Node::Constant(range.start.0)),
-            Self::Number(_) => Err("`&` needs a variable, a member or an element".into()),
+            Self::Symbol(address, _) => Ok(address),
+            Self::Number(_) | Self::Function(..) => Err("`&` needs a variable, a member or an element".into()),
         }
     }
 }
 
 impl Place {
     fn member(self, member: &Member) -> Self {
-        Self { address: self.address.with(Operator::Add, member.offset), of: member.of, bits: member.bits }
+        Self { address: self.address.with(Binary::Add, member.offset), of: member.of, bits: member.bits }
     }
 }
 
@@ -67,7 +74,7 @@ impl Compiler<'_> {
     pub(super) fn load(&self, address: Node, width: u64) -> Node {
         let from_object = match &address {
             Node::Local(Local::Object) => Some(0),
-            Node::Binary(Operator::Add, sum) if sum[0] == Node::Local(Local::Object) => sum[1].constant(),
+            Node::Binary(Binary::Add, sum) if sum[0] == Node::Local(Local::Object) => sum[1].constant(),
             _ => None,
         };
         match from_object.map(|offset| offset.wrapping_add(self.header_before)) {
@@ -80,10 +87,10 @@ impl Compiler<'_> {
     pub(super) fn number(&self, value: Value) -> Result<Node, String> {
         let (place, layout) = match value {
             Value::Number(node) => return Ok(node),
-            Value::Symbol(Range { start, end }) if [1, 2, 4, 8].contains(&(end - start)) => {
-                return Ok(self.load(Node::Constant(start.0), end - start));
-            }
-            Value::Symbol(_) => return value.address(),
+            Value::Symbol(address, size @ (1 | 2 | 4 | 8)) => return Ok(self.load(address, size)),
+            Value::Symbol(address, _) => return Ok(address),
+            Value::Function(_, Some(address)) => return Ok(Node::Constant(address.0)),
+            Value::Function(name, None) => return Err(format!("`{name}` has no address: every call was inlined")),
             Value::Place(place) | Value::Cast(place) => self.unwrapped(place)?,
         };
         let (lowest, width) = place.bits.unwrap_or((0, layout.size.saturating_mul(8)));
@@ -100,10 +107,10 @@ impl Compiler<'_> {
             form => {
                 let mut node = self.load(place.address, (lowest + width).div_ceil(8));
                 if place.bits.is_some() {
-                    node = node.with(Operator::ShiftRight, lowest).with(Operator::And, u64::MAX >> (64 - width));
+                    node = node.with(Binary::ShiftRight, lowest).with(Binary::And, u64::MAX >> (64 - width));
                 }
                 let extends = form == Form::Integer { signed: true } && width < 64;
-                Ok(if extends { node.with(Operator::Extend, width) } else { node })
+                Ok(if extends { node.extend_sign(width) } else { node })
             }
         }
     }
@@ -184,8 +191,8 @@ impl Compiler<'_> {
                 None => return Err(format!("{} is no pointer and no array", title(&layout.names))),
             },
         };
-        let offset = index.with(Operator::Multiply, self.program.layout(element)?.size);
-        Ok(Value::place(Node::binary(Operator::Add, first, offset), element))
+        let offset = index.with(Binary::Multiply, self.program.layout(element)?.size);
+        Ok(Value::place(Node::binary(Binary::Add, first, offset), element))
     }
 
     /// The address and type of the first element of a Rust slice or `Vec`, or of libstdc++'s `vector`.

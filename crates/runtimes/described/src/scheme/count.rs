@@ -20,6 +20,11 @@ impl CollectionCount {
         self.passed.unwrap_or(0).saturating_add(self.uncounted)
     }
 
+    /// For a VM with no counter: a collection has passed.
+    pub fn add_one(&mut self) {
+        self.uncounted += 1;
+    }
+
     /// What `counter` allows, not counting a reclaim stop that is being taken.
     fn allowed(counter: u64, counts_early: bool, stage: Stage) -> RangeInclusive<u64> {
         match stage {

@@ -1,8 +1,10 @@
 //! The collections of a described VM: its phase, where to stop, and the fate of an address.
 
 mod count;
+mod fates;
+mod stops;
 
-use std::ops::Range;
+use std::slice::from_ref;
 use std::sync::Arc;
 
 use tospace_heap::{
@@ -16,9 +18,9 @@ use self::count::CollectionCount;
 use crate::areas::{Areas, Stage};
 use crate::description::{Call, Description, PERMANENT};
 use crate::expression::Context;
-use crate::threads::{DEEPEST, SHALLOW, Stacks, Threads};
+use crate::threads::{Code, DEEPEST, SHALLOW, Stacks, Threads};
 use crate::view::View;
-use crate::view::decoder::HOPS;
+
 use crate::view::names::TypeNames;
 
 pub(crate) struct Scheme {
@@ -41,6 +43,12 @@ pub(crate) struct Scheme {
     at_reclaim: Option<Arc<Areas>>,
     /// Whether stops are armed, so that no collection should pass unseen.
     armed: bool,
+    /// Whether they are armed for every change of phase.
+    sees_phases: bool,
+    /// With no counter: the spaces when last seen outside a collection, unless a reclaim stop has come since.
+    before_collection: Option<Arc<Areas>>,
+    /// For a heap that is thread-local: the thread whose it is, once it exists.
+    owner: Option<ThreadId>,
 }
 
 impl Scheme {
@@ -48,7 +56,7 @@ impl Scheme {
         Self {
             names: Arc::new(TypeNames::new(description.clone())),
             description,
-            threads: Threads { modules, list: Vec::new(), entered: None },
+            threads: Threads { modules, list: Vec::new(), entered: None, blocks: Vec::new() },
             stage: Stage::Starting,
             areas: None,
             count: CollectionCount::default(),
@@ -58,6 +66,9 @@ impl Scheme {
             exit: None,
             at_reclaim: None,
             armed: false,
+            sees_phases: false,
+            before_collection: None,
+            owner: None,
         }
     }
 
@@ -65,10 +76,42 @@ impl Scheme {
         &**self.threads.modules.target()
     }
 
+    fn context<'c, 'm>(&'c self, pages: &'c mut PageCache<'m>) -> Context<'c, 'm> {
+        Context::new(pages, &self.threads.blocks)
+    }
+
+    /// Takes the threads that concern the heap. A thread-local one is that of the first thread which has one.
+    fn take_threads(&mut self, threads: &[Thread]) -> Result<(), HeapError> {
+        let storage = self.description.storage;
+        if !self.description.is_thread_local {
+            self.threads.set(threads.to_vec(), storage);
+            return Ok(());
+        }
+        self.owner = self.owner.or_else(|| threads.iter().find(|thread| self.owns_heap(thread)).map(|it| it.id));
+        let (own, others): (Vec<_>, Vec<_>) = threads.iter().partition(|thread| Some(thread.id) == self.owner);
+        if let (Some(owner), []) = (self.owner, &own[..]) {
+            return Err(HeapError::Unsupported(format!("the heap was that of thread {owner}, which has ended")));
+        }
+        // A thread with no heap of its own may have roots in this one.
+        let guests = others.into_iter().filter(|thread| self.owner.is_some() && !self.owns_heap(thread));
+        self.threads.set(own.iter().copied().chain(guests).collect(), storage);
+        self.threads.list = own;
+        Ok(())
+    }
+
+    fn owns_heap(&self, thread: &Thread) -> bool {
+        let mut alone = self.threads.clone();
+        alone.set(vec![*thread], self.description.storage);
+        let (stacks, mut pages) = (alone.stacks(), PageCache::new(self.memory()));
+        !alone.blocks.is_empty() && self.has_heap(&mut Context::new(&mut pages, &alone.blocks).with_stacks(&stacks))
+    }
+
     /// The functions of those `calls` that a thread has lately made.
-    fn under_way(&self, calls: &[Call], stacks: &Stacks<'_>) -> Result<Vec<Range<Address>>, HeapError> {
+    fn under_way(&self, calls: &[Call], stacks: &Stacks<'_>) -> Result<Vec<Code>, HeapError> {
         let mut pages = PageCache::new(self.memory());
-        Call::matching(calls, &mut Context::new(&mut pages).with_stacks(stacks), |it| stacks.inside(it, SHALLOW))
+        Call::matching(calls, &mut self.context(&mut pages).with_stacks(stacks), |it| {
+            stacks.inside(from_ref(it), SHALLOW)
+        })
     }
 
     fn is_starting(&self) -> Result<bool, HeapError> {
@@ -76,22 +119,23 @@ impl Scheme {
     }
 
     /// The stage, and the VM's count of collections, which was last read into `last_counter`.
-    fn read_stage(&self, hit: Option<Address>) -> Result<(Stage, u64), HeapError> {
+    fn read_stage(&self, hit: Option<Address>) -> Result<(Stage, Option<u64>), HeapError> {
         let (description, collector, stacks) = (&*self.description, &self.description.collector, self.threads.stacks());
         let mut pages = PageCache::new(self.memory());
-        let context = &mut Context::new(&mut pages).with_stacks(&stacks);
-        let is_hit = |function: &Range<Address>| Some(function.start) == hit;
+        let context = &mut self.context(&mut pages).with_stacks(&stacks);
+        let is_hit = |function: &Code| Some(function.entry) == hit;
+        let lacks_owner = description.is_thread_local && self.owner.is_none();
         if self.stage == Stage::Starting
-            && !Call::any(&description.startup_stops, context, is_hit)?
-            && !self.has_heap(context)
+            && (lacks_owner || !Call::any(&description.startup_stops, context, is_hit)? && !self.has_heap(context))
         {
-            return Ok((Stage::Starting, 0));
+            return Ok((Stage::Starting, None));
         }
-        let counter = self.last_counter.map_or_else(|| collector.counter.number(context), Ok)?;
+        let counter = collector.counter.as_ref().map(|it| self.last_counter.map_or_else(|| it.number(context), Ok));
+        let counter = counter.transpose()?;
         let was_open = matches!(self.stage, Stage::Opening | Stage::Analyzing);
         let analyzing = |context: &mut Context<'_, '_>| match &collector.analyzing {
             Some(analyzing) => analyzing.holds(context),
-            None => Call::any(&collector.start, context, |it| stacks.inside(it, DEEPEST)),
+            None => Call::any(&collector.start, context, |it| stacks.inside(from_ref(it), DEEPEST)),
         };
         // A call that does not count is no sign that another collection has begun.
         let is_aside = matches!(self.stage, Stage::Traced | Stage::Reclaiming)
@@ -108,8 +152,12 @@ impl Scheme {
             Stage::Reclaiming
         } else if analyzing(context)? {
             // The variables change some instructions after the reclaim stop.
-            let counted_nothing = !collector.counts_early && self.counter_at_reclaim == Some(counter);
-            let is_past = counted_nothing || Call::any(&collector.reclaim, context, |it| stacks.inside(it, SHALLOW))?;
+            let counted_nothing = match counter {
+                Some(_) => !collector.counts_early && self.counter_at_reclaim == counter,
+                None => self.sees_phases && matches!(self.stage, Stage::Traced | Stage::Reclaiming),
+            };
+            let is_past =
+                counted_nothing || Call::any(&collector.reclaim, context, |it| stacks.inside(from_ref(it), SHALLOW))?;
             if is_past { Stage::Reclaiming } else { Stage::Analyzing }
         } else if self.stage == Stage::Opening && self.is_starting()? {
             Stage::Opening
@@ -123,8 +171,10 @@ impl Scheme {
     fn has_heap(&self, context: &mut Context<'_, '_>) -> bool {
         match &self.description.started_up {
             Some(done) => done.holds(context).unwrap_or(false),
-            None => Areas::read(&self.description, context, Stage::Mutating)
-                .map_or(self.description.collector.counter.holds(context).unwrap_or(false), |it| !it.list.is_empty()),
+            None => match Areas::read(&self.description, context, Stage::Mutating) {
+                Ok(areas) => !areas.list.is_empty(),
+                Err(_) => self.description.collector.counter.as_ref().is_some_and(|it| it.holds(context) == Ok(true)),
+            },
         }
     }
 
@@ -134,9 +184,29 @@ impl Scheme {
             return Ok(areas.clone());
         }
         let (stacks, mut pages) = (self.threads.stacks(), PageCache::new(self.memory()));
-        let areas = Areas::read(&self.description, &mut Context::new(&mut pages).with_stacks(&stacks), self.stage)?;
+        let areas = Areas::read(&self.description, &mut self.context(&mut pages).with_stacks(&stacks), self.stage)?;
         drop(stacks);
         Ok(self.areas.insert(Arc::new(areas)).clone())
+    }
+
+    /// With no counter, counts the collections that are seen. True if one may have passed its reclaim stop unseen.
+    fn count_by_stops(&mut self, before: Stage) -> bool {
+        let has_passed = match self.stage {
+            Stage::Traced | Stage::Reclaiming => {
+                self.before_collection = None;
+                self.stage == Stage::Traced || !matches!(before, Stage::Traced | Stage::Reclaiming)
+            }
+            Stage::Mutating | Stage::Opening => {
+                let now = self.areas().ok();
+                let before = std::mem::replace(&mut self.before_collection, now.clone());
+                before.zip(now).is_some_and(|(before, now)| now.shrank_since(&before))
+            }
+            Stage::Starting | Stage::Analyzing => false,
+        };
+        if has_passed {
+            self.count.add_one();
+        }
+        before != Stage::Starting && (!self.armed || has_passed && self.stage != Stage::Traced)
     }
 
     /// The steps that bring the references up to `self.stage`.
@@ -181,54 +251,10 @@ impl Scheme {
         let why = format!("the collector emptied the space {name}, which the description does not call `condemned`");
         Some(Step::Missed(Generations::ALL, why))
     }
-
-    /// Follows forwarding words for as long as they lead into condemned spaces.
-    fn fate<'a>(&self, areas: &Areas, context: &mut Context<'a, '_>, address: Address, head: &'a [u8]) -> Fate {
-        let objects = &self.description.objects;
-        let (mut here, mut head) = (address, head);
-        for _ in 0..HOPS {
-            context.look_at(here, objects.header_before, head);
-            let next = match objects.forwarded.attempt(context) {
-                Some(0) => match objects.stays.attempt(context) {
-                    Some(0) => return Fate::Undecided,
-                    stays => stays.map(|_| here),
-                },
-                forwarded => forwarded.and_then(|_| objects.forwardee.attempt(context)).map(Address),
-            };
-            match next {
-                None => break,
-                Some(next) if next == address => return Fate::Stays,
-                Some(next) if next == here || !self.is_condemned(areas, next) => return Fate::Moved(next),
-                Some(next) => (here, head) = (next, &[]),
-            }
-        }
-        // Before the verdict, the collector may be half-way through writing the word.
-        if self.stage == Stage::Traced { Fate::Unknowable } else { Fate::Undecided }
-    }
-
-    fn is_condemned(&self, areas: &Areas, object: Address) -> bool {
-        let area = areas.at(object - self.description.objects.header_before);
-        area.is_some_and(|area| area.condemned && area.opaque.is_none_or(|_| self.stage == Stage::Traced))
-    }
-
-    /// Where a collection ends: at the `end` functions, and where one of `returns` does.
-    fn ends(&self) -> Result<Vec<Breakpoint>, HeapError> {
-        let (collector, stacks) = (&self.description.collector, self.threads.stacks());
-        let breakpoint = |(it, address): (&Thread, _)| Breakpoint { address, thread: Some(it.id) };
-        let exit = match self.exit {
-            None => stacks.way_out(&self.under_way(&collector.returns, &stacks)?).map(breakpoint),
-            known => known,
-        };
-        Ok(entries(&collector.end).chain(exit).collect())
-    }
 }
 
 fn movable() -> Generations {
     Generations::ALL.iter().filter(|&generation| generation != PERMANENT).fold(Generations::NONE, Generations::with)
-}
-
-fn entries<'a>(calls: impl IntoIterator<Item = &'a Call>) -> impl Iterator<Item = Breakpoint> {
-    calls.into_iter().map(|call| Breakpoint { address: call.function.start, thread: None })
 }
 
 impl HeapScheme for Scheme {
@@ -249,44 +275,24 @@ impl HeapScheme for Scheme {
     }
 
     fn breakpoints(&self, interest: Interest) -> Result<Vec<Breakpoint>, HeapError> {
-        let (description, collector) = (&self.description, &self.description.collector);
-        let held = interest.held.iter().any(|generation| generation != PERMANENT);
-        let (start, reclaim) = (entries(&collector.start), entries(&collector.reclaim));
-        Ok(match self.stage {
-            Stage::Starting if !description.startup_stops.is_empty() => entries(&description.startup_stops).collect(),
-            Stage::Starting if collector.start.is_empty() => reclaim.collect(),
-            Stage::Starting => start.collect(),
-            _ if !interest.phases => reclaim.filter(|_| held).collect(),
-            _ if collector.start.is_empty() => {
-                let why = "the description does not say where a collection begins: give [collector] a `start` function";
-                return Err(HeapError::Unsupported(why.into()));
-            }
-            // A thread that is already past the start stop would reach the reclaim stop unannounced.
-            Stage::Mutating if self.is_starting()? => start.chain(reclaim).collect(),
-            Stage::Mutating => start.collect(),
-            Stage::Opening | Stage::Analyzing if collector.end.is_empty() => reclaim.chain(self.ends()?).collect(),
-            // An end with no `when` may be called for other reasons before the reclaim stop.
-            Stage::Opening | Stage::Analyzing => {
-                reclaim.chain(entries(collector.end.iter().filter(|end| end.when.is_some()))).collect()
-            }
-            // The reclaim stop stays, for a collector that goes straight on to a wider collection.
-            Stage::Traced | Stage::Reclaiming => match self.ends()? {
-                ends if ends.is_empty() => reclaim.chain(start).collect(),
-                ends => reclaim.chain(ends).collect(),
-            },
-        })
+        let thread = self.owner;
+        Ok(self
+            .stops(interest)?
+            .into_iter()
+            .map(|stop| Breakpoint { thread: stop.thread.or(thread), ..stop })
+            .collect())
     }
 
-    fn set_armed(&mut self, _: Interest, breakpoints: &[Breakpoint]) {
-        self.armed = !breakpoints.is_empty();
-        // Only a return address is armed for one thread alone.
-        self.exit = self.exit.or(breakpoints.iter().find(|breakpoint| breakpoint.thread.is_some()).copied());
+    fn set_armed(&mut self, interest: Interest, breakpoints: &[Breakpoint]) {
+        (self.armed, self.sees_phases) = (!breakpoints.is_empty(), self.needs_phases(interest));
+        self.exit = self.exit.or(breakpoints.iter().find(|breakpoint| self.is_return_address(breakpoint)).copied());
     }
 
     fn observe(&mut self, moment: &Moment<'_>) -> Result<Observation, HeapError> {
-        self.threads.list = moment.hit.map_or(moment.threads, std::slice::from_ref).to_vec();
+        self.take_threads(moment.hit.map_or(moment.threads, from_ref))?;
         // In a loop of like collections, a thread comes to a stop again with the very same registers.
-        let counter = self.description.collector.counter.attempt(&mut Context::new(&mut PageCache::new(self.memory())));
+        let counter = self.description.collector.counter.as_ref();
+        let counter = counter.and_then(|it| it.attempt(&mut self.context(&mut PageCache::new(self.memory()))));
         let has_stayed = |thread: &Thread| moment.threads.contains(thread) && counter == self.last_counter;
         self.threads.entered = moment.hit.copied().or(self.threads.entered.filter(has_stayed));
         self.last_counter = counter;
@@ -297,9 +303,12 @@ impl HeapScheme for Scheme {
             return Ok(Observation { phase: stage.phase(), ..Observation::default() });
         }
         let counts_early = self.description.collector.counts_early;
-        let missed = self.count.advance(counter, counts_early, [before, stage], self.armed);
+        let missed = match counter {
+            Some(counter) => self.count.advance(counter, counts_early, [before, stage], self.armed),
+            None => self.count_by_stops(before),
+        };
         match stage {
-            Stage::Traced => self.counter_at_reclaim = Some(counter),
+            Stage::Traced => self.counter_at_reclaim = counter,
             Stage::Mutating | Stage::Opening if before != stage => (self.exit, self.counter_at_reclaim) = (None, None),
             _ if missed => self.exit = None,
             _ => {}
@@ -320,26 +329,7 @@ impl HeapScheme for Scheme {
             Stage::Opening | Stage::Analyzing => return Ok(vec![Fate::Undecided; addresses.len()]),
             _ => return Ok(vec![Fate::Stays; addresses.len()]),
         };
-        let (objects, memory) = (&self.description.objects, self.memory());
-        let condemned = addresses.iter().filter(|&&address| self.is_condemned(&areas, address));
-        let cells: Vec<_> = condemned.map(|&address| address - objects.header_before).collect();
-        let width = objects.forwarded.node.reach().max(objects.forwardee.node.reach()).max(1);
-        let mut heads = vec![0; cells.len() * width];
-        memory.gather(&cells, width, &mut heads)?;
-
-        let mut pages = PageCache::new(memory);
-        let context = &mut Context::new(&mut pages);
-        let mut heads = cells.iter().zip(heads.chunks_exact(width)).peekable();
-        let fate = |&address: &Address| {
-            let cell = address - objects.header_before;
-            match heads.next_if(|&(&start, _)| start == cell) {
-                Some((_, head)) => self.fate(&areas, context, address, head),
-                // A collection may yet widen to take in this space.
-                None if self.stage != Stage::Traced => Fate::Undecided,
-                None => areas.at(cell).map_or(Fate::Unknowable, |_| Fate::Stays),
-            }
-        };
-        Ok(addresses.iter().map(fate).collect())
+        self.read_fates(&areas, addresses)
     }
 
     fn generations(&mut self, addresses: &[Address]) -> Result<Vec<Generation>, HeapError> {
@@ -359,15 +349,14 @@ impl HeapScheme for Scheme {
             // The verdict's spaces were read for the fates alone, with only one thread at hand.
             (self.stage, self.areas) = (Stage::Reclaiming, None);
         }
-        self.threads.list = threads.to_vec();
+        self.take_threads(threads)?;
         let (areas, busy) = (self.areas()?, !self.not_at_safe_point(threads)?.is_empty());
-        Ok(Arc::new(View::new(
-            self.description.clone(),
-            self.threads.clone(),
-            self.names.clone(),
-            areas,
-            busy,
-            snapshot,
-        )?))
+        let mut view =
+            View::new(self.description.clone(), self.threads.clone(), self.names.clone(), areas, busy, snapshot)?;
+        if let Some(owner) = self.owner.filter(|&owner| threads.iter().any(|it| it.id != owner && self.owns_heap(it))) {
+            view.completeness
+                .lack(format_args!("this is the heap of thread {owner}, and other threads have their own"));
+        }
+        Ok(Arc::new(view))
     }
 }

@@ -66,6 +66,10 @@ impl Types for TypeNames {
         })
     }
 
+    fn implicit_name(&self, _: &Object) -> &'static str {
+        "<external>"
+    }
+
     fn names(&self) -> Option<Vec<Arc<str>>> {
         self.kinds().iter().filter(|kind| !kind.filler).map(|kind| kind.fixed_name.clone()).collect()
     }

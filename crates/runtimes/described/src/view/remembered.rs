@@ -8,7 +8,7 @@ use tospace_target::{Address, PageCache};
 use super::View;
 use crate::areas::Stage;
 use crate::description::{MOST, RememberedRule};
-use crate::expression::{Context, Local};
+use crate::expression::Local;
 
 pub(crate) struct Record<'a> {
     view: &'a View,
@@ -32,7 +32,7 @@ impl<'a> Record<'a> {
                 RememberedRule::Objects(repeat, entry) => (repeat, entry, &mut objects),
                 RememberedRule::Covers(_) => continue,
             };
-            repeat.each(&mut Context::new(&mut pages), MOST, |context| {
+            repeat.each(&mut view.context(&mut pages), MOST, |context| {
                 set.insert(entry.address(context)?);
                 Ok(())
             })?;
@@ -43,7 +43,7 @@ impl<'a> Record<'a> {
     /// A test that cannot be made is no proof of a missing barrier.
     fn covers(&self, holder: &Object, slot: Address) -> bool {
         let (description, mut pages) = (&self.view.description, self.pages.lock());
-        let context = &mut Context::new(&mut pages);
+        let context = &mut self.view.context(&mut pages);
         context.look_at(holder.address, description.objects.header_before, &[]);
         context.set(Local::Slot, slot.0);
         description.remembered.iter().any(|rule| match rule {

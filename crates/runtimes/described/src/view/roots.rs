@@ -5,26 +5,38 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use tospace_heap::walk::walk;
-use tospace_heap::{CellKind, Encoding, HeapError, HeapView, RootSet};
+use tospace_heap::{CellKind, HeapError, HeapView, RootSet};
 use tospace_job::Job;
 use tospace_protocol::{Completeness, Root};
 use tospace_target::{Address, Mapping, PageCache, Registers, Thread};
 
 use super::View;
 use super::sparse::is_in_cell;
-use crate::description::{MOST, RootRule};
+use crate::description::{MOST, RootRule, Tag};
 use crate::expression::Context;
 
 const NAME_BYTES: usize = 200;
 
+/// Roots, and the tag of each.
+pub(crate) struct Listed {
+    pub set: RootSet,
+    pub tags: Vec<Tag>,
+}
+
+impl Listed {
+    pub fn none() -> Self {
+        Self { set: RootSet { roots: Vec::new(), completeness: Completeness::COMPLETE }, tags: Vec::new() }
+    }
+}
+
 pub(crate) fn all(view: &View) -> Result<RootSet, HeapError> {
-    let mut set = listed(view, true)?;
+    let mut set = listed(view, true)?.set;
     add_permanent(view, &mut set)?;
     Ok(set)
 }
 
 /// Those of `[[root]]`. Without `conservative`, the set is complete only if there is no such root to leave out.
-pub(crate) fn listed(view: &View, conservative: bool) -> Result<RootSet, HeapError> {
+pub(crate) fn listed(view: &View, conservative: bool) -> Result<Listed, HeapError> {
     let description = &view.description;
     let mut completeness = Completeness::COMPLETE;
     if description.roots.is_empty() {
@@ -33,15 +45,16 @@ pub(crate) fn listed(view: &View, conservative: bool) -> Result<RootSet, HeapErr
         completeness.lack("the description says that the VM has roots which it does not list");
     }
     let (stacks, mut pages) = (view.threads.stacks(), PageCache::new(view.memory()));
-    let mut list = List { view, mappings: OnceCell::new(), roots: Vec::new(), budget: MOST };
+    let mut list = List { view, mappings: OnceCell::new(), roots: Vec::new(), tags: Vec::new(), budget: MOST };
     for rule in description.roots.iter().filter(|_| !view.spaces().is_empty()) {
-        rule.repeat.each(&mut Context::new(&mut pages).with_stacks(&stacks), MOST, |context| {
+        rule.repeat.each(&mut view.context(&mut pages).with_stacks(&stacks), MOST, |context| {
             let (kind, weak) = (rule.kind.clone(), rule.weak);
-            let like = Root { kind, weak, conservative: rule.conservative.holds(context)?, ..Root::default() };
+            let thread = context.thread.map(|thread| thread.0);
+            let like = Root { kind, weak, thread, conservative: rule.conservative.holds(context)?, ..Root::default() };
             if like.conservative && !conservative {
                 completeness.lack("conservative roots were left out");
             } else if rule.at.is_empty() {
-                for thread in &view.threads.list {
+                for thread in view.threads.list.iter().filter(|it| thread.is_none_or(|only| only == it.id.0)) {
                     if !list.add_thread(rule, context, &like, thread)? {
                         completeness.lack(format_args!("the stack pointer of thread {} is in no mapping", thread.id));
                     }
@@ -55,20 +68,25 @@ pub(crate) fn listed(view: &View, conservative: bool) -> Result<RootSet, HeapErr
             Ok(())
         })?;
     }
-    Ok(RootSet { roots: list.roots, completeness })
+    Ok(Listed { set: RootSet { roots: list.roots, completeness }, tags: list.tags })
 }
 
 struct List<'a> {
     view: &'a View,
     mappings: OnceCell<Vec<Mapping>>,
     roots: Vec<Root>,
+    tags: Vec<Tag>,
     /// How many more slots may be read.
     budget: u64,
 }
 
 impl List<'_> {
-    fn encoding(&self, rule: &RootRule) -> Encoding {
-        if rule.raw { Encoding::PLAIN } else { self.view.pointers }
+    fn width(&self, rule: &RootRule) -> u64 {
+        if rule.raw { 8 } else { self.view.pointers.width.into() }
+    }
+
+    fn decode(&self, rule: &RootRule, word: u64, pages: &mut PageCache<'_>) -> Option<(Address, Tag)> {
+        if rule.raw { (word != 0).then_some((Address(word), rule.tag)) } else { self.view.format().decode(word, pages) }
     }
 
     fn add_slots(
@@ -81,10 +99,12 @@ impl List<'_> {
     ) -> Result<(), HeapError> {
         let too_many = || rule.slots.damaged(first, &format!("brings the roots to more than {MOST}"));
         self.budget = self.budget.checked_sub(count).ok_or_else(too_many)?;
-        let (encoding, mut name) = (self.encoding(rule), None::<Arc<str>>);
-        let extents = if like.conservative { self.view.extents()? } else { &[] };
-        for slot in (0..count).map(|index| first + index * u64::from(encoding.width)) {
-            let Some(address) = encoding.decode(context.pages.uint(slot, encoding.width.into())?) else { continue };
+        let (width, mut name) = (self.width(rule), None::<Arc<str>>);
+        let extents =
+            if like.conservative && self.view.is_sparse() { self.view.extents()? } else { &self.view.surveyed };
+        for slot in (0..count).map(|index| first + index * width) {
+            let word = context.pages.uint(slot, width as usize)?;
+            let Some((address, tag)) = self.decode(rule, word, context.pages) else { continue };
             // The fields of an object that lies on a stack are its own.
             if like.conservative && (self.view.areas.at(address).is_none() || is_in_cell(extents, slot)) {
                 continue;
@@ -94,6 +114,7 @@ impl List<'_> {
                 None => name.insert(rule.name.render(context, NAME_BYTES)?.into()),
             };
             self.roots.push(Root { name: name.clone(), address, slot: Some(slot), ..like.clone() });
+            self.tags.push(tag);
         }
         Ok(())
     }
@@ -107,11 +128,13 @@ impl List<'_> {
         thread: &Thread,
     ) -> Result<bool, HeapError> {
         let name = rule.name.render(context, NAME_BYTES)?.into();
-        let (like, encoding) = (Root { name, thread: Some(thread.id.0), ..like.clone() }, self.encoding(rule));
-        let width = u64::from(encoding.width);
-        let held =
-            thread.registers.general.iter().filter_map(|word| encoding.decode(word & u64::MAX >> (64 - 8 * width)));
-        self.roots.extend(held.map(|address| Root { address, ..like.clone() }));
+        let (like, width) = (Root { name, thread: Some(thread.id.0), ..like.clone() }, self.width(rule));
+        for word in thread.registers.general {
+            if let Some((address, tag)) = self.decode(rule, word & u64::MAX >> (64 - 8 * width), context.pages) {
+                self.roots.push(Root { address, ..like.clone() });
+                self.tags.push(tag);
+            }
+        }
         let mappings = self.mappings.get_or_init(|| self.view.threads.modules.target().mappings().unwrap_or_default());
         let sp = thread.registers.sp();
         let Some(stack) = Mapping::holding(mappings, sp).map(|it| it.range.clone()) else { return Ok(false) };

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range};
 
 use tospace_heap::walk::walk;
-use tospace_heap::{CellKind, Extent, HeapError, HeapView, Object, Parse, holding};
+use tospace_heap::{CellKind, Decoder, Extent, HeapError, HeapView, Object, Parse, holding};
 use tospace_job::Job;
 use tospace_target::{Address, PageCache};
 
@@ -24,7 +24,7 @@ pub(crate) fn extents(view: &View) -> Result<Vec<Extent>, HeapError> {
     let before = view.shape().header_before;
     let (mut pending, is_exact) = entrances(view, |object| sparse(object - before).is_some())?;
 
-    let (shape, mut decoder, mut pages) = (view.shape(), view.decoder(), PageCache::new(view.memory()));
+    let (shape, mut decoder, mut pages) = (view.shape(), view.cells(), PageCache::new(view.memory()));
     let (mut cells, mut slots) = (BTreeMap::<Address, Address>::new(), Vec::new());
     let width = u64::from(shape.pointers.width);
     while let Some(address) = pending.pop().filter(|_| cells.len() < MOST_CELLS) {
@@ -43,10 +43,12 @@ pub(crate) fn extents(view: &View) -> Result<Vec<Extent>, HeapError> {
         }
         cells.insert(start, end);
         slots.clear();
-        decoder.slots(&Object { address, size: cell.size, type_id }, &head, &mut slots)?;
+        let object = Object { address, size: cell.size, type_id };
+        decoder.slots(&object, &head, &mut slots)?;
         for slot in slots.iter().flat_map(|run| (0..run.count).map(move |at| address + run.offset + at * width)) {
-            pending.extend(shape.pointers.decode(pages.uint(slot, width as usize)?));
+            pending.extend(decoder.decode(pages.uint(slot, width as usize)?).map(|(address, _)| address));
         }
+        decoder.implicit_references(&object, &head, &mut pending)?;
     }
 
     let (mut extents, is_exact) = (Vec::new(), is_exact && cells.len() < MOST_CELLS);
@@ -88,10 +90,14 @@ fn entrances(view: &View, wanted: impl Fn(Address) -> bool + Sync) -> Result<(Ve
                 *is_read &= is_born;
             }
         });
-
+        if view.description.objects.has_external {
+            let mut external = Vec::new();
+            batch.implicit_references(&mut external);
+            found.extend(external.into_iter().map(|(_, address)| address).filter(|&address| wanted(address)));
+        }
         ControlFlow::Continue(())
     })?;
-    let listed = roots::listed(view, false)?;
+    let listed = roots::listed(view, false)?.set;
     let is_exact = listed.completeness.and(walked.completeness).is_complete()
         && walked.unparsed.is_empty()
         && walked.parts.iter().all(|part| part.1);

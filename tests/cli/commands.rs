@@ -177,15 +177,6 @@ fn damage_is_exit_status_one() {
 }
 
 #[test]
-fn the_pause_budget_covers_picking_by_type() {
-    let mut vm = vms::semispace().start(&["--heap", "64M", "l = list(500000)"]);
-    for command in [&["histogram"][..], &["why", "--type", "Node"]] {
-        assert!(refusal(&[command, &[&vm.arg(), "--max-pause", "1ms"]].concat()).contains("max-pause"));
-    }
-    vm.run("gc()");
-}
-
-#[test]
 fn follow_prints_the_true_moves_and_deaths_of_a_jvm_and_statistics_after_ctrl_c() {
     let mut shop = Subject::ready(shop("Serial").arg("4"));
     let before = shop.ask("addresses");

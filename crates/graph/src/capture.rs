@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use tospace_job::Job;
 use tospace_protocol::{Address, Completeness, Root, RootClass};
+use tospace_target::own_memory::check_room;
 
 use crate::column::Column;
 use crate::ephemerons::Ephemerons;
@@ -17,6 +18,9 @@ use tospace_heap::{CellKind, EdgeKind, HeapError, HeapView, Shape, TypeId, Types
 
 /// Marks a weak pointer's value. No address of user space has this bit.
 const WEAK_VALUE: u64 = 1 << 63;
+
+/// A graph takes at least so many bytes for each object while it is made, and seldom more than twice the heap's size.
+const LEAST_OBJECT_BYTES: u64 = 16;
 
 /// What must be read from the snapshot. [`finish`](Self::finish) it after the target has resumed.
 pub struct Capture {
@@ -50,7 +54,21 @@ struct Tables {
 }
 
 impl Capture {
+    /// Fails if the graph is sure not to fit in memory or in scratch files. Where room is short, it counts the objects.
+    pub fn check_room(view: &dyn HeapView, job: &Job) -> Result<(), HeapError> {
+        if check_room(view.used_bytes().saturating_mul(2) as usize).is_ok() {
+            return Ok(());
+        }
+        let counted = tospace_heap::histogram(view, job);
+        let objects: u64 = counted.iter().flat_map(|it| &it.types).map(|row| row.count as u64).sum();
+        job.check()?;
+        let bytes = objects * LEAST_OBJECT_BYTES;
+        let refusal = |why| format!("a graph of {objects} objects needs over {} MiB, and {why}", bytes >> 20);
+        check_room(bytes as usize).map_err(|why| HeapError::NoRoom(refusal(why)))
+    }
+
     pub fn of(view: &dyn HeapView, job: &Job) -> Result<Self, HeapError> {
+        Self::check_room(view, job)?;
         let (extents, shape) = (view.extents_with_pointers()?, view.shape());
         let visit = |part: &mut Part, batch: &mut Batch| {
             part.add(batch);

@@ -1,6 +1,5 @@
 //! Large arrays of numbers.
 
-use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
@@ -11,21 +10,27 @@ use tospace_target::PAGE;
 use tospace_target::own_memory::Pages;
 
 /// A zeroed array, which is in a scratch file if the memory budget has no room for it.
-pub(crate) struct Column<T> {
-    pages: Pages,
-    element: PhantomData<T>,
-}
+pub(crate) struct Column<T>(Pages<T>);
 
 impl<T: Pod + Send + Sync> Column<T> {
     pub fn zeroed(length: usize) -> Result<Self, HeapError> {
-        Ok(Self { pages: Pages::zeroed(length * size_of::<T>())?, element: PhantomData })
+        Ok(Self(Pages::zeroed(length)?))
+    }
+
+    /// Takes memory only for the pages that are written.
+    pub fn sparse(length: usize) -> Result<Self, HeapError> {
+        Ok(Self(Pages::sparse(length)?))
+    }
+
+    pub fn truncate(&mut self, length: usize) {
+        self.0.truncate(length);
     }
 
     /// For one thread to fill. Its page faults, which cost as much as a simple pass, are taken here on every core.
     pub fn prefaulted(length: usize) -> Result<Self, HeapError> {
         let mut column = Self::zeroed(length)?;
-        if column.pages.is_in_memory() {
-            column.pages.par_chunks_mut(PAGE as usize).for_each(|page| page[0] = 0);
+        if column.0.is_in_memory() {
+            column.par_chunks_mut(PAGE as usize / size_of::<T>()).for_each(|page| page[0] = T::zeroed());
         }
         Ok(column)
     }
@@ -46,13 +51,13 @@ impl<T: Pod> Deref for Column<T> {
     type Target = [T];
     #[inline]
     fn deref(&self) -> &[T] {
-        bytemuck::cast_slice(&self.pages)
+        &self.0
     }
 }
 
 impl<T: Pod> DerefMut for Column<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
-        bytemuck::cast_slice_mut(&mut self.pages)
+        &mut self.0
     }
 }

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tospace_heap::{ByType, HeapError, TypeKind};
 use tospace_protocol::{Leaks, Suspect, SuspectKind, TypeCount};
@@ -29,6 +30,8 @@ const GROUP_PARTS: u64 = 200;
 const WIDE: usize = 64;
 const MOST_SUSPECTS: usize = 20;
 const MOST_CONTENTS: usize = 12;
+/// A rank's owner gives way to this plus its label, once it has one. No owner's number is as high.
+const LABELLED: u32 = 1 << 31;
 
 /// Where some bytes are, as far as that is the same for like objects.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -80,15 +83,21 @@ impl Site {
 impl Analysis<'_> {
     /// The few places where most memory is held, largest first. No byte counts in two.
     pub fn leaks(&self) -> Result<Leaks, HeapError> {
-        let ownership = self.graph.ownership(self.job)?;
-        let tree = self.graph.searching_beside(|| OwnerTree::whole(self, &ownership, None))?;
-        let reachable = ownership.retained()[0];
+        let (graph, job) = (self.graph, self.job);
+        // Dominators take one core and no view. A thread of the pool could take up a job that waits for its own lock.
+        let table = std::thread::scope(|scope| {
+            let _ = std::thread::Builder::new().spawn_scoped(scope, || graph.ownership(job));
+            self.libraries.as_deref().map(|libraries| LoaderTable::of(self, libraries)).transpose()
+        })?;
+        let ownership = graph.ownership(job)?;
+        let tree = OwnerTree::whole(self, &ownership, None)?;
+        let reachable = ownership.retained(0);
         let mut candidates = FxHashMap::<Site, Candidate>::default();
         self.add_accumulations(&ownership, &tree, &mut candidates)?;
         let mut candidates: Vec<_> =
             candidates.into_iter().filter(|(site, it)| site.is_suspect(it, it.bytes, reachable)).collect();
-        let mut loaders = self.add_stale_loaders(&mut candidates)?;
-        let contents = self.contents(&ownership, &tree, &candidates, loaders.as_mut())?;
+        let mut loaders = self.add_stale_loaders(table, &mut candidates)?;
+        let contents = self.contents(&ownership, tree, &candidates, loaders.as_mut())?;
 
         let mut found = Vec::new();
         for ((site, candidate), contents) in candidates.iter().zip(contents) {
@@ -115,7 +124,7 @@ impl Analysis<'_> {
             let owner = tree.owner(accumulation.owner);
             let mut is_shared = false;
             let site = match accumulation.form {
-                Form::Group(_) if accumulation.bytes < ownership.retained()[0] / GROUP_PARTS => None,
+                Form::Group(_) if accumulation.bytes < ownership.retained(0) / GROUP_PARTS => None,
                 Form::Group(index) => {
                     let common = self.common_site(tree.groups[index].samples.iter().map(|&rank| node_of(rank)))?;
                     is_shared = common.as_ref().is_some_and(|(.., is_only)| !is_only);
@@ -184,9 +193,13 @@ impl Analysis<'_> {
     }
 
     /// Adds a candidate for each holder of stale loaders, and gives the table of loaders if there was one.
-    fn add_stale_loaders(&self, candidates: &mut Vec<(Site, Candidate)>) -> Result<Option<LoaderTable>, HeapError> {
-        let Some(libraries) = self.libraries.as_deref() else { return Ok(None) };
-        let (mut table, mut found) = (LoaderTable::of(self, libraries)?, FxHashMap::<Site, Candidate>::default());
+    fn add_stale_loaders(
+        &self,
+        table: Option<LoaderTable>,
+        candidates: &mut Vec<(Site, Candidate)>,
+    ) -> Result<Option<LoaderTable>, HeapError> {
+        let (Some(libraries), Some(mut table)) = (self.libraries.as_deref(), table) else { return Ok(None) };
+        let mut found = FxHashMap::<Site, Candidate>::default();
         let stale = table.stale(self, libraries);
         for &(id, staleness) in &stale {
             let Some(node) = table.loaders[id as usize].node else { continue };
@@ -213,7 +226,7 @@ impl Analysis<'_> {
     fn contents(
         &self,
         ownership: &Ownership,
-        tree: &OwnerTree,
+        mut tree: OwnerTree,
         candidates: &[(Site, Candidate)],
         mut loaders: Option<&mut LoaderTable>,
     ) -> Result<Vec<Vec<TypeCount>>, HeapError> {
@@ -233,35 +246,44 @@ impl Analysis<'_> {
             }
         }
         let first_loaders = 1 + candidates.iter().take_while(|(_, it)| it.loaders.is_empty()).count() as u32;
-        let mut totals: Vec<_> = candidates.iter().map(|_| ByType::<(u64, u64)>::default()).collect();
-        let (nodes, idom, owners) = (&ownership.tree.node[..], &ownership.tree.idom[..], &tree.labels[..]);
-        let label = |rank: usize, inherited: u32| {
-            let (node, owner) = (nodes[rank], owners[rank]);
-            let own = match loaders.as_mut().map_or(0, |table| of_loader[table.loader_of(self, node) as usize]) {
+        let (graph, nodes, idom, marks) =
+            (self.graph, &ownership.tree.node[..], &ownership.tree.idom[..], &mut tree.labels[..]);
+        let ranks = if candidates.is_empty() { 0 } else { marks.len() };
+        for rank in 1..ranks {
+            if rank.is_multiple_of(1 << 18) {
+                self.job.advance("adding up what is held", rank as u64, ranks as u64)?;
+            }
+            let (owner, above) = (marks[rank], marks[idom[rank] as usize]);
+            let inherited = above.saturating_sub(LABELLED);
+            let own = match loaders.as_mut().map_or(0, |table| of_loader[table.loader_of(self, nodes[rank]) as usize]) {
                 0 if inherited >= first_loaders => 0,
                 0 if owner != CLOSED => of_owner[owner as usize],
-                0 if inherited == 0 && has_group[owners[idom[rank] as usize] as usize] => {
-                    of_group.get(&(owners[idom[rank] as usize], self.info_of(node).name)).copied().unwrap_or(0)
+                0 if inherited == 0 && has_group[above as usize] => {
+                    of_group.get(&(above, self.info_of(nodes[rank]).name)).copied().unwrap_or(0)
                 }
                 label => label,
             };
             let label = if own == 0 { inherited } else { own };
-            if label != 0 {
-                let (type_id, size) = self.graph.type_and_size(node);
-                let (count, bytes) = totals[label as usize - 1].slot(type_id);
+            marks[rank] = if label == 0 { owner } else { LABELLED + label };
+        }
+
+        let blank = || Vec::from_iter(candidates.iter().map(|_| ByType::<(u64, u64)>::default()));
+        let add = |mut totals: Vec<ByType<(u64, u64)>>, (marks, nodes): (&[u32], &[Node])| {
+            for (mark, &node) in marks.iter().zip(nodes).filter(|(mark, _)| **mark > LABELLED) {
+                let (type_id, size) = graph.type_and_size(node);
+                let (count, bytes) = totals[(mark - LABELLED - 1) as usize].slot(type_id);
                 (*count, *bytes) = (*count + 1, *bytes + size);
             }
-            label
+            totals
         };
-        if !candidates.is_empty() {
-            ownership.label_downwards(self, label)?;
-        }
-        Ok(totals.iter().map(|totals| self.by_name(totals)).collect())
+        let chunks = marks[..ranks].par_chunks(1 << 18).zip(nodes.par_chunks(1 << 18));
+        let parts = Vec::from_par_iter(chunks.fold(blank, add));
+        Ok((0..candidates.len()).map(|index| self.by_name(parts.iter().map(|part| &part[index]))).collect())
     }
 
-    fn by_name(&self, totals: &ByType<(u64, u64)>) -> Vec<TypeCount> {
+    fn by_name<'t>(&self, totals: impl Iterator<Item = &'t ByType<(u64, u64)>>) -> Vec<TypeCount> {
         let mut rows = FxHashMap::<NameId, (u64, u64)>::default();
-        for (type_id, (count, bytes)) in totals.entries().filter(|(_, (count, _))| *count > 0) {
+        for (type_id, (count, bytes)) in totals.flat_map(ByType::entries).filter(|(_, (count, _))| *count > 0) {
             let row = rows.entry(self.info(type_id).name).or_default();
             *row = (row.0 + count, row.1 + bytes);
         }

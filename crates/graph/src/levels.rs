@@ -88,7 +88,7 @@ impl Analysis<'_> {
     ) -> Result<RetainedRow, HeapError> {
         let node = ownership.tree.node[siblings.largest.1 as usize];
         let (object, is_alone) = (self.graph.object(node), siblings.largest.0 == siblings.retained);
-        let is_small = siblings.retained < ownership.retained()[0] / PATH_PARTS;
+        let is_small = siblings.retained < ownership.retained(0) / PATH_PARTS;
         let why = match (depth, &siblings.field) {
             (0, root) if is_alone && (root.is_some() || !is_small || self.graph.len() < SMALL_GRAPH) => {
                 match listed.iter().find(|it| it.address == object.address).and_then(|it| it.why.as_ref()) {

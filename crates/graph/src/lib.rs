@@ -1,7 +1,7 @@
 //! The object graph: paths from the roots, retained sizes, class loaders and the suspects of a leak.
 //!
 //! [`Capture::of`] copies it out of a snapshot. The copy takes about 9 bytes an object and 5 a pointer. Dominators take
-//! 17 more an object (25 while sizes are added up), and paths up to 16. An [`Analysis`] answers questions about it.
+//! 17 more an object while they are found and 12 after, and paths up to 16. An [`Analysis`] answers questions about it.
 //! Nothing recurses over the heap.
 
 mod accumulations;
@@ -24,6 +24,7 @@ mod reachable;
 mod retained;
 mod rows;
 mod search;
+mod sizes;
 mod summary;
 #[cfg(test)]
 mod tests;

@@ -135,6 +135,6 @@ impl Analysis<'_> {
             (loader.instances, loader.bytes) = (loader.instances + totals.count, loader.bytes + totals.bytes);
         }
         loaders.sort_by_key(|loader| Reverse(loader.retained));
-        Ok(Loaders { loaders, reachable: ownership.retained()[0], completeness })
+        Ok(Loaders { loaders, reachable: ownership.retained(0), completeness })
     }
 }

@@ -92,7 +92,7 @@ pub(crate) struct OwnerTree {
 impl OwnerTree {
     /// Of all that is reachable.
     pub fn whole(analysis: &Analysis, ownership: &Ownership, minimum: Option<u64>) -> Result<Self, HeapError> {
-        let total = ownership.retained()[0];
+        let total = ownership.retained(0);
         let mut tree = Self::new(ownership, total, minimum.unwrap_or(total / PARTS))?;
         tree.labels[0] = TOP;
         tree.fill(analysis, ownership, 1)
@@ -103,11 +103,11 @@ impl OwnerTree {
         let mut tops = tops.to_vec();
         tops.sort_unstable();
         tops.dedup();
-        let total = tops.iter().map(|&rank| ownership.retained()[rank as usize]).sum();
+        let total = tops.iter().map(|&rank| ownership.retained(rank as usize)).sum();
         let mut tree = Self::new(ownership, total, total / PARTS)?;
         for &rank in &tops {
             let info = analysis.info_of(ownership.tree.node[rank as usize]);
-            tree.labels[rank as usize] = tree.add_owner(TOP, rank, info, ownership.retained()[rank as usize]);
+            tree.labels[rank as usize] = tree.add_owner(TOP, rank, info, ownership.retained(rank as usize));
         }
         tree.fill(analysis, ownership, tops.first().map_or(ownership.tree.len, |&first| first as usize))
     }
@@ -130,7 +130,7 @@ impl OwnerTree {
     }
 
     fn fill(mut self, analysis: &Analysis, ownership: &Ownership, first: usize) -> Result<Self, HeapError> {
-        let (idom, node, retained) = (&ownership.tree.idom[..], &ownership.tree.node[..], ownership.retained());
+        let (idom, node) = (&ownership.tree.idom[..], &ownership.tree.node[..]);
         let mut column = std::mem::replace(&mut self.labels, Column::zeroed(0)?);
         let labels = &mut column[..];
         // Most ranks are like the last one of their type, and many have the same dominator as the last one.
@@ -144,7 +144,7 @@ impl OwnerTree {
             if parent == CLOSED {
                 continue;
             }
-            let type_id = analysis.graph.type_and_size(node[rank]).0;
+            let (type_id, retained) = (analysis.graph.type_and_size(node[rank]).0, ownership.retained(rank));
             let first_of_type = || LastOfType { info: analysis.info(type_id), owner: CLOSED, group: 0 };
             let last = types.slot(type_id).get_or_insert_with(first_of_type);
             let (info, owner) = (last.info, &mut self.owners[parent as usize]);
@@ -164,14 +164,14 @@ impl OwnerTree {
             } else if owner.info.is_container() && info.is_internal(info_above) {
                 parent
             } else if parent == TOP && info.kind == TypeKind::Finalizer {
-                self.add_finalizer(rank as Rank, info, retained[rank])
-            } else if retained[rank] >= self.minimum && owner.depth < MOST_DEPTH {
-                self.add_owner(parent, rank as Rank, info, retained[rank])
+                self.add_finalizer(rank as Rank, info, retained)
+            } else if retained >= self.minimum && owner.depth < MOST_DEPTH {
+                self.add_owner(parent, rank as Rank, info, retained)
             } else {
                 if last.owner != parent {
                     (last.owner, last.group) = (parent, self.group(parent, info.name));
                 }
-                self.groups[last.group].add(rank as Rank, retained[rank]);
+                self.groups[last.group].add(rank as Rank, retained);
                 continue;
             };
         }

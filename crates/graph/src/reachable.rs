@@ -16,7 +16,7 @@ impl Analysis<'_> {
     /// `minimum` is that of an earlier histogram, so that an object which has not changed counts in both or in neither.
     pub fn histogram(&self, by: Grouping, minimum: Option<u64>) -> Result<Histogram, HeapError> {
         let ownership = self.graph.ownership(self.job)?;
-        let own = MINIMUM.max(ownership.retained()[0] / PARTS);
+        let own = MINIMUM.max(ownership.retained(0) / PARTS);
         let tree = OwnerTree::whole(self, &ownership, Some(minimum.map_or(own, |it| it.max(own / 16))))?;
         let (mut names, mut sums) = (vec![None; tree.owners.len()], FxHashMap::<String, (i64, i64)>::default());
         for id in TOP + 1..tree.owners.len() as u32 {

@@ -12,67 +12,38 @@ use tospace_protocol::{Address, Retained, RetainedObject, RetainedType};
 use crate::column::Column;
 use crate::dominators::{Dominators, Rank};
 use crate::owners::OwnerTree;
+use crate::sizes::{Sizes, TypeTotals};
 use crate::{Analysis, Graph, Node, bit};
-use tospace_heap::ByType;
+
 use tospace_heap::{HeapError, TypeId};
-
-/// An object that this many of its own type dominate is not listed among the largest: else a list would fill the list.
-const NESTING: u32 = 4;
-/// Ranks that one worker takes at a time.
-const CHUNK: usize = 1 << 18;
-
-#[derive(Clone, Copy, Default)]
-pub(crate) struct TypeTotals {
-    pub count: u64,
-    pub bytes: u64,
-    /// By the instances that no other instance dominates, so that no byte counts twice.
-    retained: u64,
-}
 
 /// The dominator tree, with sizes.
 pub(crate) struct Ownership {
     pub tree: Dominators,
-    sizes: Column<u64>,
-    /// One bit for each rank: see [`NESTING`].
-    nested: Vec<u64>,
+    sizes: Sizes,
     /// Most retained first.
     pub by_type: Vec<(TypeId, TypeTotals)>,
 }
 
 impl Ownership {
     fn of(graph: &Graph, job: &Job) -> Result<Self, HeapError> {
-        let (tree, mut scratch) = Dominators::of(graph, job)?;
-        job.advance("adding up sizes", 0, 0)?;
-        let (idom, node) = (&tree.idom[..tree.len], &tree.node[..tree.len]);
-        let mut sizes = Column::zeroed(tree.len)?;
-        let ([repeated, nested], mut by_type) = rayon::join(
-            || nesting(graph, idom, node, &mut scratch[..tree.len]),
-            || add_up(graph, idom, node, &mut sizes),
-        );
-        job.check()?;
-
-        let add = |mut sums: ByType<u64>, (chunk, sizes): (usize, &[u64])| {
-            for (rank, size) in (chunk * CHUNK..).zip(sizes).filter(|&(rank, _)| rank != 0 && !bit(&repeated, rank)) {
-                *sums.slot(graph.type_and_size(node[rank]).0) += size;
-            }
-            sums
-        };
-        for sums in sizes.par_chunks(CHUNK).enumerate().fold(ByType::default, add).collect::<Vec<_>>() {
-            sums.entries().for_each(|(type_id, sum)| by_type.slot(type_id).retained += sum);
-        }
+        let (tree, scratch) = Dominators::of(graph, job)?;
+        let (sizes, by_type) = Sizes::of(graph, &tree, scratch, job)?;
         let mut by_type: Vec<_> = by_type.entries().filter(|(_, totals)| totals.count > 0).collect();
         by_type.sort_unstable_by_key(|&(type_id, totals)| (Reverse(totals.retained), type_id));
-        Ok(Self { tree, sizes, nested, by_type })
+        Ok(Self { tree, sizes, by_type })
     }
 
-    /// Bytes by rank. Rank 0 has all that is reachable.
-    pub fn retained(&self) -> &[u64] {
-        &self.sizes
+    /// In bytes. Rank 0 has all that is reachable.
+    #[inline]
+    pub fn retained(&self, rank: usize) -> u64 {
+        self.sizes.get(rank)
     }
 
     /// Whether several objects of its own type dominate a rank, as they do in a list or a tree.
+    #[inline]
     pub fn is_nested(&self, rank: usize) -> bool {
-        bit(&self.nested, rank)
+        self.sizes.is_nested(rank)
     }
 
     /// The rank of every node, or 0 if it is unreachable.
@@ -95,8 +66,8 @@ impl Ownership {
     /// The ranks that retain most, largest first. A dominator comes before what it dominates.
     fn largest(&self, limit: usize) -> Vec<Rank> {
         let (mut best, mut bar) = (BinaryHeap::new(), 0);
-        for (rank, &size) in self.retained().iter().enumerate().skip(1) {
-            if size > bar && !bit(&self.nested, rank) {
+        for (rank, size) in (1..self.tree.len).map(|rank| (rank, self.retained(rank))) {
+            if size > bar && !self.is_nested(rank) {
                 best.push((Reverse(size), rank as Rank));
                 if best.len() > limit {
                     bar = best.pop().map_or(0, |(Reverse(size), _)| size);
@@ -120,51 +91,6 @@ impl Ownership {
         };
         listed.iter().map(owner).collect()
     }
-}
-
-/// Fills the zeroed `sizes` with what each rank retains, and gives each type's count and own bytes.
-fn add_up(graph: &Graph, idom: &[Rank], node: &[Node], sizes: &mut [u64]) -> ByType<TypeTotals> {
-    let mut by_type = ByType::<TypeTotals>::default();
-    for rank in (1..idom.len()).rev() {
-        let (type_id, size) = graph.type_and_size(node[rank]);
-        sizes[rank] += size;
-        sizes[idom[rank] as usize] += sizes[rank];
-        let totals = by_type.slot(type_id);
-        totals.count += 1;
-        totals.bytes += size;
-    }
-    by_type
-}
-
-/// Which ranks at least one, and at least [`NESTING`], objects of their own type dominate.
-fn nesting(graph: &Graph, idom: &[Rank], node: &[Node], links: &mut [[Rank; 2]]) -> [Vec<u64>; 2] {
-    const CHILD: usize = 0;
-    const SIBLING: usize = 1;
-    links.fill([0, 0]);
-    for rank in (1..idom.len()).rev() {
-        links[rank][SIBLING] = std::mem::replace(&mut links[idom[rank] as usize][CHILD], rank as Rank);
-    }
-    let [mut repeated, mut nested] = [(); 2].map(|()| vec![0u64; idom.len().div_ceil(64)]);
-    let mut open = ByType::<u32>::default();
-    let mut rank = links[0][CHILD] as usize;
-    while rank != 0 {
-        let above = open.slot(graph.type_and_size(node[rank]).0);
-        repeated[rank / 64] |= u64::from(*above > 0) << (rank % 64);
-        nested[rank / 64] |= u64::from(*above >= NESTING) << (rank % 64);
-        if links[rank][CHILD] != 0 {
-            *above += 1;
-            rank = links[rank][CHILD] as usize;
-            continue;
-        }
-        while rank != 0 && links[rank][SIBLING] == 0 {
-            rank = idom[rank] as usize;
-            if rank != 0 {
-                *open.slot(graph.type_and_size(node[rank]).0) -= 1;
-            }
-        }
-        rank = links[rank][SIBLING] as usize;
-    }
-    [repeated, nested]
 }
 
 impl Graph {
@@ -220,7 +146,7 @@ impl Analysis<'_> {
         for (object, &node) in retained.objects.iter_mut().zip(&nodes).filter(|(object, _)| object.owner.is_none()) {
             object.why = Some(self.root_path(node)?);
         }
-        let describe = |&(type_id, TypeTotals { count, bytes, retained })| RetainedType {
+        let describe = |&(type_id, TypeTotals { count, bytes, retained, .. })| RetainedType {
             type_name: self.graph.types.name(type_id),
             count,
             bytes,
@@ -239,7 +165,7 @@ impl Analysis<'_> {
                 type_name: self.graph.types.name(object.type_id),
                 name: self.name_of(&object),
                 size: object.size,
-                retained: if rank == 0 { 0 } else { ownership.retained()[rank as usize] },
+                retained: if rank == 0 { 0 } else { ownership.retained(rank as usize) },
                 owner: owner.map(|index| self.graph.numbering.address(nodes[index])),
                 why: None,
             }
@@ -248,7 +174,7 @@ impl Analysis<'_> {
             objects: nodes.iter().zip(ranks).zip(ownership.owners(ranks)).map(describe).collect(),
             types: Vec::new(),
             tree: Vec::new(),
-            reachable: ownership.retained()[0],
+            reachable: ownership.retained(0),
             completeness: self.graph.completeness(),
         }
     }

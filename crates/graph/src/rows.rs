@@ -74,7 +74,7 @@ impl Graph {
             let rank = ranks[node as usize] as usize;
             let idom = ownership.tree.idom[rank] as usize;
             let dominator = Address(if idom == 0 { 0 } else { addresses[ownership.tree.node[idom] as usize] });
-            each(ObjectRow { object, retained: (rank != 0).then(|| ownership.retained()[rank]), dominator })
+            each(ObjectRow { object, retained: (rank != 0).then(|| ownership.retained(rank)), dominator })
         })
     }
 

@@ -27,7 +27,7 @@ struct Frontier {
 
 impl Frontier {
     fn new(nodes: usize) -> Result<Self, HeapError> {
-        Ok(Self { via: Column::zeroed(nodes)?, queue: Column::zeroed(nodes)?, head: 0, tail: 0 })
+        Ok(Self { via: Column::sparse(nodes)?, queue: Column::zeroed(nodes)?, head: 0, tail: 0 })
     }
 
     #[inline(always)]

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use tospace_job::Job;
-use tospace_protocol::{Address, Grouping, Histogram};
+use tospace_protocol::{Address, Completeness, Grouping, Histogram};
 
 use crate::histogram::Totals;
 use crate::{Cycle, Extent, HeapError, HeapView, Parse, Role};
@@ -69,15 +69,19 @@ impl CountAhead {
     }
 
     /// In the last pause.
-    pub fn finish(
-        mut self,
+    pub fn count_rest(
+        &mut self,
         view: &dyn HeapView,
         remainder: Uncounted,
-        by: Grouping,
         job: &Job,
-    ) -> Result<Histogram, HeapError> {
-        let completeness = self.totals.count(view, &remainder.0, job)?;
-        Ok(self.totals.tabulate(view, by, completeness))
+    ) -> Result<Completeness, HeapError> {
+        self.started = None;
+        self.totals.count(view, &remainder.0, job)
+    }
+
+    /// In that pause, or after it. It reads class loaders, so it holds only if no collection has started since.
+    pub fn tabulate(&self, view: &dyn HeapView, by: Grouping, completeness: Completeness) -> Histogram {
+        self.totals.tabulate(view, by, completeness)
     }
 }
 

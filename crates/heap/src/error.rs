@@ -23,6 +23,9 @@ pub enum HeapError {
     UnknownType(String),
     #[error("{0}")]
     UnknownRoot(String),
+    /// The text says how much is needed, and how to make room.
+    #[error("{0}")]
+    NoRoom(String),
     #[error(transparent)]
     Interrupted(#[from] Interrupted),
 }
@@ -37,6 +40,7 @@ impl From<HeapError> for Error {
             HeapError::NoObject(_) => ErrorKind::NoObject,
             HeapError::UnknownType(_) => ErrorKind::UnknownType,
             HeapError::UnknownRoot(_) => ErrorKind::UnknownField,
+            HeapError::NoRoom(_) => ErrorKind::LimitExceeded,
             HeapError::Interrupted(why) => return why.into(),
         };
         Self::new(kind, error)

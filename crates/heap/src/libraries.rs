@@ -82,6 +82,11 @@ pub trait Libraries {
         Ok(None)
     }
 
+    /// The same for many types, where that is quicker than one by one.
+    fn loaders(&self, types: &[TypeId]) -> Result<Vec<Option<Address>>, HeapError> {
+        types.iter().map(|&type_id| self.loader(type_id)).collect()
+    }
+
     /// What the program calls a thread or a class loader: bare text from the heap.
     fn name(&self, _object: &Object) -> Result<Option<String>, HeapError> {
         Ok(None)

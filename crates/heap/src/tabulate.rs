@@ -18,7 +18,7 @@ pub fn tabulate(
     totals: impl Iterator<Item = (TypeId, u64, u64)>,
     by: Grouping,
     reachable: Option<ReachableOwners>,
-    completeness: Completeness,
+    mut completeness: Completeness,
 ) -> Histogram {
     let (types, libraries) = (view.types(), view.libraries());
     let libraries = libraries.as_deref();
@@ -26,7 +26,11 @@ pub fn tabulate(
     for total in totals.filter(|&(_, count, _)| count > 0) {
         by_name.entry(base_name(libraries, types.name(total.0))).or_default().push(total);
     }
-    let loader_of = |type_id| libraries?.loader(type_id).ok()?;
+    let needs_loader = |alike: &[_]| by == Grouping::Loader || by == Grouping::Type && alike.len() > 1;
+    let needing = Vec::from_iter(by_name.values().filter(|alike| needs_loader(alike)).flatten().map(|total| total.0));
+    let found = libraries.map_or(Ok(Vec::new()), |libraries| libraries.loaders(&needing));
+    let found = found.inspect_err(|error| completeness.lack(format_args!("class loaders are not told apart: {error}")));
+    let loader_of = FxHashMap::from_iter(needing.into_iter().zip(found.unwrap_or_default()));
     let mut labels = FxHashMap::<Option<Address>, Arc<str>>::default();
     let mut label = |loader: Option<Address>| {
         let spell = || {
@@ -37,9 +41,7 @@ pub fn tabulate(
     };
     let mut rows = Vec::new();
     for (name, alike) in by_name {
-        let is_needed = by == Grouping::Loader || by == Grouping::Type && alike.len() > 1;
-        let loaders: Vec<_> =
-            alike.iter().map(|&(type_id, ..)| is_needed.then(|| loader_of(type_id)).flatten()).collect();
+        let loaders = Vec::from_iter(alike.iter().map(|(type_id, ..)| loader_of.get(type_id).copied().flatten()));
         let is_shared = loaders.iter().any(|loader| *loader != loaders[0]);
         for ((_, count, bytes), loader) in alike.into_iter().zip(loaders) {
             let row = TypeCount::new(name.clone(), count, bytes);

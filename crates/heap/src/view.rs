@@ -34,6 +34,11 @@ pub trait HeapView: Send + Sync {
         false
     }
 
+    /// The addresses that the runtime has set aside for the heap, if they are one range that it never moves.
+    fn reservation(&self) -> Option<Reservation> {
+        None
+    }
+
     /// One decoder for each worker, so that its caches need no lock. Even a question about one address makes one.
     fn decoder(&self) -> Box<dyn Scanner + '_>;
 
@@ -146,6 +151,14 @@ pub trait HeapView: Send + Sync {
     fn notes(&self) -> Vec<String> {
         Vec::new()
     }
+}
+
+/// What lets a copy of the process cost less.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reservation {
+    pub range: Range<Address>,
+    /// The parts of it that no walk reads and no sound pointer leads to.
+    pub unused: Vec<Range<Address>>,
 }
 
 /// How all of a heap's cells and pointers are laid out.
@@ -281,6 +294,10 @@ pub trait Remembered: Sync {
 impl dyn HeapView + '_ {
     pub fn space_at(&self, address: Address) -> Option<&Space> {
         holding(self.spaces(), address, |space| &space.range)
+    }
+
+    pub fn used_bytes(&self) -> u64 {
+        self.spaces().iter().fold(0, |sum, space| sum.saturating_add(space.used))
     }
 
     pub(crate) fn is_valid_foreign(&self, pointer: Address) -> bool {

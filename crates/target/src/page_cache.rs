@@ -68,13 +68,31 @@ impl<'m> PageCache<'m> {
 }
 
 /// Pages that several threads share: up to 4 MiB of them, under as many locks as keep the threads apart.
-pub(crate) struct SharedPages([Mutex<Pages>; SHARDS]);
+pub(crate) struct SharedPages([Mutex<Shard>; SHARDS]);
 
 const SHARDS: usize = 16;
 
+struct Shard {
+    pages: Pages,
+    misses: usize,
+    /// The number of the page that was last read past the cache.
+    passed: u64,
+}
+
+impl Shard {
+    /// Once the reads have ranged over more than it holds, a page is kept only if it misses twice in a row.
+    fn admits(&mut self, number: u64) -> bool {
+        self.pages.known.contains_key(&number) || {
+            self.misses += 1;
+            self.misses <= self.pages.most || std::mem::replace(&mut self.passed, number) == number
+        }
+    }
+}
+
 impl Default for SharedPages {
     fn default() -> Self {
-        Self(std::array::from_fn(|_| Mutex::new(Pages::keeping((4 << 20) / SHARDS as u64))))
+        let shard = |_| Mutex::new(Shard { pages: Pages::keeping((4 << 20) / SHARDS as u64), misses: 0, passed: 0 });
+        Self(std::array::from_fn(shard))
     }
 }
 
@@ -82,8 +100,10 @@ impl SharedPages {
     /// A read that is large, or crosses a page's end, goes past the cache.
     pub fn read(&self, memory: &dyn Memory, address: Address, into: &mut [u8]) -> Result<(), ReadError> {
         if into.len() as u64 <= (PAGE - address.0 % PAGE).min(PAGE / 2) {
-            let mut pages = self.0[(address.0 / PAGE) as usize % SHARDS].lock();
-            if let Some(bytes) = pages.rest(memory, address).get(..into.len()) {
+            let mut shard = self.0[(address.0 / PAGE) as usize % SHARDS].lock();
+            if shard.admits(address.0 / PAGE)
+                && let Some(bytes) = shard.pages.rest(memory, address).get(..into.len())
+            {
                 into.copy_from_slice(bytes);
                 return Ok(());
             }

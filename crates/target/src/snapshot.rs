@@ -52,7 +52,9 @@ impl Snapshot {
 impl Memory for Snapshot {
     fn read(&self, address: Address, into: &mut [u8]) -> Result<(), ReadError> {
         match &self.pages {
-            Some(pages) if !self.is_expired() => pages.read(&*self.source, address, into),
+            Some(pages) if !self.is_expired() && !self.as_copy().is_some_and(|copy| copy.holds(address)) => {
+                pages.read(&*self.source, address, into)
+            }
             _ => self.source.read(address, into),
         }
     }

@@ -167,7 +167,9 @@ pub(super) fn scan_implicit<D: Decoder>(
             if let Err(error) = decoder.implicit_references(&object, window.from(entry.start), &mut found) {
                 outcome = outcome.and(Err(error));
             }
-            into.extend(found.drain(..).map(|address| (index, address)));
+            if !found.is_empty() {
+                into.extend(found.drain(..).map(|address| (index, address)));
+            }
         }
     }
     outcome

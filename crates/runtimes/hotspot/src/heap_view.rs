@@ -5,10 +5,12 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tospace_heap::{Extent, Field, HeapView, Libraries, Object, Remembered, RootSet, Scanner, Shape, Space, Types};
+use tospace_heap::{
+    Extent, Field, HeapView, Libraries, Object, Remembered, Reservation, RootSet, Scanner, Shape, Space, Types,
+};
 use tospace_job::Job;
 use tospace_protocol::{Address, Completeness, DumpFormat, Error, ThreadDetail, Threads};
-use tospace_target::Memory;
+use tospace_target::{Memory, PAGE};
 
 use crate::Result;
 use crate::collectors::cards::card_table;
@@ -46,6 +48,16 @@ impl HeapView for View {
             family => matches!(family, Family::Serial | Family::Parallel),
         };
         is_stable && self.parsability == Parsability::Normal
+    }
+
+    fn reservation(&self) -> Option<Reservation> {
+        let range = self.heap.reserved.clone();
+        // A head that is read at the last object reaches past it.
+        let starts = [range.start].into_iter().chain(self.areas.iter().map(|area| area.top + PAGE));
+        let ends = self.areas.iter().map(|area| area.range.start).chain([range.end]);
+        let is_settled = self.parsability == Parsability::Normal && !self.is_relocating();
+        let unused = starts.zip(ends).filter(|(start, end)| is_settled && start < end).map(|(start, end)| start..end);
+        Some(Reservation { unused: unused.collect(), range })
     }
 
     fn decoder(&self) -> Box<dyn Scanner + '_> {

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use tospace_heap::{ByType, CellKind, HeapView, Object, TypeId};
 use tospace_java::{Basic, Declared, Objects, Reader};
 use tospace_protocol::Address;
-use tospace_target::{Memory, PageCache, ReadError};
+use tospace_target::{Memory, PageCache, ReadError, words_in};
 
 use crate::Result;
 use crate::layout::classes::{Class, Classes, Form};
 use crate::layout::{LONGEST_HEAD, WORD};
 use crate::view::View;
 use crate::view::decoder::CellDecoder;
-use crate::vm::uint_in;
+use crate::vm::{gather, uint_in};
 
 /// A class file has room for no more.
 const MOST_INTERFACES: u32 = 1 << 16;
@@ -171,8 +171,16 @@ impl Objects for HeapObjects<'_> {
 
     fn loader(&self, class: TypeId) -> Result<Option<Address>> {
         let vm = &self.classes.vm;
-        let data = vm.pointer(self.classes.by_id(class).klass, "Klass::_class_loader_data")?;
-        self.classes.in_handle(vm.slot(data, "ClassLoaderData::_class_loader")?)
+        self.classes.in_handle(vm.slot(self.classes.by_id(class).loader_data, "ClassLoaderData::_class_loader")?)
+    }
+
+    fn loaders(&self, classes: &[TypeId]) -> Result<Vec<Option<Address>>> {
+        let vm = &self.classes.vm;
+        let slots =
+            vm.slots(classes.iter().map(|&it| self.classes.by_id(it).loader_data), "ClassLoaderData::_class_loader")?;
+        let words = gather(vm.memory(), slots.iter().copied().filter(|slot| !slot.is_null()), 8)?;
+        let mut words = words_in(&words);
+        Ok(slots.iter().map(|slot| if slot.is_null() { None } else { self.classes.resolve(words.next()?) }).collect())
     }
 
     fn classes_named(&self, name: &str) -> Result<Vec<TypeId>> {

@@ -49,6 +49,10 @@ impl<O: Objects> Libraries for Reader<O> {
         self.objects.loader(type_id)
     }
 
+    fn loaders(&self, types: &[TypeId]) -> Result<Vec<Option<Address>>> {
+        self.objects.loaders(types)
+    }
+
     fn name(&self, object: &Object) -> Result<Option<String>> {
         let name = match self.kind(object.type_id) {
             _ if self.is_instance(object, TOMCAT_LOADER) => self.along(object, &["resources", "context", "name"])?,

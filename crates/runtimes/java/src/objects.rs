@@ -45,6 +45,11 @@ pub trait Objects {
     /// The `ClassLoader` that defined a class; none for the boot loader.
     fn loader(&self, class: TypeId) -> Result<Option<Address>>;
 
+    /// The same for many classes, where that is quicker than one by one.
+    fn loaders(&self, classes: &[TypeId]) -> Result<Vec<Option<Address>>> {
+        classes.iter().map(|&class| self.loader(class)).collect()
+    }
+
     /// Each loaded class of this name.
     fn classes_named(&self, name: &str) -> Result<Vec<TypeId>>;
 

@@ -30,7 +30,7 @@ pub fn compare(request: &Request, params: CompareParams) -> Result<At<Histogram>
     } else {
         parse(&read_stored(path, "histogram", limits::HISTOGRAM_BYTES)?).map_err(|why| bad_file(path, &why))?
     };
-    let work = if earlier.reachable.is_some() { Work::Pointers } else { Work::Cells };
+    let work = if earlier.reachable.is_some() { Work::Graph } else { Work::Cells };
     request.with_capture(None, work, |pause| {
         let (view, job) = (&*pause.view, &*request.job);
         let mut now = match &earlier.reachable {

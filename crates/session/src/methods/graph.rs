@@ -36,7 +36,7 @@ fn analyse<T>(
     ask: impl FnOnce(Analysis, &dyn HeapView) -> Result<T, HeapError>,
 ) -> Result<At<T>, Error> {
     request
-        .capture(None, Work::Pointers)?
+        .capture(None, Work::Graph)?
         .only(heap.as_deref())?
         .ask(|pause| Ok(ask(Analysis::new(&*graph(request, pause)?, &*pause.view, &request.job), &*pause.view)?))
 }
@@ -76,9 +76,9 @@ fn ask<T>(
     let (pause, held) = match &params.handles {
         Some(handles) => {
             let resolve = || handles.iter().map(|handle| Ok(refs::resolve(request, handle.clone())?.1)).collect();
-            request.capture_resolving(params.gc, Work::Pointers, resolve)?
+            request.capture_resolving(params.gc, Work::Graph, resolve)?
         }
-        None => (request.capture(params.gc, Work::Pointers)?, Vec::new()),
+        None => (request.capture(params.gc, Work::Graph)?, Vec::new()),
     };
     pause.only(params.heap.as_deref())?.ask(|pause| {
         let (addresses, graph) = (pick(request, pause, params, held)?, graph(request, pause)?);
@@ -149,7 +149,7 @@ pub fn waste(request: &Request, WasteParams { redact, heap }: WasteParams) -> Re
 pub fn dump_heapsnapshot(request: &Request, DumpParams { path, format, redact }: DumpParams) -> Result<Dumped, Error> {
     write_private(&path, |file| {
         let At { answer: (snapshot, completeness), paused_ms, capture, .. } =
-            request.with_capture(None, Work::Pointers, |pause| {
+            request.with_capture(None, Work::Graph, |pause| {
                 let graph = graph(request, pause)?;
                 let analysis = Analysis::new(&graph, &*pause.view, &request.job).redacting(redact);
                 Ok((HeapSnapshot::of(&analysis, redact)?, graph.completeness()))
@@ -177,12 +177,11 @@ pub fn dump_tables(request: &Request, folder: &Path) -> Result<Dumped, Error> {
 fn write_tables(request: &Request, folder: &Path) -> Result<Dumped, Error> {
     let drafts = Table::ALL.iter().map(|table| Draft::new(&folder.join(table.file_name())));
     let (drafts, job) = (drafts.collect::<Result<Vec<_>, _>>()?, &*request.job);
-    let At { answer: (classes, graph), paused_ms, capture, .. } =
-        request.with_capture(None, Work::Pointers, |pause| {
-            let graph = graph(request, pause)?;
-            let classes = Analysis::new(&graph, &*pause.view, job).classes()?;
-            Ok((classes, graph))
-        })?;
+    let At { answer: (classes, graph), paused_ms, capture, .. } = request.with_capture(None, Work::Graph, |pause| {
+        let graph = graph(request, pause)?;
+        let classes = Analysis::new(&graph, &*pause.view, job).classes()?;
+        Ok((classes, graph))
+    })?;
     let write = |(table, draft): (Table, &Draft)| {
         table.write(&graph, &classes, &draft.file, job)?;
         Ok(draft.file.metadata().map_err(|error| write_failed(folder, &error))?.len())

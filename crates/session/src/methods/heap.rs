@@ -135,7 +135,17 @@ pub fn find(request: &Request, params: FindParams) -> Result<At<Found>, Error> {
 }
 
 pub fn verify(request: &Request, _: Empty) -> Result<At<Verified>, Error> {
-    request.with_capture(None, Work::Pointers, |pause| Ok(tospace_heap::verify(&*pause.view, &request.job)?))
+    let verify = |work| request.with_capture(None, work, |pause| Ok(tospace_heap::verify(&*pause.view, &request.job)?));
+    let first = verify(Work::Pointers)?;
+    // That copy leaves out the free space, whose old forwarders explain a stale pointer.
+    let is_of_copy = first.capture.as_ref().is_some_and(|capture| capture.method != CaptureMethod::Pause);
+    if !is_of_copy || first.answer.findings.is_empty() {
+        return Ok(first);
+    }
+    let mut again = verify(Work::Damage)?;
+    again.paused_ms += first.paused_ms;
+    // A collection may have freed what was damaged.
+    Ok(if again.answer.findings.is_empty() { first } else { again })
 }
 
 pub fn roots(request: &Request, _: Empty) -> Result<At<Roots>, Error> {

@@ -17,7 +17,7 @@ pub fn holders(request: &Request, AddressParams { address, gc }: AddressParams) 
     if address.is_null() {
         return Err(super::invalid_params("every empty word holds 0x0: give the address of an object"));
     }
-    request.with_capture(gc, Work::Pointers, |pause| {
+    request.with_capture(gc, Work::Damage, |pause| {
         let threads = pause.snapshot.threads();
         let unlisted = |error| Error::new(ErrorKind::Io, format!("cannot list the target's mappings: {error}"));
         let mappings = pause.snapshot.mappings().map_err(unlisted)?;

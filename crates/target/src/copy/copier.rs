@@ -28,6 +28,8 @@ type Result<T> = std::result::Result<T, ProcessError>;
 
 /// A round that copies less than this is the last.
 const FEW_BYTES: u64 = 1 << 20;
+/// Room that is kept ready for the pages that are new in the pause.
+const SPARE_BYTES: u64 = 8 << 20;
 const MAX_ROUNDS: usize = 12;
 /// A sample is every so many spans of this size, which is that of a huge page.
 const SAMPLE_SPAN: u64 = 2 << 20;
@@ -70,6 +72,8 @@ pub struct Copier {
     current: RangeSet<Address>,
     registered: Vec<(Range<Address>, Pages)>,
     resident: u64,
+    /// Whole pages that are left out, as far as the last pause tells.
+    unused: RangeSet<Address>,
     undumpable: RangeSet<Address>,
     threads: FxHashMap<ThreadId, ThreadFacts>,
     auxv: Vec<(u64, u64)>,
@@ -88,8 +92,21 @@ impl Copier {
         let undumpable = footprints.into_iter().filter(|it| it.undumpable).map(|it| it.range).collect();
         let threads = process.thread_ids().map_err(failed)?.into_iter().map(|id| (id, thread_facts(&process, id)));
         let (threads, auxv, resident) = (threads.collect(), process.auxiliary_vector(), process.private_bytes());
-        let (store, current, registered) = Default::default();
-        Ok(Self { process, pagemap, can_scan, lister, store, current, registered, resident, undumpable, threads, auxv })
+        let (store, current, registered, unused) = Default::default();
+        Ok(Self {
+            process,
+            pagemap,
+            can_scan,
+            lister,
+            store,
+            current,
+            registered,
+            resident,
+            unused,
+            undumpable,
+            threads,
+            auxv,
+        })
     }
 
     /// Says where the heap is, which matters only if it is in shared memory.
@@ -100,9 +117,18 @@ impl Copier {
         self.lister.heap = ranges.into_iter().map(pages).filter(|range| !range.is_empty()).collect();
     }
 
-    /// For a copy that is made wholly in the pause: has its memory ready.
+    /// Leaves these ranges out, in place of those given before. In the copy they may be unreadable.
+    pub fn set_unused(&mut self, ranges: impl IntoIterator<Item = Range<Address>>) {
+        let pages = |it: Range<Address>| {
+            Address(it.start.0.saturating_add(PAGE - 1) & !(PAGE - 1))..Address(it.end.0 & !(PAGE - 1))
+        };
+        self.unused = ranges.into_iter().map(pages).filter(|range| !range.is_empty()).collect();
+    }
+
+    /// For a copy that is made wholly in the pause: has its memory ready, with a margin for what is allocated till then.
     pub fn prepare(&mut self) -> Result<()> {
-        Ok(self.store.prepare(self.resident)?)
+        let bytes = self.remainder()?.bytes();
+        Ok(self.store.prepare(bytes + bytes / 32)?)
     }
 
     /// While the process runs: how long a pause would take to copy it all.
@@ -147,11 +173,11 @@ impl Copier {
             spans.step_by(step as usize).map(|span| Address(span * SAMPLE_SPAN)..Address((span + 1) * SAMPLE_SPAN));
         let spans: Vec<_> = spans.map(|span| (span, Pages::InUse)).collect();
         let start = Instant::now();
-        let copied = self.copy_written(tracker, &spans, job)?;
+        let copied = self.copy_written(tracker, &spans, &RangeSet::new(), job)?;
         let copying = copied as f64 / start.elapsed().as_secs_f64();
         std::thread::sleep(SAMPLE_TIME.saturating_sub(start.elapsed()));
         let elapsed = start.elapsed().as_secs_f64();
-        let written = self.copy_written(tracker, &spans, job)?;
+        let written = self.copy_written(tracker, &spans, &RangeSet::new(), job)?;
         Ok(Rates { writing: (written * step) as f64 / elapsed, copying })
     }
 
@@ -161,7 +187,10 @@ impl Copier {
         let (parts, mut last) = (Vec::from_iter(parts), u64::MAX);
         for _ in 0..MAX_ROUNDS {
             job.advance("copying memory", 0, 0)?;
-            let copied = self.copy_written(tracker, &parts, job)?;
+            // An unused page is protected too. If it is written after that, it has come into use.
+            let unused = std::mem::take(&mut self.unused);
+            let copied = self.copy_written(tracker, &parts, &unused, job)?;
+            self.store.prepare(SPARE_BYTES)?;
             if copied < FEW_BYTES || copied > last / 10 * 9 {
                 break;
             }
@@ -170,29 +199,37 @@ impl Copier {
         Ok(())
     }
 
-    /// Protects the pages that are not protected, and then copies them. Gives their size.
+    /// Protects the pages that are not protected, and then copies those that are not `unused`. Gives their size.
     fn copy_written(
         &mut self,
         tracker: &mut WriteTracker,
         parts: &[(Range<Address>, Pages)],
+        unused: &RangeSet<Address>,
         job: &Job,
     ) -> Result<u64> {
-        let mut runs = Vec::new();
-        for (range, pages) in parts {
-            let mut query =
-                Query { all_of: PAGE_IS_WRITTEN, reported: PAGE_IS_HUGE, protects: true, ..in_use_query(*pages) };
-            query.none_of |= if tracker.can_collapse { 0 } else { PAGE_IS_HUGE };
-            let before = runs.len();
-            let outcome = self.pagemap.scan(range, query, &mut runs);
-            if outcome.is_err() {
+        let huge = if tracker.can_collapse { 0 } else { PAGE_IS_HUGE };
+        let protect = |(range, pages): &(Range<Address>, Pages)| {
+            let (in_use, mut runs) = (in_use_query(*pages), Vec::new());
+            let none_of = in_use.none_of | huge;
+            let query = Query { all_of: PAGE_IS_WRITTEN, none_of, reported: PAGE_IS_HUGE, protects: true, ..in_use };
+            (self.pagemap.scan(range, query, &mut runs).is_err(), runs)
+        };
+        let (scans, mut written) = (Vec::from_par_iter(parts.par_iter().map(protect)), Vec::new());
+        for ((range, _), (has_failed, runs)) in parts.iter().zip(scans) {
+            if has_failed {
                 self.current.remove(range.clone());
             }
-            if outcome.is_err() || runs.len() > before {
+            if has_failed || !runs.is_empty() {
                 tracker.protected.insert(range.clone());
             }
+            for (run, states) in runs {
+                tracker.huge.extend((states & PAGE_IS_HUGE != 0).then(|| run.clone()));
+                written.extend(unused.gaps(&run));
+                if unused.overlaps(&run) {
+                    self.current.remove(run);
+                }
+            }
         }
-        tracker.huge.extend(runs.iter().filter(|(_, states)| states & PAGE_IS_HUGE != 0).map(|(run, _)| run.clone()));
-        let written = Vec::from_iter(runs.into_iter().map(|(run, _)| run));
         let unread = self.store.copy(&self.process, &written, job);
         // These pages are protected now, so nothing else would show that they were not copied.
         let unread = unread.inspect_err(|_| self.current.clear())?;
@@ -256,6 +293,7 @@ impl Copier {
             }
         }
         stale.sort_unstable_by_key(|range| range.start);
+        let stale = stale.iter().flat_map(|range| self.unused.gaps(range)).collect();
         Ok(Remainder { sources, in_use: in_use.into_iter().collect(), stale, registered })
     }
 
@@ -282,14 +320,14 @@ impl Copier {
         }
         let mut facts = |id| self.threads.remove(&id).unwrap_or_else(|| thread_facts(&self.process, id));
         let threads = threads.iter().map(|thread| (thread.id, facts(thread.id))).collect();
-        let (Self { process, store, undumpable, auxv, .. }, Remainder { sources, in_use: held, .. }) =
+        let (Self { process, store, unused, undumpable, auxv, .. }, Remainder { sources, in_use: held, .. }) =
             (self, remainder);
         Ok(ProcessCopy {
             process,
             sources,
             store,
             held,
-            unreadable: unreadable.into_iter().collect(),
+            unreadable: unreadable.into_iter().chain(unused).collect(),
             undumpable,
             threads,
             auxv,

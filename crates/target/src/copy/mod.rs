@@ -36,7 +36,7 @@ pub struct ProcessCopy {
     store: Store,
     /// The pages that are read from the store, in address order. The store may have others, of earlier moments.
     held: Vec<Range<Address>>,
-    /// Pages that were in use and could not be read.
+    /// Pages that were in memory, and could not be read or were left out.
     unreadable: RangeSet<Address>,
     undumpable: RangeSet<Address>,
     threads: FxHashMap<ThreadId, ThreadFacts>,
@@ -54,6 +54,11 @@ impl ProcessCopy {
     /// Whether the program had asked, just before the copy, that these pages be kept out of cores.
     pub(crate) fn is_undumpable(&self, range: &Range<Address>) -> bool {
         self.undumpable.overlaps(range)
+    }
+
+    /// Whether a read here is only a copy of our own memory.
+    pub(crate) fn holds(&self, address: Address) -> bool {
+        holding(&self.held, address, |run| run).is_some()
     }
 
     fn source_at(&self, address: Address) -> Option<&Source> {

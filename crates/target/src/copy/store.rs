@@ -51,16 +51,13 @@ pub(super) struct Store {
 }
 
 impl Store {
-    /// Makes room for so many bytes in all, and faults it in, so that a pause need not.
+    /// Makes room for so many more bytes, and faults it in, so that a pause need not.
     pub fn prepare(&mut self, bytes: u64) -> Result<(), Interrupted> {
-        let ready = self.blocks.len();
-        self.grow(bytes.div_ceil(PAGE))?;
-        self.blocks[ready..].par_iter().for_each(|block| {
-            // SAFETY: each byte is in the block, which nothing else uses yet.
-            (0..BLOCK_BYTES)
-                .step_by(PAGE as usize)
-                .for_each(|at| unsafe { block.start.load(Relaxed).add(at).write_volatile(0) });
-        });
+        let end = u64::from(self.slots_used) + bytes.div_ceil(PAGE);
+        self.grow(end)?;
+        // SAFETY: each slot is in a block, and holds no page yet.
+        let touch = |slot| unsafe { self.pointer(slot).write_volatile(0) };
+        (self.slots_used..end as u32).into_par_iter().with_min_len(TABLE_PAGES as usize).for_each(touch);
         Ok(())
     }
 
@@ -69,7 +66,7 @@ impl Store {
             return Err(Interrupted::OutOfMemory);
         }
         while (self.blocks.len() as u64 * u64::from(BLOCK_PAGES)) < slots {
-            let mut pages = Pages::zeroed(BLOCK_BYTES)?;
+            let mut pages = Pages::<u8>::zeroed(BLOCK_BYTES)?;
             self.blocks.push(Block { start: pages.as_mut_ptr().into(), _pages: pages });
         }
         Ok(())

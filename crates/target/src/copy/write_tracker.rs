@@ -12,7 +12,7 @@ use linux_raw_sys::general::{
     UFFD_API, UFFD_FEATURE_WP_ASYNC, UFFD_FEATURE_WP_UNPOPULATED, UFFD_USER_MODE_ONLY, UFFDIO_REGISTER_MODE_WP,
     uffdio_api, uffdio_range, uffdio_register, uffdio_writeprotect,
 };
-use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_WRITEPROTECT};
+use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT};
 use nix::errno::Errno;
 use rangemap::RangeSet;
 
@@ -25,6 +25,9 @@ const HUGE_PAGE: u64 = 2 << 20;
 /// The process's `mmap` waits while its page tables are walked, so they are walked this much at a time.
 const WINDOW: u64 = 64 << 20;
 
+/// Its page faults wait too while a part is unregistered, for about a millisecond if it is this large.
+const UNREGISTERED_AT_ONCE: u64 = 32 << 20;
+
 /// A userfaultfd of the target's. Dropping it takes a walk of the page tables, so do that after the resume.
 pub struct WriteTracker {
     process: Arc<Process>,
@@ -36,6 +39,8 @@ pub struct WriteTracker {
     pub(super) huge: RangeSet<Address>,
     /// Without this, huge pages are not protected.
     pub(super) can_collapse: bool,
+    /// Where the process never calls `mremap`, which fails across a split in a mapping.
+    unmoved: Range<Address>,
 }
 
 impl WriteTracker {
@@ -82,7 +87,19 @@ impl WriteTracker {
         enable(&descriptor).map_err(|errno| denied(errno.into()))?;
         let can_collapse = Status::of("self").is_ok_and(|ours| ours.mask("CapEff") & CAP_SYS_NICE != 0);
         let (process, (protected, huge)) = (tracer.process().clone(), Default::default());
-        Ok(Self { process, descriptor: Some(descriptor), protected, huge, can_collapse })
+        Ok(Self {
+            process,
+            descriptor: Some(descriptor),
+            protected,
+            huge,
+            can_collapse,
+            unmoved: Address::NULL..Address::NULL,
+        })
+    }
+
+    /// Says that the process never moves the mappings of a range, so that they may be split for a moment.
+    pub fn set_unmoved(&mut self, range: Range<Address>) {
+        self.unmoved = range;
     }
 
     /// The process must be stopped, and `range` be whole mappings: one that was split could not be `mremap`ped.
@@ -112,13 +129,18 @@ impl WriteTracker {
 }
 
 impl Drop for WriteTracker {
-    /// Closing alone would lift the protection too, but under a lock that every page fault of the process waits for.
+    /// Closing walks the page tables of all that is registered, under a lock that the process's page faults wait for.
+    /// So the heap is unregistered in parts first. Elsewhere, lifting the protection makes that walk shorter.
     fn drop(&mut self) {
         let Some(descriptor) = self.descriptor.take() else { return };
-        for window in self.protected.iter().flat_map(windows) {
-            // SAFETY: the request takes this structure.
+        for part in self.protected.iter().flat_map(|range| cut(range, UNREGISTERED_AT_ONCE)) {
+            // SAFETY: each request takes its structure.
             let _ = unsafe {
-                ioctl(&descriptor, UFFDIO_WRITEPROTECT, &mut uffdio_writeprotect { range: span(&window), mode: 0 })
+                if self.unmoved.start <= part.start && part.end <= self.unmoved.end {
+                    ioctl(&descriptor, UFFDIO_UNREGISTER, &mut span(&part))
+                } else {
+                    ioctl(&descriptor, UFFDIO_WRITEPROTECT, &mut uffdio_writeprotect { range: span(&part), mode: 0 })
+                }
             };
         }
         drop(descriptor);
@@ -128,9 +150,13 @@ impl Drop for WriteTracker {
 
 /// A range in parts that cut no huge page.
 pub(super) fn windows(range: &Range<Address>) -> impl Iterator<Item = Range<Address>> + use<> {
+    cut(range, WINDOW)
+}
+
+fn cut(range: &Range<Address>, size: u64) -> impl Iterator<Item = Range<Address>> + use<> {
     let Range { start, end } = range.clone();
-    let bounds = (start.0 / WINDOW..end.0.div_ceil(WINDOW)).map(|index| Address(index * WINDOW));
-    bounds.map(move |bound| bound.max(start)..(bound + WINDOW).min(end))
+    let bounds = (start.0 / size..end.0.div_ceil(size)).map(move |index| Address(index * size));
+    bounds.map(move |bound| bound.max(start)..(bound + size).min(end))
 }
 
 fn span(range: &Range<Address>) -> uffdio_range {

@@ -38,6 +38,8 @@ use crate::{Address, MappedFile, Mapping, Memory, ProcessError, ReadError, Targe
 pub struct Process {
     pid: u32,
     pidfd: OwnedFd,
+    /// Whether its threads have other ids in a PID namespace of its own.
+    has_inner_ids: bool,
     /// The thread through which memory is reached: the main one, until that exits before the others.
     memory_thread: AtomicU32,
     /// The file behind each mapping that was last listed, by its start.
@@ -59,7 +61,8 @@ impl Process {
         };
         // SAFETY: the descriptor is new, so nothing else owns it.
         let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd as i32) };
-        let process = Self { pid, pidfd, memory_thread: AtomicU32::new(pid), files: Mutex::default() };
+        let has_inner_ids = status.numbers("NSpid").nth(1).is_some();
+        let process = Self { pid, pidfd, has_inner_ids, memory_thread: AtomicU32::new(pid), files: Mutex::default() };
         match process.read_spans(&[RemoteIoVec { base: 0, len: 1 }], &mut [0]) {
             Ok(_) | Err(Errno::EFAULT) => Ok(Arc::new(process)),
             Err(Errno::ESRCH) if status.number("Kthread") == 1 => Err(ProcessError::KernelThread(pid)),
@@ -232,6 +235,7 @@ impl Target for Process {
     }
 
     fn inner_thread_id(&self, thread: ThreadId) -> u32 {
-        Status::of(thread).ok().and_then(|status| status.numbers("NSpid").last()).unwrap_or(thread.0)
+        let status = self.has_inner_ids.then(|| Status::of(thread).ok()).flatten();
+        status.and_then(|status| status.numbers("NSpid").last()).unwrap_or(thread.0)
     }
 }

@@ -41,9 +41,8 @@ impl Command for Report {
                     let verified = part::<methods::HeapVerify>(cx, &mut data, "verified", Empty {})?;
                     cx.faults |= verified.is_some_and(|verified| !verified.findings.is_empty());
                 }
-                Ok(())
+                threads(cx, &mut data)
             })?;
-            threads(cx, &mut data)?;
         }
         if target.file.is_none() {
             part::<methods::NativeSnapshot>(cx, &mut data, "native", SnapshotParams::default())?;

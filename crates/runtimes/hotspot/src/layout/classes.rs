@@ -42,6 +42,8 @@ pub struct Class {
     /// The one kind of `FinalReference`.
     pub is_finalizer: bool,
     pub superclass: Address,
+    /// Its `ClassLoaderData`.
+    pub loader_data: Address,
     slots: OnceLock<Vec<Slots>>,
     fields: OnceLock<Vec<Declared>>,
 }
@@ -158,7 +160,8 @@ impl Classes {
         };
         let mut known = self.known.write();
         let Known { by_id, by_fingerprint } = &mut *known;
-        let fingerprint = (klass, name.clone(), helper, pointer_in(&bytes, at.loader));
+        let loader_data = pointer_in(&bytes, at.loader);
+        let fingerprint = (klass, name.clone(), helper, loader_data);
         let id = by_fingerprint.entry(fingerprint).or_insert_with(|| {
             let (id, superclass) = (TypeId(by_id.len() as u32), pointer_in(&bytes, at.superclass));
             let (is_filler, slots, fields) = (FILLERS.contains(&&*name), OnceLock::new(), OnceLock::new());
@@ -172,6 +175,7 @@ impl Classes {
                 is_filler,
                 is_finalizer,
                 superclass,
+                loader_data,
                 slots,
                 fields,
             }));

@@ -47,7 +47,7 @@ struct ImplicitReferences {
 impl ImplicitReferences {
     fn of(view: &View, class: &Class) -> Result<Self> {
         let (loaders, classes) = (view.loaders()?, &view.heap.classes);
-        let is_permanent = loaders.permanent.contains(&classes.vm.pointer(class.klass, "Klass::_class_loader_data")?);
+        let is_permanent = loaders.permanent.contains(&class.loader_data);
         let mirror = if is_permanent { None } else { classes.mirror(class.klass)? };
         let (may_hold_classes, has_frames) = (loaders.holder_types.contains(&class.id), class.form == Form::StackChunk);
         Ok(Self { mirror, may_hold_classes, has_frames })

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use tospace_heap::HeapError;
 use tospace_protocol::{Address, Completeness};
 use tospace_symbols::{Module, Modules};
-use tospace_target::Memory;
+use tospace_target::{Memory, words_in};
 
 use self::releases::{Release, START};
 use self::renamed::RENAMED;
@@ -272,6 +272,16 @@ impl Vm {
         } else {
             self.pointer(owner, field)
         }
+    }
+
+    /// The same for many owners.
+    pub fn slots(&self, owners: impl Iterator<Item = Address>, field: &str) -> Result<Vec<Address>> {
+        let offset = self.offset(field)?;
+        let fields = owners.map(|owner| owner + offset);
+        if self.release.bare_oops.contains(&field) {
+            return Ok(fields.collect());
+        }
+        Ok(words_in(&gather(self.memory(), fields, 8)?).map(Address).collect())
     }
 
     pub fn int(&self, owner: Address, field: &str) -> Result<u32> {

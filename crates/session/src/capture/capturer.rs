@@ -1,16 +1,18 @@
-//! Choosing how a question about the whole heap gets its snapshot, so that the target is stopped as briefly as is safe.
+//! The choice among a pre-copy, a copy in the pause and the plain pause, and the steps of each.
 
-use std::ops::{ControlFlow, Range};
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tospace_graph::Capture;
+use tospace_heap::HeapView;
 use tospace_heap::walk::walk;
-use tospace_heap::{CountAhead, HeapView};
-use tospace_protocol::{Address, At, CaptureInfo, CaptureMethod, Error, ErrorKind, Grouping, Histogram};
+use tospace_protocol::{CaptureInfo, CaptureMethod, Error, ErrorKind};
 use tospace_target::own_memory::check_room;
-use tospace_target::{Copier, Process, ProcessError, Remainder, Target, WriteTracker};
+use tospace_target::{Copier, Process, ProcessError, Remainder, WriteTracker};
 
+use super::{LARGE_REMAINDER, MAX_PASSES, Work, stop, used_ranges, view_of};
 use crate::attachment::TargetState;
 use crate::pause::Pause;
 use crate::request::Request;
@@ -21,158 +23,9 @@ const SMALL_HEAP: u64 = 48 << 20;
 const SLOWEST_WALK: u64 = 2 << 20;
 /// A pre-copy takes in the whole process, so it is not made for a heap that is a smaller part of that than this.
 const LEAST_SHARE: u64 = 16;
-/// With more than this left, as after a collection, the target is resumed for another pass.
-const LARGE_REMAINDER: u64 = 8 << 20;
-const MAX_PASSES: usize = 4;
-
-/// What will be done with a snapshot.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Work {
-    /// A walk that reads each cell's header.
-    Cells,
-    /// A walk that follows pointers too, and the analysis of what it finds.
-    Pointers,
-    /// The heap is written to a file.
-    Export,
-    /// The whole process is written to a file. It need have no heap.
-    Core,
-}
-
-impl Work {
-    /// About how many times longer it takes than a raw copy of the same bytes.
-    fn cost(self) -> u64 {
-        match self {
-            Self::Cells => 1,
-            Self::Pointers => 6,
-            Self::Export | Self::Core => 10,
-        }
-    }
-}
-
-impl Request<'_> {
-    /// As [`pause_heap`](Self::pause_heap), but the result may read a copy, with the target resumed already. So it is of
-    /// no use for making or resolving handles.
-    pub fn capture(&self, gc: Option<u64>, work: Work) -> Result<Pause<'_>, Error> {
-        self.capture_process(work)?.into_heap(gc)
-    }
-
-    /// As [`with_heap`](Self::with_heap), on a [`capture`](Self::capture).
-    pub fn with_capture<T>(
-        &self,
-        gc: Option<u64>,
-        work: Work,
-        ask: impl FnOnce(&Pause) -> Result<T, Error>,
-    ) -> Result<At<T>, Error> {
-        let pause = self.capture(gc, work)?;
-        let answer = ask(&pause);
-        pause.answer(answer)?.try_map(|answer| answer)
-    }
-
-    /// A snapshot that never expires, however small the process: a copy of all of it, or a core.
-    pub fn copy(&self) -> Result<Pause<'_, ()>, Error> {
-        let pause = self.capture_process(Work::Core)?;
-        if pause.snapshot.as_copy().is_some() || !pause.snapshot.is_live() {
-            return Ok(pause);
-        }
-        let process = self.scope(|scope| Ok(scope.attached.tracer()?.process().clone()))?;
-        let mut copier = Copier::new(process.clone(), true)?;
-        let (remainder, reason) =
-            (remainder_at(&mut copier, &pause)?, pause.capture().and_then(|capture| capture.reason));
-        let capturer = Capturer { request: self, work: Work::Core, process, max_pause: None, paused_ms: 0.0 };
-        capturer.finish_copy(copier, remainder, pause, CaptureMethod::Copy, reason)
-    }
-
-    pub fn capture_process(&self, work: Work) -> Result<Pause<'_, ()>, Error> {
-        match Capturer::new(self, work)? {
-            Some(capturer) => capturer.run(),
-            None => stop(self, work),
-        }
-    }
-
-    /// Counts what cannot change while the target runs, if the runtime has such cells.
-    pub fn histogram(&self, by: Grouping) -> Result<At<Histogram>, Error> {
-        let whole = |pause: Pause| {
-            let counted = tospace_heap::histogram_by(&*pause.view, by, &self.job);
-            pause.answer(counted)?.try_map(|counted| Ok(counted?))
-        };
-        let Some(mut capturer) = Capturer::new(self, Work::Cells)? else { return whole(self.pause_heap(None)?) };
-        let (mut ahead, mut restarts) = (CountAhead::default(), 0);
-        for pass in 0.. {
-            let pause = self.pause_heap(None)?;
-            if capturer.is_small(used_bytes(&*pause.view)) || !pause.ends_with_request() {
-                return whole(capturer.label(pause, CaptureMethod::Pause, None));
-            }
-            let (is_continued, remainder) = ahead.remainder(&*pause.view, pause.cycle());
-            restarts += usize::from(pass > 0 && !is_continued);
-            let Some(remainder) = remainder.filter(|_| restarts < 2) else {
-                capturer.resume(pause)?;
-                break;
-            };
-            if remainder.stable_bytes() < LARGE_REMAINDER / 2 && remainder.bytes() < LARGE_REMAINDER
-                || pass == MAX_PASSES
-            {
-                let counted = ahead.finish(&*pause.view, remainder, by, &self.job);
-                return capturer
-                    .label(pause, CaptureMethod::CountAhead, None)
-                    .answer(counted)?
-                    .try_map(|counted| Ok(counted?));
-            }
-            let view = pause.view.clone();
-            capturer.resume(pause)?;
-            ahead.count_stable(&*view, remainder, &self.job)?;
-        }
-        whole(capturer.run()?.into_heap(None)?)
-    }
-
-    /// A capture, and the addresses that `resolve` gives for handles at its moment.
-    pub fn capture_resolving<T>(
-        &self,
-        gc: Option<u64>,
-        work: Work,
-        resolve: impl Fn() -> Result<T, Error>,
-    ) -> Result<(Pause<'_>, T), Error> {
-        for _ in 0..MAX_PASSES {
-            let (pause, resolved) = (self.capture(gc, work)?, resolve());
-            if pause.view.is_relocating() {
-                break;
-            }
-            // Otherwise a held object moves only in a collection that the tracker observes.
-            if self.scope(|scope| Ok(scope.attached.tracker()?.cycle()))? == pause.cycle() {
-                return Ok((pause, resolved?));
-            }
-        }
-        Ok((self.pause_heap(gc)?, resolve()?))
-    }
-}
-
-/// Stops the target between collections, if it has any.
-fn stop<'a>(request: &'a Request, work: Work) -> Result<Pause<'a, ()>, Error> {
-    match request.pause_between_collections() {
-        Err(_) if work == Work::Core => request.pause(),
-        pause => pause,
-    }
-}
-
-fn used_bytes(view: &dyn HeapView) -> u64 {
-    view.spaces().iter().fold(0, |sum, space| sum.saturating_add(space.used))
-}
-
-pub fn used_ranges(view: &dyn HeapView) -> impl Iterator<Item = Range<Address>> {
-    view.spaces().iter().map(|space| space.range.start..space.top)
-}
-
-pub fn view_of(state: &TargetState) -> Option<&Arc<dyn HeapView>> {
-    state.view.get()?.as_ref().ok()
-}
-
-/// A heap in shared memory may have moved into other mappings since the last pause.
-fn remainder_at(copier: &mut Copier, paused: &TargetState) -> Result<Remainder, Error> {
-    copier.set_heap(view_of(paused).into_iter().flat_map(|view| used_ranges(&**view)));
-    Ok(copier.remainder()?)
-}
 
 /// One request's effort to get a snapshot of a running process.
-struct Capturer<'a> {
+pub(super) struct Capturer<'a> {
     request: &'a Request<'a>,
     work: Work,
     process: Arc<Process>,
@@ -183,7 +36,7 @@ struct Capturer<'a> {
 
 impl<'a> Capturer<'a> {
     /// `None` for a core, or in the client's own pause.
-    fn new(request: &'a Request<'a>, work: Work) -> Result<Option<Self>, Error> {
+    pub fn new(request: &'a Request<'a>, work: Work) -> Result<Option<Self>, Error> {
         if request.peer.own_pause.borrow().strong_count() > 0 {
             return Ok(None);
         }
@@ -194,22 +47,55 @@ impl<'a> Capturer<'a> {
         Ok(live.map(|(process, max_pause)| Self { request, work, process, max_pause, paused_ms: 0.0 }))
     }
 
-    fn is_small(&self, bytes: u64) -> bool {
+    /// Copies the whole process in a pause that has begun.
+    pub fn copy_in(request: &'a Request<'a>, pause: Pause<'a, ()>) -> Result<Pause<'a, ()>, Error> {
+        let process = request.scope(|scope| Ok(scope.attached.tracer()?.process().clone()))?;
+        let mut copier = Copier::new(process.clone(), true)?;
+        let this = Self { request, work: Work::Core, process, max_pause: None, paused_ms: 0.0 };
+        let (remainder, reason) = (this.remainder_at(&mut copier, &pause)?, pause.capture().and_then(|it| it.reason));
+        this.finish_copy(copier, remainder, pause, CaptureMethod::Copy, reason)
+    }
+
+    /// Tells the copier where the heap is in this pause.
+    fn locate_heap(&self, copier: &mut Copier, paused: &TargetState) {
+        let view = view_of(paused);
+        copier.set_heap(view.into_iter().flat_map(|view| used_ranges(&**view)));
+        let reservation =
+            view.filter(|_| !matches!(self.work, Work::Damage | Work::Core)).and_then(|it| it.reservation());
+        copier.set_unused(reservation.into_iter().flat_map(|it| it.unused));
+    }
+
+    fn remainder_at(&self, copier: &mut Copier, paused: &TargetState) -> Result<Remainder, Error> {
+        self.locate_heap(copier, paused);
+        Ok(copier.remainder()?)
+    }
+
+    pub fn is_small(&self, bytes: u64) -> bool {
         let within_budget =
             self.max_pause.map_or(u64::MAX, |budget| (budget.as_millis() as u64).saturating_mul(SLOWEST_WALK));
         bytes.saturating_mul(self.work.cost().min(3)) < SMALL_HEAP.min(within_budget)
     }
 
-    fn resume<View>(&mut self, pause: Pause<'_, View>) -> Result<(), Error> {
+    pub fn resume<View>(&mut self, pause: Pause<'_, View>) -> Result<(), Error> {
         self.paused_ms += pause.finish()?;
         Ok(())
     }
 
-    fn label<View>(&self, pause: Pause<'a, View>, method: CaptureMethod, reason: Option<String>) -> Pause<'a, View> {
+    /// For a pause that ended with an answer, which has added it to those before.
+    pub fn set_paused_ms(&mut self, paused_ms: f64) {
+        self.paused_ms = paused_ms;
+    }
+
+    pub fn label<View>(
+        &self,
+        pause: Pause<'a, View>,
+        method: CaptureMethod,
+        reason: Option<String>,
+    ) -> Pause<'a, View> {
         pause.captured(CaptureInfo { method, reason }, Duration::from_secs_f64(self.paused_ms / 1000.0))
     }
 
-    fn run(mut self) -> Result<Pause<'a, ()>, Error> {
+    pub fn run(mut self) -> Result<Pause<'a, ()>, Error> {
         // A mapping can be registered with only one userfaultfd, and memory may have room for only one copy.
         static COPYING: Mutex<()> = Mutex::new(());
         let resident = self.process.private_bytes();
@@ -223,23 +109,28 @@ impl<'a> Capturer<'a> {
             }
         };
         let mut copier = Copier::new(self.process.clone(), self.work == Work::Core)?;
-        let no_room = check_room(resident as usize).is_err();
+        let has_room_for_all = check_room(resident as usize).is_ok();
         let denial = WriteTracker::check(&self.process).err();
 
         // Declared first, so that it is dropped after every pause has ended.
         let mut tracker;
         let pause = stop(self.request, self.work)?;
         let view = view_of(&pause).cloned();
-        let bytes = view.as_deref().filter(|_| self.work != Work::Core).map_or(resident, used_bytes);
+        let bytes = view.as_deref().filter(|_| self.work != Work::Core).map_or(resident, <dyn HeapView>::used_bytes);
         if !pause.ends_with_request() || self.is_small(bytes) || view.is_none() && self.work != Work::Core {
             return Ok(self.label(pause, CaptureMethod::Pause, None));
         }
-        copier.set_heap(view.iter().flat_map(|view| used_ranges(&**view)));
+        self.locate_heap(&mut copier, &pause);
+        // Only a walk of the page tables tells how much of the process is free space of the heap, which is not copied.
+        let share = if denial.is_some() && self.work != Work::Cells { self.work.cost() } else { LEAST_SHARE };
+        let is_in_doubt = !has_room_for_all || bytes < resident / share;
+        let to_copy = if is_in_doubt { copier.remainder()?.bytes() } else { resident };
+        let no_room = !has_room_for_all && check_room(to_copy as usize).is_err();
         let opened = match denial {
             _ if no_room => {
                 Err("there is no room for a copy: raise --max-memory, or set TMPDIR to a folder on a disk".into())
             }
-            _ if bytes < resident / LEAST_SHARE && self.max_pause.is_none() => {
+            _ if bytes < to_copy / LEAST_SHARE && self.max_pause.is_none() => {
                 Err("the heap is a small part of the process".into())
             }
             Some(denial) => Err(denial),
@@ -249,14 +140,16 @@ impl<'a> Capturer<'a> {
                     .scope(move |scope| Ok(WriteTracker::open(scope.attached.tracer()?, state.snapshot.threads())))?
             }
         };
-        let is_copy_shorter = !no_room && resident < bytes.saturating_mul(self.work.cost()) && self.work != Work::Cells;
+        let is_copy_shorter = !no_room && to_copy < bytes.saturating_mul(self.work.cost()) && self.work != Work::Cells;
+        let may_refuse = self.max_pause.is_some() || no_room && self.work == Work::Graph;
         let reason = match opened {
-            Err(reason) if !is_copy_shorter && self.max_pause.is_none() => {
+            Err(reason) if !is_copy_shorter && !may_refuse => {
                 return Ok(self.label(pause, CaptureMethod::Pause, Some(reason)));
             }
             Err(reason) => self.resume(pause).map(|()| reason)?,
             Ok(opened) => {
                 tracker = opened;
+                view.iter().filter_map(|view| view.reservation()).for_each(|it| tracker.set_unmoved(it.range));
                 let registered = copier.track(&tracker, None);
                 self.resume(pause)?;
                 let reason = match registered.and_then(|()| copier.sample(&mut tracker, &self.request.job)) {
@@ -280,10 +173,11 @@ impl<'a> Capturer<'a> {
         for pass in 1.. {
             copier.catch_up(tracker, &self.request.job)?;
             let pause = stop(self.request, self.work)?;
-            let remainder = remainder_at(&mut copier, &pause)?;
+            let remainder = self.remainder_at(&mut copier, &pause)?;
             let bytes = remainder.bytes();
             // The rate was measured into memory that had yet to be faulted in.
             let needed = Duration::try_from_secs_f64(bytes as f64 / rate / 2.0).unwrap_or_default();
+            eprint!("[{pass} {}K] ", bytes >> 10); //DBG
             let is_over_budget = self.max_pause.is_some_and(|budget| needed > budget);
             let may_shrink = bytes > LARGE_REMAINDER && bytes < last / 4 * 3;
             if pass == MAX_PASSES && is_over_budget {
@@ -313,12 +207,15 @@ impl<'a> Capturer<'a> {
             needed = self.max_pause.map(|_| copier.rehearse(job)).transpose()?;
             if needed <= self.max_pause {
                 let pause = stop(self.request, self.work)?;
-                let remainder = remainder_at(&mut copier, &pause)?;
+                let remainder = self.remainder_at(&mut copier, &pause)?;
                 return self.finish_copy(copier, remainder, pause, CaptureMethod::Copy, Some(reason));
             }
         }
+        if let Some(view) = earlier.filter(|_| self.work == Work::Graph) {
+            Capture::check_room(view, job)?;
+        }
         // A walk may yet be the shorter, as it skips the contents of arrays.
-        let may_walk = matches!(self.work, Work::Cells | Work::Pointers) || needed.is_none();
+        let may_walk = !matches!(self.work, Work::Export | Work::Core) || needed.is_none();
         if let Some((budget, view)) = self.max_pause.zip(earlier).filter(|_| may_walk) {
             needed = Some(self.time_walk(view, budget));
         }

@@ -8,7 +8,7 @@ use tospace_testkit::*;
 
 use crate::analysis::{JDK, MB, ask_seconds, shapes};
 
-const RUNS: usize = 3;
+const RUNS: usize = 5;
 const OBJECTS: usize = 20_000_000;
 
 /// Medians, in seconds.
@@ -60,8 +60,9 @@ pub fn run() {
     let folder = tempdir().unwrap();
     let file = folder.path().join("dump.hprof");
     let file = file.to_str().unwrap();
-    for collector in ["G1", "Parallel", "Serial"] {
-        let mut subject = shapes(collector, "mixed", OBJECTS, &[]);
+    let page = folder.path().join("report.html");
+    for collector in ["G1", "Parallel", "Serial", "Z"] {
+        let mut subject = shapes(collector, "mixed", OBJECTS, if collector == "Z" { &["-Xmx3g"] } else { &[] });
         let pid = subject.arg();
         subject.ask("full");
         for pace in ["idle", "paced", "flat"] {
@@ -72,20 +73,31 @@ pub fn run() {
                 command.arg(&pid).args(arguments);
                 command
             };
-            let histogram = measure(RUNS, jcmd(&["GC.class_histogram", "-all"]));
+            let histogram = measure(3, jcmd(&["GC.class_histogram", "-all"]));
+            // There is no goal flat out but to do no worse.
+            let goal = |goal| if pace == "flat" { 1.0 } else { goal };
+            let work = |name| format!("{name}, {collector}, 20M, {pace}");
+            let runs = if pace == "flat" { 1 } else { RUNS };
+            row(&work("Histogram"), &measure(RUNS, tospace(["histogram", &pid])), &histogram, goal(20.0));
+            if collector == "Z" {
+                continue;
+            }
+            let ours = measure(RUNS, denied(tospace(["histogram", &pid])));
+            row(&work("Histogram with pre-copy denied"), &ours, &histogram, goal(4.0));
+
             let dump = measure(1, jcmd(&["GC.heap_dump", "-all", "-overwrite", file]));
             let questions = [
-                ("Histogram", vec!["histogram", &pid], &histogram, [20.0, 4.0]),
-                ("Retained", vec!["retained", &pid], &dump, [100.0, 8.0]),
-                ("HPROF dump", vec!["dump", &pid, file], &dump, [100.0, 8.0]),
+                ("Retained", vec!["retained", &pid]),
+                ("HPROF dump", vec!["dump", &pid, file]),
+                ("`leaks`", vec!["leaks", &pid]),
+                ("`report`", vec!["report", &pid, page.to_str().unwrap()]),
             ];
-            for (name, arguments, theirs, [goal, goal_if_denied]) in questions {
-                // There is no goal flat out but to do no worse.
-                let goals = if pace == "flat" { [1.0; 2] } else { [goal, goal_if_denied] };
-                let work = format!("{name}, {collector}, 20M, {pace}");
-                row(&work, &measure(RUNS, tospace(&arguments)), theirs, goals[0]);
-                row(&format!("{work}, pre-copy denied"), &measure(RUNS, denied(tospace(&arguments))), theirs, goals[1]);
+            // How the snapshot is taken is the same for all four.
+            for (name, arguments) in &questions[..if collector == "G1" { 4 } else { 2 }] {
+                row(&work(name), &measure(runs, tospace(arguments)), &dump, goal(100.0));
             }
+            let ours = measure(runs, denied(tospace(["retained", &pid])));
+            row(&work("Retained with pre-copy denied"), &ours, &dump, goal(8.0));
         }
     }
 }

@@ -177,7 +177,6 @@ impl<'a> Capturer<'a> {
             let bytes = remainder.bytes();
             // The rate was measured into memory that had yet to be faulted in.
             let needed = Duration::try_from_secs_f64(bytes as f64 / rate / 2.0).unwrap_or_default();
-            eprint!("[{pass} {}K] ", bytes >> 10); //DBG
             let is_over_budget = self.max_pause.is_some_and(|budget| needed > budget);
             let may_shrink = bytes > LARGE_REMAINDER && bytes < last / 4 * 3;
             if pass == MAX_PASSES && is_over_budget {

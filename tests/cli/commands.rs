@@ -237,8 +237,11 @@ fn the_manual_and_the_completions_cover_every_command() {
     let help = run(["--help"]).ok();
     let (manual, script) = (run(["man"]).ok(), run(["completions", "bash"]).ok());
     let guide = std::fs::read_to_string(repo("docs/commands.md")).unwrap();
-    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
-    for name in listed.filter_map(|line| line[2..].split(' ').next()).filter(|name| !["", "help"].contains(name)) {
+    let rows = help.lines().take_while(|line| *line != "Options:").filter_map(|line| line.strip_prefix("  "));
+    let names: Vec<_> = rows.filter_map(|row| row.split("  ").next()).filter(|name| !name.is_empty()).collect();
+    assert_eq!(names.len(), manual.matches("\n.SS ").count(), "{help}");
+    assert!(help.contains("\n\nFind why it hangs:\n  threads "), "{help}");
+    for name in names {
         assert!(manual.contains(&format!(".SS tospace {name}")), "{name}");
         assert!(guide.contains(&format!("`{name}")), "docs/commands.md lacks {name}");
     }

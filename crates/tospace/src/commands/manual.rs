@@ -6,9 +6,12 @@ use clap_complete::Shell;
 use clap_mangen::Man as Page;
 use clap_mangen::roff::{Roff, roman};
 
-use super::{Command, grammar};
+use super::{Command, grammar, help};
 use crate::context::{Context, Frontend, Result};
 use crate::files::cannot;
+
+/// With its indent, the page then fits 80 columns.
+const WIDTH: usize = 72;
 
 /// Print a completion script for a shell
 #[derive(clap::Args)]
@@ -39,7 +42,8 @@ impl Command for Man {
             page.render_title(&mut roff)?;
             page.render_name_section(&mut roff)?;
             page.render_synopsis_section(&mut roff)?;
-            verbatim(&mut roff, ".SH DESCRIPTION", &root.clone().term_width(72).render_help().to_string())?;
+            let mut overview = help::by_job(root.clone(), Frontend::CommandLine, Some(WIDTH)).term_width(WIDTH);
+            verbatim(&mut roff, ".SH DESCRIPTION", &overview.render_help().to_string())?;
             writeln!(roff, ".SH COMMANDS")?;
             root.get_subcommands_mut().try_for_each(|command| subsection(&mut roff, command))
         };
@@ -54,7 +58,7 @@ fn subsection(roff: &mut Vec<u8>, command: &mut clap::Command) -> io::Result<()>
         return command.get_subcommands_mut().try_for_each(|inner| subsection(roff, inner));
     }
     let heading = format!(".SS {}", command.get_bin_name().unwrap_or_default());
-    verbatim(roff, &heading, &command.clone().term_width(72).render_help().to_string())
+    verbatim(roff, &heading, &command.clone().term_width(WIDTH).render_help().to_string())
 }
 
 fn verbatim(roff: &mut Vec<u8>, heading: &str, help: &str) -> io::Result<()> {

@@ -1,13 +1,14 @@
 //! The one table of commands, which the command line, the prompt and the debug console share.
 //!
 //! To add a command, derive `clap::Args` for its arguments, leaving out TARGET; give it a one-line doc comment and an
-//! example in `after_help`; implement [`Command`]; and add a line to [`TABLE`].
+//! example in `after_help`; implement [`Command`]; and add a line to [`TABLE`], under the job that it does.
 
 mod check;
 pub mod follow;
 pub mod graph;
 pub mod heap;
 mod held;
+mod help;
 mod leaks;
 mod manual;
 mod native;
@@ -65,58 +66,84 @@ const fn entry<C: Command>(name: &'static str, scope: Scope) -> Entry {
     }
 }
 
-/// In the order of `--help`.
-const TABLE: &[Entry] = &[
-    entry::<crate::demo::Demo>("demo", Scope::Shell),
-    entry::<heap::Info>("info", ANY),
-    entry::<objects::Status>("status", ANY),
-    entry::<objects::Find>("find", ANY),
-    entry::<objects::Show>("show", ANY),
-    entry::<follow::Follow>("follow", Scope::Target(Takes::Process)),
-    entry::<follow::Watch>("watch", Scope::Target(Takes::Process)),
-    entry::<heap::Stats>("stats", ANY),
-    entry::<heap::Histogram>("histogram", ANY),
-    entry::<heap::Compare>("compare", Scope::Target(Takes::AnotherCore)),
-    entry::<check::Verify>("verify", ANY),
-    entry::<check::Check>("check", Scope::Shell),
-    entry::<leaks::Leaks>("leaks", ANY),
-    entry::<leaks::Loaders>("loaders", ANY),
-    entry::<graph::Why>("why", ANY),
-    entry::<graph::Retained>("retained", ANY),
-    entry::<waste::Waste>("waste", ANY),
-    entry::<graph::Referrers>("referrers", ANY),
-    entry::<graph::Holders>("holders", ANY),
-    entry::<graph::Roots>("roots", ANY),
-    entry::<heap::Dump>("dump", ANY),
-    entry::<native::Summary>("native summary", ANY),
-    entry::<native::Baseline>("native baseline", ANY),
-    entry::<native::Diff>("native diff", ANY),
-    Entry { define: native::Track::define, ..entry::<native::Track>("native track", Scope::Shell) },
-    entry::<native::Switch>("native track", Scope::Prompt),
-    entry::<crate::report::Report>("report", ANY),
-    entry::<threads::Threads>("threads", ANY),
-    entry::<threads::Backtrace>("backtrace", ANY),
-    entry::<process::Read>("read", ANY),
-    entry::<process::Call>("call", ANY),
-    entry::<held::Hold>("hold", Scope::Prompt),
-    entry::<held::Held>("held", Scope::Prompt),
-    entry::<held::History>("history", Scope::Prompt),
-    entry::<held::Release>("release", Scope::Prompt),
-    entry::<follow::Unwatch>("unwatch", Scope::Prompt),
-    entry::<steer::Pause>("pause", Scope::Prompt),
-    entry::<steer::Resume>("resume", Scope::Prompt),
-    entry::<steer::StopAt>("stop-at", Scope::Prompt),
-    entry::<steer::Wait>("wait", Scope::Prompt),
-    entry::<steer::Attach>("attach", Scope::Prompt),
-    entry::<steer::Launch>("launch", Scope::Prompt),
-    entry::<steer::Detach>("detach", Scope::Prompt),
-    entry::<steer::Quit>("quit", Scope::Prompt),
-    entry::<crate::repl::Repl>("repl", Scope::Shell),
-    entry::<crate::serve::Serve>("serve", Scope::Shell),
-    entry::<crate::dap::Dap>("dap", Scope::Shell),
-    entry::<manual::Completions>("completions", Scope::Shell),
-    entry::<manual::Man>("man", Scope::Shell),
+/// The commands under the headings of `--help`, in its order.
+#[rustfmt::skip]
+const TABLE: &[(&str, &[Entry])] = &[
+    ("Get an overview", &[
+        entry::<crate::demo::Demo>("demo", Scope::Shell),
+        entry::<heap::Info>("info", ANY),
+        entry::<crate::report::Report>("report", ANY),
+    ]),
+    ("Find what fills the heap", &[
+        entry::<leaks::Leaks>("leaks", ANY),
+        entry::<heap::Histogram>("histogram", ANY),
+        entry::<heap::Compare>("compare", Scope::Target(Takes::AnotherCore)),
+        entry::<graph::Retained>("retained", ANY),
+        entry::<graph::Why>("why", ANY),
+        entry::<leaks::Loaders>("loaders", ANY),
+        entry::<waste::Waste>("waste", ANY),
+    ]),
+    ("Find what takes native memory", &[
+        entry::<native::Summary>("native summary", ANY),
+        entry::<native::Baseline>("native baseline", ANY),
+        entry::<native::Diff>("native diff", ANY),
+        Entry { define: native::Track::define, ..entry::<native::Track>("native track", Scope::Shell) },
+        entry::<native::Switch>("native track", Scope::Prompt),
+    ]),
+    ("Find why it hangs", &[
+        entry::<threads::Threads>("threads", ANY),
+        entry::<threads::Backtrace>("backtrace", ANY),
+    ]),
+    ("Find what breaks the heap", &[
+        entry::<check::Verify>("verify", ANY),
+        entry::<check::Check>("check", Scope::Shell),
+        entry::<objects::Status>("status", ANY),
+        entry::<graph::Holders>("holders", ANY),
+    ]),
+    ("Look at objects", &[
+        entry::<objects::Find>("find", ANY),
+        entry::<objects::Show>("show", ANY),
+        entry::<graph::Referrers>("referrers", ANY),
+        entry::<graph::Roots>("roots", ANY),
+        entry::<process::Read>("read", ANY),
+    ]),
+    ("Follow objects as they move", &[
+        entry::<follow::Follow>("follow", Scope::Target(Takes::Process)),
+        entry::<follow::Watch>("watch", Scope::Target(Takes::Process)),
+        entry::<follow::Unwatch>("unwatch", Scope::Prompt),
+        entry::<held::Hold>("hold", Scope::Prompt),
+        entry::<held::Held>("held", Scope::Prompt),
+        entry::<held::History>("history", Scope::Prompt),
+        entry::<held::Release>("release", Scope::Prompt),
+        entry::<heap::Stats>("stats", ANY),
+    ]),
+    ("Control the target", &[
+        entry::<steer::Pause>("pause", Scope::Prompt),
+        entry::<steer::Resume>("resume", Scope::Prompt),
+        entry::<steer::StopAt>("stop-at", Scope::Prompt),
+        entry::<steer::Wait>("wait", Scope::Prompt),
+        entry::<steer::Attach>("attach", Scope::Prompt),
+        entry::<steer::Launch>("launch", Scope::Prompt),
+        entry::<steer::Detach>("detach", Scope::Prompt),
+        entry::<steer::Quit>("quit", Scope::Prompt),
+    ]),
+    ("Use files, scripts and editors", &[
+        entry::<heap::Dump>("dump", ANY),
+        entry::<crate::repl::Repl>("repl", Scope::Shell),
+        entry::<process::Call>("call", ANY),
+        entry::<crate::serve::Serve>("serve", Scope::Shell),
+        entry::<crate::dap::Dap>("dap", Scope::Shell),
+        entry::<manual::Completions>("completions", Scope::Shell),
+        entry::<manual::Man>("man", Scope::Shell),
+    ]),
 ];
+
+/// The commands that a frontend offers, each with its heading.
+fn offered(frontend: Frontend) -> impl Iterator<Item = (&'static str, &'static Entry)> {
+    let withheld = if frontend == Frontend::CommandLine { Scope::Prompt } else { Scope::Shell };
+    let entries = TABLE.iter().flat_map(|(heading, entries)| entries.iter().map(move |entry| (*heading, entry)));
+    entries.filter(move |(_, entry)| entry.scope != withheld)
+}
 
 /// The first words of two-word commands, with their summaries and examples.
 const GROUPS: &[(&str, &str, &str)] =
@@ -128,14 +155,10 @@ Exit status: 0 answered, 1 faults found, 2 could not be done.
 
 Examples:
   tospace demo
-  tospace follow 4242 --type 'Shop$Order'
-  tospace leaks core.4242";
+  tospace leaks 4242
+  tospace follow 4242 --type 'Shop$Order'";
 
 impl Entry {
-    fn is_offered(&self, frontend: Frontend) -> bool {
-        self.scope != if frontend == Frontend::CommandLine { Scope::Prompt } else { Scope::Shell }
-    }
-
     fn grammar(&self, word: &'static str, frontend: Frontend) -> clap::Command {
         let command = clap::Command::new(word);
         match (self.scope, frontend) {
@@ -178,7 +201,7 @@ pub fn grammar(frontend: Frontend) -> clap::Command {
         .arg(json.help("Print the method's result as it is, and nothing else"))
         .args_override_self(true)
         .subcommand_required(true)
-        .max_term_width(120);
+        .max_term_width(help::MAX_WIDTH);
     root = match frontend {
         Frontend::CommandLine => root
             .version(env!("CARGO_PKG_VERSION"))
@@ -186,9 +209,9 @@ pub fn grammar(frontend: Frontend) -> clap::Command {
             .after_help(EPILOGUE)
             .arg(max_memory())
             .arg_required_else_help(true),
-        _ => root.no_binary_name(true).bin_name("").help_template("{subcommands}\n\n`help COMMAND` says more."),
+        _ => root.no_binary_name(true).bin_name(""),
     };
-    for entry in TABLE.iter().filter(|entry| entry.is_offered(frontend)) {
+    for (_, entry) in offered(frontend) {
         let Some((group, word)) = entry.name.split_once(' ') else {
             root = root.subcommand(entry.grammar(entry.name, frontend));
             continue;
@@ -202,7 +225,7 @@ pub fn grammar(frontend: Frontend) -> clap::Command {
         }
         root = root.mut_subcommand(group, |group| group.subcommand(entry.grammar(word, frontend)));
     }
-    root
+    help::by_job(root, frontend, None)
 }
 
 /// Runs the command that [`grammar`] matched.
@@ -214,8 +237,8 @@ pub fn dispatch(mut matches: &ArgMatches, cx: &mut Context) -> Result {
         matches = inner;
     }
     let name = words.join(" ");
-    let entry = TABLE.iter().find(|entry| entry.name == name && entry.is_offered(cx.frontend));
-    let entry = entry.ok_or_else(|| invalid(format!("there is no command `{name}`")))?;
+    let entry = offered(cx.frontend).find(|(_, entry)| entry.name == name);
+    let (_, entry) = entry.ok_or_else(|| invalid(format!("there is no command `{name}`")))?;
     if let (Scope::Target(takes), Frontend::CommandLine) = (entry.scope, cx.frontend) {
         cx.open_beside(&TargetArgs::from_arg_matches(matches).map_err(invalid)?, takes == Takes::AnotherCore)?;
     }

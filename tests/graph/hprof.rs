@@ -4,14 +4,11 @@ use std::collections::BTreeMap;
 
 use super::*;
 
-fn reader(name: &str) -> Command {
-    Command::new(tools().join("bin").join(name))
-}
-
 /// Instances and bytes by class, but for what pads the heap, which the JVM's own dump counts as objects.
 fn slurp(path: &Path) -> BTreeMap<String, [u64; 2]> {
     let report = path.with_extension("json");
-    output_of(reader("hprof-slurp").args(["--json", "--top", "100000", "--output"]).arg(&report).arg(path));
+    let mut slurp = Command::new(tools().join("bin/hprof-slurp"));
+    output_of(slurp.args(["--json", "--top", "100000", "--output"]).arg(&report).arg(path));
     let report: Value = serde_json::from_slice(&std::fs::read(report).unwrap()).unwrap();
     let row = |row: &Value| {
         let numbers = ["instance_count", "allocation_size_bytes"].map(|key| row[key].as_u64().unwrap());
@@ -52,31 +49,33 @@ fn hprof_slurp_counts_what_it_counts_in_the_jvms_own_dump() {
     }
 }
 
+/// What VisualVM's library reads of the instances of some classes: the address, retained size and fields of each.
+fn visualvm(path: &Path, classes: &[&str]) -> Vec<String> {
+    const LIBRARY: &str = "/usr/share/visualvm/visualvm/modules/org-graalvm-visualvm-lib-jfluid-heap.jar";
+    let source = [repo("tests/graph/Instances.java")];
+    let reader = built(&source, "visualvm", |out| {
+        output_of(jdk_tool(17, "javac").args(["-Xlint:all", "-Werror", "-cp", LIBRARY, "-d"]).arg(out).args(&source));
+    });
+    let mut java = jdk_tool(17, "java");
+    java.args(["-XX:TieredStopAtLevel=1", "-cp", &format!("{LIBRARY}:{}", reader.display()), "Instances"]);
+    let mut lines: Vec<_> = output_of(java.arg(path).args(classes)).lines().map(String::from).collect();
+    lines.sort();
+    lines
+}
+
 #[test]
-fn hprof_analyzer_reads_the_same_values_and_retained_sizes() {
+fn visualvm_reads_the_same_values_and_retained_sizes() {
     let ((mut jvm, mut server), folder) = (owners(17, &["-XX:+UseG1GC"]), tempdir().unwrap());
-    let ask = |path: &Path, query: &str| -> Value {
-        let answer = output_of(
-            reader("hprof-analyzer")
-                .args(["heap", "query", "--json", "--oql", query])
-                .arg(path)
-                .env("HOME", folder.path()),
-        );
-        serde_json::from_str::<Value>(&answer).unwrap()["rows"].take()
-    };
-    let [theirs, ours] = both_dumps(17, &jvm, &mut server, folder.path());
-    for query in [
-        "SELECT COUNT(*) FROM java.lang.String",
-        "SELECT @objectAddress, o.id, o.quantity, o.price FROM Shop$Order o ORDER BY @objectAddress",
-        "SELECT @objectAddress, @retainedHeapSize FROM Owners$Box ORDER BY @objectAddress",
-    ] {
-        assert_eq!(ask(&ours, query), ask(&theirs, query), "{query}");
-    }
-    let rows = ask(&theirs, "SELECT @objectAddress, @retainedHeapSize FROM Owners$Box");
-    for name in ["alone", "sharing", "partner", "softly"] {
+    let classes = ["java.lang.String", "Shop$Order", "Owners$Box"];
+    let [theirs, ours] = both_dumps(17, &jvm, &mut server, folder.path()).map(|path| visualvm(&path, &classes));
+    assert_eq!((ours.len(), ours.iter().zip(&theirs).find(|(a, b)| a != b)), (theirs.len(), None));
+    assert_eq!(ours.iter().filter(|line| line.contains(" Shop$Order ")).count(), 1000);
+    // Not `softly`: VisualVM has a soft reference hold nothing.
+    for name in ["alone", "sharing", "partner"] {
         let address = static_field(&mut jvm, name);
-        let row = items(&rows).iter().find(|row| row[0] == unhex(&address)).unwrap_or_else(|| panic!("{rows}"));
-        assert_eq!(server.call("heap.retained", json!({ "addresses": [address] }))["objects"][0]["retained"], row[1]);
+        let retained = &server.call("heap.retained", json!({ "addresses": [address] }))["objects"][0]["retained"];
+        let line = theirs.iter().find(|line| line.starts_with(&format!("{address} "))).unwrap();
+        assert!(line.contains(&format!(" retains {retained}:")), "{name} retains {retained}, not as in {line}");
     }
 }
 

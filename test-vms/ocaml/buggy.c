@@ -1,11 +1,14 @@
 /* Each stub breaks one rule. A comment marks the line that is to be named, with the kind of finding. */
 
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #define CAML_NAME_SPACE
 #include <caml/alloc.h>
 #include <caml/callback.h>
+#include <caml/custom.h>
 #include <caml/fail.h>
 #include <caml/memory.h>
 #include <caml/signals.h>
@@ -38,7 +41,7 @@ value stub_checksum(value text) {
     CAMLlocal2(sum, pair);
     const char *bytes = String_val(text);
     sum = caml_copy_int64(caml_string_length(text));
-    long first = bytes[0]; /* checksum: unregistered-value */
+    long first = bytes[0]; /* checksum: stale-pointer */
     pair = caml_alloc_tuple(2);
     Store_field(pair, 0, sum);
     Store_field(pair, 1, Val_long(first));
@@ -47,7 +50,7 @@ value stub_checksum(value text) {
 
 value stub_copy(value text) {
     CAMLparam1(text);
-    CAMLreturn(caml_copy_string(String_val(text))); /* copy: unregistered-value */
+    CAMLreturn(caml_copy_string(String_val(text))); /* copy: stale-pointer */
 }
 
 value stub_boxed(value number) {
@@ -90,14 +93,14 @@ value stub_put(value file, value text) {
     const char *bytes = String_val(text);
     size_t length = caml_string_length(text);
     caml_enter_blocking_section();
-    ssize_t written = write(Int_val(file), bytes, length); /* put: unregistered-value */
+    ssize_t written = write(Int_val(file), bytes, length); /* put: stale-pointer */
     caml_leave_blocking_section();
     CAMLreturn(Val_long(written));
 }
 
 value stub_fail(value text) {
     CAMLparam1(text);
-    caml_failwith(String_val(text)); /* fail: unregistered-value */
+    caml_failwith(String_val(text)); /* fail: stale-pointer */
     CAMLreturn(Val_unit);
 }
 
@@ -193,4 +196,30 @@ value stub_finished(value text) {
     Field(pair, 0) = Val_long(Byte(text, 0) ? 6 : 0); /* finished: unregistered-value */
     Field(pair, 1) = Val_long('t');
     return pair;
+}
+
+#define Label_val(v) (*(char **)Data_custom_val(v))
+
+static void finalize_label(value owner) { free(Label_val(owner)); }
+
+static struct custom_operations label_operations = {.identifier = "label", .finalize = finalize_label};
+
+value stub_owner(value text) {
+    char *label = strdup(String_val(text));
+    value owner = caml_alloc_custom(&label_operations, sizeof label, 0, 1);
+    Label_val(owner) = label;
+    return owner;
+}
+
+value stub_owned(value owner) {
+    return caml_copy_string(Label_val(owner)); /* owned: use-after-finalize */
+}
+
+value stub_put_owned(value file, value owner) {
+    const char *label = Label_val(owner);
+    size_t length = strlen(label);
+    caml_enter_blocking_section();
+    ssize_t written = write(Int_val(file), label, length); /* put_owned: use-after-finalize */
+    caml_leave_blocking_section();
+    return Val_long(written);
 }

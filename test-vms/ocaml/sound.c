@@ -1,11 +1,13 @@
 /* The twins of the stubs in buggy.c. They register no more than they must. */
 
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #define CAML_NAME_SPACE
 #include <caml/alloc.h>
 #include <caml/callback.h>
+#include <caml/custom.h>
 #include <caml/fail.h>
 #include <caml/memory.h>
 #include <caml/signals.h>
@@ -193,4 +195,34 @@ value stub_finished(value text) {
     Field(pair, 0) = Val_long(length);
     Field(pair, 1) = Val_long(first);
     return pair;
+}
+
+#define Label_val(v) (*(char **)Data_custom_val(v))
+
+static void finalize_label(value owner) { free(Label_val(owner)); }
+
+static struct custom_operations label_operations = {.identifier = "label", .finalize = finalize_label};
+
+value stub_owner(value text) {
+    char *label = strdup(String_val(text));
+    value owner = caml_alloc_custom(&label_operations, sizeof label, 0, 1);
+    Label_val(owner) = label;
+    return owner;
+}
+
+value stub_owned(value owner) {
+    CAMLparam1(owner);
+    CAMLreturn(caml_copy_string(Label_val(owner)));
+}
+
+/* The label is freed in the blocking section, and is not used after that. */
+value stub_put_owned(value file, value owner) {
+    char bytes[64];
+    const char *volatile label = Label_val(owner);
+    size_t length = strlen(label) % sizeof bytes;
+    memcpy(bytes, label, length);
+    caml_enter_blocking_section();
+    ssize_t written = write(Int_val(file), bytes, length);
+    caml_leave_blocking_section();
+    return Val_long(written);
 }

@@ -1,6 +1,8 @@
-(* Calls stubs of [buggy.c] or [sound.c]: stubs NAME,... CALLS. It counts the calls on its standard output. *)
+(* Calls stubs of [buggy.c] or [sound.c]: stubs NAME,... CALLS [fork]. It counts the calls on its standard output.
+   With [fork] a child makes them, once the parent has called a stub. *)
 
 type holder = { mutable held : string }
+type owner
 
 external pair : string -> string * string = "stub_pair"
 external names : int -> string * string = "stub_names"
@@ -27,6 +29,9 @@ external big : int -> string array = "stub_big"
 external early : string -> int = "stub_early"
 external quick : int -> Obj.t = "stub_quick" [@@noalloc]
 external finished : string -> int * int = "stub_finished"
+external owner : string -> owner = "stub_owner"
+external owned : owner -> string = "stub_owned"
+external put_owned : Unix.file_descr -> owner -> int = "stub_put_owned"
 
 let () =
   let holder = { held = "" } and shelf = Array.make 3000 "" and null = Unix.openfile "/dev/null" [ O_WRONLY ] 0 in
@@ -60,9 +65,16 @@ let () =
     | "early" -> early text = 0
     | "quick" -> Obj.is_int (quick n)
     | "finished" -> let length = String.length text in finished text = (length, Char.code 't')
+    | "owned" -> let result = owned (owner text) in result = same ()
+    | "put_owned" -> let length = String.length text in put_owned null (owner text) = length
+    | "crash" -> !(Sys.opaque_identity (Obj.magic 0 : bool ref))
     | other -> failwith other
   in
   let names_asked = String.split_on_char ',' Sys.argv.(1) and calls = int_of_string Sys.argv.(2) in
+  if Array.mem "fork" Sys.argv then begin
+    ignore (Sys.opaque_identity (owner (string_of_int calls)));
+    if Unix.fork () <> 0 then (ignore (Unix.wait ()); exit 0)
+  end;
   for n = 1 to calls do
     if n <= 60 then Printf.printf "call %d\n%!" n;
     if not (List.for_all (call n) names_asked) then (print_endline "wrong result"; exit 3)

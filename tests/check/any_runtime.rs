@@ -7,9 +7,10 @@ use crate::Checked;
 
 /// The first finding's kind, culprit, and holder or field.
 fn verdict(vm: &Vm, statements: &str) -> [String; 3] {
-    let checked = Checked::of(&vm.command(&[statements]), &[]);
+    let checked = Checked::of(&vm.command(&[statements]), &["--fail-fast"]);
     let finding = checked.finding();
     assert!(finding["remedy"].is_string() && !checked.run.stdout.contains("ready"), "{checked:#?}");
+    assert!(checked.result["exit"].is_null(), "{checked:#?}");
     let place = [&finding["field"], &finding["holderType"]].into_iter().find_map(|it| it.as_str());
     [finding["kind"].as_str().unwrap(), finding["culprit"].as_str().unwrap(), place.unwrap_or("")].map(str::to_owned)
 }
@@ -50,6 +51,15 @@ fn the_program_is_blamed_for_what_a_collection_finds() {
     }
     let statements = r#"p = pair(1, 2); minor(); bug("missing-barrier"); p.head = "young"; minor()"#;
     assert_eq!(verdict(&generational(), statements), ["missing-barrier", "program", "head"]);
+}
+
+#[test]
+fn a_vm_goes_on_after_damage_and_each_place_is_named_once() {
+    let statements = r#"bug("forgotten-root"); cache(pair(1, 2)); gc(); gc(); bug("field-not-scanned");
+        p = pair(nil, "lost"); q = pair(nil, "too"); gc(); gc()"#;
+    let checked = Checked::of(&semispace().command(&[&statements.replace('\n', "")]), &[]);
+    assert_eq!(checked.each("field"), ["CACHE", "tail"]);
+    assert!(checked.run.stdout.contains("ready") && checked.result["exit"]["status"] == 0, "{checked:#?}");
 }
 
 #[test]

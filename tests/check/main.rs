@@ -1,9 +1,12 @@
 //! End-to-end tests of `tospace check`.
 
 mod any_runtime;
+mod children;
 mod manual;
 mod others_code;
+mod reports;
 mod stubs;
+mod vacated;
 
 use std::fs;
 use std::process::Command;
@@ -38,10 +41,27 @@ impl Checked {
         self.run.ok()
     }
 
-    /// The first finding, of a run that was ended for it.
+    /// A member of each finding, sorted.
+    #[track_caller]
+    fn each(&self, member: &str) -> Vec<&str> {
+        assert_eq!(self.run.status, Some(1), "{self:#?}");
+        let mut all: Vec<_> =
+            items(&self.result["findings"]).iter().map(|it| it[member].as_str().unwrap_or("")).collect();
+        all.sort_unstable();
+        all
+    }
+
+    /// The calls of a stub that were probed.
+    #[track_caller]
+    fn probed(&self, name: &str) -> u64 {
+        let stub = items(&self.result["stubs"]).iter().find(|stub| stub["name"] == name);
+        stub.unwrap_or_else(|| panic!("no {name}: {self:#?}"))["probed"].as_u64().unwrap()
+    }
+
+    /// The first finding.
     #[track_caller]
     fn finding(&self) -> &Value {
-        assert_eq!((self.run.status, &self.result["exit"]), (Some(1), &Value::Null), "{self:#?}");
+        assert_eq!(self.run.status, Some(1), "{self:#?}");
         &items(&self.result["findings"])[0]
     }
 }

@@ -1,4 +1,4 @@
-//! No false alarm, and no change of result, on code that is not ours.
+//! On code that is not ours: its known bugs, no false alarm, and no change of result.
 
 use std::fs;
 use std::process::Command;
@@ -35,4 +35,27 @@ fn the_compiler() {
         output_of(&mut command);
         assert!(checked == object(), "{version}");
     }
+}
+
+#[test]
+fn the_sqlite3_and_ssl_bindings_give_their_findings_in_one_run() {
+    let checked = Checked::of(&Command::new(ocaml::with_packages("flawed.ml", "sqlite3,ssl")), &[]);
+    let stubs =
+        ["caml_sqlite3_create_function", "ocaml_ssl_ctx_load_verify_locations", "ocaml_ssl_ctx_set_cipher_list"];
+    assert_eq!(checked.each("function"), stubs, "{}", checked.run.stderr);
+    assert_eq!(checked.each("kind"), ["stale-pointer", "stale-pointer", "unregistered-value"]);
+    assert!(checked.run.stdout == "41\n42\n43\n" && checked.result["exit"]["status"] == 0, "{checked:#?}");
+}
+
+#[test]
+fn zarith_ctypes_cryptokit_lwt_pcre_and_zip_give_none() {
+    let program = ocaml::with_packages("sound.ml", "zarith,ctypes.foreign,cryptokit,lwt.unix,pcre,zip");
+    let (mut command, folder) = (Command::new(program), tempdir().unwrap());
+    let checked = Checked::of(command.arg(rounds(2, 200).to_string()).arg(folder.path()), &[]);
+    for stub in
+        ["ml_z_powm", "ctypes_call", "caml_sha256_update", "lwt_unix_stat_job", "pcre_exec_stub", "camlzip_deflate"]
+    {
+        assert!(checked.probed(stub) > 0, "{stub}");
+    }
+    assert_eq!(checked.clean(), output_of(&mut command));
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use tospace_testkit::{ocaml, repo, run};
+use tospace_testkit::{cc, items, ocaml, repo, run, runtime};
 
 use crate::Checked;
 
@@ -22,32 +22,57 @@ fn bugs() -> Vec<Bug> {
     };
     let source = fs::read_to_string(repo("test-vms/ocaml/buggy.c")).unwrap();
     let bugs: Vec<_> = source.lines().enumerate().filter_map(marked).collect();
-    assert_eq!(bugs.len(), 24);
+    assert_eq!(bugs.len(), 26);
     bugs
 }
 
-fn build(version: &str, stubs: &str, level: &str) -> PathBuf {
+pub fn build(version: &str, stubs: &str, level: &str) -> PathBuf {
     ocaml::build(version, &[stubs, "stubs.ml"], &["unix.cmxa", "-ccopt", "-U_FORTIFY_SOURCE", "-ccopt", level])
+}
+
+/// Each of `bugs` has a finding, and there is no other.
+#[track_caller]
+fn assert_named(checked: &Checked, bugs: &[Bug]) {
+    let mut expected: Vec<_> = bugs.iter().map(|bug| format!("stub_{}", bug.name)).collect();
+    expected.sort();
+    assert_eq!(checked.each("function"), expected, "{}", checked.run.stderr);
+    for Bug { name, kind, line } in bugs {
+        let finding =
+            items(&checked.result["findings"]).iter().find(|it| it["function"] == format!("stub_{name}")).unwrap();
+        assert_eq!([&finding["kind"], &finding["culprit"]], [kind, "program"], "{finding:#}");
+        // These kinds name the stub's first instruction, which the compiler may have taken from a later line.
+        let lines = *line..=line + if kind == "missing-barrier" || kind == "bad-root" { 4 } else { 0 };
+        assert!(lines.contains(&(finding["line"].as_u64().unwrap() as usize)), "{finding:#}");
+        assert!(finding["file"].as_str().unwrap().ends_with("buggy.c"), "{finding:#}");
+        assert!(checked.run.stderr.contains(finding["remedy"].as_str().unwrap()), "{checked:#?}");
+    }
+}
+
+/// Runs some bugs in one process, which compares every result with the right one.
+#[track_caller]
+fn assert_survived(command: &mut Command, bugs: &[Bug], calls: usize) {
+    let names: Vec<_> = bugs.iter().map(|bug| bug.name.as_str()).collect();
+    let checked = Checked::of(command.arg(names.join(",")).arg(calls.to_string()), &[]);
+    assert_named(&checked, bugs);
+    assert!(checked.run.stdout.ends_with(&format!("\n{calls} calls\n")), "{checked:#?}");
+    assert_eq!(checked.result["exit"]["status"], 0);
+}
+
+fn only(names: &[&str]) -> Vec<Bug> {
+    bugs().into_iter().filter(|bug| names.contains(&bug.name.as_str())).collect()
 }
 
 fn bugs_are_named(version: &str, level: &str) {
     let program = build(version, "buggy.c", level);
-    for Bug { name, kind, line } in bugs() {
-        let checked = Checked::of(Command::new(&program).args([&name, "50"]), &[]);
-        let finding = checked.finding();
-        let named = [&finding["kind"], &finding["function"], &finding["culprit"]];
-        assert_eq!(named, [&kind, &format!("stub_{name}"), "program"], "{finding:#}");
-        // These kinds name the stub's first instruction, which the compiler may have taken from a later line.
-        let lines = line..=line + if kind == "missing-barrier" || kind == "bad-root" { 4 } else { 0 };
-        assert!(lines.contains(&(finding["line"].as_u64().unwrap() as usize)), "{finding:#}");
-        assert!(finding["file"].as_str().unwrap().ends_with("buggy.c"), "{finding:#}");
-        assert!(checked.run.stderr.contains(finding["remedy"].as_str().unwrap()), "{checked:#?}");
-        let last_call = match name.as_str() {
-            "rare" => "call 47",
-            "publish" => "call 2",
-            _ => "call 1",
-        };
-        assert_eq!(checked.run.stdout.lines().last(), Some(last_call), "{finding:#}");
+    // The first shows in call 47, and the others give a wrong result whether or not anything collects.
+    let apart = ["rare", "half", "quick"];
+    let together: Vec<_> = bugs().into_iter().filter(|bug| !apart.contains(&bug.name.as_str())).collect();
+    assert_survived(&mut Command::new(&program), &together, 4);
+    assert_survived(&mut Command::new(&program), &only(&["rare"]), 50);
+    for name in &apart[1..] {
+        let checked = Checked::of(Command::new(&program).args([name, "1"]), &[]);
+        assert_named(&checked, &only(&[name]));
+        assert_eq!(checked.result["exit"]["status"], 3, "{checked:#?}");
     }
 }
 
@@ -81,6 +106,46 @@ builds! {
     v4_14_o2 "4.14" "-O2",
     v5_3_o0 "5.3" "-O0",
     v5_3_o2 "5.3" "-O2",
+}
+
+#[test]
+fn a_pointer_into_a_registered_value_is_not_called_unregistered() {
+    let checked = Checked::of(Command::new(build("4.13", "buggy.c", "-O2")).args(["put,owned", "1"]), &[]);
+    let [owned, put] = checked.each("message")[..] else { panic!("{checked:#?}") };
+    assert!(
+        put.contains("before its blocking section at buggy.c:") && put.contains("the value is registered"),
+        "{put}"
+    );
+    assert!(owned.contains("the custom label that owns it was not registered"), "{owned}");
+}
+
+#[test]
+fn the_stubs_of_a_plugin_are_probed() {
+    for version in ocaml::VERSIONS {
+        let mut host = Command::new(ocaml::build(
+            version,
+            &["host.ml"],
+            &["-linkall", "-ccopt", "-rdynamic", "unix.cmxa", "dynlink.cmxa"],
+        ));
+        // conda's build of Dynlink needs these.
+        host.envs(ocaml::tool(version, "ocamlopt").get_envs().filter_map(|(name, value)| Some((name, value?))));
+        host.env(
+            "PLUGIN",
+            ocaml::build(version, &["buggy.c", "stubs.ml"], &["-shared", "-ccopt", "-fPIC -U_FORTIFY_SOURCE"]),
+        );
+        assert_survived(&mut host, &only(&["pair", "put", "set_quickly"]), 2);
+    }
+}
+
+#[test]
+fn the_stubs_of_a_shared_library_are_probed_noalloc_ones_too() {
+    for version in ocaml::VERSIONS {
+        let headers = format!("-I{}/lib/ocaml", runtime(&format!("ocaml-{version}")).display());
+        let library = cc("test-vms/ocaml/buggy.c", &["-shared", "-fPIC", &headers]);
+        let program = ocaml::build(version, &["stubs.ml"], &["unix.cmxa", "-cclib", library.to_str().unwrap()]);
+        assert_survived(&mut Command::new(&program), &only(&["pair", "set_quickly", "owned"]), 2);
+        assert_named(&Checked::of(Command::new(&program).args(["quick", "1"]), &[]), &only(&["quick"]));
+    }
 }
 
 #[test]
@@ -122,6 +187,6 @@ fn a_stripped_program_has_its_stub_named_with_no_line() {
 #[test]
 fn the_debug_runtime_is_refused() {
     let program = ocaml::build("4.13", &["sound.c", "stubs.ml"], &["unix.cmxa", "-runtime-variant", "d"]);
-    let refused = run(["check", "--", program.to_str().unwrap()]);
+    let refused = run(["check", "--", program.to_str().unwrap(), "pair", "1"]);
     assert!(refused.status == Some(2) && refused.stderr.contains("-runtime-variant d"), "{refused:#?}");
 }

@@ -7,7 +7,7 @@ use object::LittleEndian as LE;
 use object::elf::{PF_W, PT_LOAD, ProgramHeader64, Rela64, Sym64};
 use object::read::elf::{FileHeader, ProgramHeader, Sym};
 use parking_lot::RwLock;
-use tospace_target::{AT_ENTRY, Address, Mapping, PAGE, Snapshot, Target};
+use tospace_target::{AT_ENTRY, Address, CallStubs, Mapping, Memory, PAGE, Snapshot, Target};
 
 use crate::Module;
 use crate::elf::Header;
@@ -127,6 +127,12 @@ impl Modules {
 }
 
 impl Module {
+    /// What a call in the target needs, if this is its C library.
+    pub fn call_stubs(&self, memory: &dyn Memory) -> Option<CallStubs> {
+        let (text, address) = (self.section(".text")?, |name| Some(self.exported(name)?.address));
+        CallStubs::find(memory, (text.address, text.data), address("__errno_location")?, address("wmemcpy")?)
+    }
+
     /// The name that a slot of the global offset table is bound to, and the module's own definition if it has one. It
     /// costs a search of the file's relocations, so a slot that is bound lazily has an answer too.
     pub fn import_at(&self, slot: Address) -> Option<(&str, Option<Address>)> {

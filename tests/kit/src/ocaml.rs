@@ -31,11 +31,33 @@ pub fn build(version: &str, files: &[&str], flags: &[&str]) -> PathBuf {
         let mut ocamlopt = tool(version, "ocamlopt.opt");
         ocamlopt.current_dir(out).args(["-g", "-warn-error", "+a", "-ccopt", "-g -Wall -Wextra -Werror"]);
         if version.starts_with('5') {
-            ocamlopt.args(["-I", "+unix", "-I", "+str"]);
+            ocamlopt.args(["-I", "+unix", "-I", "+str", "-I", "+dynlink"]);
         }
         output_of(ocamlopt.args(["-I", "+threads"]).args(flags).args(&names).arg("-o").arg(program));
     };
     built(&sources, (version, files, flags), compile).join(program)
+}
+
+/// Links a file of `test-vms/ocaml/bindings` with libraries of the system's own OCaml.
+pub fn with_packages(file: &str, packages: &str) -> PathBuf {
+    let source = repo("test-vms/ocaml/bindings").join(file);
+    let program = source.file_stem().unwrap();
+    let compile = |out: &std::path::Path| {
+        fs::copy(&source, out.join(file)).unwrap();
+        let mut ocamlfind = Command::new("ocamlfind");
+        ocamlfind.current_dir(out).args([
+            "ocamlopt",
+            "-g",
+            "-warn-error",
+            "+a",
+            "-thread",
+            "-linkpkg",
+            "-package",
+            packages,
+        ]);
+        output_of(ocamlfind.args([file, "-o"]).arg(program));
+    };
+    built(std::slice::from_ref(&source), packages, compile).join(program)
 }
 
 /// The subject whose orders are in `shop.ml`.

@@ -1,11 +1,15 @@
 //! The list of runtimes: which one is in a target, and how to run a new program until its heap exists.
 
+mod build_tools;
 mod launch;
+mod startup;
 
 use std::path::Path;
 use std::sync::Arc;
 
-pub use launch::{Launch, Launched, launch};
+pub use build_tools::BuildTool;
+pub use launch::{Launch, Launched, ended_early};
+pub use startup::Startup;
 use tospace_heap::HeapError;
 use tospace_job::Job;
 use tospace_protocol::{Error, ErrorKind};

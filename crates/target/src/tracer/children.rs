@@ -25,8 +25,15 @@ pub(super) enum Launched {
     Forked,
 }
 
-/// Is given each new child, or why it cannot be followed. The parent stays stopped until it returns.
-pub type ForkHandler = Box<dyn FnMut(std::result::Result<Fork, &'static str>)>;
+/// What becomes of a new child.
+pub enum ForkHandler {
+    /// It runs untraced.
+    Release,
+    /// This is given it, or why it cannot be followed. The parent stays stopped until that returns.
+    Follow(Box<dyn FnMut(Forked)>),
+}
+
+type Forked = std::result::Result<Fork, &'static str>;
 
 /// A new process that waits for its tracer. It is killed if this is dropped, since it would wait for ever.
 pub struct Fork {
@@ -63,21 +70,21 @@ impl Drop for Fork {
 
 impl Tracer {
     /// Keeps every thread of a paused, launched program traced, through any exec, and gives its children to `handler`.
-    /// With none, children run untraced, as they do at first.
+    /// With none, threads are traced only where a trap needs it, and children are not, as at first.
     pub fn follow_children(&mut self, handler: Option<ForkHandler>) {
         self.on_fork = handler;
     }
 
     /// Detaches from a new process at its first stop, and gives it to the handler if there is one.
     pub(super) fn hand_over(&mut self, child: ThreadId) {
-        let fork = self.on_fork.is_some().then(|| self.put_to_sleep(child));
+        let fork = matches!(self.on_fork, Some(ForkHandler::Follow(_))).then(|| self.put_to_sleep(child));
         let _ = Request::Detach.send(child, 0);
-        if let Some((handler, fork)) = self.on_fork.as_mut().zip(fork) {
+        if let Some((ForkHandler::Follow(handler), fork)) = self.on_fork.as_mut().zip(fork) {
             handler(fork);
         }
     }
 
-    fn put_to_sleep(&self, child: ThreadId) -> std::result::Result<Fork, &'static str> {
+    fn put_to_sleep(&self, child: ThreadId) -> Forked {
         const ENDED: &str = "it was killed as it began";
         let context = ptrace::context(child).map_err(|_| ENDED)?;
         let call = context.pc() - SYSCALL.len() as u64;

@@ -1,5 +1,8 @@
 //! Finding damage: `verify` and `check`.
 
+mod sarif;
+mod text;
+
 use std::path::PathBuf;
 
 use tospace_protocol::*;
@@ -7,9 +10,8 @@ use tospace_protocol::*;
 use super::heap::{gaps, paused};
 use super::{Command, Rows, first};
 use crate::context::{Context, Result};
-use crate::events::ending;
 use crate::files::{self, absolute};
-use crate::text::{BAD, GOOD, Text, WARNING, counted, json_line, or_blank, source};
+use crate::text::{counted, json_line};
 
 /// Report all damage to the heap
 #[derive(clap::Args)]
@@ -25,10 +27,12 @@ impl Command for Verify {
         cx.faults |= !answer.get()?.findings.is_empty();
         let limit = self.rows.limit(cx);
         cx.show(&answer, |text, verified| {
-            first(text, &verified.findings, limit, findings);
+            first(text, &verified.findings, limit, |text, findings| {
+                findings.iter().for_each(|it| text::finding(text, it))
+            });
             let scope =
                 format!("{}{}", counted(verified.objects, "object"), paused(verified.paused_ms, &verified.capture));
-            verdict(text, &verified.findings, verified.completeness.is_complete(), &scope);
+            text::verdict(text, verified.findings.len(), verified.completeness.is_complete(), &scope);
             gaps(text, &verified.completeness);
         })
     }
@@ -36,19 +40,35 @@ impl Command for Verify {
 
 /// Run a program, and name its GC bugs
 #[derive(clap::Args)]
-#[command(
-    after_help = "Examples:\n  tospace check -- ./stubs_test.exe\n  tospace check --description vm.toml -o found.json -- ./vm main.lisp"
-)]
+#[command(after_help = "Examples:
+  tospace check -- ./stubs_test.exe
+  tospace check --suppressions known.txt --sarif found.sarif -- dune test --force
+  tospace check --description vm.toml -o found.json -- ./vm main.lisp")]
 pub struct Check {
     /// Write the result as JSON to this file
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// A TOML description of the program's VM
+    /// Write the findings as SARIF 2.1.0 to this file
+    #[arg(long, value_name = "FILE")]
+    sarif: Option<PathBuf>,
+    /// Set aside the findings that this file names, one `KIND: PATTERN` a line
+    #[arg(long, value_name = "FILE", value_parser = absolute)]
+    suppressions: Option<PathBuf>,
+    /// A TOML description of the program's VM, or of those that --only names
     #[arg(long, value_name = "FILE", value_parser = absolute)]
     description: Option<PathBuf>,
+    /// Check only the programs with this file name, which may hold * and ?
+    #[arg(long, value_name = "NAME")]
+    only: Vec<String>,
+    /// Leave the processes that the program starts untraced
+    #[arg(long)]
+    no_children: bool,
     /// Force a collection on every call of a native stub, not ever more rarely
     #[arg(long)]
     every_call: bool,
+    /// Kill the program at the first finding
+    #[arg(long)]
+    fail_fast: bool,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<String>,
@@ -56,64 +76,34 @@ pub struct Check {
 
 impl Command for Check {
     fn run(self, cx: &mut Context) -> Result {
-        let Self { output, description, every_call, command: mut args } = self;
-        let program = args.remove(0).into();
-        output.as_deref().map(files::check_writable).transpose()?;
+        let Self {
+            output,
+            sarif,
+            suppressions,
+            description,
+            only,
+            no_children,
+            every_call,
+            fail_fast,
+            command: mut args,
+        } = self;
+        let (program, env) = (args.remove(0).into(), Default::default());
+        output.iter().chain(&sarif).try_for_each(|path| files::check_writable(path))?;
         cx.json &= output.is_none();
         cx.leave_stdout_to_program();
-        let params = CheckParams { program, args, description, every_call, ..Default::default() };
+        let params =
+            CheckParams { program, args, env, description, every_call, suppressions, only, no_children, fail_fast };
         let answer = cx.ask::<methods::CheckRun>(params)?;
         let checked = answer.get()?;
         cx.faults |= !checked.findings.is_empty();
-        cx.show(&answer, |text, checked| {
-            findings(text, &checked.findings);
-            let end = or_blank(checked.exit.as_ref().map(|exit| format!("; the program {}", ending(exit))));
-            verdict(
-                text,
-                &checked.findings,
-                checked.completeness.is_complete(),
-                &(counted(checked.collections, "collection") + &end),
-            );
-            gaps(text, &checked.completeness);
-        })?;
+        cx.show(&answer, |text, checked| text::checked(text, &checked))?;
         output.iter().try_for_each(|path| files::write(path, json_line(answer.0.get()).as_bytes()))?;
-        match checked.exit.filter(|exit| exit.signal.is_some() && !cx.faults) {
-            Some(exit) => Err(Error::new(
-                ErrorKind::TargetExited,
-                format!("the program {}, which no finding explains", ending(&exit)),
-            )),
+        sarif
+            .iter()
+            .try_for_each(|path| files::write(path, json_line(&sarif::log(&checked).to_string()).as_bytes()))?;
+        match text::failure(&checked).filter(|_| !cx.faults) {
+            Some(failure) => Err(Error::new(ErrorKind::TargetExited, format!("{failure}, which no finding explains"))),
             None => Ok(()),
         }
-    }
-}
-
-fn verdict(text: &mut Text, findings: &[Finding], complete: bool, scope: &str) {
-    match findings.len() as u64 {
-        0 => text.styled(if complete { GOOD } else { WARNING }, format_args!("no damage found in {scope}")),
-        number => text.styled(BAD, format_args!("{} in {scope}", counted(number, "finding"))),
-    }
-}
-
-fn findings(text: &mut Text, findings: &[Finding]) {
-    for finding in findings {
-        text.styled(BAD, format_args!("{}: {}", finding.kind, finding.message));
-        let holder = finding.holder.map(|holder| {
-            format!("{}{holder}", or_blank(finding.holder_type.as_ref().map(|name| format!("{name} at "))))
-        });
-        let field = match (&finding.field, finding.offset) {
-            (Some(field), Some(offset)) => Some(format!("{field} ({offset:+})")),
-            (field, offset) => field.clone().or(offset.map(|offset| format!("{offset:+}"))),
-        };
-        let details = [
-            ("in", finding.function.as_ref().map(|name| name.clone() + &source(finding.file.as_deref(), finding.line))),
-            ("holder", holder),
-            ("field", field),
-            ("value", finding.value.map(|value| value.to_string())),
-            ("after", finding.neighbour.map(|neighbour| format!("{neighbour}, the last sound object"))),
-            ("done by", finding.culprit.map(|culprit| format!("the {culprit}"))),
-            ("remedy", finding.remedy.clone()),
-        ];
-        text.table(["", ""], details.into_iter().filter_map(|(name, value)| Some([format!("  {name}"), value?])));
-        text.blank();
     }
 }

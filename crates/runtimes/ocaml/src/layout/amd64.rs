@@ -78,6 +78,13 @@ impl Code<'_> {
         }
     }
 
+    /// The slot through which the entry of a procedure linkage table at `pc` jumps.
+    pub fn jump_slot(&self, pc: Address) -> Option<Address> {
+        let jump = self.instructions((pc - self.start) as usize).find(|it| it.mnemonic() != Mnemonic::Endbr64)?;
+        (jump.mnemonic() == Mnemonic::Jmp && jump.is_ip_rel_memory_operand())
+            .then(|| Address(jump.ip_rel_memory_address()))
+    }
+
     /// A byte that is a `ret` if it is jumped to.
     pub fn any_return(&self) -> Option<Address> {
         memchr::memchr(RETURN, self.bytes).map(|index| self.start + index as u64)

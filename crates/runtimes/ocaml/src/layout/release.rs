@@ -49,6 +49,7 @@ const LAYOUT_5: Layout = Layout {
 pub mod v4 {
     pub const YOUNG_TRIGGER: u64 = 72;
     pub const IN_MINOR_COLLECTION: u64 = 88;
+    pub const CUSTOM_TABLE: u64 = 120;
     pub const BOTTOM_OF_STACK: u64 = 208;
     pub const MINOR_COLLECTIONS: u64 = 320;
     pub const MAJOR_COLLECTIONS: u64 = 328;
@@ -74,6 +75,9 @@ pub mod v5 {
     pub const UNIQUE_ID: u64 = 296;
     /// The bytes of the state that hold all these.
     pub const STATE_BYTES: usize = 392;
+
+    /// In `caml_minor_tables`.
+    pub const CUSTOM_TABLE: u64 = 112;
 
     /// In `caml_global_heap_state`.
     pub const MARKED: u64 = 0;

@@ -10,6 +10,7 @@ use tospace_heap::HeapError;
 use tospace_target::{Address, PageCache};
 
 use super::call::Call;
+use super::quarantine::Quarantines;
 use crate::layout::block::{self, Header, WORD, colour};
 use crate::program::Program;
 use crate::program::domain::Domain;
@@ -65,6 +66,7 @@ pub struct Suspect {
 
 struct Audit<'a> {
     program: &'a Program,
+    quarantines: &'a Quarantines,
     call: &'a Call,
     at: &'a Occasion,
     pages: PageCache<'a>,
@@ -75,10 +77,15 @@ struct Audit<'a> {
     suspects: Vec<Suspect>,
 }
 
-pub fn suspects(program: &Program, call: &Call, at: &Occasion) -> Result<Vec<Suspect>, HeapError> {
+pub fn suspects(
+    program: &Program,
+    quarantines: &Quarantines,
+    call: &Call,
+    at: &Occasion,
+) -> Result<Vec<Suspect>, HeapError> {
     let (pages, remembered) = (PageCache::new(program.memory()), at.domain.remembered(program.memory())?);
     let (queue, seen, suspects) = Default::default();
-    let mut audit = Audit { program, call, at, pages, queue, seen, remembered, suspects };
+    let mut audit = Audit { program, quarantines, call, at, pages, queue, seen, remembered, suspects };
     audit.seed()?;
     audit.remembered.sort_unstable();
     let (blocks, mut fields) =
@@ -91,8 +98,11 @@ pub fn suspects(program: &Program, call: &Call, at: &Occasion) -> Result<Vec<Sus
 }
 
 impl Audit<'_> {
+    /// A block that was not promoted out of a layer that is open counts too.
     fn is_young(&self, value: Address) -> bool {
+        let is_open = || self.quarantines.layer_at(value).is_some_and(|layer| layer.is_open);
         (self.at.young_ptr..self.at.domain.ceiling).contains(&value)
+            || is_open() && self.program.memory().u64(value - WORD).is_ok_and(|header| header != 0)
     }
 
     fn reach(&mut self, value: Address) {
@@ -120,7 +130,8 @@ impl Audit<'_> {
             self.value(outcome, SuspectSlot::Outcome);
         }
         if call.knows_its_blocks(self.program, domain) {
-            let plausible = |it: &Address| !domain.minor_heap().contains(it) || self.is_young(*it);
+            let young = self.at.young_ptr..domain.ceiling;
+            let plausible = |it: &Address| !domain.minor_heap().contains(it) || young.contains(it);
             let arguments: Vec<_> = call.arguments.iter().copied().filter(plausible).collect();
             arguments.into_iter().for_each(|argument| self.reach(argument));
         }
@@ -143,7 +154,10 @@ impl Audit<'_> {
             let slots = global_slots(&mut self.pages, self.program.at(list)?, MOST_SLOTS).unwrap_or_default();
             for slot in slots {
                 let Ok(word) = self.pages.word(slot) else { continue };
-                if self.value(word, SuspectSlot::Root(slot)) && list == C_GLOBALS[2] {
+                if self.value(word, SuspectSlot::Root(slot))
+                    && list == C_GLOBALS[2]
+                    && !self.remembered.contains(&slot.0)
+                {
                     self.suspects.push(Suspect {
                         fault: Fault::Unremembered,
                         place: SuspectSlot::Root(slot),

@@ -26,7 +26,11 @@ pub struct Call {
     pub number: u64,
     pub thread: ThreadId,
     pub state: Address,
+    /// At the entry: all the stub's frames lie below.
+    pub sp: Address,
     pub is_noalloc: bool,
+    /// In a `noalloc` call, the caller's allocation pointer, until the stub allocates and the domain's state takes it over.
+    pub young_ptr: Option<Address>,
     pub return_address: Address,
     /// Where the OCaml caller goes on.
     pub ends_at: Address,
@@ -63,7 +67,7 @@ fn compactions(program: &Program, domain: &Domain) -> u64 {
 
 impl Call {
     /// For a thread at a stub's entry. Gives `None` if it was C code that called.
-    pub fn begin(program: &Program, thread: &Thread, number: u64) -> Result<Option<(Self, Domain)>, HeapError> {
+    pub fn begin(program: &Program, thread: &Thread) -> Result<Option<(Self, Domain)>, HeapError> {
         let (memory, registers) = (program.memory(), &thread.registers);
         let return_address = memory.pointer(registers.sp())?;
         let through_gate = program.series.is_multicore() && program.is_glue(return_address);
@@ -79,12 +83,15 @@ impl Call {
             false => return_address,
         };
         let arguments = (0..Registers::ARGUMENTS.len()).filter_map(|index| block::pointer(registers.argument(index)));
+        let is_noalloc = program.descriptors.find(program, ends_at)?.is_none();
         let call = Self {
             stub: registers.pc(),
-            number,
+            number: 0,
             thread: thread.id,
+            sp: registers.sp(),
             state: domain.address,
-            is_noalloc: program.descriptors.find(program, ends_at)?.is_none(),
+            is_noalloc,
+            young_ptr: is_noalloc.then_some(Address(registers.general[amd64::YOUNG_PTR])),
             return_address,
             ends_at,
             depth: depth(program, &domain),
@@ -116,9 +123,8 @@ impl Call {
         [self.ends_at].into_iter().chain(self.awaits_block.then_some(self.site))
     }
 
-    pub fn occasion(&self, domain: Domain, thread: &Thread, point: Point) -> Occasion {
-        let in_register = self.is_noalloc.then_some(Address(thread.registers.general[amd64::YOUNG_PTR]));
-        Occasion { young_ptr: in_register.unwrap_or(domain.young_ptr()), domain, point }
+    pub fn occasion(&self, domain: Domain, point: Point) -> Occasion {
+        Occasion { young_ptr: self.young_ptr.unwrap_or(domain.young_ptr()), domain, point }
     }
 
     /// Whether an allocation at `site` is to be probed.
@@ -138,7 +144,7 @@ impl Call {
         self.youngest = (young_ptr, site);
     }
 
-    /// StartTable the fields of the block that `caml_alloc_shr` has just returned.
+    /// Marks the fields of the block that `caml_alloc_shr` has just returned as unset.
     pub fn take_block(&mut self, tracer: &Tracer, block: Address) -> Result<(), Error> {
         self.awaits_block = false;
         let fields = Header(tracer.process().u64(block - WORD)?).fields().min(MOST_UNSET_FIELDS);

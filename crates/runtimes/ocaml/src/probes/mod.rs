@@ -5,10 +5,15 @@
 //! at the return, an audit of what the stub can reach finds stale values, missing barriers and unset fields.
 //!
 //! Only a use counts. A correct stub often has stale words in its frame, and never looks at them again.
+//! After a finding, what the stub holds is repaired, and the program goes on.
 
 mod audit;
 mod call;
+mod callees;
+mod finalisers;
+mod hooks;
 mod quarantine;
+mod repair;
 mod report;
 mod stubs;
 
@@ -16,17 +21,24 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use tospace_heap::HeapError;
-use tospace_protocol::{Error, Finding, FindingKind};
-use tospace_target::{Address, Registers, Thread};
+use tospace_protocol::{Error, Finding, FindingKind, Stub};
+use tospace_target::{Address, PageCache, Registers, Thread, Tracer};
 
+use self::audit::{Fault, Occasion, Point, SuspectSlot};
 use self::call::Call;
-use self::quarantine::Quarantines;
+use self::finalisers::Finalisers;
+use self::hooks::Hook;
+use self::quarantine::{Cause, Quarantines, request_collection};
+use self::repair::{Moves, remember, rewrite_thread};
 use self::report::Report;
 use self::stubs::Stubs;
 use crate::layout::amd64;
 use crate::layout::block::{WORD, tag};
+use crate::layout::release::v4;
 use crate::program::Program;
 use crate::program::domain::Domain;
+use crate::program::threads::{Activity, ThreadState};
+use crate::view::roots::local_slots;
 use tospace_runtime::{Probes, Subject};
 
 /// A verification costs about as much as the program spends on allocating this many words for each object in the heap,
@@ -35,51 +47,6 @@ const WORDS_PER_OBJECT: u64 = 48;
 const IDLE_OBJECTS: u64 = 40_000;
 /// One probed call in so many, and the first, is followed by a collection, for what a stub keeps between calls.
 const COLLECT_AFTER: u64 = 3;
-
-/// A function at which a probed call is stopped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Hook {
-    /// It may collect.
-    Allocates,
-    /// `caml_alloc_shr`, which never collects, and leaves the fields as they were.
-    AllocatesOld,
-    /// Another thread, or a signal's handler, may collect.
-    Blocks,
-    Raises,
-    /// It gives this argument to the kernel, for which a quarantine is an error and no fault.
-    PassesBuffer(usize),
-    /// After it, memory that is in quarantine would be put to other use.
-    EndsQuarantine,
-    EndOfMinor,
-}
-
-#[rustfmt::skip]
-const HOOKS: &[(Hook, &[&str])] = &[
-    (Hook::Allocates, &[
-        "caml_alloc", "caml_alloc_small", "caml_alloc_tuple", "caml_alloc_some", "caml_alloc_string",
-        "caml_alloc_initialized_string", "caml_alloc_sprintf", "caml_alloc_array", "caml_alloc_float_array",
-        "caml_alloc_custom", "caml_alloc_custom_mem", "caml_alloc_final", "caml_alloc_shr_check_gc", "caml_alloc_1",
-        "caml_alloc_2", "caml_alloc_3", "caml_alloc_4", "caml_alloc_5", "caml_alloc_6", "caml_alloc_7", "caml_alloc_8",
-        "caml_alloc_9", "caml_copy_string", "caml_copy_string_array", "caml_copy_double", "caml_copy_int32",
-        "caml_copy_int64", "caml_copy_nativeint", "caml_ba_alloc", "caml_ba_alloc_dims", "caml_input_value_from_block",
-        "caml_callback", "caml_callback2", "caml_callback3", "caml_callbackN", "caml_callback_exn",
-        "caml_callback2_exn", "caml_callback3_exn", "caml_callbackN_exn", "caml_callback_res", "caml_callback2_res",
-        "caml_callback3_res", "caml_callbackN_res", "caml_failwith", "caml_failwith_value", "caml_invalid_argument",
-        "caml_raise_with_arg", "caml_raise_with_args", "caml_raise_with_string", "caml_check_urgent_gc",
-        "caml_process_pending_actions", "caml_minor_collection",
-    ]),
-    (Hook::AllocatesOld, &["caml_alloc_shr"]),
-    (Hook::Blocks, &["caml_enter_blocking_section"]),
-    (Hook::Raises, &["caml_raise_exception"]),
-    (Hook::EndsQuarantine, &["caml_set_minor_heap_size", "caml_shutdown"]),
-];
-
-#[rustfmt::skip]
-const LIBC_HOOKS: &[(Hook, &[&str])] = &[
-    (Hook::PassesBuffer(0), &["open", "stat", "lstat", "access", "unlink", "mkdir", "rmdir", "chdir", "rename", "chmod"]),
-    (Hook::PassesBuffer(1), &["read", "write", "pread", "pwrite", "recv", "recvfrom", "send", "sendto", "openat"]),
-    (Hook::EndsQuarantine, &["fork"]),
-];
 
 pub struct StubProbes {
     program: Arc<Program>,
@@ -91,6 +58,9 @@ pub struct StubProbes {
     /// Innermost last.
     calls: Vec<Call>,
     quarantines: Quarantines,
+    finalisers: Finalisers,
+    /// In the child of a fork, until its first collection: the minor heap has the gaps of the parent's quarantine.
+    has_inherited_heap: bool,
     /// Words that are to be allocated before the next verification.
     debt: u64,
 }
@@ -102,18 +72,12 @@ impl StubProbes {
             let why = "which overwrites the minor heap: link it without -runtime-variant d";
             return Err(HeapError::Unsupported(format!("{name} has OCaml's debug runtime, {why}")));
         }
-        let (stubs, libc) = (Stubs::find(&program, every_call)?, program.modules.named("libc.so"));
-        let end =
-            if program.series.is_multicore() { "caml_empty_minor_heap_domain_clear" } else { "caml_final_empty_young" };
-        let mut hooks = FxHashMap::from_iter([(program.at(end)?, Hook::EndOfMinor)]);
-        for (module, table) in [(&program.module, HOOKS), (libc.as_ref().unwrap_or(&program.module), LIBC_HOOKS)] {
-            for (hook, names) in table.iter().filter(|_| !stubs.is_empty()) {
-                hooks.extend(names.iter().filter_map(|name| Some((module.symbol(name)?.address, *hook))));
-            }
-        }
+        let stubs = Stubs::find(&program, every_call)?;
+        let hooks = hooks::find(&program, !stubs.is_empty())?;
         let lasting = |(&address, hook): (&Address, &Hook)| hook.lasts().then_some(address);
         let (armed, quarantines) = (hooks.iter().filter_map(lasting).collect(), Quarantines::new(program.clone()));
-        Ok(Self { program, every_call, stubs, hooks, armed, calls: Vec::new(), quarantines, debt: 0 })
+        let (finalisers, (calls, has_inherited_heap, debt)) = (Finalisers::new(program.clone()), Default::default());
+        Ok(Self { program, every_call, stubs, hooks, armed, calls, quarantines, finalisers, has_inherited_heap, debt })
     }
 
     fn report<'a>(&'a self, call: Option<&'a Call>) -> Report<'a> {
@@ -127,22 +91,80 @@ impl StubProbes {
         Ok(self.calls[index].is_innermost(&self.program, &domain).then(|| (self.calls.remove(index), domain)))
     }
 
-    fn audit(&self, subject: &mut dyn Subject, call: &Call, at: audit::Occasion) -> Result<Vec<Finding>, Error> {
-        let suspects = audit::suspects(&self.program, call, &at)?;
-        if suspects.is_empty() {
-            return Ok(Vec::new());
+    /// Finds what is wrong within a stub's reach, and repairs it.
+    fn audit(&mut self, subject: &mut dyn Subject, call: &Call, at: Occasion) -> Result<Vec<Finding>, Error> {
+        let mut suspects = audit::suspects(&self.program, &self.quarantines, call, &at)?;
+        let (mut findings, mut moves) = (Vec::new(), Moves::default());
+        // The registers come first, since a view may run the thread on.
+        if let Some(outcome) = suspects.first().copied().filter(|it| it.place == SuspectSlot::Outcome) {
+            findings.push(self.report(Some(call)).outcome(&suspects.remove(0), &at));
+            moves.open(&mut self.quarantines, subject.tracer(), call.thread, outcome.value)?;
+            rewrite_thread(&self.program, subject.tracer(), call.thread, Some(call.sp), |word| moves.forward(word))?;
         }
-        self.report(Some(call)).confirmed(&*subject.view()?, &suspects, &at)
+        if !suspects.is_empty() {
+            findings.extend(self.report(Some(call)).confirm(&*subject.view()?, &mut suspects, &at)?);
+        }
+        let tracer = subject.tracer();
+        for suspect in suspects.iter().filter(|it| !matches!(it.fault, Fault::Unset(_))) {
+            let (SuspectSlot::Root(slot) | SuspectSlot::Field(slot)) = suspect.place else { continue };
+            moves.open(&mut self.quarantines, tracer, call.thread, suspect.value)?;
+            let is_local = at.point == Point::Allocation && suspect.place == SuspectSlot::Root(slot);
+            if !moves.update(tracer, slot, suspect.value)? && !is_local && !at.domain.minor_heap().contains(&slot) {
+                remember(&self.program, tracer, call.thread, &at.domain, slot)?;
+            }
+        }
+        self.update_variables(tracer, &moves, &findings)?;
+        Ok(findings)
+    }
+
+    /// Sets the C variables that findings name to the copies of what they kept.
+    fn update_variables(&self, tracer: &Tracer, moves: &Moves, findings: &[Finding]) -> Result<(), Error> {
+        let mut variables = findings.iter().filter(|it| it.holder_type.is_none()).filter_map(|it| it.holder);
+        variables.try_for_each(|slot| moves.update(tracer, slot, self.program.memory().pointer(slot)?).map(drop))
+    }
+
+    /// For a thread that uses `address`, if that is in quarantine or has been freed under a stub. It can go on afterwards.
+    fn on_use(&mut self, tracer: &mut Tracer, thread: &Thread, address: Address) -> Result<Option<Finding>, Error> {
+        let index = self.calls.iter().rposition(|call| call.thread == thread.id);
+        let (call, stub_sp) = (index.map(|index| &self.calls[index]), index.map(|index| self.calls[index].sp));
+        if let Some((freed, original)) = self.finalisers.freed_at(address.0).zip(self.finalisers.original(address.0)) {
+            let finding = self.report(call).freed_access(thread, Address(original), freed);
+            rewrite_thread(&self.program, tracer, thread.id, stub_sp, |word| self.finalisers.original(word))?;
+            // Otherwise the pointer is out of reach, and the instruction would fault for ever.
+            return Ok((tracer.thread(thread.id)? != *thread).then_some(finding));
+        }
+        if self.quarantines.layer_at(address).is_none() {
+            return Ok(None);
+        }
+        let mut moves = Moves::default();
+        moves.open(&mut self.quarantines, tracer, thread.id, address)?;
+        let finding = self.report(call).stale_access(thread, address, moves.block_at(address));
+        // The collector follows forwarding words by itself.
+        if !self.is_collecting(thread)? {
+            rewrite_thread(&self.program, tracer, thread.id, stub_sp, |word| moves.forward(word))?;
+            self.update_variables(tracer, &moves, std::slice::from_ref(&finding))?;
+        }
+        Ok(Some(finding))
+    }
+
+    fn is_collecting(&self, thread: &Thread) -> Result<bool, HeapError> {
+        Ok(match self.program.series.is_multicore() {
+            true => ThreadState::of(&self.program, thread, &[]).activity.any(Activity::COLLECTING_MINOR),
+            false => Domain::all(&self.program)?.iter().any(|domain| domain.word(v4::IN_MINOR_COLLECTION) != 0),
+        })
     }
 
     fn enter(&mut self, subject: &mut dyn Subject, thread: &Thread) -> Result<Vec<Finding>, Error> {
-        let number = self.stubs.count_call(thread.registers.pc());
-        let Some((call, domain)) = Call::begin(&self.program, thread, number)? else { return Ok(Vec::new()) };
-        // A stub that ends with a jump to another makes no second call.
-        if self.calls.iter().any(|it| it.thread == call.thread && it.is_innermost(&self.program, &domain)) {
-            return Ok(Vec::new());
-        }
-        let findings = self.audit(subject, &call, call.occasion(domain, thread, audit::Point::Entry));
+        // A stub that ends with a jump to another makes no second call, and is probed as a part of the first.
+        let is_new = |(_, domain): &(Call, Domain)| {
+            !self.calls.iter().any(|it| it.thread == thread.id && it.is_innermost(&self.program, domain))
+        };
+        let begun = Call::begin(&self.program, thread)?.filter(|_| !self.has_inherited_heap);
+        let (is_probed, begun) = (begun.is_some(), begun.filter(is_new));
+        let number = self.stubs.count_call(thread.registers.pc(), is_probed);
+        let Some((mut call, domain)) = begun else { return Ok(Vec::new()) };
+        call.number = number;
+        let findings = self.audit(subject, &call, call.occasion(domain, Point::Entry));
         if self.armed.len() < self.hooks.len() {
             let disarmed: Vec<_> = self.hooks.keys().filter(|hook| !self.armed.contains(hook)).copied().collect();
             self.armed.extend(disarmed);
@@ -151,20 +173,25 @@ impl StubProbes {
         findings
     }
 
-    fn leave(
-        &mut self,
-        subject: &mut dyn Subject,
-        thread: &Thread,
-        point: audit::Point,
-    ) -> Result<Vec<Finding>, Error> {
+    fn leave(&mut self, subject: &mut dyn Subject, thread: &Thread, point: Point) -> Result<Vec<Finding>, Error> {
         let Some((call, domain)) = self.take_call(thread)? else { return Ok(Vec::new()) };
-        if matches!(point, audit::Point::Return(_)) && domain.local_roots() != call.local_roots {
-            return Ok(vec![self.report(Some(&call)).no_camlreturn()]);
+        let (tracer, mut findings) = (subject.tracer(), Vec::new());
+        self.finalisers.forget(thread.id);
+        if matches!(point, Point::Return(_)) && domain.local_roots() != call.local_roots {
+            findings.push(self.report(Some(&call)).no_camlreturn());
+            tracer
+                .write(domain.address + self.program.series.layout().local_roots, &call.local_roots.0.to_le_bytes())?;
         }
-        if call.number % COLLECT_AFTER == 1 {
-            self.quarantines.request(subject.tracer(), &domain, None)?;
+        let has_allocated_unawares = call.is_noalloc && call.young_ptr.is_none();
+        if has_allocated_unawares {
+            let mut registers = thread.registers;
+            registers.general[amd64::YOUNG_PTR] = domain.young_ptr().0;
+            tracer.set_registers(thread.id, &registers)?;
+        } else if call.number % COLLECT_AFTER == 1 {
+            self.quarantines.request(tracer, &domain, None)?;
         }
-        self.audit(subject, &call, call.occasion(domain, thread, point))
+        findings.extend(self.audit(subject, &call, call.occasion(domain, point))?);
+        Ok(findings)
     }
 
     /// Gives `None` if the hook was hit in vain.
@@ -183,16 +210,21 @@ impl StubProbes {
                 };
                 let domain = Domain::read(&self.program, Address(state))?;
                 self.calls.iter_mut().for_each(|call| call.follow_minor(memory, &domain));
+                self.finalisers.after_minor(subject.tracer(), thread.id)?;
+                self.has_inherited_heap = false;
                 let ended = self.quarantines.after_minor(subject.tracer(), thread.id, &domain)?;
                 self.debt = if self.every_call && ended.is_natural { 0 } else { self.debt.saturating_sub(ended.words) };
                 self.stubs.tick(ended.words);
             }
+            Hook::RunsPlugin => self.stubs.add_plugins(&self.program),
             Hook::EndsQuarantine => self.quarantines.lift_all(subject.tracer(), thread.id)?,
             Hook::Raises if self.calls.iter().any(|call| call.thread == thread.id) => {
-                return self.leave(subject, thread, audit::Point::Raise(registers.argument(1))).map(Some);
+                return self.leave(subject, thread, Point::Raise(registers.argument(1))).map(Some);
             }
             Hook::PassesBuffer(index) => {
-                return Ok(self.fault(thread, Address(registers.argument(index))).map(|it| vec![it]));
+                return Ok(self
+                    .on_use(subject.tracer(), thread, Address(registers.argument(index)))?
+                    .map(|it| vec![it]));
             }
             _ => {
                 let site = memory.pointer(registers.sp())?;
@@ -218,17 +250,28 @@ impl StubProbes {
             return Ok(None);
         }
         if call.is_noalloc {
+            if let Some(young_ptr) = call.young_ptr.take() {
+                subject
+                    .tracer()
+                    .write(domain.address + self.program.series.layout().young_ptr, &young_ptr.0.to_le_bytes())?;
+            }
             return Ok(Some(vec![self.report(Some(call)).not_noalloc(thread.registers.pc())]));
         }
         if hook == Hook::AllocatesOld {
             call.awaits_block = (thread.registers.argument(1) as u8) < tag::ABSTRACT;
             return Ok(Some(Vec::new()));
         }
-        self.quarantines.request(subject.tracer(), &domain, Some((call.stub, site)))?;
-        let (young_ptr, occasion) = (domain.young_ptr(), call.occasion(domain, thread, audit::Point::Allocation));
-        let findings = self.audit(subject, call, occasion)?;
+        let mut pages = PageCache::new(self.program.memory());
+        let slots = local_slots(&mut pages, domain.local_roots(), call.local_roots)?;
+        let registered = slots.into_iter().map(|slot| pages.word(slot)).collect::<Result<_, _>>()?;
+        let cause = Cause { stub: call.stub, site, blocks: hook == Hook::Blocks, registered };
+        self.quarantines.request(subject.tracer(), &domain, Some(cause))?;
+        self.finalisers.watch(thread, call, &domain)?;
+        let young_ptr = domain.young_ptr();
+        let findings = self.audit(subject, call, call.occasion(domain, Point::Allocation))?;
         call.note_allocation(site, young_ptr);
-        if hook == Hook::Blocks && !self.program.series.is_multicore() {
+        if hook == Hook::Blocks && !self.program.series.is_multicore() && subject.tracer().thread(thread.id)? == *thread
+        {
             self.collect_first(subject, thread)?;
             call.is_resuming = true;
         }
@@ -250,16 +293,19 @@ impl StubProbes {
     }
 }
 
-impl Hook {
-    fn lasts(self) -> bool {
-        matches!(self, Self::EndOfMinor | Self::EndsQuarantine)
-    }
-}
-
 impl Probes for StubProbes {
+    fn after_fork(&mut self, subject: &mut dyn Subject) -> Result<(), Error> {
+        self.has_inherited_heap = true;
+        let domains = Domain::all(&self.program)?;
+        domains
+            .iter()
+            .filter(|it| it.running)
+            .try_for_each(|it| request_collection(&self.program, subject.tracer(), it))
+    }
+
     fn stops(&self) -> Vec<Address> {
         let mut breakpoints: Vec<_> = self.stubs.armed().chain(self.armed.iter().copied()).collect();
-        for stop in self.calls.iter().flat_map(Call::breakpoints) {
+        for stop in self.calls.iter().flat_map(Call::breakpoints).chain(self.finalisers.stops()) {
             if !breakpoints.contains(&stop) {
                 breakpoints.push(stop);
             }
@@ -274,8 +320,11 @@ impl Probes for StubProbes {
                 call.take_block(subject.tracer(), Address(result))?;
             }
             if pc == call.ends_at {
-                return self.leave(subject, thread, audit::Point::Return(result));
+                return self.leave(subject, thread, Point::Return(result));
             }
+        }
+        if self.finalisers.hit(subject.tracer(), thread)? {
+            return Ok(Vec::new());
         }
         let Some(&hook) = self.hooks.get(&pc) else {
             return if self.stubs.is_armed(pc) { self.enter(subject, thread) } else { Ok(Vec::new()) };
@@ -289,16 +338,30 @@ impl Probes for StubProbes {
         Ok(findings.unwrap_or_default())
     }
 
-    fn fault(&mut self, thread: &Thread, address: Address) -> Option<Finding> {
-        self.report(self.calls.iter().rfind(|call| call.thread == thread.id)).stale_access(thread, address)
+    fn fault(
+        &mut self,
+        subject: &mut dyn Subject,
+        thread: &Thread,
+        address: Address,
+    ) -> Result<Option<Finding>, Error> {
+        self.on_use(subject.tracer(), thread, address)
     }
 
+    /// The verifier would take the blocks of an open layer for free memory.
     fn wants_verification(&self) -> bool {
-        self.debt == 0
+        self.debt == 0 && !self.has_inherited_heap && !self.quarantines.any_open()
     }
 
     fn verified(&mut self, objects: u64) {
         self.debt = (objects + IDLE_OBJECTS) * WORDS_PER_OBJECT;
+    }
+
+    fn stubs(&self) -> Vec<Stub> {
+        self.stubs.counts()
+    }
+
+    fn withdraw(&mut self, tracer: &mut Tracer, thread: &Thread) -> Result<(), Error> {
+        self.quarantines.lift_all(tracer, thread.id)
     }
 
     fn explain(&self, finding: &mut Finding) {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tospace_protocol::{Error, ErrorKind};
+use tospace_protocol::Error;
 use tospace_target::{Address, PAGE, ThreadId, Tracer};
 
 use super::audit::UNSET;
@@ -21,18 +21,35 @@ const LEAST_ROOM: u64 = 2 * PAGE;
 /// A quarantine outlasts so many collections that the program asks for.
 const GRACE: u32 = 8;
 
+/// The call in a stub for which a collection was forced.
+#[derive(Clone)]
+pub struct Cause {
+    pub stub: Address,
+    /// Its return address.
+    pub site: Address,
+    /// Whether it was one that begins a blocking section.
+    pub blocks: bool,
+    /// What the stub's registered variables held.
+    pub registered: Vec<u64>,
+}
+
 /// What one collection vacated.
 pub struct Layer {
+    /// Whole pages.
     pub range: Range<Address>,
-    /// The stub, and the return address in it, of the call that collected; none if that was between calls.
-    pub cause: Option<(Address, Address)>,
+    /// The part that held blocks.
+    pub cells: Range<Address>,
+    /// None if it was between calls.
+    pub cause: Option<Cause>,
+    /// Whether it is accessible until the next collection has ended, since the program has been found to use it.
+    pub is_open: bool,
 }
 
 #[derive(Default)]
 struct Quarantine {
     /// Lowest last.
     layers: Vec<Layer>,
-    request: Option<Option<(Address, Address)>>,
+    request: Option<Option<Cause>>,
     grace: u32,
     /// The domain's count of young words, after its last collection.
     counted: u64,
@@ -53,18 +70,10 @@ pub struct Quarantines {
     by_domain: FxHashMap<Address, Quarantine>,
 }
 
-fn protect(tracer: &mut Tracer, thread: ThreadId, range: Range<Address>, access: i32) -> Result<(), Error> {
-    match tracer.syscall(
-        thread,
-        libc::SYS_mprotect,
-        [range.start.0, range.end - range.start, access as u64, 0, 0, 0],
-    )? {
-        0 => Ok(()),
-        error => {
-            let error = std::io::Error::from_raw_os_error(-error as i32);
-            Err(Error::new(ErrorKind::Unsupported, format!("the program cannot protect its minor heap: {error}")))
-        }
-    }
+/// Makes the domain's next allocation collect first.
+pub fn request_collection(program: &Program, tracer: &Tracer, domain: &Domain) -> Result<(), Error> {
+    tracer.write(domain.address + program.series.layout().requested_minor_gc, &1_u64.to_le_bytes())?;
+    Ok(tracer.write(domain.address, &u64::MAX.to_le_bytes())?)
 }
 
 impl Quarantines {
@@ -76,16 +85,29 @@ impl Quarantines {
         self.by_domain.values().flat_map(|it| &it.layers).find(|layer| layer.range.contains(&address))
     }
 
-    /// Makes the domain's next allocation collect first.
-    pub fn request(
+    pub fn any_open(&self) -> bool {
+        self.by_domain.values().flat_map(|it| &it.layers).any(|layer| layer.is_open)
+    }
+
+    /// Opens the layer that holds `address`, and gives its cells.
+    pub fn open(
         &mut self,
-        tracer: &Tracer,
-        domain: &Domain,
-        cause: Option<(Address, Address)>,
-    ) -> Result<(), Error> {
+        tracer: &mut Tracer,
+        thread: ThreadId,
+        address: Address,
+    ) -> Result<Option<Range<Address>>, Error> {
+        let mut layers = self.by_domain.values_mut().flat_map(|it| &mut it.layers);
+        let Some(layer) = layers.find(|layer| layer.range.contains(&address)) else { return Ok(None) };
+        if !std::mem::replace(&mut layer.is_open, true) {
+            tracer.protect(thread, layer.range.clone(), true)?;
+        }
+        Ok(Some(layer.cells.clone()))
+    }
+
+    /// Makes the domain's next allocation collect first, and puts what that vacates in quarantine.
+    pub fn request(&mut self, tracer: &Tracer, domain: &Domain, cause: Option<Cause>) -> Result<(), Error> {
         self.by_domain.entry(domain.address).or_default().request = Some(cause);
-        tracer.write(domain.address + self.program.series.layout().requested_minor_gc, &1_u64.to_le_bytes())?;
-        Ok(tracer.write(domain.address, &u64::MAX.to_le_bytes())?)
+        request_collection(&self.program, tracer, domain)
     }
 
     /// Makes every minor heap readable again, and keeps it so through the next collection. OCaml 5 maps a minor heap
@@ -94,7 +116,7 @@ impl Quarantines {
         for (&state, quarantine) in &mut self.by_domain {
             let domain = Domain::read(&self.program, state)?;
             if !std::mem::take(&mut quarantine.layers).is_empty() && domain.ceiling < domain.minor_heap().end {
-                protect(tracer, thread, domain.ceiling..domain.minor_heap().end, libc::PROT_READ | libc::PROT_WRITE)?;
+                tracer.protect(thread, domain.ceiling..domain.minor_heap().end, true)?;
             }
             (quarantine.request, quarantine.grace) = (None, 0);
         }
@@ -128,16 +150,21 @@ impl Quarantines {
         let goes_on = quarantine.grace > 0 && top >= heap.start + LEAST_ROOM && heap_words / 2 <= quarantine.heap_words;
         if !goes_on {
             if !std::mem::take(&mut quarantine.layers).is_empty() {
-                protect(tracer, thread, domain.ceiling..heap.end, libc::PROT_READ | libc::PROT_WRITE)?;
+                tracer.protect(thread, domain.ceiling..heap.end, true)?;
             }
             self.program.ceilings.lock().remove(&domain.address);
             quarantine.grace = 0;
             return Ok(ended);
         }
+        for layer in quarantine.layers.iter_mut().filter(|layer| layer.is_open) {
+            tracer.protect(thread, layer.range.clone(), false)?;
+            layer.is_open = false;
+        }
         let protected = quarantine.layers.last().map_or(heap.end, |layer| layer.range.start);
         if top < protected {
-            protect(tracer, thread, top..protected, libc::PROT_NONE)?;
-            quarantine.layers.push(Layer { range: top..protected, cause: request.flatten() });
+            tracer.protect(thread, top..protected, false)?;
+            let (cells, cause) = (lowest..domain.ceiling, request.flatten());
+            quarantine.layers.push(Layer { range: top..protected, cells, cause, is_open: false });
         }
         self.program.ceilings.lock().insert(domain.address, Ceiling::of(domain, top));
         // `Gc.minor_words` is not to count what is skipped.

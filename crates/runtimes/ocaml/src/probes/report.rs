@@ -7,6 +7,7 @@ use tospace_target::{Address, Thread};
 
 use super::audit::{Fault, Occasion, Point, Suspect, SuspectSlot};
 use super::call::Call;
+use super::finalisers::Freed;
 use super::quarantine::Quarantines;
 use super::stubs::Stubs;
 use crate::layout::block::WORD;
@@ -18,6 +19,9 @@ pub const REGISTER_LOCAL: &str = "register every value that outlives an allocati
 pub const USE_BARRIER: &str = "store with Store_field or caml_modify, or with caml_initialize into a new block from \
     caml_alloc_shr; Field(b, i) = v is right only before the next allocation after caml_alloc_small";
 pub const STAY_IN_BOUNDS: &str = "check the size that the block before it is given, and the stores into it";
+const TAKE_AFTERWARDS: &str = "take pointers into a value (String_val, &Field) after the last allocation or callback, and \
+    copy what a blocking section needs to C memory before it begins";
+const REGISTER_OWNER: &str = "register the custom block that owns the memory with CAMLparam or CAMLlocal, even if the stub does not read it again";
 const REGISTER_GLOBAL: &str =
     "register the C variable that keeps the value with caml_register_generational_global_root";
 const USE_ROOT_BARRIER: &str = "set a generational root with caml_modify_generational_global_root";
@@ -89,7 +93,8 @@ impl Report<'_> {
 
     /// `user` is the stub that did `what` with the value, and the instruction if that is known.
     fn stale(&self, value: Address, user: Option<(Address, Option<Address>)>, what: &str) -> Finding {
-        let cause = self.quarantines.layer_at(value).and_then(|layer| layer.cause);
+        let cause =
+            self.quarantines.layer_at(value).and_then(|layer| layer.cause.as_ref()).map(|it| (it.stub, it.site));
         let collected = cause.map(|(stub, site)| (stub, self.call_at(stub, site)));
         let keeper = self.keeper(value, user.or(cause.map(|(stub, _)| (stub, None))).map(|(stub, _)| stub));
         let own = collected.filter(|&(stub, _)| keeper.is_none() && user.is_none_or(|(user, _)| user == stub));
@@ -124,9 +129,8 @@ impl Report<'_> {
         })
     }
 
-    /// For a thread that has touched `address`, if that is in quarantine.
-    pub fn stale_access(&self, thread: &Thread, address: Address) -> Option<Finding> {
-        self.quarantines.layer_at(address)?;
+    /// The stub that a thread is running, and its innermost instruction that is not the runtime's or a library's.
+    fn user(&self, thread: &Thread) -> Option<(Address, Option<Address>)> {
         let (program, (native, _)) = (self.program, native_frames(self.program, thread));
         let has_stubs =
             |pc| program.modules.at(pc).is_some_and(|it| self.stubs.all().any(|stub| it.range().contains(&stub)));
@@ -135,48 +139,99 @@ impl Report<'_> {
         let (innermost, start) = (own.next(), |pc| Some(program.modules.at(pc)?.symbol_at(pc)?.address));
         let outermost = || own.next_back().or(innermost).map(|pc| start(pc).unwrap_or(pc));
         let stub = self.call.map(|call| call.stub).filter(|_| !native.is_empty()).or_else(outermost);
-        Some(self.stale(address, stub.map(|stub| (stub, innermost)), "uses"))
+        stub.map(|stub| (stub, innermost))
     }
 
-    /// The suspects that the view bears out. One for each block is enough.
-    pub fn confirmed(&self, view: &dyn HeapView, suspects: &[Suspect], at: &Occasion) -> Result<Vec<Finding>, Error> {
+    /// For a thread that has touched `address`, which is in quarantine. `block` is the one there, if it was promoted.
+    pub fn stale_access(&self, thread: &Thread, address: Address, block: Option<Address>) -> Finding {
+        let (user, cause) = (self.user(thread), self.quarantines.layer_at(address).and_then(|it| it.cause.as_ref()));
+        let cause = cause.filter(|it| block.is_some_and(|block| it.registered.contains(&block.0)));
+        let Some((cause, (stub, pc))) = cause.zip(user).filter(|(cause, (stub, _))| cause.stub == *stub) else {
+            return self.stale(address, user, "uses");
+        };
+        let (call, what) = (self.call_at(stub, cause.site), if cause.blocks { "blocking section" } else { "call" });
+        let message = format!(
+            "{} uses a pointer into a value that it took before its {what}{}: the value is registered, but a \
+             collection there moved it",
+            self.name(stub),
+            self.at_line(call)
+        );
+        let finding =
+            self.finding(FindingKind::StalePointer, Some((stub, pc.unwrap_or(call))), message, TAKE_AFTERWARDS);
+        Finding { value: Some(address), ..finding }
+    }
+
+    /// For a thread that has touched `address`, in memory that a finaliser has freed.
+    pub fn freed_access(&self, thread: &Thread, address: Address, freed: &Freed) -> Finding {
+        let (call, user) = (self.call_at(freed.stub, freed.site), self.user(thread));
+        let (stub, pc) = user.map_or((freed.stub, call), |(stub, pc)| (stub, pc.unwrap_or(stub)));
+        let owner =
+            if user.is_some() && stub == freed.stub { "its".into() } else { format!("{}'s", self.name(freed.stub)) };
+        let holder_type = freed.custom.as_ref().map(|name| format!("custom {name}"));
+        let message = format!(
+            "{} uses memory that a finaliser has freed: the {} that owns it was not registered when {owner} call{} collected",
+            user.map_or_else(|| "the program".into(), |_| self.name(stub)),
+            holder_type.as_deref().unwrap_or("custom block"),
+            self.at_line(call)
+        );
+        let finding = self.finding(FindingKind::UseAfterFinalize, Some((stub, pc)), message, REGISTER_OWNER);
+        Finding { value: Some(address), holder_type: holder_type.map(Into::into), ..finding }
+    }
+
+    /// For a result or an exception that is stale.
+    pub fn outcome(&self, suspect: &Suspect, at: &Occasion) -> Finding {
+        self.describe(suspect, if matches!(at.point, Point::Raise(_)) { "raises" } else { "returns" })
+    }
+
+    /// Leaves the suspects in roots and fields that the view bears out, and gives a finding for each holder of those.
+    pub fn confirm(
+        &self,
+        view: &dyn HeapView,
+        suspects: &mut Vec<Suspect>,
+        at: &Occasion,
+    ) -> Result<Vec<Finding>, Error> {
         let slot = |suspect: &Suspect| if let SuspectSlot::Field(slot) = suspect.place { slot } else { Address::NULL };
         let located = locate(view, &suspects.iter().map(slot).collect::<Vec<_>>(), &Job::default())?;
         let (remembered, types) = (view.remembered()?, view.types());
         // What is wrong at a stub's entry is not that stub's activity.
         let report = Report { call: self.call.filter(|_| at.point != Point::Entry), ..*self };
-        let mut findings: Vec<Finding> = Vec::new();
-        for (suspect, located) in suspects.iter().zip(located) {
-            let finding = match (suspect.place, located) {
-                (SuspectSlot::Outcome, _) => {
-                    report.describe(suspect, if matches!(at.point, Point::Raise(_)) { "raises" } else { "returns" })
-                }
-                (SuspectSlot::Root(slot), _) if view.memory().pointer(slot) == Ok(suspect.value) => {
-                    let name = self.program.name_at(slot);
-                    let finding =
-                        report.describe(suspect, &format!("stores in {}", name.as_deref().unwrap_or("a root")));
-                    Finding { holder: Some(slot), field: name, ..finding }
-                }
+        let (mut findings, mut holders) = (Vec::new(), Vec::new());
+        for (suspect, located) in std::mem::take(suspects).into_iter().zip(located) {
+            let (slot, object) = match (suspect.place, located) {
+                (SuspectSlot::Root(slot), _) if view.memory().pointer(slot) == Ok(suspect.value) => (slot, None),
                 (SuspectSlot::Field(slot), Located::Object { object, .. }) => {
                     let lacks = || remembered.as_ref().is_some_and(|it| it.lacks(&object, slot, suspect.value));
                     let is_slot = crate::view::decoder::holds_value(view, &object, slot);
                     if !is_slot || suspect.fault == Fault::Unremembered && !lacks() {
                         continue;
                     }
-                    let (field, holder_type) =
-                        (types.field_at(&object, slot - object.address), types.name(object.type_id));
-                    let place =
-                        format!("{} of the {holder_type} at {}", field.as_deref().unwrap_or_default(), object.address);
-                    let what =
-                        if matches!(suspect.fault, Fault::Unset(_)) { place } else { format!("stores in {place}") };
-                    let (holder, offset) = (Some(object.address), Some((slot - object.address) as i64));
-                    Finding { holder, holder_type: Some(holder_type), offset, field, ..report.describe(suspect, &what) }
+                    (slot, Some(object))
                 }
                 _ => continue,
             };
-            if !findings.iter().any(|it| (it.kind, it.holder) == (finding.kind, finding.holder)) {
-                findings.push(finding);
+            suspects.push(suspect);
+            let holder = (suspect.fault, object.map_or(slot, |object| object.address));
+            if holders.contains(&holder) {
+                continue;
             }
+            holders.push(holder);
+            let Some(object) = object else {
+                let name = self.program.name_at(slot);
+                let finding = report.describe(&suspect, &format!("stores in {}", name.as_deref().unwrap_or("a root")));
+                findings.push(Finding { holder: Some(slot), field: name, ..finding });
+                continue;
+            };
+            let (field, holder_type) = (types.field_at(&object, slot - object.address), types.name(object.type_id));
+            let place = format!("{} of the {holder_type} at {}", field.as_deref().unwrap_or_default(), object.address);
+            let what = if matches!(suspect.fault, Fault::Unset(_)) { place } else { format!("stores in {place}") };
+            let (holder, offset) = (Some(object.address), Some((slot - object.address) as i64));
+            findings.push(Finding {
+                holder,
+                holder_type: Some(holder_type),
+                offset,
+                field,
+                ..report.describe(&suspect, &what)
+            });
         }
         Ok(findings)
     }

@@ -1,9 +1,12 @@
 //! A program's C stubs, and which of their calls are probed.
 
+use std::ops::Range;
+
 use tospace_heap::HeapError;
+use tospace_symbols::Module;
 use tospace_target::Address;
 
-use crate::layout::amd64::{Code, Operand};
+use super::callees;
 use crate::program::Program;
 
 /// So many of a stub's first calls are probed.
@@ -23,7 +26,9 @@ const SHIPPED: [&str; 10] = [
 const TICK: u64 = 256 << 10;
 
 /// Functions from the first files of the runtime's archive, which is linked after the stubs.
-const RUNTIME_ANCHORS: [&str; 8] = [
+const RUNTIME_ANCHORS: [&str; 10] = [
+    "caml_init_frame_descriptors",
+    "caml_install_signal_handler",
     "caml_startup_aux",
     "caml_startup_common",
     "caml_raise",
@@ -34,9 +39,11 @@ const RUNTIME_ANCHORS: [&str; 8] = [
     "caml_modify",
 ];
 
+#[derive(Default)]
 struct Stub {
     address: Address,
-    calls: u64,
+    /// Its name, and its calls so far.
+    counts: tospace_protocol::Stub,
     /// Calls to be probed before it rests.
     allowance: u64,
     /// Nothing counts the calls of a stub that rests, so it rests while the program allocates so many [`TICK`]s.
@@ -44,55 +51,57 @@ struct Stub {
     wakes_at: u64,
 }
 
+#[derive(Default)]
 pub struct Stubs {
     /// In address order.
     stubs: Vec<Stub>,
     runtime_start: Address,
     clock: u64,
+    every_call: bool,
+    /// Where the plugins whose stubs are known start.
+    plugins: Vec<Address>,
 }
 
 impl Stubs {
     /// Finds every function outside the runtime that OCaml code calls.
     pub fn find(program: &Program, every_call: bool) -> Result<Self, HeapError> {
         let anchors = RUNTIME_ANCHORS.into_iter().filter_map(|name| program.find(name));
-        let mut found = Self { stubs: Vec::new(), runtime_start: anchors.min().unwrap_or_default(), clock: 0 };
-        let (gates, image) = ([program.find("caml_c_call"), program.find("caml_c_call_stack_args")], program.image()?);
-        let (Some(text), Some(first), Some(last)) =
-            (program.module.section(".text"), image.code.first(), image.code.last())
-        else {
-            return Ok(found);
-        };
-        let (all, ocaml) = (Code { start: text.address, bytes: text.data }, first.start..last.end);
-        let (mut allocating, mut direct) = (Vec::new(), Vec::new());
-        for (site, callee) in image.code.iter().flat_map(|range| all.calls_in(range)) {
-            if gates.contains(&Some(callee)) {
-                allocating.extend(all.loaded_before(site).and_then(|operand| match operand {
-                    Operand::Direct(address) => Some(address),
-                    Operand::Indirect(slot) => program.memory().pointer(slot).ok(),
-                }));
-            } else if !ocaml.contains(&callee) && callee - text.address < text.size {
-                direct.push(callee);
+        let mut found = Self { runtime_start: anchors.min().unwrap_or_default(), every_call, ..Self::default() };
+        found.add(program, &program.module, &program.image()?.code);
+        found.add_plugins(program);
+        Ok(found)
+    }
+
+    /// Adds the stubs of the plugins that have been loaded since the last time.
+    pub fn add_plugins(&mut self, program: &Program) {
+        if program.find("caml_natdynlink_run").is_none() {
+            return;
+        }
+        program.modules.refresh();
+        for module in program.modules.all() {
+            if !self.plugins.contains(&module.range().start) && module.exported("caml_plugin_header").is_some() {
+                self.plugins.push(module.range().start);
+                self.add(program, &module, &callees::plugin_code(&module));
             }
         }
-        // Some of those bytes only looked like calls, so a `noalloc` stub must also be a function by its symbol.
-        direct.sort_unstable();
-        direct.dedup();
-        direct.retain(|&it| program.module.symbol_at(it).is_some_and(|symbol| symbol.address == it && symbol.size > 0));
-        let mut addresses = [allocating, direct].concat();
-        addresses.sort_unstable();
-        addresses.dedup();
-        addresses.retain(|&address| program.modules.at(address).is_some() && !found.is_primitive(program, address));
-        let stub = |address| {
-            let name = program.module.symbol_at(address).map_or("", |symbol| symbol.name);
-            let (allowance, wakes_at) = match SHIPPED.iter().any(|start| name.starts_with(start)) {
-                _ if every_call => (u64::MAX, 0),
+    }
+
+    fn add(&mut self, program: &Program, module: &Module, code: &[Range<Address>]) {
+        for address in callees::find(program, module, code) {
+            let Err(index) = self.stubs.binary_search_by_key(&address, |stub| stub.address) else { continue };
+            if self.is_primitive(program, address) {
+                continue;
+            }
+            let name = program.name_at(address).unwrap_or_else(|| address.to_string());
+            let shipped = SHIPPED.iter().any(|start| name.starts_with(start));
+            let (allowance, wakes_at) = match shipped {
+                _ if self.every_call => (u64::MAX, 0),
                 true => (SHIPPED_CALLS, u64::MAX),
                 false => (FIRST_CALLS, 0),
             };
-            Stub { address, calls: 0, allowance, rest: 0, wakes_at }
-        };
-        found.stubs = addresses.into_iter().map(stub).collect();
-        Ok(found)
+            let counts = tospace_protocol::Stub { name, shipped, calls: 0, probed: 0 };
+            self.stubs.insert(index, Stub { address, counts, allowance, rest: 0, wakes_at });
+        }
     }
 
     /// Stubs are often named `caml_…` too, so it takes both the name and the place.
@@ -124,16 +133,21 @@ impl Stubs {
         self.armed().any(|armed| armed == address)
     }
 
+    pub fn counts(&self) -> Vec<tospace_protocol::Stub> {
+        self.stubs.iter().map(|stub| stub.counts.clone()).collect()
+    }
+
     /// Gives the number of this call among the stub's probed ones, from 1.
-    pub fn count_call(&mut self, address: Address) -> u64 {
+    pub fn count_call(&mut self, address: Address, is_probed: bool) -> u64 {
         let Some(stub) = self.stubs.iter_mut().find(|stub| stub.address == address) else { return 0 };
-        stub.calls += 1;
+        stub.counts.calls += 1;
+        stub.counts.probed += u64::from(is_probed);
         stub.allowance = stub.allowance.saturating_sub(1);
         if stub.allowance == 0 {
             stub.rest += stub.rest / 2 + 1;
             stub.wakes_at = stub.wakes_at.max(self.clock + stub.rest * TICK);
         }
-        stub.calls
+        stub.counts.probed
     }
 
     /// The program has allocated so many words.
@@ -151,12 +165,12 @@ mod tests {
     #[test]
     fn a_stub_is_probed_at_first_and_then_ever_more_rarely() {
         let address = Address(0x1000);
-        let stub = Stub { address, calls: 0, allowance: FIRST_CALLS, rest: 0, wakes_at: 0 };
-        let mut stubs = Stubs { stubs: vec![stub], runtime_start: Address::NULL, clock: 0 };
+        let stub = Stub { address, allowance: FIRST_CALLS, ..Stub::default() };
+        let mut stubs = Stubs { stubs: vec![stub], ..Stubs::default() };
         let mut probed = Vec::new();
         for collection in 0..100 {
             while stubs.is_armed(address) {
-                stubs.count_call(address);
+                stubs.count_call(address, true);
                 probed.push(collection);
             }
             stubs.tick(TICK);

@@ -20,6 +20,11 @@ const MAX_DOMAINS: u64 = 160;
 /// The runtime's own bound on that.
 const MOST_DOMAINS: u64 = 4096;
 
+/// In a table of the minor collector: where its next entry goes, and how far that may be.
+pub const TABLE_PTR: u64 = 24;
+pub const TABLE_LIMIT: u64 = 32;
+const CUSTOM_ENTRY_WORDS: usize = 3;
+
 /// The end of the part of a minor heap that `check` has left in use.
 pub struct Ceiling {
     /// A domain's state outlives it, and its minor heap may be mapped anew.
@@ -99,16 +104,35 @@ impl Domain {
         self.young_ptr() == self.minor_heap().end
     }
 
-    /// The slots outside the minor heaps into which this domain has stored young values.
-    pub fn remembered(&self, memory: &dyn Memory) -> Result<Vec<u64>, HeapError> {
-        let table = self.pointer(self.series.layout().ref_table);
-        let bounds = memory.words(table, 4)?;
-        let (base, count) = (Address(bounds[0]), bounds[3].wrapping_sub(bounds[0]) / WORD);
-        if count > 16 * MOST_LINKS as u64 {
-            return Err(endless(table));
-        }
-        Ok(memory.words(base, count as usize)?)
+    /// The table of the slots outside the minor heaps into which this domain has stored young values.
+    pub fn ref_table(&self) -> Address {
+        self.pointer(self.series.layout().ref_table)
     }
+
+    /// The slots in that table.
+    pub fn remembered(&self, memory: &dyn Memory) -> Result<Vec<u64>, HeapError> {
+        table_words(memory, self.ref_table())
+    }
+
+    /// The young custom blocks that have a finaliser, or hold memory outside the heap.
+    pub fn young_customs(&self, memory: &dyn Memory) -> Result<Vec<Address>, HeapError> {
+        let table = if self.series.is_multicore() {
+            self.ref_table() + v5::CUSTOM_TABLE
+        } else {
+            self.pointer(v4::CUSTOM_TABLE)
+        };
+        Ok(table_words(memory, table)?.into_iter().step_by(CUSTOM_ENTRY_WORDS).map(Address).collect())
+    }
+}
+
+/// The used part of one of the minor collector's tables.
+fn table_words(memory: &dyn Memory, table: Address) -> Result<Vec<u64>, HeapError> {
+    let bounds = memory.words(table, 4)?;
+    let (base, count) = (Address(bounds[0]), bounds[(TABLE_PTR / WORD) as usize].wrapping_sub(bounds[0]) / WORD);
+    if count > 16 * MOST_LINKS as u64 {
+        return Err(endless(table));
+    }
+    Ok(memory.words(base, count as usize)?)
 }
 
 /// Whether the domains of OCaml 5 are more than one in the collection under way.

@@ -95,6 +95,11 @@ impl Program {
         &**self.modules.target()
     }
 
+    /// The module that holds the C library.
+    pub fn libc(&self) -> Arc<Module> {
+        self.modules.named("libc.so").unwrap_or_else(|| self.module.clone())
+    }
+
     /// A symbol that not every program has.
     pub fn find(&self, name: &'static str) -> Option<Address> {
         *self.symbols.lock().entry(name).or_insert_with(|| self.module.symbol(name).map(|symbol| symbol.address))

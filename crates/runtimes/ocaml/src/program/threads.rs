@@ -135,7 +135,12 @@ impl ThreadState {
             let name = symbol.map_or("", |symbol| symbol.name);
             let row = FUNCTIONS.iter().find(|(_, starts)| starts.iter().any(|start| name.starts_with(start)));
             let activity = row.map_or(Activity::NOTHING, |&(activity, _)| activity);
-            state.add(if safe { Activity(activity.0 & !Activity::NOT_AT_SAFE_POINT.0) } else { activity });
+            let is_entering = depth == 0 && symbol.is_some_and(|symbol| symbol.address == pc) && is_interface(name);
+            state.add(if safe || is_entering {
+                Activity(activity.0 & !Activity::NOT_AT_SAFE_POINT.0)
+            } else {
+                activity
+            });
             safe |= activity.any(Activity::SAFE_POINT);
             if depth == 0 {
                 state.add(innermost(program, pc, name));
@@ -165,6 +170,12 @@ impl ThreadState {
     fn add(&mut self, activity: Activity) {
         self.activity = self.activity.and(activity);
     }
+}
+
+/// Whether stubs call this function to allocate, call back or raise. At its first instruction it has changed nothing.
+fn is_interface(name: &str) -> bool {
+    let starts = ["caml_alloc", "caml_copy_", "caml_callback", "caml_raise_with", "caml_input_value_from_block"];
+    starts.iter().any(|start| name.starts_with(start)) && name != "caml_alloc_small_dispatch"
 }
 
 /// What matters only in the function that is running, and not in those that it calls.

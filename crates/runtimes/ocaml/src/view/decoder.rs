@@ -82,7 +82,7 @@ impl<'a> Blocks<'a> {
         let name = || match header.tag() {
             tag::OBJECT => constructor_name(self.view, Address(key)),
             tag::CLOSURE => Some(qualified("closure", program.name_at(Address(key)))),
-            tag::CUSTOM => Some(qualified("custom", fields::identifier(self.view, Address(key)))),
+            tag::CUSTOM => Some(qualified("custom", fields::identifier(self.view.memory(), Address(key)))),
             other => Some(names::block_name(other.into(), key)),
         };
         let intern = || name().map_or(names::OBJECT, |name| program.types.id(&name));

@@ -3,15 +3,15 @@
 use std::ops::Range;
 
 use tospace_heap::{Field, HeapError, HeapView, Object, Value};
-use tospace_target::Address;
+use tospace_target::{Address, Memory};
 
 use super::View;
 use crate::layout::block::{self, Header, WORD, tag};
 use crate::layout::names;
 
 /// The name by which a custom block's table of operations goes, such as `_j` for `int64`.
-pub fn identifier(view: &View, operations: Address) -> Option<String> {
-    let name = view.memory().c_string(view.memory().pointer(operations).ok()?, 100).ok()?;
+pub fn identifier(memory: &dyn Memory, operations: Address) -> Option<String> {
+    let name = memory.c_string(memory.pointer(operations).ok()?, 100).ok()?;
     (!name.is_empty() && name.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ')).then_some(name)
 }
 
@@ -71,7 +71,7 @@ pub fn text(view: &View, object: &Object, limit: usize) -> Result<Option<String>
         names::FLOAT => Some(float(memory.u64(object.address)?)),
         _ if object.size == 3 * WORD && Header(memory.u64(object.address - WORD)?).tag() == tag::CUSTOM => {
             let number = memory.u64(object.address + WORD)? as i64;
-            match identifier(view, memory.pointer(object.address)?).as_deref() {
+            match identifier(view.memory(), memory.pointer(object.address)?).as_deref() {
                 Some("_i") => Some(format!("{}l", number as i32)),
                 Some("_j") => Some(format!("{number}L")),
                 Some("_n") => Some(format!("{number}n")),

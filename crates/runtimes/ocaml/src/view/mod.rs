@@ -1,7 +1,7 @@
 //! An OCaml heap in one snapshot.
 
 pub mod decoder;
-mod fields;
+pub mod fields;
 pub mod roots;
 
 use std::collections::BTreeMap;

@@ -202,7 +202,8 @@ impl Graph {
         })
     }
 
-    fn field_name(&self, object: &Object, offset: Option<u64>) -> String {
+    /// `offset` is `None` for an edge that has no slot.
+    pub fn field_name(&self, object: &Object, offset: Option<u64>) -> String {
         let Some(offset) = offset else { return self.types.implicit_name(object).into() };
         self.types.field_at(object, offset).unwrap_or_else(|| format!("+{offset}"))
     }

@@ -1,6 +1,6 @@
 //! Every object, reference and root in turn, for exports.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tospace_heap::{HeapError, Object, TypeId, TypeKind, Types};
 use tospace_job::Job;
 use tospace_protocol::{Address, Root};
@@ -17,9 +17,9 @@ pub struct ObjectRow {
 }
 
 pub struct ReferenceRow {
-    pub source: Address,
-    /// `[]` for any element, so that rows can be grouped by field.
-    pub field: String,
+    pub source: Object,
+    /// `None` for a reference that has no slot.
+    pub offset: Option<u64>,
     pub target: Address,
     pub weak: bool,
 }
@@ -27,12 +27,31 @@ pub struct ReferenceRow {
 /// What an export needs of the snapshot, so that the rest can be written after it has ended.
 #[derive(Default)]
 pub struct Classes {
-    /// The type that each class object stands for.
-    pub names: FxHashMap<Address, String>,
-    /// The loader of each type that has one.
-    pub loaders: FxHashMap<TypeId, Address>,
+    /// The types of class objects, which spare other objects a look-up.
+    types: FxHashSet<TypeId>,
+    names: FxHashMap<Address, String>,
+    loaders: FxHashMap<TypeId, Address>,
     /// By class object and offset. Their names cannot be found once it has moved.
-    fields: FxHashMap<(Node, u64), String>,
+    fields: FxHashMap<(Address, u64), String>,
+}
+
+impl Classes {
+    /// The type that a class object stands for.
+    #[inline]
+    pub fn name(&self, object: &Object) -> Option<&str> {
+        self.types.contains(&object.type_id).then(|| self.names.get(&object.address))?.map(String::as_str)
+    }
+
+    /// The name of a class object's field.
+    #[inline]
+    pub fn field(&self, object: &Object, offset: Option<u64>) -> Option<&str> {
+        self.types.contains(&object.type_id).then(|| self.fields.get(&(object.address, offset?)))?.map(String::as_str)
+    }
+
+    /// Null for a type that has none.
+    pub fn loader(&self, type_id: TypeId) -> Address {
+        self.loaders.get(&type_id).copied().unwrap_or_default()
+    }
 }
 
 impl Analysis<'_> {
@@ -42,11 +61,13 @@ impl Analysis<'_> {
         for node in self.nodes_of_kind(|kind| kind == TypeKind::Class) {
             self.job.check()?;
             let object = graph.object(node);
+            classes.types.insert(object.type_id);
+            for offset in graph.slots(node).filter_map(|(_, offset)| offset) {
+                classes.fields.insert((object.address, offset), graph.field_name(&object, Some(offset)));
+            }
             let Ok(Some(type_id)) = libraries.represented_type(&object) else { continue };
             classes.names.insert(object.address, graph.types.name(type_id).to_string());
             classes.loaders.extend(libraries.loader(type_id).ok().flatten().map(|loader| (type_id, loader)));
-            let offsets = graph.slots(node).filter_map(|(_, offset)| offset);
-            classes.fields.extend(offsets.map(|offset| ((node, offset), graph.field_name(&object, Some(offset)))));
         }
         Ok(classes)
     }
@@ -81,20 +102,14 @@ impl Graph {
     /// In the order of their sources' addresses.
     pub fn for_each_reference<E: From<HeapError>>(
         &self,
-        classes: &Classes,
         job: &Job,
         mut each: impl FnMut(ReferenceRow) -> Result<(), E>,
     ) -> Result<(), E> {
         let addresses = self.address_column()?;
-        self.for_each_node(&addresses, (job, "writing references"), |node, object| {
+        self.for_each_node(&addresses, (job, "writing references"), |node, source| {
             for (target, offset) in self.slots(node).filter(|&(target, _)| target != NOWHERE) {
-                let known = offset.and_then(|offset| classes.fields.get(&(node, offset)).cloned());
-                let mut field = known.unwrap_or_else(|| self.field_name(&object, offset));
-                if field.starts_with('[') {
-                    field.replace_range(1.., "]");
-                }
-                let (source, weak) = (object.address, target >= WEAK);
-                each(ReferenceRow { source, field, target: Address(addresses[(target & !WEAK) as usize]), weak })?;
+                let (target, weak) = (Address(addresses[(target & !WEAK) as usize]), target >= WEAK);
+                each(ReferenceRow { source, offset, target, weak })?;
             }
             Ok(())
         })

@@ -253,7 +253,8 @@ pub enum Parse {
 pub trait Types: Send + Sync {
     fn name(&self, type_id: TypeId) -> Arc<str>;
 
-    /// The field or element, as `[3]`, that covers an offset from an object's address.
+    /// The field or element, as `[3]`, that covers an offset from an object's address. Elements come after all fields.
+    /// Objects of one type have the same names, unless they are class objects.
     fn field_at(&self, object: &Object, offset: u64) -> Option<String>;
 
     /// What to call the references that [`implicit_references`](crate::Decoder::implicit_references) gives for an object.

@@ -31,8 +31,9 @@ pub(super) struct Chunk {
 }
 
 struct Bits {
+    /// Only the worker that has taken the chunk writes these, so marking needs no locked instruction.
     marked: Box<[AtomicU64]>,
-    /// Marked from another chunk, and not yet scanned.
+    /// Reached from another chunk, and yet to be marked.
     grey: Box<[AtomicU64]>,
 }
 
@@ -71,12 +72,15 @@ impl Marks {
     }
 
     /// Makes a cell grey, unless it is marked. Gives its chunk, if that must now be queued.
-    #[inline]
+    #[inline(always)]
     pub(super) fn shade(&self, start: Address) -> Option<usize> {
         let index = self.index(start)?;
-        let chunk = Some(&self.chunks[index]).filter(|chunk| chunk.has_room_for(start) && chunk.mark(start))?;
-        let (word, bit) = chunk.place(start);
-        chunk.bits().grey[word].fetch_or(bit, SeqCst);
+        let chunk = Some(&self.chunks[index]).filter(|chunk| chunk.has_room_for(start))?;
+        let ((word, bit), Bits { marked, grey }) = (chunk.place(start), chunk.bits());
+        if marked[word].load(Relaxed) & bit != 0 {
+            return None;
+        }
+        grey[word].fetch_or(bit, SeqCst);
         (!chunk.is_queued.load(SeqCst) && !chunk.is_queued.swap(true, SeqCst)).then_some(index)
     }
 
@@ -169,17 +173,19 @@ impl Chunk {
     pub fn mark(&self, start: Address) -> bool {
         let (word, bit) = self.place(start);
         let word = &self.bits().marked[word];
-        word.load(Relaxed) & bit == 0 && word.fetch_or(bit, Relaxed) & bit == 0
+        let before = word.load(Relaxed);
+        word.store(before | bit, Relaxed);
+        before & bit == 0
     }
 
-    /// Its grey cells. One that turns grey meanwhile is either among them, or has the chunk queued again.
+    /// Marks its grey cells, as each is asked for. One that turns grey meanwhile is either among them, or has the chunk queued again.
     pub fn take_grey(&self) -> impl Iterator<Item = Address> {
         self.is_queued.store(false, SeqCst);
         let words = (0..).zip(&self.bits().grey).filter(|(_, word)| word.load(SeqCst) != 0);
         words.flat_map(move |(index, word)| {
             let rest = |word: u64| Some(word).filter(|&word| word != 0);
             let words = std::iter::successors(rest(word.swap(0, SeqCst)), move |word| rest(word & (word - 1)));
-            words.map(move |word| self.address(index, word.trailing_zeros()))
+            words.map(move |word| self.address(index, word.trailing_zeros())).filter(|&start| self.mark(start))
         })
     }
 }

@@ -88,7 +88,7 @@ impl<'a, D: Decoder> Reader<'a, D> {
     }
 
     /// Parses a cell, and with `references` lists those too.
-    #[inline]
+    #[inline(always)]
     fn parse(&mut self, start: Address, range: &Range<Address>, references: bool) -> Result<Object, Fault> {
         let Self { decoder, shape, pages, head: joined, slots, implicit } = self;
         let mut head = pages.rest(start, range)?;

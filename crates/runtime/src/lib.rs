@@ -28,6 +28,11 @@ pub trait Runtime: Send + Sync {
         false
     }
 
+    /// Whether its event loops make an `epoll_wait` that fails with `EINTR` again, with the time that is left.
+    fn repeats_epoll(&self) -> bool {
+        false
+    }
+
     /// The name of the format, if this is a [`HeapFile`].
     fn file_format(&self) -> Option<&'static str> {
         None

@@ -2,6 +2,7 @@
 
 mod access;
 mod context;
+mod liveness;
 mod prologue;
 pub(crate) mod relocate;
 pub(crate) mod signal_frame;
@@ -10,6 +11,7 @@ pub(crate) mod trampoline;
 
 pub(crate) use access::{LONGEST_INSTRUCTION, is_load};
 pub(crate) use context::{AUDIT_ARCHITECTURE, BREAKPOINT, Context, DEBUG_REGISTERS, SYSCALL};
+pub(crate) use liveness::is_fourth_argument_dead;
 pub use prologue::Prologue;
 
 use crate::Address;

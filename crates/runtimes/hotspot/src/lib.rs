@@ -71,6 +71,10 @@ impl Runtime for HotSpot {
         }
     }
 
+    fn repeats_epoll(&self) -> bool {
+        true
+    }
+
     fn scheme(&self) -> Result<Box<dyn HeapScheme>> {
         Ok(Box::new(Scheme::new(self.clone())?))
     }

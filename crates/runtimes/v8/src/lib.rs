@@ -54,6 +54,10 @@ impl Runtime for Node {
         self.identity.clone()
     }
 
+    fn repeats_epoll(&self) -> bool {
+        true
+    }
+
     fn scheme(&self) -> Result<Box<dyn HeapScheme>, HeapError> {
         let program = self.program.clone()?;
         // Before the first pause. A failure comes up again there.

@@ -58,6 +58,7 @@ impl Attached {
         let Launched { tracer, modules, runtime, tracker, threads } = launched;
         let mut attached = Self::new(Attachment::new(modules, description, HandleFormat { table }), Some(tracer));
         if let (Some(runtime), Some(tracker)) = (runtime, tracker) {
+            attached.tracer.iter_mut().for_each(|tracer| tracer.set_program_repeats_epoll(runtime.repeats_epoll()));
             attached.attachment.runtime.get_or_init(|| runtime);
             attached.tracker = tracker.map_err(Error::from);
         }
@@ -131,6 +132,7 @@ impl Attached {
             modules.refresh();
             let found = detect(modules, description.as_deref()).inspect_err(|it| self.tracker = Err(it.clone()))?;
             if let Some(found) = found {
+                self.tracer.iter_mut().for_each(|tracer| tracer.set_program_repeats_epoll(found.repeats_epoll()));
                 self.tracker = runtime.get_or_init(|| found).scheme().map(Tracker::new).map_err(Error::from);
             }
         }

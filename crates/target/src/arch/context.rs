@@ -88,6 +88,10 @@ impl Context {
         [it.rdi, it.rsi, it.rdx, it.r10, it.r8, it.r9]
     }
 
+    pub fn set_fourth_argument(&mut self, value: u64) {
+        self.0.r10 = value;
+    }
+
     fn will_restart(&self) -> bool {
         self.is_in_syscall() && matches!(self.0.rax as i64, -514..=-512 | RESTART_WITH_TIME_LEFT)
     }

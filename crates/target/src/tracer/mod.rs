@@ -20,6 +20,7 @@ mod restart;
 mod resume;
 mod seccomp;
 mod signal;
+mod sleep_time;
 mod stopping;
 mod stubs;
 mod suspend;
@@ -204,6 +205,9 @@ impl Tracer {
     /// [`resume_but`](Self::resume_but) left, so that no thread waits for a pause that did not come.
     pub fn pause(&mut self) -> Result<Vec<Thread>> {
         let was_paused = std::mem::replace(&mut self.is_paused, true);
+        if !was_paused {
+            self.repeated_waits.time_sleeps(|| self.process.tasks().unwrap_or_default());
+        }
         let execs = self.execs;
         // No unwinder and no runtime knows a pc in a detour.
         let in_detour = |tracer: &Self, thread: &Thread| tracer.detours.around(thread.registers.pc()).is_some();
@@ -253,6 +257,7 @@ impl Tracer {
     /// Stops one thread, until [`release`](Self::release).
     pub fn hold(&mut self, thread: ThreadId) -> Result<Thread> {
         self.notice_exec();
+        self.repeated_waits.time_sleeps(|| vec![thread]);
         self.seize(&[thread])?;
         self.tracee(thread)?.held = true;
         if let Err(error) = self.stop_threads(&[thread]) {

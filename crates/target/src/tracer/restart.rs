@@ -2,22 +2,19 @@
 //!
 //! The kernel restarts most waits as they were. It continues a timed one through `restart_syscall`, which a seccomp
 //! filter may forbid, and fails those that signal(7) lists with `EINTR`. Both kinds are made again as the call that they
-//! were, where that is safer.
+//! were, where that is safer. `epoll_wait`, in which event loops keep their timers, is given the time that is left.
 
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
 use super::Tracer;
-use super::ptrace::{self, signal_bit};
-use super::resume::FAULTS;
+use super::ptrace;
 use super::seccomp::{Filters, Policy, Seccomp};
-use crate::arch::Context;
+use super::sleep_time::{EPOLL_WAITS, Sleep};
+use crate::arch::{Context, is_fourth_argument_dead};
 use crate::process::Status;
 use crate::{Address, Memory, ThreadId};
-
-/// The signals that glibc catches for itself.
-const LIBRARY_SIGNALS: u64 = signal_bit(32) | signal_bit(33);
 
 /// How a wait's arguments limit it.
 #[derive(Clone, Copy)]
@@ -91,34 +88,80 @@ struct Repeated {
 
 /// Frequent pauses must not keep a wait from ever timing out.
 #[derive(Default)]
-pub(super) struct RepeatedWaits(FxHashMap<ThreadId, Repeated>);
+pub(super) struct RepeatedWaits {
+    waits: FxHashMap<ThreadId, Repeated>,
+    /// Of the threads that are about to be stopped.
+    sleeps: FxHashMap<ThreadId, Sleep>,
+    program_repeats_epoll: bool,
+}
+
+fn call_of(context: &Context) -> (u64, [u64; 6], Address) {
+    (context.syscall_number(), context.syscall_arguments(), context.registers().sp())
+}
+
+fn is_epoll(context: &Context) -> bool {
+    EPOLL_WAITS.contains(&(context.syscall_number() as libc::c_long))
+}
 
 impl RepeatedWaits {
-    /// Notes that a wait is interrupted. True if it was before, at least its whole timeout ago.
-    fn is_over(&mut self, thread: ThreadId, context: &Context, status: &Status, length: Duration) -> bool {
-        let call = (context.syscall_number(), context.syscall_arguments(), context.registers().sp());
+    /// Call it before these threads are stopped, which wipes the record of when they went to sleep.
+    pub fn time_sleeps(&mut self, threads: impl FnOnce() -> Vec<ThreadId>) {
+        if !self.program_repeats_epoll {
+            self.sleeps = threads().into_iter().filter_map(|thread| Some((thread, Sleep::of(thread)?))).collect();
+        }
+    }
+
+    /// Call it right before the interrupt, so that the thread has no time to end its wait and begin another.
+    pub fn confirm_sleep(&mut self, thread: ThreadId) {
+        if self.sleeps.get(&thread).is_some_and(|sleep| !sleep.goes_on(thread)) {
+            self.sleeps.remove(&thread);
+        }
+    }
+
+    /// Notes that a wait of `length` is interrupted, and shortens it if it can. True if its time is known to be over.
+    fn is_over(
+        &mut self,
+        thread: ThreadId,
+        context: &mut Context,
+        memory: &dyn Memory,
+        status: &Status,
+        length: Duration,
+    ) -> bool {
         let switches = status.text("voluntary_ctxt_switches").parse().unwrap_or(0);
         // One more sleep and this stop. A call that had ended and was made anew would have slept twice.
-        let is_same = |earlier: &Repeated| earlier.call == call && earlier.switches + 2 == switches;
-        let now = Instant::now();
-        let deadline = self.0.remove(&thread).filter(is_same).map_or(now.checked_add(length), |it| it.deadline);
-        let is_over = deadline.is_some_and(|deadline| deadline <= now);
-        self.0.extend((!is_over).then_some((thread, Repeated { call, switches, deadline })));
-        is_over
+        let is_same = |earlier: &Repeated| earlier.call == call_of(context) && earlier.switches + 2 == switches;
+        let (now, sleep) = (Instant::now(), self.sleeps.remove(&thread).filter(|it| it.is_ended_by_stop(switches)));
+        let start = sleep.map_or(now, |sleep| sleep.since);
+        let deadline = self.waits.remove(&thread).filter(is_same).map_or(start.checked_add(length), |it| it.deadline);
+        let left = deadline.map_or(length, |deadline| deadline.saturating_duration_since(now));
+        if left.is_zero() {
+            return true;
+        }
+        if left < length && is_epoll(context) && is_fourth_argument_dead(memory, context.pc()) {
+            context.set_fourth_argument(left.as_nanos().div_ceil(1_000_000) as u64);
+        }
+        self.waits.insert(thread, Repeated { call: call_of(context), switches, deadline });
+        false
     }
 
     /// The thread stopped again before it got back to its wait.
     fn count_stop(&mut self, thread: ThreadId, context: &Context) {
-        match self.0.get_mut(&thread) {
+        match self.waits.get_mut(&thread) {
             Some(wait) if wait.call.2 == context.registers().sp() && context.sleeping_in() == Some(wait.call.0) => {
                 wait.switches += 1
             }
-            _ => drop(self.0.remove(&thread)),
+            _ => drop(self.waits.remove(&thread)),
         }
     }
 }
 
 impl Tracer {
+    /// Says that the program makes an `epoll_wait` that fails with `EINTR` again, with the time that is left. Pauses then
+    /// leave that to it, which spares them a look at each thread.
+    pub fn set_program_repeats_epoll(&mut self, repeats: bool) {
+        self.repeated_waits.program_repeats_epoll = repeats;
+    }
+
     /// Call it at each stop, before anything else. Gives the thread's registers as it leaves them.
     pub(super) fn preserve_wait(&mut self, thread: ThreadId, context: Context) -> Context {
         preserve_wait(thread, context, &*self.process, &mut self.repeated_waits)
@@ -140,8 +183,7 @@ pub(super) fn preserve_wait(
     if !matches!(timeout, Timeout::NotRelative) {
         let Ok(status) = Status::of(thread) else { return context };
         let can_be_left = if context.fails_with_eintr() {
-            // Any handler would fail this wait too, so the program must expect that, and its timers stay exact.
-            status.mask("SigCgt") & !status.mask("SigBlk") & !FAULTS & !LIBRARY_SIGNALS != 0
+            repeated.program_repeats_epoll && is_epoll(&context)
         } else {
             // No filter is taken on trust here, as there is a way that is safe under any.
             Filters::of(thread, &status, &Policy::default()).judge(libc::SYS_restart_syscall, [None; 6])
@@ -150,7 +192,7 @@ pub(super) fn preserve_wait(
         match timeout {
             _ if can_be_left => return context,
             Timeout::Relative { length, result: timed_out } => {
-                result = repeated.is_over(thread, &context, &status, length).then_some(timed_out);
+                result = repeated.is_over(thread, &mut context, memory, &status, length).then_some(timed_out);
             }
             _ => {}
         }

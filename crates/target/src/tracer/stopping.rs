@@ -135,7 +135,10 @@ impl Tracer {
     /// Stops traced threads, which the caller has given a reason to stay.
     pub(super) fn stop_threads(&mut self, threads: &[ThreadId]) -> Result<()> {
         let runs = |tracee: &Tracee| tracee.stop.is_none();
-        threads.iter().filter(|it| self.tracees.get(it).is_some_and(runs)).for_each(|&thread| interrupt(thread));
+        for &thread in threads.iter().filter(|it| self.tracees.get(it).is_some_and(runs)) {
+            self.repeated_waits.confirm_sleep(thread);
+            interrupt(thread);
+        }
         self.wait_while(threads, |_, tracee| runs(tracee))
     }
 

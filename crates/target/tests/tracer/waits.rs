@@ -1,9 +1,10 @@
 //! A pause does not disturb the waits that it interrupts.
 
+use std::fs;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tospace_target::{Process, Tracer};
 use tospace_testkit::{Subject, cc, eventually, thread_statuses};
@@ -23,6 +24,10 @@ const TIMED: [(&str, i32); 7] = [
 
 fn pause_once(tracer: &mut Tracer) {
     tracer.pause().and_then(|_| tracer.resume()).unwrap();
+}
+
+fn threads_asleep(pid: u32, count: usize) {
+    eventually("sleep", || (thread_statuses(pid, "State") == vec!["S (sleeping)"; count]).then_some(()));
 }
 
 /// Pauses come more often than any wait lasts, so one that only ever started again would never end.
@@ -59,10 +64,7 @@ fn a_filter_may_kill_for_restart_syscall() {
 fn waits_that_the_kernel_never_restarts_do_not_fail() {
     let mut subject = Subject::ready(&mut Command::new(cc("test-vms/safety/waits.c", &[])));
     let mut tracer = Tracer::attach(Process::open(subject.pid()).unwrap()).unwrap();
-    for (wait, result) in [("epoll-untimed", "2 "), ("socket", "1 ")] {
-        let threads_asleep = |pid, count| {
-            eventually("sleep", || (thread_statuses(pid, "State") == vec!["S (sleeping)"; count]).then_some(()))
-        };
+    for (wait, result) in [("epoll-untimed", "2 "), ("epoll-hour-inline", "2 "), ("socket", "1 ")] {
         threads_asleep(subject.pid(), 1);
         subject.send(wait);
         for _ in 0..3 {
@@ -72,4 +74,26 @@ fn waits_that_the_kernel_never_restarts_do_not_fail() {
         let answer = subject.ask("wake");
         assert!(answer.starts_with(result), "{wait}: {answer}");
     }
+}
+
+/// Each pause is by another tracer, which knows nothing of the one before.
+#[test]
+fn a_repeated_epoll_wait_is_given_the_time_that_is_left() {
+    const HOUR: Duration = Duration::from_secs(3600);
+    let mut subject = Subject::ready(&mut Command::new(cc("test-vms/safety/waits.c", &[])));
+    let (pid, start) = (subject.pid(), Instant::now());
+    subject.send("epoll-hour");
+    let timeout = || {
+        let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
+        let mut calls = threads.map(|thread| fs::read_to_string(thread.unwrap().path().join("syscall")).unwrap());
+        let call = calls.find(|call| call.starts_with(&format!("{} ", libc::SYS_epoll_wait)))?;
+        Some(Duration::from_millis(tospace_testkit::unhex(call.split(' ').nth(4).unwrap())))
+    };
+    eventually("a shorter timeout", || {
+        pause_once(&mut Tracer::attach(Process::open(pid).unwrap()).unwrap());
+        let left = eventually("the wait", timeout);
+        assert!(left + start.elapsed() >= HOUR, "the wait would end early: {left:?} is left");
+        (left < HOUR - Duration::from_millis(50)).then_some(())
+    });
+    assert!(subject.ask("wake").starts_with("2 "));
 }

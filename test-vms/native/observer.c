@@ -56,14 +56,49 @@ static void confine(void) {
 static sem_t interrupted, released;
 static pthread_t stepper;
 
+/* How the handler waits: "here", "deep", "nested" or "switched". */
+static char place[16];
+static char other_stack[1 << 18];
+static ucontext_t handler, coroutine;
+
+static void await_release(int signal) {
+    (void)signal;
+    sem_post(&interrupted);
+    while (sem_wait(&released)) {}
+}
+
+__attribute__((noinline)) static void await_below(size_t bytes) {
+    volatile char room[bytes];
+    room[0] = 0;
+    await_release(room[0]);
+    room[0] = 1;
+}
+
+static void await_on_alternate_stack(void) {
+    sigaltstack(&(stack_t){.ss_sp = other_stack, .ss_size = sizeof other_stack}, NULL);
+    sigaction(SIGUSR1, &(struct sigaction){.sa_handler = await_release, .sa_flags = SA_ONSTACK}, NULL);
+    raise(SIGUSR1);
+}
+
+/* As a scheduler does that preempts its coroutines by a timer. */
+static void await_in_coroutine(void) {
+    signal(SIGVTALRM, await_release);
+    getcontext(&coroutine);
+    coroutine.uc_stack = (stack_t){.ss_sp = other_stack, .ss_size = sizeof other_stack};
+    coroutine.uc_link = &handler;
+    makecontext(&coroutine, (void (*)(void))await_release, 1, 0);
+    swapcontext(&handler, &coroutine);
+}
+
 /* Single-steps until the thread is inside the first five bytes of malloc, and waits there. */
 static void on_step(int signal, siginfo_t *info, void *context) {
     (void)signal, (void)info;
     greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
     if ((size_t)registers[REG_RIP] - (size_t)stored_malloc - 1 >= 4) return;
     registers[REG_EFL] &= ~0x100;
-    sem_post(&interrupted);
-    while (sem_wait(&released)) {}
+    if (!strcmp(place, "nested")) await_on_alternate_stack();
+    else if (!strcmp(place, "switched")) await_in_coroutine();
+    else await_below(strcmp(place, "deep") ? 1 : 1 << 20);
 }
 
 static void *step_into_malloc(void *unused) {
@@ -101,7 +136,7 @@ static const char *obey(const char *line) {
     else if (!strcmp(line, "confine")) confine();
     else if (!strcmp(line, "dlmopen")) second_malloc = (void *(*)(size_t))dlsym(dlmopen(LM_ID_NEWLM, "libc.so.6", RTLD_NOW), "malloc");
     else if (!strcmp(line, "second")) in_second_libc();
-    else if (!strcmp(line, "interrupt")) pthread_create(&stepper, NULL, step_into_malloc, NULL), sem_wait(&interrupted);
+    else if (sscanf(line, "interrupt %15s", place) == 1) pthread_create(&stepper, NULL, step_into_malloc, NULL), sem_wait(&interrupted);
     else if (!strcmp(line, "return")) sem_post(&released), pthread_join(stepper, NULL);
     else if (!strcmp(line, "compare")) return stored_free == free && dlsym(RTLD_DEFAULT, "free") == (void *)stored_free ? "same" : "different";
     else if (sscanf(line, "fit %ld", &count) == 1) return free(kept = malloc((size_t)count << 20)), kept ? "fits" : "out of memory";

@@ -134,9 +134,11 @@ fn a_limit_on_address_space_is_left_to_the_program() {
 
 #[test]
 fn a_signal_handler_returns_to_an_instruction_that_has_been_overwritten() {
-    let mut subject = Subject::ready(&mut observer());
-    subject.ask("interrupt");
-    let _server = tracking(&subject, "exact");
-    assert_eq!(subject.ask("return"), "done");
-    assert!(subject.finish().0.success());
+    for place in ["here", "deep", "nested", "switched"] {
+        let mut subject = Subject::ready(&mut observer());
+        subject.ask(&format!("interrupt {place}"));
+        let _server = tracking(&subject, "exact");
+        assert_eq!(subject.ask("return"), "done", "{place}");
+        assert!(subject.finish().0.success());
+    }
 }

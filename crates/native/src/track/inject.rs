@@ -126,7 +126,9 @@ impl Injector {
     fn hook(&self, tracer: &mut Tracer, recording: Recording) -> Result<Recording, Error> {
         let (hooked, words) = (Hooked::new(&self.modules, false), recording.shared.area.words());
         let patches = patch::write_stubs(&**self.modules.target(), words, &hooked.functions);
-        patches.map_err(|why| refusal(&self.modules, &why))?.apply_in_pause(tracer).map(|()| recording)
+        let mut patches = patches.map_err(|why| refusal(&self.modules, &why))?;
+        patches.swaps_contexts = super::signal_frames::imports_swapcontext(&self.modules);
+        patches.apply_in_pause(tracer).map(|()| recording)
     }
 
     pub fn give_up(&self) -> Error {

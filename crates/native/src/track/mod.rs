@@ -13,6 +13,7 @@ mod regions;
 mod report;
 mod request;
 mod sandbox;
+mod signal_frames;
 mod staging;
 mod stub;
 

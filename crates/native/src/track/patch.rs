@@ -18,6 +18,7 @@ use super::layout::{
     AREA_POINTER, COUNTDOWN_OFFSET, HOOKS, MAX_STUB_REGIONS, STUB_REACH, STUB_REGION_BYTES, STUB_REGIONS,
 };
 use super::request::Request;
+use super::signal_frames;
 use super::stub::{Recorder, Stub};
 use crate::length;
 
@@ -25,8 +26,6 @@ use crate::length;
 const SLOT_BYTES: usize = 192;
 const JUMP_LENGTH: usize = Prologue::JUMP_LENGTH;
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
-/// How much of a stack is searched for the frames of signal handlers that are running.
-const HANDLER_STACK_BYTES: usize = 128 << 10;
 
 /// Writes to the entries of functions.
 #[derive(Default)]
@@ -35,6 +34,8 @@ pub struct Patches {
     writes: Vec<(Address, Vec<u8>, Vec<u8>)>,
     /// Each instruction that a jump will overwrite, and its copy.
     moves: FxHashMap<Address, Address>,
+    /// Whether a signal handler may have left its frame on the stack of a suspended coroutine.
+    pub(super) swaps_contexts: bool,
 }
 
 fn regions(words: &[AtomicU64]) -> impl Iterator<Item = Address> {
@@ -157,7 +158,7 @@ impl Patches {
 
     fn apply(&self, tracer: &mut Tracer, threads: &[Thread]) -> Result<(), Error> {
         if !self.moves.is_empty() {
-            threads.iter().try_for_each(|thread| self.move_out(tracer, thread))?;
+            self.move_out(tracer, threads)?;
         }
         for (entry, old, new) in &self.writes {
             // Its library may have been unloaded since.
@@ -168,24 +169,18 @@ impl Patches {
         Ok(())
     }
 
-    /// Keeps a thread from going on in the middle of a jump: now, or when a signal handler returns.
-    fn move_out(&self, tracer: &mut Tracer, thread: &Thread) -> Result<(), Error> {
-        /// In a `struct sigcontext` the flags and then this code segment selector follow the program counter.
-        const USER_CS: u16 = 0x33;
-        let mut registers = thread.registers;
-        if let Some(copy) = self.moves.get(&registers.pc()) {
-            registers.general[Registers::PC] = copy.0;
-            tracer.set_registers(thread.id, &registers)?;
-        }
-        // A thread's stack ends at its thread pointer.
-        let bottom = Address(registers.sp().0 & !7);
-        let bytes = (registers.thread_pointer - bottom).min(HANDLER_STACK_BYTES as u64);
-        let stack: Vec<_> = words_in(&tracer.process().bytes_up_to(bottom, bytes as usize)).collect();
-        for (index, saved) in stack.windows(3).enumerate().filter(|(_, saved)| saved[2] as u16 == USER_CS) {
-            if let Some(copy) = self.moves.get(&Address(saved[0])) {
-                tracer.write(bottom + index as u64 * 8, &copy.0.to_le_bytes())?;
+    /// Keeps the threads from going on in the middle of a jump: now, or when a signal handler returns.
+    fn move_out(&self, tracer: &mut Tracer, threads: &[Thread]) -> Result<(), Error> {
+        for &Thread { id, mut registers } in threads {
+            if let Some(copy) = self.moves.get(&registers.pc()) {
+                registers.general[Registers::PC] = copy.0;
+                tracer.set_registers(id, &registers)?;
             }
         }
-        Ok(())
+        let mut writes = Vec::new();
+        signal_frames::find(tracer.process(), threads, self.swaps_contexts, &mut |frame| {
+            writes.extend(self.moves.get(&frame.pc).map(|copy| (frame.slot, copy.0.to_le_bytes())));
+        });
+        Ok(writes.iter().try_for_each(|(slot, copy)| tracer.write(*slot, copy))?)
     }
 }

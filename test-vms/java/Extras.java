@@ -132,6 +132,41 @@ final class Extras {
         return "ok";
     }
 
+    /** Locks a new object for good, by the library at PATH. Only its monitor and {@link #kept}, weakly, then lead to it. */
+    static String lockAndForget(String path) {
+        System.load(path);
+        Object object = new Locked();
+        // An object that has a hash cannot be biased, so JNI inflates its monitor.
+        object.hashCode();
+        enter(object);
+        kept = new WeakReference<>(object);
+        return "ok";
+    }
+
+    static String isKept(String unused) {
+        return String.valueOf(((WeakReference<?>) kept).get() != null);
+    }
+
+    /** Has the JVM make the MXBeans of its memory pools and managers, and counts the pools. */
+    static String pools(String unused) {
+        java.lang.management.ManagementFactory.getMemoryManagerMXBeans();
+        return String.valueOf(java.lang.management.ManagementFactory.getMemoryPoolMXBeans().size());
+    }
+
+    static final java.util.Map<String, java.util.List<Integer>> SHELVES = new java.util.LinkedHashMap<>();
+
+    /** Fills so many shelves, each with its number and the square of that. */
+    static String shelve(String count) {
+        for (int i = 0; i < Integer.parseInt(count); i++) {
+            SHELVES.put("shelf " + i, new java.util.LinkedList<>(java.util.Arrays.asList(i, i * i)));
+        }
+        return "ok";
+    }
+
+    private static final class Locked {}
+
+    private static native void enter(Object object);
+
     private static native void hold(byte[] array);
 
     private static native boolean isHeld();

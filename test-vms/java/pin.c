@@ -1,4 +1,4 @@
-/* The native methods of Extras: they keep an array in a JNI critical section. */
+/* The native methods of Extras: they keep an array in a JNI critical section, and lock an object. */
 #include <jni.h>
 #include <stdatomic.h>
 #include <unistd.h>
@@ -20,4 +20,9 @@ JNIEXPORT jboolean JNICALL Java_Extras_isHeld(JNIEnv *env, jclass owner) {
 JNIEXPORT void JNICALL Java_Extras_letGo(JNIEnv *env, jclass owner) {
     (void)env, (void)owner;
     held = 0;
+}
+
+JNIEXPORT void JNICALL Java_Extras_enter(JNIEnv *env, jclass owner, jobject object) {
+    (void)owner;
+    (*env)->MonitorEnter(env, object);
 }

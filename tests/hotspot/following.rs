@@ -220,11 +220,8 @@ fn a_young_collection_frees_humongous_garbage(jdk: u32, gc: Gc) {
 
 #[test]
 fn a_pinned_region_stays_and_is_collected_later() {
-    let javac = runtime("jdk-17").join("bin/javac").canonicalize().unwrap();
-    let include = javac.ancestors().nth(2).unwrap().join("include").display().to_string();
-    let library = cc("test-vms/java/pin.c", &["-shared", "-fPIC", "-I", &include, "-I", &format!("{include}/linux")]);
     let mut jvm = Jvm::start(25, Gc::G1, &["-Xmn8m", "--enable-native-access=ALL-UNNAMED"]);
-    jvm.tell(&format!("young 1, call Extras.pin {}", library.display()));
+    jvm.tell(&format!("young 1, call Extras.pin {}", crate::jvm::jni_library().display()));
     let (before, mut held) = (jvm.addresses("Extras.guests"), jvm.hold("Extras.guests", 1));
     jvm.tell("young 2");
     jvm.check(&mut held);

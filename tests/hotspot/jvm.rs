@@ -65,6 +65,13 @@ pub fn stripped_jvm() -> String {
     format!("-XXaltjvm={}", jdk.join("lib/server").display())
 }
 
+/// The native methods of `Extras`.
+pub fn jni_library() -> std::path::PathBuf {
+    let javac = runtime("jdk-17").join("bin/javac").canonicalize().unwrap();
+    let include = javac.ancestors().nth(2).unwrap().join("include").display().to_string();
+    cc("test-vms/java/pin.c", &["-shared", "-fPIC", "-I", &include, "-I", &format!("{include}/linux")])
+}
+
 /// Count and bytes by type, of a histogram that must be complete.
 #[track_caller]
 pub fn counts(histogram: &Value) -> BTreeMap<String, (u64, u64)> {

@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 use tospace_testkit::*;
 
-use crate::jvm::{Gc, Jvm, matrix};
+use crate::jvm::{Gc, Jvm, jni_library, matrix};
 
 fn read(jvm: &mut Jvm, address: u64) -> Value {
     jvm.server.call("object.read", json!({ "address": hex(address) }))
@@ -145,4 +145,20 @@ fn info_counts_each_of_g1s_regions() {
     drop(jvm.server);
     let info = run(["info", &pid]).ok();
     assert!(info.lines().any(|line| line.starts_with("humongous") && line.ends_with(" 6 regions")), "{info}");
+}
+
+matrix!(monitors_and_memory_managers_are_roots: parallel_8 8 Parallel, g1_11 11 G1);
+fn monitors_and_memory_managers_are_roots(jdk: u32, gc: Gc) {
+    let mut jvm = Jvm::start(jdk, gc, &[]);
+    jvm.tell(&format!("call Extras.lockAndForget {}, young 1, full", jni_library().display()));
+    assert_eq!(jvm.subject.ask("call Extras.isKept"), "true");
+    let pools: usize = jvm.subject.ask("call Extras.pools").parse().unwrap();
+    let roots = jvm.call("heap.roots");
+    let held = |name: &str, type_name: &str| {
+        items(&roots["roots"]).iter().filter(|root| root["name"] == name && root["type"] == type_name).count()
+    };
+    assert_eq!(held("an inflated monitor", "Extras$Locked"), 1);
+    assert_eq!(held("VM Global", "sun.management.MemoryPoolImpl"), pools);
+    assert_eq!(held("VM Global", "sun.management.MemoryManagerImpl"), 2, "those of the code cache and of metaspace");
+    jvm.assert_sound();
 }

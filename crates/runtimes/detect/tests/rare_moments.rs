@@ -1,15 +1,17 @@
 //! Moments that a random pause meets once in thousands, reached with a trap.
 
+use std::ops::ControlFlow;
 use std::process::Command;
 
-use tospace_heap::{Tracker, histogram, verify};
+use tospace_heap::walk::walk;
+use tospace_heap::{Candidate, CellKind, HandleKey, Owner, Tracker, histogram, verify};
 use tospace_job::Job;
-use tospace_protocol::{Address, Phase};
+use tospace_protocol::{Address, ObjectStatus, Phase};
 use tospace_runtimes::detect;
 use tospace_symbols::Modules;
 use tospace_target::{Event, Memory, Process, Snapshot, Thread, Tracer, Trap, TrapKind};
 use tospace_testkit::vms::generational;
-use tospace_testkit::{PATIENCE, Subject, ocaml, unhex};
+use tospace_testkit::{PATIENCE, Subject, java, ocaml, unhex};
 
 fn attach(subject: &Subject) -> (Tracer, Tracker) {
     let process = Process::open(subject.pid()).unwrap();
@@ -103,4 +105,66 @@ fn a_thread_that_is_back_at_a_stop_with_the_same_registers_has_not_hit_it() {
     next_hit(&mut tracer);
     let cycle = tracker.observe_pause(&[first]).unwrap();
     assert_eq!((cycle.phase, cycle.started, cycle.completed), (Phase::Analyzing, 2, 1));
+}
+
+/// Holds some of the orders that a pause finds, each with its id.
+fn hold_orders(tracer: &mut Tracer, tracker: &mut Tracker, owner: Owner) -> Vec<(HandleKey, usize)> {
+    const ID_OFFSET: u64 = 16;
+    let threads = tracer.pause().unwrap();
+    tracker.observe_pause(&threads).unwrap();
+    let (view, job) = (tracker.view(&Snapshot::new(tracer.process().clone(), threads)).unwrap(), Job::default());
+    assert_eq!(verify(&*view, &job).unwrap().findings, []);
+    let walked = walk(&*view, view.extents().unwrap(), (&job, ""), Vec::new, |found, batch| {
+        let objects = batch.entries.iter().filter(|entry| matches!(entry.kind, CellKind::Object(_))).step_by(97);
+        let objects = objects.filter_map(|entry| entry.object(&batch.shape()));
+        found.extend(objects.map(|object| Candidate { object, role: batch.extent.role, forwarded_to: None }));
+        ControlFlow::Continue(())
+    });
+    let mut orders = walked.unwrap().parts.concat();
+    orders.retain(|it| &*view.types().name(it.object.type_id) == "Shop$Order");
+    let ids = orders.iter().map(|it| view.memory().u64(it.object.address + ID_OFFSET).unwrap() as usize);
+    tracker.hold(owner, &orders).unwrap().into_iter().zip(ids).collect()
+}
+
+/// A young collection has traced all that lives before the first of these, and has wiped its forwarding words by the second.
+#[test]
+fn no_handle_from_the_last_moments_of_a_failed_promotion_is_lost() {
+    const MOMENTS: [&str; 2] = ["_ZN13WeakProcessor12weak_oops_doE", "_ZN13YoungGCTracer23report_promotion_failedE"];
+    let flags = "-XX:+UseSerialGC -Xms32m -Xmx32m -Xmn12m -XX:SurvivorRatio=22 -XX:AdaptiveSizePolicyWeight=100 \
+                 -XX:PromotedPadding=0";
+    let mut shop = Subject::ready(java(17, &Vec::from_iter(flags.split(' ')), "Shop").arg("180000"));
+    // It tries to promote only if what it has promoted of late would fit.
+    for order in ["drop 1", "young 3", "ballast 16500", "young 2", "restock", "drop 10"] {
+        shop.run(order);
+    }
+    let ((mut tracer, mut tracker), owner, mut held) = (attach(&shop), Owner::fresh(), Vec::new());
+    let library = Modules::new(tracer.process().clone()).named("libjvm.so").unwrap();
+    shop.send("young 1");
+    for moment in MOMENTS {
+        let symbols = library.symbols_starting_with(&[moment]);
+        let address = symbols.iter().find(|symbol| !symbol.name.contains('.')).unwrap().address;
+        let trap = Trap { address, thread: None, kind: TrapKind::Execute };
+        tracer.set_traps(&[tracker.traps(false).unwrap(), vec![trap]].concat()).unwrap();
+        assert_eq!(next_hit(&mut tracer).registers.pc(), address, "the promotion did not fail");
+        held.extend(hold_orders(&mut tracer, &mut tracker, owner));
+    }
+    let answer = std::thread::scope(|scope| {
+        let (waker, shop) = (tracer.waker(), &mut shop);
+        let asker = scope.spawn(move || ((shop.line(), shop.ask("addresses")).1, waker.wake()).0);
+        loop {
+            tracer.pause().and_then(|_| tracer.set_traps(&tracker.traps(false).unwrap())).unwrap();
+            tracer.resume().unwrap();
+            let Some(Event::Hit { thread, .. }) = tracer.wait(Some(PATIENCE)).unwrap() else { break };
+            tracker.hit(&thread).unwrap();
+        }
+        asker.join().unwrap()
+    });
+    let (truth, mut live) = (Vec::from_iter(answer.split(' ').map(unhex)), 0);
+    for (key, id) in held {
+        let order = tracker.references.get(owner, key).unwrap();
+        // With its forwarding word wiped, an old copy is garbage.
+        assert!(order.status == ObjectStatus::Dead || order.address == Some(Address(truth[id])), "{id}: {order:?}");
+        live += usize::from(order.status == ObjectStatus::Live);
+    }
+    assert!(live > 1000, "{live}");
 }

@@ -1,5 +1,6 @@
 //! The JVM's own roots in JDK 8 and 11, which have them in C++ variables where later JDKs have storages of handles.
 
+use rustc_hash::FxHashSet;
 use tospace_heap::follow_list;
 use tospace_protocol::{Address, Root};
 
@@ -7,6 +8,7 @@ use super::{kind, root};
 use crate::Result;
 use crate::layout::WORD;
 use crate::view::View;
+use crate::vm::uint_in;
 
 /// Each is a reference or an array of them. Neither JDK has them all.
 const VARIABLES: &[&str] = &[
@@ -37,6 +39,11 @@ const VARIABLES: &[&str] = &[
     "_ZN10JNIHandles15_deleted_handleE",
 ];
 const METHOD_TYPES: &str = "_ZN16SystemDictionary20_invoke_method_tableE";
+/// The lists of memory pools and of their managers, each with the field that holds an item's MXBean.
+const BEAN_LISTS: [(&str, &str); 2] = [
+    ("_ZN13MemoryService11_pools_listE", "MemoryPool::_memory_pool_obj"),
+    ("_ZN13MemoryService14_managers_listE", "MemoryManager::_memory_mgr_obj"),
+];
 /// Bounds an array among the variables, and the buckets of the table.
 const MOST_WORDS: u64 = 1 << 16;
 
@@ -46,9 +53,52 @@ impl View {
         for symbol in vm.library.symbols_starting_with(VARIABLES) {
             slots.extend((0..(symbol.size / WORD).min(MOST_WORDS)).map(|index| symbol.address + index * WORD));
         }
+        slots.extend(self.bean_slots()?);
         let name = "VM Global".into();
         for slot in slots {
             roots.extend(self.heap.classes.in_handle(slot)?.map(|object| root(kind::VM, &name, object, Some(slot))));
+        }
+        self.add_monitors(roots)
+    }
+
+    /// A pool's sensors are roots too, and its MXBean holds them.
+    fn bean_slots(&self) -> Result<Vec<Address>> {
+        let (vm, mut slots) = (&self.heap.vm, Vec::new());
+        for (list, field) in BEAN_LISTS {
+            let (list, offset) = (vm.memory().pointer(vm.symbol(list)?)?, vm.offset(field)?);
+            let length = u64::from(vm.int(list, "GrowableArrayBase::_len")?).min(MOST_WORDS);
+            let items = vm.memory().words(vm.pointer(list, "GrowableArray<int>::_data")?, length as usize)?;
+            slots.extend(items.into_iter().map(|item| Address(item) + offset));
+        }
+        // Another update may have the field elsewhere.
+        slots.retain(|&slot| vm.memory().pointer(slot).is_ok_and(|bean| self.heap.reserved.contains(&bean)));
+        Ok(slots)
+    }
+
+    /// Adds the objects of inflated monitors that no other root holds, such as one that JNI has locked. A monitor that is
+    /// idle is deflated before each collection, and keeps nothing alive.
+    fn add_monitors(&self, roots: &mut Vec<Root>) -> Result<()> {
+        let (vm, name) = (&self.heap.vm, "an inflated monitor".into());
+        // JDK 11 pads each to whole cache lines.
+        let line = vm.constant("DEFAULT_CACHE_LINE_SIZE").map_or(WORD, u64::from).max(1);
+        let stride = vm.size_of("ObjectMonitor")?.next_multiple_of(line);
+        let count = u64::from(vm.constant("ObjectSynchronizer::_BLOCKSIZE")?).min(MOST_WORDS);
+        let [object, owner, waiters, entering] =
+            ["_object", "_owner", "_waiters", "_count"].map(|field| vm.offset(&format!("ObjectMonitor::{field}")));
+        let (object, users) = (object?, [(owner?, 8), (waiters?, 4), (entering?, 4)]);
+        let held = FxHashSet::from_iter(roots.iter().filter(|root| !root.weak).map(|root| root.address));
+        let first = vm.static_pointer("ObjectSynchronizer::gBlockList")?;
+        // The first monitor of a block only links it to the next.
+        for block in follow_list("the blocks of monitors", first, |block| vm.pointer(block, "ObjectMonitor::FreeNext"))?
+        {
+            let bytes = vm.memory().bytes(block, (count * stride) as usize)?;
+            for start in (1..count).map(|index| index * stride) {
+                let is_busy = users.iter().any(|&(offset, width)| uint_in(&bytes, start + offset, width) != 0);
+                let address = Address(uint_in(&bytes, start + object, 8));
+                if is_busy && !address.is_null() && !held.contains(&address) {
+                    roots.push(root(kind::VM, &name, address, Some(block + start + object)));
+                }
+            }
         }
         Ok(())
     }

@@ -80,9 +80,9 @@ fn evacuated(heap: &Heap, addresses: &[Address], set: &CollectionSet) -> Result<
         return where_it_matters(addresses, |address| !set.contains(address), Fate::Dead, |rest| swept(heap, rest));
     }
     // The pause may have come after the survivor spaces were swapped, so only the spaces that are empty now tell.
-    // A failed promotion empties none, and wipes the forwarding words.
+    // A failed promotion empties none: what it did not copy stays, for the full collection that follows to judge.
     match heap.collector.areas()?.iter().any(|area| area.usage == Usage::Eden && !area.used().is_empty()) {
-        true => Ok(vec![Fate::Unknowable; addresses.len()]),
+        true => Ok(vec![Fate::Stays; addresses.len()]),
         false => swept(heap, addresses),
     }
 }

@@ -144,6 +144,8 @@ const JDK_8: Release = Release {
         ("ClassLoaderData::_klasses", "ClassLoaderData::_class_loader", 40),
         ("G1HeapRegion::_type", "G1OffsetTableContigSpace", 16),
         ("Klass::_next_link", "Klass::_next_sibling", 8),
+        ("MemoryManager::_memory_mgr_obj", START, 96),
+        ("MemoryPool::_memory_pool_obj", START, 192),
         ("Mutex::_owner", START, 8),
         ("SerialHeap::_old_gen", "GenCollectedHeap::_gens", 8),
         ("SerialHeap::_young_gen", "GenCollectedHeap::_gens", 0),
@@ -208,6 +210,8 @@ const JDK_11: Release = Release {
     first_alike: 9,
     unexported: &[
         ("ClassLoaderData::_handles", "ClassLoaderData::_klasses", -8),
+        ("MemoryManager::_memory_mgr_obj", START, 104),
+        ("MemoryPool::_memory_pool_obj", START, 192),
         ("Mutex::_owner", START, 8),
         ("ThreadLocalAllocBuffer::_allocation_end", "ThreadLocalAllocBuffer::_end", 8),
         ("VM_GC_Operation::_gc_count_before", START, 48),
@@ -338,7 +342,7 @@ pub enum GcStage {
     /// It is about to change the heap, or has just made its last change. Nothing tells which.
     Edge,
     Copying,
-    /// G1 frees the regions that it has evacuated.
+    /// G1 frees the regions that it has evacuated, or a collection whose copying failed wipes its forwarding words.
     Freeing,
     Marking,
     Compacting,
@@ -348,6 +352,9 @@ pub enum GcStage {
 
 /// The innermost frame that matches an entry decides, by the first entry that it matches.
 pub const GC_STAGES: &[(&str, GcStage)] = &[
+    ("_ZN16DefNewGeneration26remove_forwarding_pointersE", GcStage::Freeing),
+    ("_ZZN16DefNewGeneration26remove_forwarding_pointersE", GcStage::Freeing),
+    ("_ZN10PSScavenge25clean_up_failed_promotionE", GcStage::Freeing),
     ("_ZN16DefNewGeneration7collectE", GcStage::Copying),
     ("_ZN10PSScavenge16invoke_no_policyE", GcStage::Copying),
     ("_ZN10PSScavenge6invokeE", GcStage::Copying),

@@ -93,24 +93,34 @@ public class Contents {
         return map;
     }
 
+    /** {@code List.of} and its kin, or a list where the JDK has none. */
+    static Object of(Class<?> type, Object... items) throws ReflectiveOperationException {
+        try {
+            return type.getMethod("of", Collections.nCopies(items.length, Object.class).toArray(new Class<?>[0])).invoke(null, items);
+        } catch (NoSuchMethodException absent) {
+            return Arrays.asList(items);
+        }
+    }
+
     static void add(Object... collections) {
         for (Object collection : collections) ALL.put(ALL.size() + " " + collection.getClass().getName(), collection);
     }
 
-    static void make() {
+    static void make() throws ReflectiveOperationException {
         List<Object> list = fill(new ArrayList<>());
         list.add(null);
         add(list, new ArrayList<>(), fill(new Vector<>()), fill(new Stack<>()), new LinkedList<>(list));
         add(fill(new CopyOnWriteArrayList<>()), Arrays.asList(1, null, 2.5, 'c'), list.subList(3, 20).subList(2, 5));
         add(new LinkedList<>(list).subList(3, 20).subList(2, 5), Collections.nCopies(3, "x"), Collections.emptyList());
         add(Collections.singletonList("x"), Collections.unmodifiableList(Collections.synchronizedList(list)));
-        add(List.of(), List.of(1), List.of(1, 2), List.of(1, 2, 3), List.of(1, 2, 3, 4).subList(1, 3));
+        add(of(List.class), of(List.class, 1), of(List.class, 1, 2), of(List.class, 1, 2, 3));
+        add(((List<?>) of(List.class, 1, 2, 3, 4)).subList(1, 3));
 
         add(fill(new HashSet<>()), fill(new LinkedHashSet<>()), fill(new TreeSet<>()), fill(new CopyOnWriteArraySet<>()));
         add(fill(new ConcurrentSkipListSet<>()), fill(ConcurrentHashMap.newKeySet()), Collections.singleton(1));
         add(fill(Collections.newSetFromMap(new IdentityHashMap<>())), Collections.unmodifiableSet(fill(new HashSet<>())));
         add(EnumSet.of(Colour.RED, Colour.BLUE), EnumSet.of(Character.UnicodeScript.LATIN, Character.UnicodeScript.UNKNOWN));
-        add(Set.of(1), Set.of(1, 2), Set.of(1, 2, 3), Collections.emptySet());
+        add(of(Set.class, 1), of(Set.class, 1, 2), of(Set.class, 1, 2, 3), Collections.emptySet());
 
         add(fill(new ArrayDeque<>()), fill(new PriorityQueue<>()), fill(new PriorityBlockingQueue<>()));
         add(fill(new ArrayBlockingQueue<>(45)), fill(new LinkedBlockingQueue<>()), fill(new LinkedBlockingDeque<>()));
@@ -122,12 +132,13 @@ public class Contents {
 
         Map<Object, Object> recent = withNulls(new LinkedHashMap<>(4, 0.75f, true));
         recent.get("k7");
-        Map<Colour, Object> colours = new EnumMap<>(Map.of(Colour.BLUE, 1));
+        Map<Colour, Object> colours = new EnumMap<>(Collections.singletonMap(Colour.BLUE, 1));
         colours.put(Colour.RED, null);
         add(withNulls(withTree(new HashMap<>())), new HashMap<>(), recent, fill(new Hashtable<>()), fill(new TreeMap<>()));
         add(withTree(new ConcurrentHashMap<>()), new ConcurrentHashMap<>(), fill(new ConcurrentSkipListMap<>()));
         add(new ConcurrentSkipListMap<>(), withNulls(new IdentityHashMap<>()), withNulls(new WeakHashMap<>()), colours);
-        add(fill(new Properties()), fill(new Hiding()), Map.of(), Map.of(1, 2), Map.of(1, 2, 3, 4), Collections.emptyMap());
+        add(fill(new Properties()), fill(new Hiding()));
+        add(of(Map.class), of(Map.class, 1, 2), of(Map.class, 1, 2, 3, 4), Collections.emptyMap());
         add(Collections.singletonMap(1, 2), Collections.synchronizedMap(recent), recent.keySet(), recent.values());
         add(fill(new TreeMap<>()).keySet(), fill(new HashMap<>()).values(), halfResized());
 
@@ -161,7 +172,7 @@ public class Contents {
 
     public static void main(String[] args) throws Exception {
         make();
-        KEPT.addAll(List.of(North.twin, Far.North.twin));
+        KEPT.addAll(Arrays.asList(North.twin, Far.North.twin));
         for (Map.Entry<String, Object> each : ALL.entrySet()) {
             StringJoiner line = new StringJoiner("\t").add(each.getKey());
             if (each.getValue() instanceof Map) {

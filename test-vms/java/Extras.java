@@ -5,7 +5,10 @@ import java.net.URI;
 import java.nio.charset.StandardCharsets;
 import java.util.ArrayList;
 import java.util.Arrays;
+import java.util.LinkedHashMap;
+import java.util.LinkedList;
 import java.util.List;
+import java.util.Map;
 import java.util.concurrent.locks.LockSupport;
 import javax.tools.JavaCompiler;
 import javax.tools.JavaFileObject;
@@ -153,12 +156,12 @@ final class Extras {
         return String.valueOf(java.lang.management.ManagementFactory.getMemoryPoolMXBeans().size());
     }
 
-    static final java.util.Map<String, java.util.List<Integer>> SHELVES = new java.util.LinkedHashMap<>();
+    static final Map<String, List<Integer>> SHELVES = new LinkedHashMap<>();
 
     /** Fills so many shelves, each with its number and the square of that. */
     static String shelve(String count) {
         for (int i = 0; i < Integer.parseInt(count); i++) {
-            SHELVES.put("shelf " + i, new java.util.LinkedList<>(java.util.Arrays.asList(i, i * i)));
+            SHELVES.put("shelf " + i, new LinkedList<>(Arrays.asList(i, i * i)));
         }
         return "ok";
     }

@@ -21,11 +21,14 @@ public class Wasteful {
 
     /** The bytes that making one takes. The first time loads classes. */
     static long size(Supplier<Object> make) {
-        var threads = (com.sun.management.ThreadMXBean) ManagementFactory.getThreadMXBean();
+        com.sun.management.ThreadMXBean threads = (com.sun.management.ThreadMXBean) ManagementFactory.getThreadMXBean();
+        long id = Thread.currentThread().getId();
         kept = make.get();
-        long before = threads.getCurrentThreadAllocatedBytes();
+        threads.getThreadAllocatedBytes(id);
+        // Asking may allocate too.
+        long start = threads.getThreadAllocatedBytes(id), before = threads.getThreadAllocatedBytes(id);
         kept = make.get();
-        long bytes = threads.getCurrentThreadAllocatedBytes() - before;
+        long bytes = threads.getThreadAllocatedBytes(id) - before - (before - start);
         kept = null;
         return bytes;
     }
@@ -46,7 +49,7 @@ public class Wasteful {
             customer.notes = new ArrayList<>(8);
             customer.orders = new ArrayList<>(50);
             customer.orders.add(customer.unique);
-            customer.full = new ArrayList<>(List.of(customer.unique));
+            customer.full = new ArrayList<>(Arrays.asList(customer.unique));
             customer.visits = 1000L + i;
             customer.next = first;
             first = customer;

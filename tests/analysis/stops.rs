@@ -17,9 +17,10 @@ struct Stable {
 const ORDERS: Stable = Stable { name: "Shop$Order", count: 1000, field: "customer" };
 
 /// Stops a target until so many stops outside collections, and so many inside, have given complete answers.
+/// Outside, every answer must be.
 fn stop_at_random(subject: &Subject, stable: &Stable, [outsides, insides]: [usize; 2]) {
     let (mut server, memory) = (Server::attached(subject.pid()), Memory::of(subject));
-    let (mut inside, mut outside, mut incomplete) = (0, 0, Vec::new());
+    let (mut inside, mut outside) = (0, 0);
     let start = Instant::now();
     for round in 0.. {
         assert!(start.elapsed() < PATIENCE * rounds(1, 20) as u32, "{outside} complete outside, {inside} inside");
@@ -41,12 +42,11 @@ fn stop_at_random(subject: &Subject, stable: &Stable, [outsides, insides]: [usiz
                     plant_and_find(&mut server, &memory, stable);
                 }
                 (false, true) => {}
-                (false, false) => incomplete.push(verified["gaps"].clone()),
+                (false, false) => panic!("round {round}: incomplete outside a collection: {}", verified["gaps"]),
             }
         }
         server.call("target.resume", json!({}));
     }
-    assert!(incomplete.len() <= outside.div_ceil(20), "of {outside}: {incomplete:#?}");
 }
 
 /// False if the histogram is incomplete.

@@ -7,7 +7,7 @@ mod waste;
 /// Makes one test of `$check(jdk)` for each JDK.
 macro_rules! on_each_jdk {
     ($check:ident) => {
-        $crate::on_each_jdk!($check: jdk_17 17, jdk_21 21, jdk_25 25);
+        $crate::on_each_jdk!($check: jdk_8 8, jdk_11 11, jdk_17 17, jdk_21 21, jdk_25 25);
     };
     ($check:ident: $($name:ident $jdk:literal),*) => {
         mod $check {

@@ -116,7 +116,7 @@ fn named<'a>(dump: &'a Value, name: &str) -> &'a Value {
     items(&dump["threads"]).iter().find(|thread| thread["name"] == name).unwrap_or_else(|| panic!("no thread {name}"))
 }
 
-on_each_jdk!(threads_equal_jcmd: jdk_8 8, jdk_11 11, jdk_17 17, jdk_21 21, jdk_25 25);
+on_each_jdk!(threads_equal_jcmd);
 fn threads_equal_jcmd(jdk: u32) {
     // C1's frames and then C2's.
     for flags in [&["-XX:TieredStopAtLevel=1", "-XX:-UseCompressedOops"][..], &["-XX:-TieredCompilation"]] {
@@ -129,7 +129,7 @@ fn threads_equal_jcmd(jdk: u32) {
     }
 }
 
-on_each_jdk!(a_running_thread_has_its_frames_and_its_monitor);
+on_each_jdk!(a_running_thread_has_its_frames_and_its_monitor: jdk_17 17, jdk_21 21, jdk_25 25);
 fn a_running_thread_has_its_frames_and_its_monitor(jdk: u32) {
     let mut subject = hung(jdk, "spin", &[]);
     subject.skip_to("ready");

@@ -7,8 +7,8 @@ use crate::on_each_jdk;
 on_each_jdk!(waste_equals_the_programs_count);
 fn waste_equals_the_programs_count(jdk: u32) {
     let layout = match jdk {
-        17 => "-XX:-UseCompressedOops",
-        21 => "-XX:+UseCompressedOops",
+        11 | 17 => "-XX:-UseCompressedOops",
+        8 | 21 => "-XX:+UseCompressedOops",
         _ => "-XX:+UseCompactObjectHeaders",
     };
     let mut subject = Subject::spawn(&mut java(jdk, &["-Xmx64m", "-Xint", layout], "Wasteful"));

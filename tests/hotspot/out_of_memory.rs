@@ -58,9 +58,12 @@ fn check(leak: Leak, jdk: u32, flags: &[&str]) -> OutOfMemory {
     let (largest, field) = (&retained["objects"][0], leak.holder.rsplit('.').next().unwrap());
     assert!(owners.iter().any(is_held) || largest["why"].to_string().contains(field), "{case}: {retained:#}");
     assert_eq!(largest["why"]["root"]["conservative"], false, "{case}: {retained:#}");
-    // H2's tree is copied on write, so the subtrees that two roots share have no one owner.
-    let is_table = leak == Leak::ROWS && largest["type"].as_str().unwrap().starts_with("org.h2.mvstore");
-    assert!(is_table && retained["reachable"].as_u64() > Some(leaked) || !owners.is_empty(), "{case}: {retained:#}");
+    // H2's tree is copied on write, so no one object dominates the pages that two versions share. `leaks` adds them up.
+    assert!(leak == Leak::ROWS || !owners.is_empty(), "{case}: {retained:#}");
+    let leaks = server.call("heap.leaks", json!({}));
+    let first = &leaks["suspects"][0];
+    assert!(leaks["complete"] == true && first["summary"].as_str().unwrap().contains(leak.holder), "{case}: {leaks:#}");
+    assert!(first["retained"].as_u64() > Some(leaked * 9 / 10), "{case}: {leaked} bytes leaked: {first:#}");
 
     if leak == Leak::CACHE {
         let text = run(["retained", crashed.arg()]).ok();

@@ -8,6 +8,7 @@ const [shop, editor] = await Promise.all([startSubject(), Editor.start()]);
 await assert.rejects(editor.attachRequest({}), /give `program` to launch, or `pid`/);
 await editor.attachRequest({ pid: String(shop.pid) });
 await editor.configurationDoneRequest();
+assert.equal(await shop.ask("call Extras.shelve 250"), "ok");
 const before = await shop.addresses();
 
 const { threads } = await editor.body("threads");
@@ -31,6 +32,17 @@ const fields = await editor.expand(order);
 assert.deepEqual([fields.id.value, fields.quantity.value, fields.price.value], ["701", "2", "701.5"]);
 assert.match(fields.item.value, /^java.lang.String 0x\w+@\d+ "coffee"$/);
 assert.match(await editor.command("Shop.orders[701].customer.name"), /"Ada"/);
+
+// A collection expands to its entries, in pages, and last to its fields.
+const shelves = await editor.body("evaluate", { expression: "Extras.SHELVES", context: "watch" });
+assert.match(shelves.result, /^java.util.LinkedHashMap 0x\w+@\d+, length 250/);
+assert.equal(shelves.indexedVariables, 251);
+const last = await editor.expand(shelves, { filter: "indexed", start: 248, count: 3 });
+assert.deepEqual(Object.keys(last), ['["shelf 248"]', '["shelf 249"]', "fields"]);
+assert.equal((await editor.expand(last.fields)).size.value, "250");
+const shelf = await editor.expand(last['["shelf 249"]']);
+assert.deepEqual(Object.keys(shelf), ["[0]", "[1]", "fields"]);
+assert.match(shelf["[1]"].value, /^java.lang.Integer 0x\w+@\d+ 62001$/);
 
 const { fields: raw } = await editor.body("object.read", { address: before[701] });
 const { offset } = raw.find((field) => field.name === "id");

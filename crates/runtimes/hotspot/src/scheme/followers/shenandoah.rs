@@ -42,7 +42,7 @@ const GENERATIONS: [(&str, Affiliation); 2] =
     [("_ZTV25ShenandoahYoungGeneration", Affiliation::Young), ("_ZTV23ShenandoahOldGeneration", Affiliation::Old)];
 
 /// What gives the fates that the last observation asked for.
-enum FateSource {
+enum CycleEvidence {
     /// Forwarding pointers in the collection set. If `complete`, an object there without one is dead.
     Copied {
         complete: bool,
@@ -62,7 +62,7 @@ pub struct Cycles {
     /// As of the last observation: the cycles begun, and whether one was under way.
     cycles: (u64, bool),
     regions: Vec<Region>,
-    source: FateSource,
+    evidence: CycleEvidence,
 }
 
 impl Cycles {
@@ -78,7 +78,7 @@ impl Cycles {
             is_in_full: false,
             cycles: (0, false),
             regions: Vec::new(),
-            source: FateSource::Copied { complete: false },
+            evidence: CycleEvidence::Copied { complete: false },
         })
     }
 
@@ -86,16 +86,16 @@ impl Cycles {
         let (vm, registers) = (&self.heap.vm, &thread.registers);
         let is_raised = registers.argument(1) as u8 != 0;
         self.is_in_full = point == Point::Forwarded || point == Point::SetMoving && is_raised;
-        self.source = match point {
+        self.evidence = match point {
             Point::Marked => {
                 let methods = vm.memory().pointer(Address(registers.argument(0)))?;
                 let own = GENERATIONS.iter().find(|(table, _)| vm.symbol(table) == Ok(methods - 2 * WORD));
-                FateSource::Marked(own.map(|&(_, generation)| generation))
+                CycleEvidence::Marked(own.map(|&(_, generation)| generation))
             }
-            Point::Evacuated => FateSource::Copied { complete: true },
-            Point::SetMoving if is_raised => FateSource::Marked(None),
-            Point::SetMoving => FateSource::Other(Evidence::Same(Fate::Stays)),
-            Point::Forwarded => FateSource::Other(Evidence::Forwarded),
+            Point::Evacuated => CycleEvidence::Copied { complete: true },
+            Point::SetMoving if is_raised => CycleEvidence::Marked(None),
+            Point::SetMoving => CycleEvidence::Other(Evidence::Same(Fate::Stays)),
+            Point::Forwarded => CycleEvidence::Other(Evidence::Forwarded),
         };
         Ok(if point == Point::Forwarded { Step::Decide } else { Step::Reclaim })
     }
@@ -154,7 +154,7 @@ impl Follower for Cycles {
         if let Some((point, thread)) = stop {
             steps.extend([CONDEMN, self.at_stop(point, thread)?]);
         } else if self.regions.iter().any(|region| region.is_in_cset) {
-            self.source = FateSource::Copied { complete: false };
+            self.evidence = CycleEvidence::Copied { complete: false };
             steps.extend([CONDEMN, Step::Reclaim]);
         }
         let phase = if is_sliding || self.is_in_full { Phase::Reclaiming } else { Phase::Mutating };
@@ -162,20 +162,20 @@ impl Follower for Cycles {
     }
 
     fn fates(&mut self, addresses: &[Address]) -> Result<Vec<Fate>> {
-        let copies = match &self.source {
-            FateSource::Other(evidence) => return evidence.fates(&self.heap, addresses),
+        let copies = match &self.evidence {
+            CycleEvidence::Other(evidence) => return evidence.fates(&self.heap, addresses),
             _ => self.copies(addresses)?,
         };
         let places = Vec::from_iter(copies.iter().zip(addresses).map(|(copy, &address)| copy.unwrap_or(address)));
-        let lives = match self.source {
-            FateSource::Marked(generation) => {
+        let lives = match self.evidence {
+            CycleEvidence::Marked(generation) => {
                 let lives = |(&place, is_marked): (&Address, bool)| {
                     let region = self.region(place).filter(|region| place < region.area.top);
                     region.is_some_and(|it| is_marked || generation.is_some_and(|own| it.affiliation != Some(own)))
                 };
                 places.iter().zip(self.collector.are_marked(&places)?).map(lives).collect()
             }
-            FateSource::Copied { complete: true } => copies.iter().map(Option::is_some).collect(),
+            CycleEvidence::Copied { complete: true } => copies.iter().map(Option::is_some).collect(),
             _ => vec![true; places.len()],
         };
         Ok(places

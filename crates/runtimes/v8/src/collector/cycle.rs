@@ -65,7 +65,8 @@ impl Cycle {
     /// `pending` is true if a collection is, or may be, under way.
     pub fn missed(&mut self, now: Collections, pending: bool, armed: Interest) -> Generations {
         let watches = |generations| self.is_followed && (armed.phases || overlap(armed.held, generations));
-        let (young, full) = (watches(YOUNG), watches(COLLECTED));
+        // A scavenge that is under way accounts for no full collection.
+        let (young, full) = (watches(YOUNG), watches(COLLECTED) && !now.is_scavenging());
         let missed = |is_watched, now: u32, accounted: &mut u32| {
             let is_missed = now > *accounted + u32::from(is_watched && pending);
             *accounted = if is_missed { now } else { *accounted };
@@ -107,5 +108,81 @@ impl Cycle {
             self.accounted = now;
         }
         event
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const AT: CollectorEntries = CollectorEntries {
+        prologue: Address(1),
+        scavenged: Address(2),
+        marked: Address(3),
+        evacuated: Address(4),
+        epilogue: Address(5),
+        left_trim: Address(6),
+    };
+    /// What Node 20 and 24 show at each breakpoint of a scavenge, a full collection and another scavenge: the state,
+    /// the count of all collections, and that of full ones.
+    const RECORDED: [(Address, [u32; 3]); 10] = [
+        (AT.prologue, [0, 0, 0]),
+        (AT.scavenged, [1, 1, 0]),
+        (AT.epilogue, [0, 1, 0]),
+        (AT.prologue, [0, 1, 0]),
+        (AT.marked, [2, 2, 1]),
+        (AT.evacuated, [2, 2, 1]),
+        (AT.epilogue, [0, 2, 1]),
+        (AT.prologue, [0, 2, 1]),
+        (AT.scavenged, [1, 3, 1]),
+        (AT.epilogue, [0, 3, 1]),
+    ];
+    const OLD: Generations = COLLECTED.without(YOUNG);
+
+    /// Gives the events and what was missed. The thread is paused after each moment whose bit is in `pauses`, and passes
+    /// the breakpoint of each in `unseen`.
+    fn replay(armed: Interest, pauses: u32, unseen: u32) -> (Vec<Event>, Generations) {
+        let (mut cycle, mut events) = (Cycle { is_followed: true, ..Cycle::default() }, Vec::new());
+        let mut missed = Generations::NONE;
+        for (index, (pc, [state, all, full])) in RECORDED.into_iter().enumerate() {
+            let (now, breakpoints) = (Collections { state, all, full }, cycle.breakpoints(&AT, armed));
+            assert!(breakpoints.len() <= 3, "a watchpoint needs the fourth register");
+            if breakpoints.contains(&pc) && unseen >> index & 1 == 0 {
+                missed = missed.union(cycle.missed(now, now.is_under_way(), armed));
+                events.extend(cycle.hit(now, pc, &AT));
+            }
+            if pauses >> index & 1 == 1 || index + 1 == RECORDED.len() {
+                missed = missed.union(cycle.missed(now, pc != AT.epilogue, armed));
+                cycle.paused(now, pc != AT.epilogue, armed);
+                assert_eq!(cycle.phase() == Phase::Mutating, pc == AT.epilogue, "at {index}");
+            }
+        }
+        assert_eq!((cycle.started, cycle.completed()), (3, 3));
+        (events, missed)
+    }
+
+    #[test]
+    fn no_pause_hides_a_collection_or_repeats_one() {
+        let all = vec![Event::Scavenged, Event::Marked, Event::Evacuated, Event::Scavenged];
+        for pauses in 0..1 << RECORDED.len() {
+            for armed in [Interest { held: YOUNG, phases: false }, Interest { held: OLD, phases: true }] {
+                assert_eq!(replay(armed, pauses, 0), (all.clone(), Generations::NONE), "{armed:?}, {pauses:#b}");
+            }
+            // Old objects cost a scavenge no stop.
+            let (events, missed) = replay(Interest { held: OLD, phases: false }, pauses, 0);
+            assert_eq!((events, missed), (all[1..3].to_vec(), YOUNG), "{pauses:#b}");
+        }
+    }
+
+    #[test]
+    fn a_breakpoint_that_goes_unseen_loses_what_it_decides() {
+        let armed = Interest { held: COLLECTED, phases: false };
+        for (index, lost) in [(1, YOUNG), (4, COLLECTED), (5, COLLECTED), (8, YOUNG)] {
+            for pauses in 0..1 << RECORDED.len() {
+                let (_, missed) = replay(armed, pauses, 1 << index);
+                assert_eq!(lost.without(missed), Generations::NONE, "{index}, {pauses:#b}");
+            }
+        }
+        assert_eq!(replay(Interest::default(), 0, 0), (Vec::new(), COLLECTED));
     }
 }

@@ -52,7 +52,7 @@ pub struct Isolate {
 /// `Heap::gc_state_` and the counts beside it. Both counts rise as a collection starts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Collections {
-    state: u32,
+    pub state: u32,
     pub all: u32,
     pub full: u32,
 }
@@ -60,6 +60,10 @@ pub struct Collections {
 impl Collections {
     pub fn is_under_way(self) -> bool {
         (1..=3).contains(&self.state)
+    }
+
+    pub fn is_scavenging(self) -> bool {
+        self.state == 1
     }
 
     pub fn is_torn_down(self) -> bool {

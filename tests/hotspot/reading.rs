@@ -154,10 +154,12 @@ fn monitors_and_memory_managers_are_roots(jdk: u32, gc: Gc) {
     assert_eq!(jvm.subject.ask("call Extras.isKept"), "true");
     let pools: usize = jvm.subject.ask("call Extras.pools").parse().unwrap();
     let roots = jvm.call("heap.roots");
-    let held = |name: &str, type_name: &str| {
-        items(&roots["roots"]).iter().filter(|root| root["name"] == name && root["type"] == type_name).count()
+    let mut held = |name: &str, type_name: &str| {
+        let named = items(&roots["roots"]).iter().filter(|root| root["name"] == name);
+        let statuses = jvm.statuses(&Vec::from_iter(named.map(|root| address(&root["address"]))));
+        statuses.iter().filter(|status| status["type"] == type_name).count()
     };
-    assert_eq!(held("an inflated monitor", "Extras$Locked"), 1);
+    assert_eq!(held("VM Monitor", "Extras$Locked"), 1);
     assert_eq!(held("VM Global", "sun.management.MemoryPoolImpl"), pools);
     assert_eq!(held("VM Global", "sun.management.MemoryManagerImpl"), 2, "those of the code cache and of metaspace");
     jvm.assert_sound();

@@ -129,7 +129,7 @@ fn hold_orders(tracer: &mut Tracer, tracker: &mut Tracker, owner: Owner) -> Vec<
 /// A young collection has traced all that lives before the first of these, and has wiped its forwarding words by the second.
 #[test]
 fn no_handle_from_the_last_moments_of_a_failed_promotion_is_lost() {
-    const MOMENTS: [&str; 2] = ["_ZN13WeakProcessor12weak_oops_doE", "_ZN13YoungGCTracer23report_promotion_failedE"];
+    const MOMENTS: [&str; 2] = ["_ZN13WeakProcessor12weak_oops_doE", "_ZNK13YoungGCTracer23report_promotion_failedE"];
     let flags = "-XX:+UseSerialGC -Xms32m -Xmx32m -Xmn12m -XX:SurvivorRatio=22 -XX:AdaptiveSizePolicyWeight=100 \
                  -XX:PromotedPadding=0";
     let mut shop = Subject::ready(java(17, &Vec::from_iter(flags.split(' ')), "Shop").arg("180000"));

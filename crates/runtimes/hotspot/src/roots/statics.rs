@@ -78,7 +78,7 @@ impl View {
     /// Adds the objects of inflated monitors that no other root holds, such as one that JNI has locked. A monitor that is
     /// idle is deflated before each collection, and keeps nothing alive.
     fn add_monitors(&self, roots: &mut Vec<Root>) -> Result<()> {
-        let (vm, name) = (&self.heap.vm, "an inflated monitor".into());
+        let (vm, name) = (&self.heap.vm, "VM Monitor".into());
         // JDK 11 pads each to whole cache lines.
         let line = vm.constant("DEFAULT_CACHE_LINE_SIZE").map_or(WORD, u64::from).max(1);
         let stride = vm.size_of("ObjectMonitor")?.next_multiple_of(line);

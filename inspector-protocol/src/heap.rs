@@ -199,6 +199,8 @@ answers! {
         pub length: Option<u64>,
         /// For a collection: its entries, in the order of its own iterator.
         pub entries: Option<Vec<Entry>>,
+        /// The name of that collection, if only the object's layout tells that it is one.
+        pub laid_out_as: Option<String>,
     }
 
     pub struct Histogram {

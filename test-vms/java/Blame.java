@@ -113,6 +113,30 @@ final class Blame {
         return "ok";
     }
 
+    static final Map<Integer, SoftReference<byte[]>> PAGES = new HashMap<>();
+
+    /** Makes two suspects: a cache of soft references, and a local variable of 12 threads. */
+    static String spread(String unused) throws Exception {
+        for (int i = 0; i < 2000; i++) {
+            PAGES.put(i, new SoftReference<>(new byte[4000]));
+        }
+        CountDownLatch holding = new CountDownLatch(12);
+        for (int i = 0; i < 12; i++) {
+            Shop.start(() -> buffer(holding));
+        }
+        holding.await();
+        return "ok";
+    }
+
+    private static void buffer(CountDownLatch holding) {
+        byte[] buffer = new byte[400_000];
+        holding.countDown();
+        while (sink == null) {
+            LockSupport.park();
+        }
+        sink = buffer;
+    }
+
     /** The template of hidden classes. */
     public static final class Template {
         public Template() {}

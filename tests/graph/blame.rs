@@ -110,3 +110,16 @@ fn a_page_has_keys_only_when_asked() {
         assert_eq!(text.contains("secret-key"), has_key);
     }
 }
+
+#[test]
+fn a_suspect_says_that_it_is_softly_held_or_that_many_threads_hold_it() {
+    let (mut jvm, mut server) = blame(21);
+    jvm.run("call Blame.spread");
+    let suspects = server.call("heap.leaks", json!({}))["suspects"].take();
+    let [cache, buffers] = [0, 1].map(|index| suspects[index]["summary"].as_str().unwrap());
+    assert!(cache.contains("in the HashMap Blame.PAGES; soft references hold most of that"), "{cache}");
+    assert!(
+        buffers.contains("on the stacks of 12 threads, in Blame.buffer(") && !buffers.contains("soft"),
+        "{buffers}"
+    );
+}

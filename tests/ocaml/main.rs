@@ -1,5 +1,6 @@
 //! End-to-end tests on stock OCaml programs. Every expected address is one that the program printed.
 
+mod collections;
 mod cores;
 mod follow;
 mod read;

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
-use tospace_heap::{ByType, HeapError, HeapView, Libraries, Object, TypeId, TypeKind, base_name, object_name};
+use tospace_heap::{
+    ByType, HeapError, HeapView, Libraries, Object, TypeId, TypeKind, UntypedCollections, base_name, object_name,
+};
 use tospace_job::Job;
 use tospace_protocol::{Address, Link, Referrers};
 
@@ -16,6 +18,7 @@ pub struct Analysis<'a> {
     pub(crate) graph: &'a Graph,
     pub(crate) view: &'a dyn HeapView,
     pub(crate) libraries: Option<Box<dyn Libraries + 'a>>,
+    pub(crate) untyped: Option<Box<dyn UntypedCollections + 'a>>,
     pub(crate) job: &'a Job,
     /// Whether paths leave out the keys of maps.
     pub(crate) redact: bool,
@@ -60,7 +63,15 @@ impl TypeInfo {
 impl<'a> Analysis<'a> {
     /// `view` is the one that `graph` was captured from.
     pub fn new(graph: &'a Graph, view: &'a dyn HeapView, job: &'a Job) -> Self {
-        Self { graph, view, libraries: view.libraries(), job, redact: false, types: RefCell::default() }
+        Self {
+            graph,
+            view,
+            libraries: view.libraries(),
+            untyped: view.untyped_collections(),
+            job,
+            redact: false,
+            types: RefCell::default(),
+        }
     }
 
     /// With `redact`, no answer holds a map's key.
@@ -77,13 +88,17 @@ impl<'a> Analysis<'a> {
     #[cold]
     fn learn(&self, type_id: TypeId) -> TypeInfo {
         let libraries = self.libraries.as_deref();
-        let name = base_name(libraries, self.graph.types.name(type_id));
-        let TypeTable { known, names, by_name } = &mut *self.types.borrow_mut();
-        let name = *by_name.entry(name).or_insert_with_key(|name| {
+        let name = self.name_id(base_name(libraries, self.graph.types.name(type_id)));
+        let kind = libraries.map(|it| it.kind(type_id)).unwrap_or_default();
+        *self.types.borrow_mut().known.slot(type_id).insert(TypeInfo { name, kind })
+    }
+
+    pub(crate) fn name_id(&self, name: Arc<str>) -> NameId {
+        let TypeTable { names, by_name, .. } = &mut *self.types.borrow_mut();
+        *by_name.entry(name).or_insert_with_key(|name| {
             names.push(name.clone());
             NameId(names.len() as u32 - 1)
-        });
-        *known.slot(type_id).insert(TypeInfo { name, kind: libraries.map(|it| it.kind(type_id)).unwrap_or_default() })
+        })
     }
 
     #[inline]

@@ -49,6 +49,8 @@ struct Candidate {
     /// Of those, the one with most in it, and how much that is. For loaders, one of them.
     largest: (u64, Node),
     bytes: u64,
+    /// Of those, what would go if the soft references among them were cleared.
+    soft_bytes: u64,
     /// Whether other sites hold some of it.
     is_shared: bool,
 }
@@ -90,14 +92,17 @@ impl Analysis<'_> {
             self.libraries.as_deref().map(|libraries| LoaderTable::of(self, libraries)).transpose()
         })?;
         let ownership = graph.ownership(job)?;
-        let tree = OwnerTree::whole(self, &ownership, None)?;
+        let mut tree = OwnerTree::whole(self, &ownership, None)?;
         let reachable = ownership.retained(0);
         let mut candidates = FxHashMap::<Site, Candidate>::default();
         self.add_accumulations(&ownership, &tree, &mut candidates)?;
         let mut candidates: Vec<_> =
             candidates.into_iter().filter(|(site, it)| site.is_suspect(it, it.bytes, reachable)).collect();
         let mut loaders = self.add_stale_loaders(table, &mut candidates)?;
-        let contents = self.contents(&ownership, tree, &candidates, loaders.as_mut())?;
+        let contents = self.contents(&ownership, &mut tree, &candidates, loaders.as_mut())?;
+        for (index, bytes) in self.softly_held(&ownership, &tree.labels) {
+            candidates[index].1.soft_bytes += bytes;
+        }
 
         let mut found = Vec::new();
         for ((site, candidate), contents) in candidates.iter().zip(contents) {
@@ -161,6 +166,9 @@ impl Analysis<'_> {
             _ if info.kind == TypeKind::Finalizer => (last, Place::Finalizers),
             _ if path.steps[at].info.kind == TypeKind::ThreadLocalMap => (at, Place::ThreadMap),
             (Form::Container, _) => (at, Place::Container(path.steps[at].info.name)),
+            (Form::Linked, _) if path.steps[at].info.is_collection() => {
+                (at, Place::Container(path.steps[at].info.name))
+            }
             (Form::Linked, _) => (first_alike.unwrap_or(last), Place::Linked),
             (Form::Group(_), _) if is_linked => (first_alike.unwrap_or(last), Place::Linked),
             _ if at < last => (at, Place::Container(path.steps[at].info.name)),
@@ -226,7 +234,7 @@ impl Analysis<'_> {
     fn contents(
         &self,
         ownership: &Ownership,
-        mut tree: OwnerTree,
+        tree: &mut OwnerTree,
         candidates: &[(Site, Candidate)],
         mut loaders: Option<&mut LoaderTable>,
     ) -> Result<Vec<Vec<TypeCount>>, HeapError> {
@@ -281,6 +289,18 @@ impl Analysis<'_> {
         Ok((0..candidates.len()).map(|index| self.by_name(parts.iter().map(|part| &part[index]))).collect())
     }
 
+    /// The index of its candidate and what it retains, for each object that only a soft reference of that candidate holds.
+    fn softly_held(&self, ownership: &Ownership, marks: &[u32]) -> Vec<(usize, u64)> {
+        let (graph, nodes, idom) = (self.graph, &ownership.tree.node[..], &ownership.tree.idom[..]);
+        let softly = |(rank, &mark): (usize, &u32)| {
+            let above = idom[rank] as usize;
+            let points = || graph.edges(nodes[above]).any(|edge| graph.targets[edge] == nodes[rank]);
+            (mark > LABELLED && marks[above] == mark && graph.is_only_soft(nodes[above], nodes[rank]) && points())
+                .then(|| ((mark - LABELLED - 1) as usize, ownership.retained(rank)))
+        };
+        marks.par_iter().enumerate().filter_map(softly).collect()
+    }
+
     fn by_name<'t>(&self, totals: impl Iterator<Item = &'t ByType<(u64, u64)>>) -> Vec<TypeCount> {
         let mut rows = FxHashMap::<NameId, (u64, u64)>::default();
         for (type_id, (count, bytes)) in totals.flat_map(ByType::entries).filter(|(_, (count, _))| *count > 0) {
@@ -314,7 +334,11 @@ impl Analysis<'_> {
             retained,
             share,
             held,
+            entries: matches!(site.place, Place::Container(_))
+                .then(|| self.untyped_entries(candidate.held.iter().copied()))
+                .flatten(),
             is_shared: candidate.is_shared,
+            is_mostly_soft: 2 * candidate.soft_bytes > retained,
             path: &path,
         };
         let item_type = self.spelled(items.name);

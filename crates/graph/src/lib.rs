@@ -28,6 +28,7 @@ mod sizes;
 mod summary;
 #[cfg(test)]
 mod tests;
+mod untyped;
 mod waste;
 
 use std::ops::Range;

@@ -17,11 +17,11 @@ const FEWEST_FOLDED: usize = 16;
 const MOST_LINKS: usize = 1000;
 /// A collection is searched this far for an element whose node does not give its key or index.
 const MOST_ENTRIES: u64 = 10_000;
-const KEY_LENGTH: usize = 60;
+pub(crate) const KEY_LENGTH: usize = 60;
 /// For an entry whose key is not given.
 pub(crate) const ANY_ENTRY: &str = "[…]";
 /// For the key of an entry, rather than its value.
-const ANY_KEY: &str = ".<key>";
+pub(crate) const ANY_KEY: &str = ".<key>";
 
 /// How much of the heap a path is to quote.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -154,6 +154,7 @@ impl Analysis<'_> {
         let alike = |one: usize, other: usize| graph.type_and_size(nodes[one]).0 == graph.type_and_size(nodes[other]).0;
         let mut steps: Vec<_> = fold(nodes.len(), alike).into_iter().map(step).collect();
         self.fold_collections(&mut steps, detail)?;
+        self.fold_untyped(&mut steps, detail)?;
         self.fold_parts(&mut steps);
         Ok(Some(Path { root: graph.roots[root].1.clone(), steps }))
     }

@@ -2,6 +2,7 @@
 
 use bytesize::ByteSize;
 use indicatif::HumanCount;
+use rustc_hash::FxHashSet;
 use tospace_protocol::RootClass;
 
 use crate::accumulations::Items;
@@ -33,8 +34,12 @@ pub(crate) struct Facts<'a> {
     pub share: f64,
     /// How many objects the holder's field leads to, in all the objects or threads that have it.
     pub held: u64,
+    /// How many entries those have, if they are collections whose entries have no type to count them by.
+    pub entries: Option<u64>,
     /// Whether other fields hold some of the items.
     pub is_shared: bool,
+    /// Whether soft references among the items hold most of the bytes.
+    pub is_mostly_soft: bool,
     /// To one of them.
     pub path: &'a Path,
 }
@@ -50,14 +55,18 @@ impl Facts<'_> {
         (self.held > 1 && !self.has_entries()).then(|| format!(" of {} {noun}", HumanCount(self.held)))
     }
 
-    /// The holder, and where it is in turn.
-    fn holder(&self) -> String {
+    /// The holder, and where it is in turn. If it is a frame, so many `threads` have it.
+    fn holder(&self, threads: u64) -> String {
         let (name, (anchor, _)) = (self.holder.expression(), self.path.anchor());
         // A loader's own path goes on through its classes, whose statics hold nothing for it.
         let anchor = (!matches!(self.place, Place::Loaders(..))).then_some(anchor);
         match (self.holder.kind, anchor) {
             (HolderKind::Root, _) => name,
-            (HolderKind::Frame, Some(frame)) if self.held == 1 => {
+            (HolderKind::Frame, _) if threads > 1 => {
+                let frame = name.split_once(", ").map_or_else(|| name.trim_start_matches("stack "), |(_, frame)| frame);
+                format!("a local variable on the stacks of {} threads, in {frame}", HumanCount(threads))
+            }
+            (HolderKind::Frame, Some(frame)) => {
                 format!("a local variable on the {frame}{}", self.holder.tail)
             }
             (HolderKind::Frame, _) => format!("a local variable on the {name}"),
@@ -75,10 +84,23 @@ impl Facts<'_> {
 }
 
 impl Analysis<'_> {
+    /// How many threads have the holder's frame, if it is one and holds several objects.
+    fn threads_in_frame(&self, facts: &Facts) -> u64 {
+        let is_several = facts.held > 1 || facts.place == Place::Field && facts.items.count > 1;
+        if facts.holder.kind != HolderKind::Frame || !is_several {
+            return 1;
+        }
+        let (frame, roots) = (facts.path.root.anonymous(), self.graph.roots.iter().map(|(_, root)| root));
+        let alike = roots.filter(|root| root.kind == frame.kind && root.anonymous().name == frame.name);
+        FxHashSet::from_iter(alike.map(|root| root.thread)).len() as u64
+    }
+
     pub(crate) fn summary(&self, facts: &Facts) -> String {
         let &Facts { place, items, held, path, .. } = facts;
         let amount = format!("({}, {:.0}%)", ByteSize(facts.retained).display().iec(), 100.0 * facts.share);
-        let (count, item, holder) = (HumanCount(items.count), self.spelled(items.name), facts.holder());
+        let (count, holder) =
+            (HumanCount(facts.entries.unwrap_or(items.count)), facts.holder(self.threads_in_frame(facts)));
+        let item = facts.entries.map_or_else(|| self.spelled(items.name), |_| "entries".into());
         let (anchor, _) = path.anchor();
         let mut sentence = match place {
             Place::Container(name) => {
@@ -115,6 +137,8 @@ impl Analysis<'_> {
         }
         if path.is_soft() && place != Place::Finalizers {
             sentence += "; only a soft reference leads there";
+        } else if facts.is_mostly_soft && place != Place::Finalizers {
+            sentence += "; soft references hold most of that, so the collector frees it when memory runs short";
         }
         if path.root.conservative && !sentence.contains(path.root.caveat()) {
             sentence += "; its root was found by scanning, and may be no pointer";

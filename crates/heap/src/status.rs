@@ -105,7 +105,18 @@ pub fn read_object(
     let (type_name, text) = (types.name(object.type_id), view.text(&object, TEXT).ok().flatten());
     let (fields, completeness) = (fields.into_iter().map(Into::into).collect(), view.completeness());
     let crate::Object { address, size, .. } = object;
-    Ok(wire::Object { address, type_name, size, text, total, fields, length: None, entries: None, completeness })
+    Ok(wire::Object {
+        address,
+        type_name,
+        size,
+        text,
+        total,
+        fields,
+        length: None,
+        entries: None,
+        laid_out_as: None,
+        completeness,
+    })
 }
 
 /// What is at each address, with each forwarder replaced by its copy.

@@ -104,6 +104,11 @@ pub trait HeapView: Send + Sync {
         None
     }
 
+    /// The same for collections that have no type of their own. One for each worker.
+    fn untyped_collections(&self) -> Option<Box<dyn crate::UntypedCollections + '_>> {
+        None
+    }
+
     /// Every root that holds a pointer. The engine drops conservative ones that lead to no object.
     fn roots(&self) -> Result<RootSet, HeapError>;
 

@@ -3,7 +3,9 @@
 use std::cell::RefCell;
 use std::ops::ControlFlow;
 
-use tospace_heap::{CellKind, CollectionEntry, HeapError, HeapView, Libraries, Object, Scanner, Value};
+use tospace_heap::{
+    CellKind, CollectionEntry, HeapError, HeapView, Libraries, Object, Scanner, UntypedCollections, Value,
+};
 use tospace_job::Job;
 use tospace_protocol::{self as wire, Address};
 
@@ -16,12 +18,13 @@ const MOST_FIELDS: u64 = 1000;
 pub struct Contents<'a> {
     pub view: &'a dyn HeapView,
     pub libraries: Box<dyn Libraries + 'a>,
+    pub(crate) untyped: Option<Box<dyn UntypedCollections + 'a>>,
 }
 
 impl<'a> Contents<'a> {
     pub fn new(view: &'a dyn HeapView) -> Self {
         let plain = || Box::new(Plain { view, decoder: RefCell::new(view.decoder()) }) as _;
-        Self { view, libraries: view.libraries().unwrap_or_else(plain) }
+        Self { view, libraries: view.libraries().unwrap_or_else(plain), untyped: view.untyped_collections() }
     }
 
     /// A value as a field is shown, with the type and the text of what it points to.
@@ -58,11 +61,15 @@ impl<'a> Contents<'a> {
         mut pick: impl FnMut(u64, CollectionEntry) -> Option<T>,
     ) -> Result<Option<T>, HeapError> {
         let (mut index, mut picked) = (0, None);
-        self.libraries.entries(collection, &mut |entry| {
+        let mut each = |entry| {
             picked = pick(index, entry);
             index += 1;
             if picked.is_some() || job.check().is_err() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-        })?;
+        };
+        match &self.untyped {
+            Some(untyped) => untyped.entries(collection, &mut each)?,
+            None => self.libraries.entries(collection, &mut each)?,
+        }
         job.check()?;
         Ok(picked)
     }
@@ -79,8 +86,15 @@ pub fn add_entries(
     let contents = Contents::new(view);
     let Some(object) = contents.libraries.object_at(read.address) else { return Ok(()) };
     let mut entries = Vec::new();
-    let outcome = contents.libraries.size(&object).and_then(|size| {
-        read.length = size.map(|size| size.length);
+    let length = match &contents.untyped {
+        Some(untyped) => {
+            read.laid_out_as = untyped.laid_out_as(&object).map(|layout| layout.name.into());
+            untyped.length(&object, job)
+        }
+        None => contents.libraries.size(&object).map(|size| size.map(|size| size.length)),
+    };
+    let outcome = length.and_then(|length| {
+        read.length = length;
         contents.find_entry(&object, job, |index, CollectionEntry { key, value }| {
             if index >= start && index - start < count {
                 let describe = |value| contents.describe(format!("[{index}]"), value);

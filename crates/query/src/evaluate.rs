@@ -215,7 +215,11 @@ impl Evaluator<'_> {
 
     fn subscript(&self, object: &Object, key: Value) -> Result<Value> {
         let length = self.contents.libraries.size(object)?.map(|size| size.length);
-        if self.is_map(object) && length.is_some() {
+        // Where only a layout tells a map, a number is always the index of a field.
+        let untyped = self.contents.untyped.as_ref().filter(|_| !matches!(key, Value::Integer(_)));
+        let is_untyped_map =
+            untyped.and_then(|it| it.laid_out_as(object)).is_some_and(|it| it.kind == CollectionKind::Map);
+        if is_untyped_map || self.is_map(object) && length.is_some() {
             let mut found = self.matches(object, key.clone())?;
             return match (found.pop(), found.is_empty()) {
                 (Some(value), true) => Ok(value),

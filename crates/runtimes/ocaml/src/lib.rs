@@ -1,5 +1,6 @@
 //! Native executables of OCaml 4.13, 4.14 and 5.3.
 
+mod collections;
 mod collector;
 mod layout;
 mod native;

@@ -225,9 +225,10 @@ impl Command for Show {
 
 fn object(text: &mut Text, object: &At<Object>, start: Option<u64>, how_many: Option<u64>) {
     let (gc, length) = (object.gc, or_blank(object.length.map(|length| format!(", length {}", count(length)))));
+    let layout = or_blank(object.laid_out_as.as_ref().map(|name| format!(", laid out as a {name}")));
     text.styled(
         BOLD,
-        format_args!("{} at {}, {}{length}", object.type_name, at(object.address, gc), size(object.size)),
+        format_args!("{} at {}, {}{layout}{length}", object.type_name, at(object.address, gc), size(object.size)),
     );
     let is_array = object.fields.first().is_some_and(|field| field.name.starts_with('['));
     // Text or hexadecimal says more of bytes than a row for each does.

@@ -1,6 +1,6 @@
 //! OCaml's blocks: a header word, and then the fields that a value points to.
 
-use tospace_target::Address;
+use tospace_target::{Address, Memory, ReadError};
 
 pub const WORD: u64 = 8;
 /// The most fields that a block in a minor heap has.
@@ -73,4 +73,18 @@ pub fn pointer(value: u64) -> Option<Address> {
 #[inline]
 pub fn word(bytes: &[u8], index: usize) -> u64 {
     bytes.as_chunks().0.get(index).map_or(0, |word| u64::from_le_bytes(*word))
+}
+
+/// The last byte of a string's block says how many more are padding. `size` includes the header.
+pub fn string_length(memory: &dyn Memory, string: Address, size: u64) -> Result<u64, ReadError> {
+    let room = size - WORD;
+    Ok(room.saturating_sub(1 + u64::from(memory.u8(string + room - 1)?)))
+}
+
+/// A string's first `limit` bytes.
+pub fn string(memory: &dyn Memory, string: Address, size: u64, limit: usize) -> Result<String, ReadError> {
+    let length = string_length(memory, string, size)?;
+    let bytes = memory.bytes(string, length.min(limit as u64) as usize)?;
+    let more = if length > limit as u64 { "…" } else { "" };
+    Ok(format!("{}{more}", String::from_utf8_lossy(&bytes)))
 }

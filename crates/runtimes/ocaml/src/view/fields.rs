@@ -15,12 +15,6 @@ pub fn identifier(memory: &dyn Memory, operations: Address) -> Option<String> {
     (!name.is_empty() && name.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ')).then_some(name)
 }
 
-/// The last byte of a string's block says how many more are padding.
-fn string_length(view: &View, object: &Object) -> Result<u64, HeapError> {
-    let room = object.size - WORD;
-    Ok(room.saturating_sub(1 + u64::from(view.memory().u8(object.address + room - 1)?)))
-}
-
 fn float(bits: u64) -> String {
     match f64::from_bits(bits) {
         f64::INFINITY => "infinity".into(),
@@ -32,7 +26,11 @@ fn float(bits: u64) -> String {
 
 pub fn read(view: &View, object: &Object, indices: Range<u64>) -> Result<(Vec<Field>, u64), HeapError> {
     let (memory, string) = (view.memory(), object.type_id == names::STRING);
-    let (width, total) = if string { (1, string_length(view, object)?) } else { (WORD, object.size / WORD - 1) };
+    let (width, total) = if string {
+        (1, block::string_length(memory, object.address, object.size)?)
+    } else {
+        (WORD, object.size / WORD - 1)
+    };
     let indices = indices.start.min(total)..indices.end.clamp(indices.start.min(total), total);
     let bytes =
         memory.bytes(object.address + indices.start * width, ((indices.end - indices.start) * width) as usize)?;
@@ -62,12 +60,7 @@ pub fn read(view: &View, object: &Object, indices: Range<u64>) -> Result<(Vec<Fi
 pub fn text(view: &View, object: &Object, limit: usize) -> Result<Option<String>, HeapError> {
     let memory = view.memory();
     Ok(match object.type_id {
-        names::STRING => {
-            let length = string_length(view, object)?;
-            let bytes = memory.bytes(object.address, length.min(limit as u64) as usize)?;
-            let more = if length > limit as u64 { "…" } else { "" };
-            Some(format!("{}{more}", String::from_utf8_lossy(&bytes)))
-        }
+        names::STRING => Some(block::string(memory, object.address, object.size, limit)?),
         names::FLOAT => Some(float(memory.u64(object.address)?)),
         _ if object.size == 3 * WORD && Header(memory.u64(object.address - WORD)?).tag() == tag::CUSTOM => {
             let number = memory.u64(object.address + WORD)? as i64;

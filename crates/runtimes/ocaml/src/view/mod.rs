@@ -324,6 +324,10 @@ impl HeapView for View {
         fields::text(self, object, limit)
     }
 
+    fn untyped_collections(&self) -> Option<Box<dyn tospace_heap::UntypedCollections + '_>> {
+        Some(Box::new(crate::collections::Collections::new(self.memory())))
+    }
+
     fn roots(&self) -> Result<RootSet, HeapError> {
         if self.is_compacting() {
             return Err(HeapError::InCollection("the compactor is rewriting the roots".into()));

@@ -1,12 +1,11 @@
 //! Naming code: function, module, file and line.
 
-use std::sync::Arc;
-
 use rustc_hash::FxHashMap;
 use tospace_protocol::{Backtrace, Frame};
 use tospace_target::Address;
 
 use crate::elf::Reader;
+use crate::line_tables::LineTables;
 use crate::{ManagedFrames, Module, Modules, Stack};
 
 /// A C++ or Rust name as its source spells it. Any other is unchanged.
@@ -18,18 +17,21 @@ pub fn demangle(name: &str) -> String {
 
 /// One module's line tables, and the answers given from them.
 pub(crate) struct Names {
-    context: Option<addr2line::Context<Reader>>,
+    tables: Option<LineTables>,
     known: FxHashMap<Address, Vec<Frame>>,
 }
 
 impl Names {
-    pub fn new(dwarf: Option<Arc<gimli::Dwarf<Reader>>>) -> Self {
-        let context = dwarf.and_then(|dwarf| addr2line::Context::from_arc_dwarf(dwarf).ok());
-        Self { context, known: FxHashMap::default() }
+    pub fn new(module: &Module) -> Self {
+        Self { tables: module.dwarf_file().cloned().map(LineTables::new), known: FxHashMap::default() }
     }
 
     pub fn at(&mut self, module: &Module, pc: Address) -> Vec<Frame> {
-        self.known.entry(pc).or_insert_with(|| look_up(self.context.as_ref(), module, pc)).clone()
+        let find = || {
+            let context = self.tables.as_mut().and_then(|it| it.context(module, pc.0.wrapping_sub(module.bias())));
+            look_up(context, module, pc)
+        };
+        self.known.entry(pc).or_insert_with(find).clone()
     }
 }
 

@@ -1,10 +1,9 @@
 //! One ELF file, parsed on demand.
 
-use std::borrow::Cow;
-
+use gimli::SectionId;
 use object::elf::{FileHeader64, SectionHeader64};
 use object::read::elf::{ElfFile64, FileHeader, SectionHeader, SectionTable};
-use object::{LittleEndian as LE, Object, ObjectSection};
+use object::{CompressedFileRange, CompressionFormat, LittleEndian as LE, Object, ObjectSection};
 use tospace_target::MappedFile;
 
 /// gimli's view of a section. It owns a share of the file, so it has no lifetime.
@@ -46,23 +45,35 @@ impl Elf {
         [".debug_info", ".zdebug_info"].iter().any(|name| self.section(name).and_then(|it| self.contents(it)).is_some())
     }
 
-    /// A section's bytes, decompressed if need be.
-    pub fn reader(&self, name: &str) -> Option<Reader> {
+    /// A section as it is stored, which may be under the name that GNU tools give a compressed one.
+    pub fn stored(&self, name: &str) -> Option<CompressedFileRange> {
         let file = self.parsed()?;
         let gnu_compressed = || file.section_by_name(&name.replacen(".debug_", ".zdebug_", 1));
         let section = file.section_by_name(name).or_else(gnu_compressed)?;
-        let stored = section.compressed_data().ok().filter(|stored| stored.uncompressed_size <= SECTION_LIMIT)?;
-        let bytes = match stored.decompress().ok()? {
-            Cow::Borrowed(_) => self.contents(section.elf_section_header())?,
-            Cow::Owned(bytes) => bytes.into(),
+        section.compressed_file_range().ok().filter(|stored| stored.uncompressed_size <= SECTION_LIMIT)
+    }
+
+    /// A section's bytes, decompressed if need be.
+    pub fn reader(&self, name: &str) -> Option<Reader> {
+        let stored = self.stored(name)?;
+        let bytes = match stored.format {
+            CompressionFormat::None => self.0.slice(stored.offset, stored.compressed_size)?,
+            _ => stored.data(&*self.0).ok()?.decompress().ok()?.into_owned().into(),
         };
         Some(Reader::new(bytes, gimli::LittleEndian))
     }
 
     pub fn dwarf(&self) -> gimli::Dwarf<Reader> {
+        self.dwarf_of(|_| true)
+    }
+
+    /// Some of the sections. Location lists are never among them: they are large, and nothing here reads them.
+    pub fn dwarf_of(&self, is_wanted: impl Fn(SectionId) -> bool) -> gimli::Dwarf<Reader> {
         let empty = Reader::new(Vec::new().into(), gimli::LittleEndian);
         let Ok(dwarf) = gimli::Dwarf::load(|id| {
-            Ok::<_, std::convert::Infallible>(self.reader(id.name()).unwrap_or_else(|| empty.clone()))
+            let is_wanted = is_wanted(id) && !matches!(id, SectionId::DebugLoc | SectionId::DebugLocLists);
+            let section = is_wanted.then(|| self.reader(id.name())).flatten();
+            Ok::<_, std::convert::Infallible>(section.unwrap_or_else(|| empty.clone()))
         });
         dwarf
     }

@@ -7,6 +7,7 @@ mod describe;
 mod elf;
 mod from_memory;
 mod functions;
+mod line_tables;
 mod module;
 mod modules;
 mod portable;

@@ -212,7 +212,7 @@ impl Module {
 
     /// The function at `pc`, after those inlined into it there. Never empty.
     pub fn describe(&self, pc: Address) -> Vec<Frame> {
-        self.names.lock().get_or_insert_with(|| Names::new(self.load_dwarf().cloned())).at(self, pc)
+        self.names.lock().get_or_insert_with(|| Names::new(self)).at(self, pc)
     }
 
     /// `None` if no call frame information covers the frame's code.
@@ -237,10 +237,13 @@ impl Module {
         self.debug_frame.get_or_init(load).as_ref()
     }
 
-    fn load_dwarf(&self) -> Option<&Arc<gimli::Dwarf<Reader>>> {
+    pub(crate) fn dwarf_file(&self) -> Option<&Elf> {
+        self.file().filter(|file| file.has_dwarf()).or_else(|| self.debug_file().filter(|file| file.has_dwarf()))
+    }
+
+    pub(crate) fn load_dwarf(&self) -> Option<&Arc<gimli::Dwarf<Reader>>> {
         let load = || {
-            let file = self.file().filter(|file| file.has_dwarf());
-            let file = file.or_else(|| self.debug_file().filter(|file| file.has_dwarf()))?;
+            let file = self.dwarf_file()?;
             let mut dwarf = file.dwarf();
             if let Some(supplement) = debug_file::supplement(&*self.target, self.path(), file) {
                 dwarf.set_sup(supplement.dwarf());

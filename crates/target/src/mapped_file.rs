@@ -139,6 +139,12 @@ impl Deref for MappedFile {
     }
 }
 
+impl AsRef<[u8]> for MappedFile {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
 // SAFETY: the bytes belong to the `Arc`'s owner, which is never changed, so they stay put when the handle moves.
 unsafe impl StableDeref for MappedFile {}
 // SAFETY: a clone has the same owner and range.

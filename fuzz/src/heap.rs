@@ -87,8 +87,10 @@ pub fn interrogate(
     let _ = tracker.traps(true);
     match turn {
         0 => {
-            let _ =
-                (roots(view, marks, job), holders(view, marks, Needle::new(at[0], view.shape().pointers), &[], job));
+            let _ = (
+                roots(view, marks, job),
+                holders(view, marks, &Needle::new(at[0], None, view.shape().pointers), &[], job),
+            );
             Ok(histogram(view, job)?.completeness.is_complete())
         }
         1 => {

@@ -126,7 +126,11 @@ impl schemars::JsonSchema for Address {
     }
 
     fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-        schemars::json_schema!({ "type": "string", "pattern": "^0[xX][0-9a-fA-F]+$" })
+        schemars::json_schema!({
+            "type": "string",
+            "description": "In params it may end as the commands print it, in `@17`, which stands for `gc`.",
+            "pattern": "^0[xX][0-9a-fA-F]+(@[0-9]+(_[0-9]+)?)?$",
+        })
     }
 }
 

@@ -142,6 +142,8 @@ results! {
         pub kind: HolderKind,
         /// Where the word is, unless in a register.
         pub slot: Option<Address>,
+        /// Where the word leads, if that is another place in the object than the address asked about.
+        pub points_to: Option<Address>,
         /// The heap object or malloc block around the word.
         pub holder: Option<Address>,
         #[serde(rename = "type")]

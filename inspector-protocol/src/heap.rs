@@ -281,7 +281,9 @@ results! {
         pub forwarding_word_to: Option<Address>,
         /// Where a forwarding word that survives in dead memory leads. It is evidence, not proof.
         pub stale_forwarding_to: Option<Address>,
-        /// The held object that once had this address.
+        /// How far `address` is into the old copy that has that word, unless it is at its start.
+        pub stale_offset: Option<u64>,
+        /// The held object that once had this address, or else lay around it.
         pub was: Option<Was>,
         /// Outside the heap: the malloc block, stack or symbol.
         pub native: Option<crate::NativeLocation>,
@@ -291,6 +293,8 @@ results! {
 
     pub struct Was {
         pub handle: Handle,
+        /// How far the address was into the object, unless it was at its start.
+        pub offset: Option<u64>,
         /// The collection in which the object left.
         pub gc: u64,
         /// Where it is now; absent if it is dead or lost.

@@ -59,6 +59,8 @@ params! {
     pub struct ReadMemoryParams {
         pub address: Address,
         pub length: u64,
+        /// The `gc` of the result that the address came from. With it, the read takes a pause.
+        pub gc: Option<u64>,
     }
 
     pub struct CancelParams {
@@ -255,6 +257,46 @@ impl Stamp {
     /// The count and the moment, which is 0 between collections.
     pub fn split(value: u64) -> (u64, u64) {
         (value & ((1 << Self::COUNT_BITS) - 1), value >> Self::COUNT_BITS)
+    }
+
+    /// What follows an address in text: `@17` after 17 collections, and `@17_4711` at one moment within the 17th.
+    pub fn suffix(value: u64) -> String {
+        match Self::split(value) {
+            (count, 0) => format!("@{count}"),
+            (count, moment) => format!("@{count}_{moment}"),
+        }
+    }
+
+    /// Reads a [`suffix`](Self::suffix) without its `@`.
+    pub fn parse(text: &str) -> Result<u64, &'static str> {
+        let (count, moment) = text.split_once('_').unwrap_or((text, "0"));
+        let count = count.parse::<u64>().ok().filter(|count| count >> Self::COUNT_BITS == 0);
+        let moment = moment.parse().ok().filter(|&moment| moment <= Self::MOMENTS);
+        count
+            .zip(moment)
+            .map(|(count, moment)| Self::join(count, moment))
+            .ok_or("a count of collections must follow the @")
+    }
+
+    /// If a text starts with an address that has a suffix: the text without the suffix, and what that says.
+    pub fn take_from(text: &str) -> Result<Option<(String, u64)>, &'static str> {
+        let Some((address, rest)) = text.split_once('@').filter(|it| it.0.parse::<Address>().is_ok()) else {
+            return Ok(None);
+        };
+        let (stamp, rest) =
+            rest.split_at(rest.find(|it: char| !it.is_alphanumeric() && it != '_').unwrap_or(rest.len()));
+        Ok(Some((format!("{address}{rest}"), Self::parse(stamp)?)))
+    }
+
+    /// The one moment that some addresses say they are from.
+    pub fn common(values: impl IntoIterator<Item = u64>) -> Result<Option<u64>, crate::Error> {
+        let mut values = values.into_iter();
+        let first = values.next();
+        if values.any(|value| Some(value) != first) {
+            let message = "these addresses are from different collections, so some are stale: find them again";
+            return Err(crate::Error::new(crate::ErrorKind::StaleGc, message));
+        }
+        Ok(first)
     }
 
     fn serialize_value<S: serde::Serializer>(&value: &u64, serializer: S) -> Result<S::Ok, S::Error> {

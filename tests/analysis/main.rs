@@ -4,6 +4,7 @@ mod barriers;
 mod compare;
 mod damage;
 mod holders;
+mod interior;
 mod stops;
 
 use std::fs::File;

@@ -91,6 +91,28 @@ pub fn histogram() {
     histogram_memory(&histogram_rows("G1", "classes", 2_000_000), "50,000 classes");
 }
 
+/// A heap that is walked stands beside G1's, and one that is traced beside ZGC's.
+pub fn described_histogram() {
+    const OBJECTS: usize = 20_000_000;
+    let each_object = |subject: Subject| {
+        let mut command = tospace(["histogram", "--json", &subject.arg()]);
+        let histogram = Run::of(&mut command).json();
+        wall(RUNS, &mut command)
+            / items(&histogram["types"]).iter().map(|row| row["count"].as_f64().unwrap()).sum::<f64>()
+    };
+    let [walked, traced] = ["G1", "Z"].map(|collector| each_object(shapes(collector, "mixed", OBJECTS, &["-Xmx3g"])));
+    let (nodes, lists) = (format!("v = nodes({OBJECTS})"), format!("lists {OBJECTS}"));
+    let mut lisp = vms::lisp().command(&[&lists]);
+    lisp.env("HEAP_MB", "512");
+    for (vm, mut command, collector, theirs) in [
+        ("semispace", vms::semispace().command(&["--heap", "1024M", &nodes]), "G1", walked),
+        ("headerless", lisp, "ZGC", traced),
+    ] {
+        let work = format!("Histogram, the {vm} VM, 20M: each object");
+        beside(&work, each_object(Subject::ready(&mut command)), &format!("a JVM with {collector}"), theirs, 0.5);
+    }
+}
+
 pub fn core_histogram() {
     let (subject, folder) = (shapes("G1", "mixed", 1_000_000, &[]), tempdir().unwrap());
     let core = subject.gcore(folder.path());
@@ -231,6 +253,9 @@ fn status_rows(subject: &Subject, heap: &str) {
 }
 
 pub fn backtraces() {
+    let vm = vms::semispace().start(&[]);
+    let one = wall(21, &mut tospace(["backtrace", &vm.arg(), &vm.arg()]));
+    at_most("One backtrace of a small VM, with libc's debug file", one * 1e3, 15.0, "ms");
     for (shape, threads) in [("mixed", "a JVM's own threads"), ("threads", "1,000 threads")] {
         let subject = shapes("G1", shape, 20_000, &[]);
         let ours = wall(RUNS, &mut tospace(["backtrace", &subject.arg()]));

@@ -18,6 +18,7 @@ mod stops;
 const GROUPS: &[(&str, fn())] = &[
     // Keep these in the order of the manual's tables.
     ("histogram", analysis::histogram),
+    ("described-histogram", analysis::described_histogram),
     ("core-histogram", analysis::core_histogram),
     ("dump", cores::dump),
     ("verify", analysis::verify),

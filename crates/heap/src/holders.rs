@@ -1,4 +1,4 @@
-//! Every word that holds an address, whether or not an object is still there.
+//! Every word that holds an address or leads into its object, whether or not an object is still there.
 
 use std::ops::{ControlFlow, Range};
 
@@ -13,54 +13,91 @@ use crate::{Encoding, HeapError, HeapView, Located, Object, Slots, StartTable};
 
 const PIECE: u64 = 256 << 10;
 
-/// The forms in which a word can hold one address: as it is, and as the heap's slots encode it.
-#[derive(Clone, Copy, Debug)]
+/// The words that lead to one address, or into the object around it: as they are, and as the heap's slots encode them.
+#[derive(Clone, Debug)]
 pub struct Needle {
-    plain: u64,
-    encoded: Option<u64>,
+    address: Address,
+    /// From the object's address to its end.
+    object: Range<Address>,
+    /// The slots that stand for the address and for the object, where those are not plain addresses.
+    encoded: Vec<(u64, Address)>,
     width: usize,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Hit {
+    slot: Address,
+    target: Address,
+    is_plain: bool,
+}
+
 impl Needle {
-    pub fn new(address: Address, encoding: Encoding) -> Self {
-        let slot = address.0.wrapping_sub(encoding.base) >> encoding.shift | encoding.tag;
-        let fits = encoding.width == 8 || slot <= u32::MAX.into();
-        let encoded = (fits && encoding.decode(slot) == Some(address)).then_some(slot);
-        Self { plain: address.0, encoded, width: encoding.width.into() }
+    pub fn new(address: Address, object: Option<Range<Address>>, encoding: Encoding) -> Self {
+        let object = object.unwrap_or(address..address + 1);
+        let encode = |address: Address| {
+            let slot = address.0.wrapping_sub(encoding.base) >> encoding.shift | encoding.tag;
+            let fits = if encoding.width == 8 { slot != address.0 } else { slot <= u32::MAX.into() };
+            (fits && encoding.decode(slot) == Some(address)).then_some((slot, address))
+        };
+        let mut encoded = Vec::from_iter([address, object.start].into_iter().filter_map(encode));
+        encoded.dedup();
+        Self { address, object, encoded, width: encoding.width.into() }
     }
 
-    pub fn is_in_register(&self, value: u64) -> bool {
-        value == self.plain || Some(value) == self.encoded
+    /// Where a register's value leads, if it matches.
+    pub fn target_of(&self, value: u64) -> Option<Address> {
+        let encoded = self.encoded.iter().find(|&&(slot, _)| slot == value && value != self.address.0);
+        encoded.map(|&(_, target)| target).or(Some(Address(value)).filter(|&target| self.covers(target)))
     }
 
-    /// The aligned words of `bytes`, which lie at `base`, that match, and for each whether it is the plain form.
-    fn matches(&self, base: Address, bytes: &[u8]) -> Vec<(Address, bool)> {
-        let encoded = self.encoded.filter(|&slot| (slot, self.width) != (self.plain, 8));
-        let forms = [(Some(self.plain), 8, true), (encoded, self.width, false)];
-        let mut found = Vec::new();
-        for (word, width, plain) in forms.into_iter().filter_map(|(word, width, plain)| Some((word?, width, plain))) {
-            let word = word.to_le_bytes();
-            let (finder, mut from) = (memchr::memmem::Finder::new(&word[..width]), 0);
-            while let Some(offset) = bytes.get(from..).and_then(|rest| finder.find(rest)) {
-                let place = base + (from + offset) as u64;
-                found.extend(place.0.is_multiple_of(width as u64).then_some((place, plain)));
-                from += offset + width - place.0 as usize % width;
+    #[inline]
+    fn covers(&self, target: Address) -> bool {
+        target - self.object.start < self.object.end - self.object.start || target == self.address
+    }
+
+    /// The aligned words of `bytes`, which lie at `base`, that match.
+    fn matches(&self, base: Address, bytes: &[u8]) -> Vec<Hit> {
+        let (mut found, unaligned) = (Vec::new(), base.0.wrapping_neg() % 8);
+        let (words, _) = bytes.get(unaligned as usize..).unwrap_or_default().as_chunks();
+        for (index, &word) in words.iter().enumerate() {
+            let target = Address(u64::from_le_bytes(word));
+            if self.covers(target) {
+                found.push(Hit { slot: base + unaligned + 8 * index as u64, target, is_plain: true });
             }
         }
-        found.sort_by_key(|&(place, _)| place);
-        found.dedup_by_key(|&mut (place, _)| place);
+        for &(word, target) in &self.encoded {
+            let (word, width) = (word.to_le_bytes(), self.width);
+            let (finder, mut from) = (memchr::memmem::Finder::new(&word[..width]), 0);
+            while let Some(offset) = bytes.get(from..).and_then(|rest| finder.find(rest)) {
+                let slot = base + (from + offset) as u64;
+                found.extend(slot.0.is_multiple_of(width as u64).then_some(Hit { slot, target, is_plain: false }));
+                from += offset + width - slot.0 as usize % width;
+            }
+        }
         found
+    }
+
+    /// Keeps the closest reading of each word, and no more words than the limit: first those that hold the address itself.
+    fn trim(&self, hits: &mut Vec<Hit>, completeness: &mut Completeness) {
+        let distance = |hit: &Hit| (hit.target != self.address, hit.target != self.object.start);
+        hits.sort_unstable_by_key(|hit| (hit.slot, distance(hit), !hit.is_plain));
+        hits.dedup_by_key(|hit| hit.slot);
+        hits.sort_by_key(distance);
+        if hits.len() > limits::HOLDERS {
+            hits.truncate(limits::HOLDERS);
+            completeness.lack(format_args!("only the first {} words are listed", limits::HOLDERS));
+        }
     }
 }
 
-/// The words of the heap's objects, and of `native` memory, that hold a needle's address.
+/// The words of the heap's objects, and of `native` memory, that a needle matches.
 ///
 /// Words in dead or free parts of the heap are left out. Those outside it come as [`HolderKind::Memory`] with no
 /// name, for the caller to name. `native` may overlap the heap.
 pub fn holders(
     view: &dyn HeapView,
     starts: &StartTable,
-    needle: Needle,
+    needle: &Needle,
     native: &[Range<Address>],
     job: &Job,
 ) -> Result<Holders, HeapError> {
@@ -71,19 +108,19 @@ pub fn holders(
     let mut completeness = view.completeness().and(searched);
     unmapped.iter().for_each(|extent| completeness.add(unreadable(extent.range.clone())));
     if view.shape().decodes_slots {
-        let (slots, walked) = decoded_slots(view, Address(needle.plain), job)?;
-        hits.extend(slots.into_iter().map(|slot| (slot, true)));
+        let (decoded, walked) = decoded_slots(view, needle, job)?;
+        hits.extend(decoded);
         completeness.merge(walked);
+        needle.trim(&mut hits, &mut completeness);
     }
-    hits.sort_unstable();
-    hits.dedup_by_key(|&mut (slot, _)| slot);
-    let slots: Vec<_> = hits.iter().map(|&(slot, _)| slot).collect();
+    let slots: Vec<_> = hits.iter().map(|hit| hit.slot).collect();
     let types = view.types();
-    let holder = |(&(slot, plain), located): (&(Address, bool), Located)| {
-        let word = Holder { kind: HolderKind::Memory, slot: Some(slot), ..Holder::default() };
+    let holder = |(&Hit { slot, target, is_plain }, located): (&Hit, Located)| {
+        let points_to = (target != needle.address).then_some(target);
+        let word = Holder { kind: HolderKind::Memory, slot: Some(slot), points_to, ..Holder::default() };
         match located {
             // A small number can look like an encoded pointer.
-            Located::Object { object, .. } if plain || is_pointer_slot(view, &object, slot) => {
+            Located::Object { object, .. } if is_plain || is_pointer_slot(view, &object, slot) => {
                 let offset = slot - object.address;
                 let field = (slot >= object.address).then(|| types.field_at(&object, offset)).flatten();
                 let name = field.unwrap_or_else(|| format!("offset {}", offset as i64));
@@ -99,22 +136,19 @@ pub fn holders(
     Ok(Holders { holders, completeness })
 }
 
-/// The fields and roots that lead to an address, whatever their bits are.
-fn decoded_slots(view: &dyn HeapView, address: Address, job: &Job) -> Result<(Vec<Address>, Completeness), HeapError> {
-    let walked = walk(view, view.extents()?, (job, "decoding pointers"), Vec::new, |slots, batch| {
-        batch.pointers(|_, _, pointer| slots.extend((pointer.value == address).then_some(pointer.slot)));
-        if slots.len() > limits::HOLDERS { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+/// The fields and roots that match, whatever their bits are.
+fn decoded_slots(view: &dyn HeapView, needle: &Needle, job: &Job) -> Result<(Vec<Hit>, Completeness), HeapError> {
+    let hit = |slot, target| needle.covers(target).then_some(Hit { slot, target, is_plain: true });
+    let walked = walk(view, view.extents()?, (job, "decoding pointers"), Vec::new, |hits, batch| {
+        batch.pointers(|_, _, pointer| hits.extend(hit(pointer.slot, pointer.value)));
+        if hits.len() > limits::HOLDERS { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     })?;
-    let (mut slots, mut completeness) = (walked.parts.concat(), walked.completeness);
+    let (mut hits, mut completeness) = (walked.parts.concat(), walked.completeness);
     match view.roots() {
-        Ok(set) => slots.extend(set.roots.iter().filter(|root| root.address == address).filter_map(|root| root.slot)),
+        Ok(set) => hits.extend(set.roots.iter().filter_map(|root| hit(root.slot?, root.address))),
         Err(error) => completeness.lack(format_args!("the roots were not decoded: {error}")),
     }
-    if slots.len() > limits::HOLDERS {
-        slots.truncate(limits::HOLDERS);
-        completeness.lack(format_args!("only the first {} words are listed", limits::HOLDERS));
-    }
-    Ok((slots, completeness))
+    Ok((hits, completeness))
 }
 
 /// The parts of a range that lie in no space.
@@ -135,10 +169,10 @@ fn unreadable(range: Range<Address>) -> Gap {
 
 fn search(
     memory: &dyn Memory,
-    needle: Needle,
+    needle: &Needle,
     ranges: impl Iterator<Item = Range<Address>>,
     job: &Job,
-) -> Result<(Vec<(Address, bool)>, Completeness), HeapError> {
+) -> Result<(Vec<Hit>, Completeness), HeapError> {
     let pieces = ranges.flat_map(|Range { start, end }| {
         let cuts = (start.0 / PIECE..end.0.div_ceil(PIECE)).map(|index| Address(index * PIECE));
         cuts.map(move |cut| cut.max(start)..end.min(cut + PIECE))
@@ -161,12 +195,15 @@ fn search(
                 completeness.add(unreadable(unread));
             }
         }
-        if hits.len() > limits::HOLDERS {
-            hits.truncate(limits::HOLDERS);
-            completeness.lack(format_args!("only the first {} words are listed", limits::HOLDERS));
-            break;
+        if hits.len() > 2 * limits::HOLDERS {
+            needle.trim(&mut hits, &mut completeness);
+            if hits.len() == limits::HOLDERS && hits.iter().all(|hit| hit.target == needle.address) {
+                completeness.lack(format_args!("only the first {} words are listed", limits::HOLDERS));
+                break;
+            }
         }
     }
+    needle.trim(&mut hits, &mut completeness);
     Ok((hits, completeness))
 }
 
@@ -203,8 +240,8 @@ mod tests {
         toy.memory.write_words(Address(0x1021), &[stale.0]);
 
         let native = [Address(0x1000)..Address(0x1040), toy.spaces[0].range.clone()];
-        let needle = Needle::new(stale, toy.shape().pointers);
-        let found = holders(&toy, &StartTable::default(), needle, &native, &Job::default()).unwrap();
+        let needle = Needle::new(stale, None, toy.shape().pointers);
+        let found = holders(&toy, &StartTable::default(), &needle, &native, &Job::default()).unwrap();
         let rows: Vec<_> = found.holders.iter().map(|it| (it.slot.unwrap(), it.holder, it.name.as_str())).collect();
         assert_eq!(rows, [(Address(0x1008), None, ""), (node + 8, Some(node), "[1]"), (bytes, Some(bytes), "[0]")]);
         assert!(found.completeness.is_complete());
@@ -213,9 +250,26 @@ mod tests {
     #[test]
     fn finds_the_narrow_form_at_its_own_alignment() {
         let narrow = Encoding { width: 4, shift: 3, base: 0x1_0000_0000, ..Encoding::PLAIN };
-        let needle = Needle::new(Address(0x1_0808_0808), narrow);
+        let needle = Needle::new(Address(0x1_0808_0808), None, narrow);
         let bytes = [[0, 0, 1, 1], [1; 4], [0; 4], [0; 4], [8; 4], [1, 0, 0, 0]].concat();
-        assert_eq!(needle.matches(Address(0x100), &bytes), [(Address(0x104), false), (Address(0x110), true)]);
-        assert_eq!(Needle::new(Address(0x1_0808_0809), narrow).encoded, None);
+        let found = needle.matches(Address(0x100), &bytes).into_iter().map(|hit| (hit.slot, hit.is_plain));
+        assert_eq!(Vec::from_iter(found), [(Address(0x110), true), (Address(0x104), false)]);
+        assert_eq!(Needle::new(Address(0x1_0808_0809), None, narrow).encoded, []);
+    }
+
+    #[test]
+    fn words_that_lead_into_the_object_come_last_and_never_crowd_out_the_address() {
+        let (toy, object) = (Toy::default(), 0x7000_0000);
+        let mut words = vec![object + 31; 3 * limits::HOLDERS];
+        words.extend([object - 1, object + 32, object, object + 16]);
+        toy.memory.map(Address(0x1000), 8 * words.len());
+        toy.memory.write_words(Address(0x1000), &words);
+        let needle = Needle::new(Address(object + 16), Some(Address(object)..Address(object + 32)), Encoding::PLAIN);
+        let native = Address(0x1000)..Address(0x1000) + 8 * words.len() as u64;
+        let found = holders(&toy, &StartTable::default(), &needle, &[native], &Job::default()).unwrap();
+        let mut targets = Vec::from_iter(found.holders.iter().map(|holder| holder.points_to));
+        assert_eq!((targets.len(), found.completeness.is_complete()), (limits::HOLDERS, false));
+        targets.dedup();
+        assert_eq!(targets, [None, Some(Address(object)), Some(Address(object + 31))]);
     }
 }

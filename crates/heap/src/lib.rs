@@ -41,7 +41,8 @@ pub use list::{MOST_LINKS, follow_list, follow_ring};
 pub use locate::{Located, StartTable, locate};
 pub use names::{base_name, object_name, suggest};
 pub use references::{
-    Change, Changes, Checkpoint, FateSource, FoundObject, HandleFormat, HandleKey, Held, Owner, References, Totals,
+    Change, Changes, Checkpoint, FateSource, FormerOccupant, FoundObject, HandleFormat, HandleKey, Held, Owner,
+    References, Totals,
 };
 pub use roots::{find_root, roots};
 pub use scheme::*;

@@ -7,11 +7,15 @@ use tospace_job::Job;
 use tospace_protocol::{self as wire, Address, AddressStatus, MemoryStatus, ObjectStatus, Statuses};
 use tospace_target::{Mapping, Target};
 
-use crate::{HeapError, HeapView, Located, StartTable};
+use crate::{HeapError, HeapView, Located, Shape, StartTable};
 
 /// Characters of an object's own text, and of the text of one that it points to.
 const TEXT: usize = 10_000;
 const SHORT_TEXT: usize = 80;
+/// Bytes before a dead address that are searched for the forwarding word of the object around it.
+const LOOK_BACK: u64 = 4 << 10;
+/// Places that one request tries in all, beside its addresses. Each costs a read.
+const PROBES: usize = 16 << 10;
 
 /// The status of each address. An interior address answers for the object around it.
 pub fn status_at(
@@ -24,6 +28,9 @@ pub fn status_at(
     let places = Vec::from_iter(addresses.iter().map(|&given| view.decode_pointer(given.0).unwrap_or(given)));
     let located = starts.locate(view, &places, job)?;
     let mappings = if located.contains(&Located::Outside) { target.mappings().unwrap_or_default() } else { Vec::new() };
+    let is_dead = |located: &Located| matches!(located, Located::Garbage | Located::Vacated | Located::Free);
+    let dead = Vec::from_iter(places.iter().zip(&located).filter(|(_, it)| is_dead(it)).map(|(&place, _)| place));
+    let mut old_copies = old_copies(view, starts, &dead, job)?.into_iter();
     let (types, mut names) = (view.types(), FxHashMap::default());
     let mut completeness = view.completeness();
     let status = |((&given, address), located): ((&Address, Address), Located)| {
@@ -57,7 +64,10 @@ pub fn status_at(
                 completeness.lack(why);
             }
             Located::Garbage | Located::Vacated | Located::Free => {
-                status.stale_forwarding_to = view.stale_forwarding(address).filter(|&to| view.space_at(to).is_some());
+                if let Some(OldCopy { address: old, forwarded_to }) = old_copies.next().flatten() {
+                    status.stale_forwarding_to = Some(forwarded_to);
+                    status.stale_offset = (old != address).then_some(address - old);
+                }
             }
             Located::Object { .. } | Located::Outside => {}
         }
@@ -65,6 +75,47 @@ pub fn status_at(
     };
     let statuses = addresses.iter().zip(places).zip(located).map(status).collect();
     Ok(Statuses { statuses, completeness })
+}
+
+/// What is left in dead memory of an object that has moved.
+#[derive(Clone, Copy)]
+struct OldCopy {
+    address: Address,
+    forwarded_to: Address,
+}
+
+/// For each dead address, the forwarding word there, or else the nearest before it whose copy is long enough to reach it.
+fn old_copies(
+    view: &dyn HeapView,
+    starts: &StartTable,
+    dead: &[Address],
+    job: &Job,
+) -> Result<Vec<Option<OldCopy>>, HeapError> {
+    let Shape { alignment, header_before, .. } = view.shape();
+    let read = |address| {
+        let forwarded_to = view.stale_forwarding(address).filter(|&to| view.space_at(to).is_some())?;
+        Some(OldCopy { address, forwarded_to })
+    };
+    let mut found = Vec::from_iter(dead.iter().map(|&address| read(address)));
+    let (steps, mut earlier) = ((LOOK_BACK / alignment).min((PROBES / dead.len().max(1)) as u64), Vec::new());
+    for (index, &address) in dead.iter().enumerate().filter(|&(index, _)| found[index].is_none()) {
+        job.check()?;
+        let nearest = address - (address - header_before).0 % alignment;
+        let places = (0..steps).map(|step| nearest - step * alignment);
+        let places = places.take_while(|&place| view.space_at(place).is_some());
+        earlier.extend(places.filter_map(read).map(|old| (index, old)));
+    }
+    if earlier.is_empty() {
+        return Ok(found);
+    }
+    let copies = starts.locate(view, &Vec::from_iter(earlier.iter().map(|(_, old)| old.forwarded_to)), job)?;
+    for ((index, old), copy) in earlier.into_iter().zip(copies) {
+        let Located::Object { object, .. } = copy else { continue };
+        if object.address == old.forwarded_to && dead[index] - old.address + header_before < object.size {
+            found[index].get_or_insert(old);
+        }
+    }
+    Ok(found)
 }
 
 /// A mapping's file, or the kernel's name for it.

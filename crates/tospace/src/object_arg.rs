@@ -11,7 +11,7 @@ pub enum ObjectArg {
     Address(Address, Option<u64>),
     /// `$1`: an object held at the prompt.
     Held(usize),
-    /// `App.CACHE["k"].tags`, `$1.next` or `0x…@gc.next`, with the `@gc` taken out.
+    /// `App.CACHE["k"].tags`, `$1.next` or `0x…@gc.next`, with the `@gc` taken out; or `symbol`, `&symbol` or `symbol+0x8`.
     Path(String, Option<u64>),
 }
 
@@ -23,6 +23,9 @@ impl FromStr for ObjectArg {
         let text = text.trim();
         if let Some(number) = text.strip_prefix('$').and_then(|number| number.parse().ok()) {
             return Ok(Self::Held(number));
+        }
+        if is_of_symbol(text) {
+            return Ok(Self::Path(text.into(), None));
         }
         if let Some(path) = path(text) {
             return path;
@@ -38,11 +41,20 @@ impl FromStr for ObjectArg {
             _ => return Err("it holds several addresses: give each as an argument of its own".into()),
         };
         let (number, gc) = match word.split_once('@') {
-            Some((number, gc)) => (number, Some(stamp(gc)?)),
+            Some((number, gc)) => (number, Some(Stamp::parse(gc)?)),
             None => (word, None),
         };
         Ok(Self::Address(if marked.is_empty() { unmarked(number)? } else { hexadecimal(&number[2..])? }, gc))
     }
+}
+
+/// `&name`, `*name` or `name+0x8`.
+fn is_of_symbol(text: &str) -> bool {
+    let operand = text.trim_start_matches(['&', '*']);
+    let (name, rest) = operand.split_at(operand.find(['+', '[']).unwrap_or(operand.len()));
+    let is_name = name.starts_with(|it: char| !it.is_ascii_digit())
+        && name.trim_end().chars().all(|it| it.is_alphanumeric() || "_`".contains(it));
+    is_name && (operand != text || rest.starts_with('+'))
 }
 
 /// `None` for an address, and for pasted text that has one among other words.
@@ -65,14 +77,6 @@ fn path(text: &str) -> Option<Result<ObjectArg, String>> {
             other => other,
         })),
     }
-}
-
-/// What [`suffix`](crate::text::suffix) printed after the `@`.
-fn stamp(text: &str) -> Result<u64, String> {
-    let (count, moment) = text.split_once('_').unwrap_or((text, "0"));
-    let moment = moment.parse().ok().filter(|&moment| moment <= Stamp::MOMENTS);
-    let joined = count.parse().ok().zip(moment).map(|(count, moment)| Stamp::join(count, moment));
-    joined.ok_or_else(|| "a count of collections must follow the @".into())
 }
 
 const NOT_AN_ADDRESS: &str = "write an address as 0x and up to 16 hexadecimal digits, such as 0x7f3a1c000010";
@@ -122,7 +126,16 @@ mod tests {
 
     #[test]
     fn takes_paths() {
-        for path in ["globals", "App.CACHE[\"a 0x10\"].tags", "$1.next", "rows[0x10]", "gc::HEAP->top"] {
+        for path in [
+            "globals",
+            "App.CACHE[\"a 0x10\"].tags",
+            "$1.next",
+            "rows[0x10]",
+            "gc::HEAP->top",
+            "&kept[1]",
+            "*kept",
+            "kept+0x8",
+        ] {
             assert_eq!(path.parse(), Ok(ObjectArg::Path(path.into(), None)));
         }
         assert_eq!("0x10@3.next".parse(), Ok(ObjectArg::Path("0x10.next".into(), Some(3))));

@@ -135,7 +135,7 @@ impl Text {
 
     /// One address a line, each as [`at`] has it.
     pub fn addresses(&mut self, addresses: &[Address], gc: u64) {
-        let end = format!("{}\n", suffix(gc));
+        let end = format!("{}\n", Stamp::suffix(gc));
         for address in addresses {
             let _ = write!(self.buffer, "{:#x}", address.0);
             self.buffer += &end;
@@ -193,15 +193,7 @@ pub fn share(part: f64, whole: f64) -> String {
 
 /// An address that says which collection it is good until, as commands take it back.
 pub fn at(address: Address, gc: u64) -> String {
-    format!("{address}{}", suffix(gc))
-}
-
-/// `@17` after 17 collections, and `@17_4711` at one moment in the middle of the 17th.
-pub fn suffix(gc: u64) -> String {
-    match Stamp::split(gc) {
-        (count, 0) => format!("@{count}"),
-        (count, moment) => format!("@{count}_{moment}"),
-    }
+    format!("{address}{}", Stamp::suffix(gc))
 }
 
 /// As much of a text as fits on a line beside other things.

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use compact_str::{CompactString, ToCompactString};
+use rustc_hash::FxHashMap;
 use slotmap::{Key, KeyData, SlotMap};
 use tospace_protocol::Handle;
 
@@ -70,6 +71,10 @@ struct Slot {
 pub(super) struct HandleTable {
     slots: SlotMap<HandleKey, Slot>,
     serial: u32,
+    /// How many handles each owner has. None has zero.
+    counts: FxHashMap<Owner, usize>,
+    /// The handles that have a `next`.
+    linked: usize,
 }
 
 impl HandleTable {
@@ -88,6 +93,17 @@ impl HandleTable {
     pub fn of(&self, reference: &Reference) -> impl Iterator<Item = (Owner, HandleKey)> {
         std::iter::successors(reference.handles.get(), |&key| self.slots[key].next)
             .map(|key| (self.slots[key].owner, key))
+    }
+
+    /// The owner of all handles, if no reference has two. A reference then tells its holder with no look at the table.
+    pub fn sole_owner(&self) -> Option<Owner> {
+        self.counts.keys().next().copied().filter(|_| self.counts.len() == 1 && self.linked == 0)
+    }
+
+    pub fn has_right_counts(&self) -> bool {
+        self.linked == self.slots.values().filter(|slot| slot.next.is_some()).count()
+            && self.counts.values().sum::<usize>() == self.len()
+            && self.counts.iter().all(|(&owner, &count)| count > 0 && self.owned_by(owner).count() == count)
     }
 
     /// Brings a reference's first handle into the processor's cache.
@@ -119,6 +135,8 @@ impl HandleTable {
             return key;
         }
         self.serial = self.serial.wrapping_add(1);
+        *self.counts.entry(owner).or_default() += 1;
+        self.linked += usize::from(reference.handles.get().is_some());
         self.slots.insert_with_key(|key| {
             let next = reference.handles.replace(Some(key));
             Slot { reference, owner, serial: self.serial, next }
@@ -128,6 +146,10 @@ impl HandleTable {
     pub fn release(&mut self, key: HandleKey) {
         let Some(slot) = self.slots.get(key) else { return };
         let before = self.of(&slot.reference).map(|(_, other)| other).find(|&it| self.slots[it].next == Some(key));
+        self.linked -= usize::from(before.or(slot.next).is_some());
+        if *self.counts.entry(slot.owner).and_modify(|count| *count -= 1).or_default() == 0 {
+            self.counts.remove(&slot.owner);
+        }
         match before {
             Some(before) => self.slots[before].next = slot.next,
             None => slot.reference.handles.set(slot.next),
@@ -138,6 +160,7 @@ impl HandleTable {
     /// Gives every handle of `from` to `into`: both turned out to be one object.
     pub fn merge(&mut self, from: &Reference, into: &Rc<Reference>) {
         let mut next = from.handles.take();
+        self.linked += usize::from(next.and(into.handles.get()).is_some());
         while let Some(key) = next {
             let slot = &mut self.slots[key];
             slot.reference = into.clone();

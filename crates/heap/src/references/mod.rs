@@ -21,8 +21,8 @@ pub use self::fates::FateSource;
 use self::handles::HandleTable;
 pub use self::handles::{HandleFormat, HandleKey, Owner};
 use self::map::Map;
-pub use self::queries::Held;
-use self::reference::Reference;
+pub use self::queries::{FormerOccupant, Held};
+use self::reference::{Past, Reference};
 use self::steps::Outcome;
 pub use self::steps::{Change, Changes};
 use crate::{Generation, Generations, Object, Role};
@@ -94,8 +94,8 @@ impl References {
                 _ if self.condemned.contains(generation) => (RefState::From, generation),
                 _ => (RefState::Live, generation),
             };
-            let reference = Rc::new(Reference::new(state, object.address, object.type_id, self.gc));
-            reference.made_in_collection.set(!self.condemned.is_empty());
+            let reference = Rc::new(Reference::new(state, object, self.gc));
+            reference.past.set(if self.condemned.is_empty() { Past::Recorded } else { Past::MadeInCollection });
             if let (RefState::To, Some(&origin)) = (state, self.origins.get(&object.address)) {
                 reference.learn_origin(origin);
             }

@@ -23,6 +23,17 @@ pub struct Held {
     pub why_lost: Option<String>,
 }
 
+/// A held object that once lay at an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FormerOccupant {
+    pub key: HandleKey,
+    /// From the object's address at the time.
+    pub offset: u64,
+    pub size: u64,
+    /// The collection in which it left.
+    pub left: u64,
+}
+
 impl References {
     /// `None` if the handle was released, or is another owner's.
     pub fn get(&self, owner: Owner, key: HandleKey) -> Option<Held> {
@@ -44,18 +55,27 @@ impl References {
         Some(self.handles.get(owner, key)?.history(self.gc))
     }
 
-    /// For each address that one of the owner's objects has left: the last to leave it, and in which collection.
-    /// It costs one pass over the handles.
-    pub fn former_occupants(&self, owner: Owner, addresses: &[Address]) -> FxHashMap<Address, (HandleKey, u64)> {
-        let asked: FxHashSet<_> = addresses.iter().collect();
-        let mut occupants = FxHashMap::default();
+    /// For each address that one of the owner's objects has left: the last that began there, or else the last that lay
+    /// around it. It costs one pass over the handles.
+    pub fn former_occupants(
+        &self,
+        owner: Owner,
+        addresses: &[Address],
+        header_before: u64,
+    ) -> FxHashMap<Address, FormerOccupant> {
+        let (mut asked, mut occupants) = (addresses.to_vec(), FxHashMap::default());
+        asked.sort_unstable();
+        let rank = |occupant: &FormerOccupant| (occupant.offset == 0, occupant.left);
         for (key, reference) in self.handles.owned_by(owner) {
-            reference.former_addresses(|address, left: Epoch| {
-                if asked.contains(&address) {
-                    let left = left.widen(self.gc);
-                    let last = occupants.entry(address).or_insert((key, left));
-                    if left > last.1 {
-                        *last = (key, left);
+            let size = reference.size();
+            reference.former_addresses(|origin, left: Epoch| {
+                let from_origin = &asked[asked.partition_point(|&address| address < origin)..];
+                let is_inside = |&&address: &&Address| address == origin || address - origin + header_before < size;
+                for &address in from_origin.iter().take_while(is_inside) {
+                    let occupant = FormerOccupant { key, offset: address - origin, size, left: left.widen(self.gc) };
+                    let best = occupants.entry(address).or_insert(occupant);
+                    if rank(&occupant) > rank(best) {
+                        *best = occupant;
                     }
                 }
             });
@@ -80,6 +100,9 @@ impl References {
     /// Says which invariant of the maps is broken, if any. Tests call it after every step.
     pub fn check_invariants(&self) -> Result<(), String> {
         let mut seen = FxHashSet::default();
+        if !self.handles.has_right_counts() {
+            return Err("the handles are miscounted".into());
+        }
         for maps in &self.maps {
             let to = maps.to.iter().map(|entry| (entry, &[RefState::Live, RefState::To, RefState::FromTo][..]));
             let from = maps.from.iter().map(|entry| (entry, &[RefState::From, RefState::Forwarder][..]));

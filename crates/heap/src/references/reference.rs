@@ -7,7 +7,9 @@ use std::rc::Rc;
 use tospace_protocol::{Address, HistoryEntry, ObjectStatus, RefState};
 
 use super::handles::HandleKey;
-use crate::TypeId;
+use crate::{Object, TypeId};
+
+const SIZE_UNIT: u64 = 4;
 
 /// The low bits of a collection count. A million references may exist, so each is kept to 56 bytes.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -30,6 +32,19 @@ struct Rare {
     /// Addresses before `previous`, oldest first, each with the collection that put the object there.
     older: VecDeque<(Epoch, Address)>,
     why_lost: Option<Rc<str>>,
+    /// If it does not fit [`Reference::short_size`].
+    size: Option<u64>,
+}
+
+/// How much is known of where an object has been.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Past {
+    #[default]
+    Recorded,
+    /// The reference was made during the collection `since`, and has not moved.
+    MadeInCollection,
+    /// Its oldest moves are no longer on record.
+    Forgotten,
 }
 
 /// Its fields are cells, so that one update serves every holder.
@@ -50,15 +65,33 @@ pub(super) struct Reference {
     pub handles: Cell<Option<HandleKey>>,
     /// It moved or ended, and its holders have yet to be told.
     pub changed: Cell<bool>,
-    /// It was made during the collection `since`.
-    pub made_in_collection: Cell<bool>,
-    forgot_moves: Cell<bool>,
+    pub past: Cell<Past>,
+    /// The size of its cell when it was first held, in units of [`SIZE_UNIT`], unless [`Rare`] has that.
+    short_size: u8,
     rare: Cell<Option<Box<Rare>>>,
 }
 
 impl Reference {
-    pub fn new(state: RefState, address: Address, type_id: TypeId, gc: u64) -> Self {
-        Self { state: state.into(), address: address.into(), since: Epoch::of(gc).into(), type_id, ..Self::default() }
+    pub fn new(state: RefState, Object { address, size, type_id }: Object, gc: u64) -> Self {
+        let short_size = u8::try_from(size / SIZE_UNIT).ok().filter(|_| size.is_multiple_of(SIZE_UNIT));
+        Self {
+            state: state.into(),
+            address: address.into(),
+            since: Epoch::of(gc).into(),
+            type_id,
+            short_size: short_size.unwrap_or(0),
+            rare: short_size.is_none().then(|| Box::new(Rare { size: Some(size), ..Rare::default() })).into(),
+            ..Self::default()
+        }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.with_rare(|rare| rare.size).flatten().unwrap_or(u64::from(self.short_size) * SIZE_UNIT)
+    }
+
+    /// Brings it into the processor's cache. It may lie across two lines.
+    pub fn prefetch(&self) {
+        std::hint::black_box((self.address.get(), self.state.get(), self.handles.get()));
     }
 
     pub fn status(&self) -> ObjectStatus {
@@ -77,18 +110,22 @@ impl Reference {
         self.ahead.set(Address::NULL);
         self.since.set(Epoch::of(gc));
         self.changed.set(true);
+        if self.past.get() == Past::MadeInCollection {
+            self.past.set(Past::Recorded);
+        }
         if displaced.1.is_null() {
             return;
         }
         let mut rare = self.rare.take();
-        if depth == 0 && rare.is_none() {
-            return self.forgot_moves.set(true);
-        }
-        let older = &mut rare.get_or_insert_default().older;
-        older.push_back(displaced);
-        if older.len() > depth {
-            older.drain(..older.len() - depth);
-            self.forgot_moves.set(true);
+        if depth == 0 && rare.as_ref().is_none_or(|rare| rare.older.is_empty()) {
+            self.past.set(Past::Forgotten);
+        } else {
+            let older = &mut rare.get_or_insert_default().older;
+            older.push_back(displaced);
+            if older.len() > depth {
+                older.drain(..older.len() - depth);
+                self.past.set(Past::Forgotten);
+            }
         }
         self.rare.set(rare);
     }
@@ -139,11 +176,14 @@ impl Reference {
         let entry = |(index, (since, address)): (usize, (Epoch, Address))| HistoryEntry {
             gc: since.widen(now),
             address: known(address),
-            gap: (index == 0 && self.forgot_moves.get()) || (index == last && self.state.get() == RefState::Lost),
+            gap: (index == 0 && self.past.get() == Past::Forgotten)
+                || (index == last && self.state.get() == RefState::Lost),
         };
         places.into_iter().enumerate().map(entry).collect()
     }
 }
+
+const _: () = assert!(size_of::<Reference>() == 56);
 
 pub(super) fn known(address: Address) -> Option<Address> {
     (!address.is_null()).then_some(address)

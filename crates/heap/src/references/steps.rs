@@ -8,7 +8,7 @@ use tospace_protocol::{Address, RefState, limits};
 
 use super::fates::{BATCH, FateBatch, FateSource, FinalFate};
 use super::map::{Entries, Entry, Map, sort};
-use super::reference::{Epoch, Reference, known};
+use super::reference::{Epoch, Past, Reference, known};
 use super::{HandleKey, Maps, Owner, References};
 use crate::{Fate, Generations, Step};
 
@@ -174,25 +174,41 @@ impl References {
         let Some(Outcome { mut entries, batches, generations }) = self.outcome.take() else { return };
         // The survivors of one generation keep their places in `entries`. Most often that is all of them.
         let (first, mut others) = (generations.iter().next().map(FinalFate::In), <[Entries; 8]>::default());
-        let mut rest = &mut entries[..];
+        let (mut rest, sole_owner) = (&mut entries[..], self.handles.sole_owner());
+        let (mut moves, mut any_moved) = (Vec::new(), false);
+        let wants_moves = sole_owner.is_some_and(|owner| !self.behind.contains(&owner));
+        moves.reserve_exact(if wants_moves { rest.len() } else { 0 });
         for FateBatch { fates, why } in &batches {
             let batch = rest.split_off_mut(..fates.len()).expect("every entry has a fate");
             // In loops of their own, the processor waits for many scattered references and handles at once.
             let references = Vec::from_iter(batch.iter().map(|(_, reference)| reference.upgrade()));
-            references.iter().flatten().for_each(|reference| self.handles.prefetch(reference));
+            match sole_owner {
+                Some(_) => references.iter().flatten().for_each(|reference| reference.prefetch()),
+                None => references.iter().flatten().for_each(|reference| self.handles.prefetch(reference)),
+            }
             for ((entry, reference), &ending) in batch.iter_mut().zip(references).zip(fates) {
                 let Some(reference) = reference else { continue };
                 match ending {
                     FinalFate::In(generation) => {
                         self.apply(&reference, Fate::Moved(entry.0), why);
                         reference.state.set(RefState::Live);
-                        self.report(&reference);
+                        if sole_owner.is_none() {
+                            self.report(&reference);
+                        } else if let Some(change) = take_change(&reference) {
+                            any_moved = true;
+                            moves.extend(reference.handles.get().filter(|_| wants_moves).map(|key| (key, change)));
+                        }
                         others[usize::from(generation.0)].extend((Some(ending) != first).then(|| take(entry)));
                     }
                     FinalFate::Dead => self.end(&reference, None),
                     FinalFate::Unknowable => self.end(&reference, Some(why)),
                 }
             }
+        }
+        if let Some(owner) = sole_owner.filter(|_| any_moved) {
+            let changes = self.changes.entry(owner).or_default();
+            moves.splice(..0, take(changes));
+            *changes = moves;
         }
         let mut endings = batches.iter().flat_map(|answer| &answer.fates).copied();
         entries.retain(|_| endings.next() == first);
@@ -269,7 +285,7 @@ impl References {
 
     /// Whether a reference was made during this collection and has not moved, and so may be a second name for a copy.
     fn is_new(&self, reference: &Reference) -> bool {
-        reference.made_in_collection.get() && reference.since.get() == Epoch::of(self.gc)
+        reference.past.get() == Past::MadeInCollection && reference.since.get() == Epoch::of(self.gc)
     }
 
     fn merge(&mut self, copy: &Reference, into: Rc<Reference>) -> Rc<Reference> {
@@ -280,7 +296,6 @@ impl References {
     fn relocate(&mut self, reference: &Reference, to: Address) {
         reference.leave_for(to, self.gc, self.history_depth());
         reference.state.set(RefState::FromTo);
-        reference.made_in_collection.set(false);
         self.totals.forwarded += 1;
     }
 
@@ -303,19 +318,21 @@ impl References {
     }
 
     fn report(&mut self, reference: &Reference) {
-        if !reference.changed.take() {
-            return;
-        }
-        let change = match reference.state.get() {
-            RefState::Dead => Change::Died,
-            RefState::Lost => Change::Lost,
-            _ => Change::Moved { from: reference.previous.get(), to: reference.address.get() },
-        };
+        let Some(change) = take_change(reference) else { return };
         for (owner, key) in self.handles.of(reference) {
             let is_wanted = change.is_end() || !self.behind.contains(&owner);
             self.changes.entry(owner).or_default().extend(is_wanted.then_some((key, change)));
         }
     }
+}
+
+/// What a reference's holders have yet to be told.
+fn take_change(reference: &Reference) -> Option<Change> {
+    reference.changed.take().then(|| match reference.state.get() {
+        RefState::Dead => Change::Died,
+        RefState::Lost => Change::Lost,
+        _ => Change::Moved { from: reference.previous.get(), to: reference.address.get() },
+    })
 }
 
 /// The fate of a condemned reference, if the runtime need not be asked for it again.

@@ -279,8 +279,25 @@ fn history_is_bounded_and_marks_what_it_forgot() {
 
     let history: Vec<_> = machine.history(owner, key).unwrap().iter().map(|it| (it.gc, it.address, it.gap)).collect();
     assert_eq!(history, (25..=40).map(|gc| (gc, Some(place(gc)), gc == 25)).collect::<Vec<_>>());
-    let occupants = machine.former_occupants(owner, &[place(24), place(30), place(39), place(40)]);
-    assert_eq!(occupants, [(place(30), (key, 31)), (place(39), (key, 40))].into_iter().collect());
+    let occupants = machine.former_occupants(owner, &[place(24), place(30), place(39), place(40)], 0);
+    let left_in = |left| FormerOccupant { key, offset: 0, size: 16, left };
+    assert_eq!(occupants, [(place(30), left_in(31)), (place(39), left_in(40))].into_iter().collect());
+}
+
+#[test]
+fn a_former_occupant_of_any_size_is_known_up_to_its_last_byte() {
+    for size in [16, 18, 1020, 1024, 5 << 30] {
+        let (mut machine, owner, old) = (References::default(), Owner::fresh(), Address(0x100));
+        let mut object = found(old, Role::Settled, None);
+        object.object.size = size;
+        let key = machine.hold(owner, object);
+        copy_once(&mut machine, 1, old, old + (8 << 30));
+        let occupants = machine.former_occupants(owner, &[old - 1, old + size - 9, old + size - 8], 8);
+        assert_eq!(
+            Vec::from_iter(occupants),
+            [(old + size - 9, FormerOccupant { key, offset: size - 9, size, left: 1 })]
+        );
+    }
 }
 
 #[test]

@@ -56,7 +56,7 @@ fn pick(
         (Some(name), None) if addresses.is_empty() => {
             tospace_query::find(view, tospace_query::Search { type_name: name, limit, ..Default::default() }, job)?
         }
-        (None, Some(name)) if addresses.is_empty() => tospace_query::find_root(view, &pause.starts, name, job)?,
+        (None, Some(name)) if addresses.is_empty() => super::paths::find_root(pause, name, job)?,
         _ => return Err(invalid_params("\"type\" and \"root\" stand alone, in place of addresses and handles")),
     };
     if let (Some(name), Some(1), [first, second, ..]) = (&root, limit, &found.addresses[..]) {

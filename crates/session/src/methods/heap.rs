@@ -6,7 +6,7 @@ use tospace_protocol::*;
 use tospace_query::Search;
 use tospace_target::{Mapping, Target};
 
-use super::{invalid_params, refs, within};
+use super::{invalid_params, paths, refs, within};
 use crate::attachment::TargetState;
 use crate::capture::Work;
 use crate::pause::Pause;
@@ -40,9 +40,9 @@ pub fn status_at(request: &Request, AddressesParams { addresses, gc }: Addresses
         let (starts, target) = (&pause.starts, &*pause.snapshot);
         let mut statuses = tospace_heap::status_at(&*pause.view, starts, target, &addresses, &request.job)?;
         add_native(&mut statuses, pause, &request.job)?;
-        if request.peer.made_handles.get() && request.peer.snapshot.borrow().is_none() {
-            let occupants = refs::former_occupants(request, addresses.clone())?;
-            statuses.statuses.iter_mut().for_each(|status| status.was = occupants.get(&status.address).cloned());
+        let occupants = refs::former_occupants(request, pause, &addresses)?;
+        for status in &mut statuses.statuses {
+            status.was = occupants.get(&status.address).map(|(was, _)| was.clone());
         }
         Ok(statuses)
     });
@@ -109,7 +109,7 @@ pub fn find(request: &Request, params: FindParams) -> Result<At<Found>, Error> {
         let (view, root) = (&*pause.view, params.root.as_deref().unwrap_or_default());
         let mut found = match search {
             Some(search) => tospace_query::find(view, search, &request.job)?,
-            None => tospace_query::find_root(view, &pause.starts, root, &request.job)?,
+            None => paths::find_root(pause, root, &request.job)?,
         };
         if params.hold {
             let handles = refs::hold(request, pause, &found.addresses)?;
@@ -168,9 +168,15 @@ pub fn read_object(request: &Request, params: ReadObjectParams) -> Result<At<Obj
 }
 
 pub fn evaluate(request: &Request, params: EvaluateParams) -> Result<At<Evaluated>, Error> {
-    request.with_heap(params.gc, |pause| {
+    let answer = request.with_heap(params.gc, |pause| {
         let resolve = |(name, handle)| Ok((name, refs::resolve(request, handle)?.1));
         let given = params.handles.into_iter().flatten().map(resolve).collect::<Result<Vec<_>, Error>>()?;
-        tospace_query::evaluate(&*pause.view, &pause.starts, &params.expression, &given, &request.job)
-    })
+        paths::evaluate(pause, &params.expression, &given, &request.job)
+    });
+    match answer {
+        Err(error) if error.kind == ErrorKind::NoRuntime => {
+            paths::evaluate_natively(request, &params.expression, error)
+        }
+        answer => answer,
+    }
 }

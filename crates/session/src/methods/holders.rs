@@ -11,6 +11,7 @@ use tospace_target::{Mapping, Registers, Target, Thread};
 
 use crate::attachment::TargetState;
 use crate::capture::Work;
+use crate::pause::Pause;
 use crate::request::Request;
 
 pub fn holders(request: &Request, AddressParams { address, gc }: AddressParams) -> Result<At<Holders>, Error> {
@@ -22,22 +23,43 @@ pub fn holders(request: &Request, AddressParams { address, gc }: AddressParams) 
         let unlisted = |error| Error::new(ErrorKind::Io, format!("cannot list the target's mappings: {error}"));
         let mappings = pause.snapshot.mappings().map_err(unlisted)?;
         let native = Native::new(pause, &mappings);
-        let needle = Needle::new(address, pause.view.shape().pointers);
+        let needle = &Needle::new(address, object_around(request, pause, address)?, pause.view.shape().pointers);
         let mut found = tospace_heap::holders(&*pause.view, &pause.starts, needle, &native.ranges(), &request.job)?;
         native.name(&mut found.holders, &request.job)?;
-        found.holders.extend(threads.iter().flat_map(|thread| registers(thread, needle)));
-        found.holders.sort_by_key(|holder| holder.kind);
+        found.holders.extend(threads.iter().flat_map(|thread| registers(thread, needle, address)));
+        found.holders.sort_by_key(|holder| (holder.points_to.is_some(), holder.kind));
         Ok(found)
     })
 }
 
-fn registers(thread: &Thread, needle: Needle) -> impl Iterator<Item = Holder> {
-    let holding = thread.registers.general.iter().zip(Registers::NAMES).filter(move |it| needle.is_in_register(*it.0));
-    holding.map(|(_, name)| Holder {
-        kind: HolderKind::Register,
-        name: name.into(),
-        thread: Some(thread.id.0),
-        ..Holder::default()
+/// The object that lies around an address, or that did before it moved or died. One that begins there comes first.
+fn object_around(request: &Request, pause: &Pause, address: Address) -> Result<Option<Range<Address>>, Error> {
+    let (view, starts) = (&*pause.view, &pause.starts);
+    let status_of = |address| {
+        let statuses = tospace_heap::status_at(view, starts, &*pause.snapshot, &[address], &request.job);
+        statuses.map(|mut it| it.statuses.swap_remove(0))
+    };
+    let now = status_of(address)?;
+    let copy_size = now
+        .stale_forwarding_to
+        .map(status_of)
+        .transpose()?
+        .and_then(|copy| copy.size.filter(|_| copy.offset == Some(0)));
+    let was = super::refs::former_occupants(request, pause, &[address])?.remove(&address);
+    let objects = [
+        copy_size.map(|size| (address - now.stale_offset.unwrap_or(0), size)),
+        now.origin.zip(now.size),
+        was.map(|(was, size)| (address - was.offset.unwrap_or(0), size)),
+    ];
+    let best = objects.into_iter().flatten().max_by_key(|&(origin, size)| (origin == address).then_some(size));
+    Ok(best.map(|(origin, size)| origin..origin + size.saturating_sub(view.shape().header_before).max(1)))
+}
+
+fn registers<'a>(thread: &'a Thread, needle: &'a Needle, address: Address) -> impl Iterator<Item = Holder> + 'a {
+    thread.registers.general.iter().zip(Registers::NAMES).filter_map(move |(&value, name)| {
+        let points_to = Some(needle.target_of(value)?).filter(|&target| target != address);
+        let (name, thread) = (name.into(), Some(thread.id.0));
+        Some(Holder { kind: HolderKind::Register, points_to, name, thread, ..Holder::default() })
     })
 }
 

@@ -7,6 +7,8 @@ mod graph;
 mod heap;
 mod holders;
 mod native;
+mod params;
+mod paths;
 mod refs;
 mod snapshot;
 mod stats;
@@ -97,11 +99,7 @@ fn run<M: Method>(
     request.job.check()?;
     start_pool()?;
     keep_reserve();
-    let text = params.as_deref().map_or("{}", RawValue::get);
-    if !text.starts_with('{') {
-        return Err(invalid_params(format!("the params of {} must be an object", M::NAME)));
-    }
-    let parsed = serde_json::from_str(text).map_err(|error| invalid_params(format!("{}: {error}", M::NAME)))?;
+    let parsed = params::parse::<M>(params.as_deref().map_or("{}", RawValue::get))?;
     // A million addresses are worth freeing before the work begins.
     drop(params);
     // A lack of memory can show as another error, such as a missing symbol.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use tospace_heap::{Candidate, HandleFormat, HandleKey, Held, Located, Owner, References, Role};
+use tospace_heap::{Candidate, FormerOccupant, HandleFormat, HandleKey, Held, Located, Owner, References, Role};
 use tospace_protocol::*;
 
 use super::within;
@@ -99,13 +99,26 @@ pub fn resolve(request: &Request, handle: Handle) -> Result<(HandleKey, Address)
     })
 }
 
-/// The client's held objects that once had these addresses.
-pub fn former_occupants(request: &Request, addresses: Vec<Address>) -> Result<FxHashMap<Address, Was>, Error> {
+/// The client's held objects that once lay at these addresses, each with its size.
+pub fn former_occupants(
+    request: &Request,
+    pause: &Pause,
+    addresses: &[Address],
+) -> Result<FxHashMap<Address, (Was, u64)>, Error> {
+    if !request.peer.made_handles.get() || request.peer.snapshot.borrow().is_some() {
+        return Ok(FxHashMap::default());
+    }
+    let (addresses, header_before) = (addresses.to_vec(), pause.view.shape().header_before);
     request.scope(move |scope| {
         let Table { references, owner, spelling } = Table::of(scope)?;
-        let now = |key| references.get(owner, key).and_then(|held| held.address);
-        let was = |(address, (key, gc))| (address, Was { handle: spelling.format(key), gc, address: now(key) });
-        Ok(references.former_occupants(owner, &addresses).into_iter().map(was).collect())
+        let was = |FormerOccupant { key, offset, left, .. }| Was {
+            handle: spelling.format(key),
+            offset: (offset > 0).then_some(offset),
+            gc: left,
+            address: references.get(owner, key).and_then(|held| held.address),
+        };
+        let occupants = references.former_occupants(owner, &addresses, header_before);
+        Ok(occupants.into_iter().map(|(address, occupant)| (address, (was(occupant), occupant.size))).collect())
     })
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tospace_native::Recording;
 use tospace_protocol::*;
 use tospace_target::own_memory::check_limits;
-use tospace_target::{Core, Process};
+use tospace_target::{Core, Process, Target};
 
 use super::{invalid_params, within};
 use crate::engine::{Origin, Source, engine_died};
@@ -125,6 +125,10 @@ pub fn read_memory(request: &Request, params: ReadMemoryParams) -> Result<Memory
     within(limits::READ_BYTES, params.length, "bytes")?;
     // The bytes, their digits, and the response.
     check_limits(5 * params.length as usize)?;
-    let bytes = request.attachment()?.target.bytes(params.address, params.length as usize)?;
+    let read = |memory: &dyn Target| Ok(memory.bytes(params.address, params.length as usize)?);
+    let bytes = match params.gc {
+        Some(gc) => request.with_heap(Some(gc), |pause| read(&*pause.snapshot))?.answer,
+        None => read(&*request.attachment()?.target)?,
+    };
     Ok(MemoryBytes { hex: hex::encode(bytes) })
 }

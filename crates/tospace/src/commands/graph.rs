@@ -177,7 +177,7 @@ pub struct Holders {
 
 impl Command for Holders {
     fn run(self, cx: &mut Context) -> Result {
-        let answer = self.pick.ask(cx, |cx, picked| cx.ask::<methods::HeapHolders>(picked))?;
+        let (asked, answer) = self.pick.ask(cx, |cx, it| Ok((it.address, cx.ask::<methods::HeapHolders>(it)?)))?;
         let limit = self.rows.limit(cx);
         cx.show(&answer, |text, found| {
             let row = |it: &Holder| {
@@ -186,7 +186,8 @@ impl Command for Holders {
                     (_, Some(block), _) => format!("block at {block}"),
                     (_, _, thread) => or_blank(thread.map(|thread| format!("thread {thread}"))),
                 };
-                [it.kind.to_string(), or_blank(it.slot), place, it.name.clone()]
+                let leads = it.points_to.map(|to| format!(", which holds {to} ({:+})", (to - asked) as i64));
+                [it.kind.to_string(), or_blank(it.slot), place, it.name.clone() + &or_blank(leads)]
             };
             list(text, &found.holders, limit, "no word holds it", |text, holders| {
                 text.table(["KIND", "WORD", "IN", "NAME"], holders.iter().map(row));

@@ -57,7 +57,8 @@ fn describe(status: &AddressStatus, gc: u64, names: &crate::names::Names) -> Str
     });
     let was = status.was.as_ref().map(|was| {
         let now = was.address.map_or_else(|| "gone".into(), |address| format!("at {}", at(address, gc)));
-        format!("was {} until collection {}, now {now}", names.label(&was.handle), was.gc)
+        let offset = or_blank(was.offset.map(|offset| format!("+{offset} in ")));
+        format!("was {offset}{} until collection {}, now {now}", names.label(&was.handle), was.gc)
     });
     let parts = [
         status.decoded_to.map(|to| format!("a coloured pointer to {}", at(to, gc))),
@@ -65,7 +66,10 @@ fn describe(status: &AddressStatus, gc: u64, names: &crate::names::Names) -> Str
         status.native.as_ref().map(super::native_text::location),
         status.forwarded_to.map(|to| format!("moved to {}", at(to, gc))),
         status.forwarding_word_to.map(|to| format!("as a forwarding word, leads to {}", at(to, gc))),
-        status.stale_forwarding_to.map(|to| format!("an old forwarding word here leads to {to}")),
+        status.stale_forwarding_to.map(|to| match status.stale_offset {
+            Some(offset) => format!("+{offset} in an old copy, whose forwarding word leads to {to}"),
+            None => format!("an old forwarding word here leads to {to}"),
+        }),
         was,
         status.reason.clone(),
     ];
@@ -282,7 +286,7 @@ pub fn short_value(field: &Field, gc: u64) -> String {
 /// A field's value, and for a pointer the text of what it points to.
 pub fn field_value(field: &Field, gc: u64) -> String {
     let value = match &field.value {
-        Value::String(address) if field.pointer => format!("{address}{}", crate::text::suffix(gc)),
+        Value::String(address) if field.pointer => format!("{address}{}", Stamp::suffix(gc)),
         Value::String(text) => text.clone(),
         other => other.to_string(),
     };

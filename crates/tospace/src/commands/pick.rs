@@ -24,8 +24,8 @@ pub struct Search {
 /// Any number of objects.
 #[derive(clap::Args, Default)]
 pub struct Pick {
-    /// An address as gdb or a crash log prints it, or a path such as 'App.CACHE["k"].tags'; 0x…@gc is refused if
-    /// objects may have moved since
+    /// An address as gdb or a crash log prints it, a C symbol, or a path such as 'App.CACHE["k"].tags'; 0x…@gc is
+    /// refused if objects may have moved since
     #[arg(value_name = "ADDR", group = "choice")]
     pub objects: Vec<ObjectArg>,
     #[command(flatten)]
@@ -38,8 +38,8 @@ pub struct Pick {
 /// One object: of a type, the first instance.
 #[derive(clap::Args)]
 pub struct PickOne {
-    /// An address as gdb or a crash log prints it, or a path such as 'App.CACHE["k"].tags'; 0x…@gc is refused if
-    /// objects may have moved since
+    /// An address as gdb or a crash log prints it, a C symbol, or a path such as 'App.CACHE["k"].tags'; 0x…@gc is
+    /// refused if objects may have moved since
     #[arg(value_name = "ADDR", group = "choice")]
     object: Option<ObjectArg>,
     #[command(flatten)]
@@ -118,16 +118,10 @@ impl Pick {
 
     /// The collection that the addresses say they are from.
     fn gc(&self) -> Result<Option<u64>> {
-        let mut counts = self.objects.iter().filter_map(|object| match *object {
+        Stamp::common(self.objects.iter().filter_map(|object| match *object {
             ObjectArg::Address(_, gc) | ObjectArg::Path(_, gc) => gc,
             ObjectArg::Held(_) => None,
-        });
-        let first = counts.next();
-        if counts.any(|gc| Some(gc) != first) {
-            let message = "these addresses are from different collections, so some are stale: find them again";
-            return Err(Error::new(ErrorKind::StaleGc, message));
-        }
-        Ok(first)
+        }))
     }
 
     /// For the graph's methods, which find the objects themselves so that their pause can end before the analysis.

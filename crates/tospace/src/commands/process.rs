@@ -23,13 +23,7 @@ impl Command for Read {
     fn run(self, cx: &mut Context) -> Result {
         let length = self.length;
         let (start, answer) = self.pick.ask(cx, |cx, AddressParams { address, gc }| {
-            let read = |cx: &mut Context| cx.ask::<methods::MemoryRead>(ReadMemoryParams { address, length });
-            // `memory.read` takes no `gc`, so a heap question in the same pause does the refusing.
-            let checked = |cx: &mut Context| {
-                cx.ask::<methods::HeapStatusAt>(AddressesParams { addresses: Vec::new(), gc })?;
-                read(cx)
-            };
-            Ok((address, if gc.is_some() { cx.while_paused(checked) } else { read(cx) }?))
+            Ok((address, cx.ask::<methods::MemoryRead>(ReadMemoryParams { address, length, gc })?))
         })?;
         cx.show(&answer, |text, memory| {
             for (index, line) in hex::decode(memory.hex).unwrap_or_default().chunks(16).enumerate() {

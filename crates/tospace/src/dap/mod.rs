@@ -205,7 +205,7 @@ impl Adapter<'_> {
             let (address, left) = (start + bytes.len() as u64, arguments.count - bytes.len() as u64);
             let in_page = left.min(PAGE - address.0 % PAGE);
             let length = step.clamp(in_page, left);
-            match self.cx.call::<methods::MemoryRead>(ReadMemoryParams { address, length }) {
+            match self.cx.call::<methods::MemoryRead>(ReadMemoryParams { address, length, gc: None }) {
                 Ok(read) => bytes.extend(hex::decode(read.hex).map_err(invalid)?),
                 Err(error) if error.kind != ErrorKind::Unreadable => return Err(error),
                 Err(_) if length == in_page => unreadable = Some(in_page),

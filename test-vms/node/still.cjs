@@ -1,6 +1,7 @@
 // Runs a program that we did not write, has V8 write its own snapshot, and then runs no more JavaScript.
 // Arguments: `typescript` or `express`, and the snapshot's path.
 "use strict";
+const assert = require("node:assert");
 const fs = require("node:fs");
 const v8 = require("node:v8");
 
@@ -11,6 +12,8 @@ const load = require("node:module").createRequire(`${process.env.NODE_PATH}/`);
 const programs = {
   async typescript() {
     const ts = load("typescript");
+    // A stack trace makes V8 index the compiler's lines. Node 20's snapshot would count them again for each closure.
+    assert.throws(() => ts.createSourceFile(), { stack: /typescript\.js:\d+/ });
     const program = ts.createProgram([__filename], { allowJs: true, checkJs: true, lib: ["lib.es5.d.ts"], types: [] });
     return [program, program.getSemanticDiagnostics(program.getSourceFile(__filename))];
   },

@@ -10,10 +10,21 @@ struct Held {
     handles: Value,
 }
 
+/// The orders' addresses, and what `ask` gave while they held. Listing them may itself start a collection.
+fn between_collections(shop: &mut Shop, prefix: &str, ask: impl Fn(&mut Server, &str) -> Value) -> (String, Value) {
+    let order = format!("{prefix}addresses");
+    eventually("a moment with no collection", || {
+        let truth = shop.subject.ask(&order);
+        let answer = ask(&mut shop.server, &truth);
+        (shop.subject.ask(&order) == truth).then_some((truth, answer))
+    })
+}
+
 impl Held {
     fn take(shop: &mut Shop, prefix: &'static str) -> Self {
-        let truth = shop.subject.ask(&format!("{prefix}addresses"));
-        let made = shop.server.call("ref.make", json!({ "addresses": Vec::from_iter(truth.split(' ')) }));
+        let (_, made) = between_collections(shop, prefix, |server, truth| {
+            server.call("ref.make", json!({ "addresses": Vec::from_iter(truth.split(' ')) }))
+        });
         assert!(items(&made["handles"]).iter().all(Value::is_string), "an order was not found");
         Self { prefix, handles: made["handles"].clone() }
     }
@@ -21,13 +32,8 @@ impl Held {
     /// Gives how many dropped orders are not yet found dead.
     #[track_caller]
     fn check(&self, shop: &mut Shop) -> usize {
-        let order = format!("{}addresses", self.prefix);
-        // Making the answer, or V8's own timer, may start a collection.
-        let (truth, refs) = eventually("a moment with no collection", || {
-            let truth = shop.subject.ask(&order);
-            let refs = shop.server.call("ref.get", json!({ "handles": self.handles }));
-            (shop.subject.ask(&order) == truth).then_some((truth, refs))
-        });
+        let (truth, refs) =
+            between_collections(shop, self.prefix, |server, _| server.call("ref.get", json!({ "handles": self.handles })));
         let mut lingering = 0;
         for (found, truth) in items(&refs["refs"]).iter().zip(truth.split(' ')) {
             match (truth, found["status"].as_str().unwrap()) {
@@ -46,7 +52,7 @@ fn stat(shop: &mut Shop, name: &str) -> u64 {
 
 matrix!(through_scavenges_and_compaction);
 fn through_scavenges_and_compaction(build: &str) {
-    let mut shop = Shop::start(build, &["--compact-on-every-full-gc", "--min-semi-space-size=8"], 0);
+    let mut shop = Shop::start(build, &["--compact-on-every-full-gc"], 0);
     shop.tell("young 2, order 1000");
     let held = Held::take(&mut shop, "");
     shop.tell("drop 13, young 1");
@@ -76,7 +82,8 @@ fn through_collections_that_v8_starts_itself(build: &str) {
 
 matrix!(a_backing_store_that_shift_moves);
 fn a_backing_store_that_shift_moves(build: &str) {
-    let mut shop = Shop::start(build, &[], 1);
+    // V8 copies the elements instead while a function is being compiled on another thread.
+    let mut shop = Shop::start(build, &["--no-concurrent-recompilation"], 1);
     shop.tell("full, full");
     let first = shop.subject.ask("store");
     let handles = shop.server.call("ref.make", json!({ "addresses": [first] }))["handles"].clone();

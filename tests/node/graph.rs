@@ -29,7 +29,7 @@ fn paths_and_retained_sizes_follow_the_program(build: &str) {
     assert_eq!(shop.count("Attachment"), 0);
 }
 
-matrix!(retained_sizes_agree_with_another_tool: node_26 "26");
+matrix!(retained_sizes_agree_with_another_tool: node_20 "20", node_26 "26");
 fn retained_sizes_agree_with_another_tool(build: &str) {
     let (mut shop, folder) = (Shop::start(build, &[], 300), tempdir().unwrap());
     let snapshot = folder.path().join("own.heapsnapshot");

@@ -41,7 +41,9 @@ fn each_is_put_down_to_its_variable() {
 
 matrix!(the_core_of_an_abort_for_want_of_memory_names_the_leak);
 fn the_core_of_an_abort_for_want_of_memory_names_the_leak(build: &str) {
-    let (folder, mut command) = (tempdir().unwrap(), node(build, &["--max-old-space-size=20"], "leaks.cjs"));
+    // The abort could catch a sweeper thread as it clears the mark bits of a page, which would be a gap.
+    let flags = ["--max-old-space-size=20", "--no-concurrent-sweeping"];
+    let (folder, mut command) = (tempdir().unwrap(), node(build, &flags, "leaks.cjs"));
     let subject = Subject::spawn(dumpable(command.arg("map"), folder.path()).stderr(Stdio::null()));
     let core = subject.crashed(folder.path());
     assert_eq!(suspect(core.to_str().unwrap())["holder"], "leaks.cjs → sessions");

@@ -21,7 +21,7 @@ fn a_backtrace_goes_through_javascript_to_main(build: &str) {
     shop.subject.send("hang");
     let innermost = format!("hang (shop.cjs:{})", line_of("shop.cjs", "hang"));
     let trace = eventually("the program to hang", || {
-        Some(run(["backtrace", &shop.subject.arg()]).ok()).filter(|trace| trace.contains(&innermost))
+        Some(run(["backtrace", &shop.subject.arg()]).ok()).filter(|trace| trace.contains("FutexEmulation::Wait"))
     });
     let places =
         [&innermost, "obey (shop.cjs:", "emit (node:events:", "uv_run", "node::Start"].map(|name| trace.find(name));

@@ -85,6 +85,12 @@ fn objects_are_found_counted_and_shown(build: &str) {
 
 matrix!(a_page_that_is_not_swept_is_read_by_its_mark_bits);
 fn a_page_that_is_not_swept_is_read_by_its_mark_bits(build: &str) {
+    // If V8 has begun to mark again by the time the program hears of a collection, it has swept every page.
+    eventually("pages that are not swept", || (unswept_orders(build) > 5000).then_some(()));
+}
+
+/// Has half the orders die, checks the rest, and gives how many of the dead are still in their pages.
+fn unswept_orders(build: &str) -> usize {
     // Without sweeper threads, pages stay as the marker left them until the program needs their room.
     let mut shop = Shop::start(build, &["--no-concurrent-sweeping", "--no-compact"], 30_000);
     shop.tell("full, full");
@@ -94,9 +100,10 @@ fn a_page_that_is_not_swept_is_read_by_its_mark_bits(build: &str) {
     let statuses = shop.server.call("heap.statusAt", json!({ "addresses": before }));
     let unswept =
         items(&statuses["statuses"]).iter().step_by(2).filter(|it| it["object"] == "dead" && it["memory"] == "dead");
-    assert!(unswept.count() > 5000);
+    
     assert!(items(&statuses["statuses"]).iter().skip(1).step_by(2).all(|it| it["type"] == "Order"));
     assert_sound(&shop.call("heap.verify"));
+    unswept.count()
 }
 
 #[test]

@@ -26,8 +26,12 @@ pub fn node(build: &str, flags: &[&str], program: &str) -> Command {
     command
 }
 
+/// With these V8 starts no collection on a timer, nor before the program has allocated some 12 MB, so an address that the
+/// program gives holds until the next order.
+const STILL: [&str; 3] = ["--expose-gc", "--no-memory-reducer", "--min-semi-space-size=16"];
+
 pub fn shop_command(build: &str, flags: &[&str], orders: usize) -> Command {
-    let mut command = node(build, &[&["--expose-gc"], flags].concat(), "shop.cjs");
+    let mut command = node(build, &[&STILL, flags].concat(), "shop.cjs");
     command.arg(orders.to_string()).env("ADDON", cc("test-vms/node/addresses.c", &["-shared", "-fPIC"]));
     command
 }

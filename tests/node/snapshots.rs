@@ -42,8 +42,7 @@ fn express(build: &str) {
     counts_agree(build, "express", "IncomingMessage");
 }
 
-// Node 20 takes minutes to write a snapshot of the compiler.
-matrix!(typescript: node_22 "22", node_24 "24", node_26 "26");
+matrix!(typescript: node_20 "20", node_22 "22", node_24 "24", node_26 "26");
 fn typescript(build: &str) {
     counts_agree(build, "typescript", "NodeObject");
 }

@@ -52,7 +52,13 @@ struct Crossing {
     from: Rank,
 }
 
+/// In place of the rank of a root's object, before and after its visit.
+const UNVISITED_ROOT: Rank = Rank::MAX - 1;
+const VISITED_ROOT: Rank = Rank::MAX;
+
 /// Depth first. `visits` holds each rank's node and next edge, so `parent` is all the stack that is needed.
+///
+/// An edge to a root's object changes no dominator, and is left out. In some heaps those are half of all edges.
 fn search(
     graph: &Graph,
     rank_of: &mut [Rank],
@@ -61,23 +67,23 @@ fn search(
     job: &Job,
 ) -> Result<(usize, Vec<Crossing>), HeapError> {
     let (targets, mut len, mut crossings) = (&graph.targets[..], 1, Vec::new());
+    graph.roots.iter().for_each(|&(root, _)| rank_of[root as usize] = UNVISITED_ROOT);
     for &(root, _) in &graph.roots {
+        if std::mem::replace(&mut rank_of[root as usize], VISITED_ROOT) == VISITED_ROOT {
+            continue;
+        }
+        (parent[len], visits[len][0]) = (0, root);
         // The rank at hand, and those of its edges that are left.
-        let (mut at, mut edges) = (0, 0..0);
-        let mut next = Some(root);
-        while let Some(target) = next.take().or_else(|| {
-            loop {
-                if let Some(edge) = edges.next() {
-                    break Some(targets[edge]);
-                }
+        let (mut at, mut edges) = (len as Rank, graph.edges(root));
+        len += 1;
+        while at != 0 {
+            let Some(edge) = edges.next() else {
                 at = parent[at as usize];
-                if at == 0 {
-                    break None;
-                }
                 let [node, edge] = visits[at as usize];
                 edges = edge as usize..graph.edges(node).end;
-            }
-        }) {
+                continue;
+            };
+            let target = targets[edge];
             if target >= WEAK {
                 continue;
             }
@@ -90,7 +96,7 @@ fn search(
                 if len % STRIDE == 0 {
                     job.advance(STAGE, len as u64, 2 * graph.len() as u64)?;
                 }
-            } else if to != at && parent[to as usize] != at {
+            } else if to < UNVISITED_ROOT && to != at && parent[to as usize] != at {
                 // A loop, or a second edge from the parent, changes no dominator.
                 crossings.push(Crossing { to, from: at });
             }

@@ -10,6 +10,9 @@ use crate::{Graph, NOWHERE, Node, WEAK};
 use tospace_heap::walk::Pointer;
 use tospace_heap::{EdgeKind, HeapError};
 
+/// An object with more edges than this is scanned after all others, as what it holds is seldom needed.
+const MANY_EDGES: usize = 4096;
+
 #[derive(Default)]
 pub(crate) struct Ephemerons {
     /// Each edge, with the addresses of its keys' slots.
@@ -38,7 +41,7 @@ impl Ephemerons {
     }
 
     /// Marks from the roots as a collector does, and makes weak the edges that it never gets to follow.
-    /// It costs one pass over the reachable graph, unless there is no ephemeron.
+    /// It ends once it has followed them all, and else costs one pass over the reachable graph.
     pub fn resolve(mut self, graph: &mut Graph) -> Result<(), HeapError> {
         self.edges.retain(|&(edge, _)| graph.targets[edge as usize] != NOWHERE);
         if self.edges.is_empty() {
@@ -62,8 +65,17 @@ impl Ephemerons {
         }
         let mut marker = Marker { marks: vec![0; is_awaited.len()], stack: Column::zeroed(graph.len())?, depth: 0 };
         graph.roots.iter().for_each(|&(node, _)| marker.mark(node));
-        while let Some(node) = marker.pop() {
-            graph.targets[graph.edges(node)].iter().for_each(|&target| marker.mark(target));
+        let (mut deferred, mut unfollowed) = (Vec::<Range<usize>>::new(), self.edges.len());
+        while unfollowed > 0 {
+            let Some(node) = marker.pop() else {
+                let Some(edges) = deferred.pop() else { break };
+                graph.targets[edges].iter().for_each(|&target| marker.mark(target));
+                continue;
+            };
+            match graph.edges(node) {
+                edges if edges.len() > MANY_EDGES => deferred.push(edges),
+                edges => graph.targets[edges].iter().for_each(|&target| marker.mark(target)),
+            }
             if is_awaited[node as usize / 64] >> (node % 64) & 1 == 0 {
                 continue;
             }
@@ -73,6 +85,7 @@ impl Ephemerons {
                     let target = &mut graph.targets[self.edges[index].0 as usize];
                     *target &= !WEAK;
                     marker.mark(*target);
+ unfollowed -= 1;
                 }
             }
         }

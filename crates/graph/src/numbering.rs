@@ -1,5 +1,7 @@
 //! Numbers objects from 0 in address order, at about one byte an object.
 
+use std::ops::Range;
+
 use tospace_protocol::Address;
 
 use crate::Node;
@@ -33,15 +35,25 @@ struct Block {
     before: Node,
 }
 
+/// Blocks that cover places with no gap.
+#[derive(Clone, Copy, Default)]
 struct Zone {
     /// The first place that it covers.
     first: u64,
-    blocks: Column<Block>,
+    first_block: usize,
+    blocks: usize,
 }
 
 impl Zone {
-    fn places(&self) -> std::ops::Range<u64> {
-        self.first..self.first + 32 * self.blocks.len() as u64
+    fn places(&self) -> Range<u64> {
+        self.first..self.first + 32 * self.blocks as u64
+    }
+
+    /// The index of the block that covers a place.
+    #[inline(always)]
+    fn block_of(&self, place: u64) -> Option<usize> {
+        let index = (place.wrapping_sub(self.first) / 32) as usize;
+        (index < self.blocks).then(|| self.first_block + index)
     }
 }
 
@@ -51,14 +63,14 @@ fn hint_index(place: u64, hints: usize) -> usize {
     ((place / HINTED_PLACES).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize & hints.wrapping_sub(1)
 }
 
-fn hints(zones: &[Zone]) -> Vec<u32> {
+fn hints(zones: &[Zone]) -> Vec<Zone> {
     if zones.len() <= FEW_ZONES {
         return Vec::new();
     }
     let places = |zone: &Zone| zone.places().step_by(HINTED_PLACES as usize).chain([zone.places().end - 1]);
     let length = (8 * zones.iter().flat_map(places).count()).next_power_of_two();
-    let mut hints = vec![0; length];
-    (0..).zip(zones).for_each(|(index, zone)| places(zone).for_each(|place| hints[hint_index(place, length)] = index));
+    let mut hints = vec![Zone::default(); length];
+    zones.iter().for_each(|zone| places(zone).for_each(|place| hints[hint_index(place, length)] = *zone));
     hints
 }
 
@@ -67,39 +79,36 @@ pub(crate) struct Numbering {
     header_before: u64,
     /// In address order. None is empty.
     zones: Vec<Zone>,
-    /// By a hash of a place, the index of the zone that most likely covers it. Empty if zones are few.
-    hints: Vec<u32>,
+    /// Those of all zones, in one array so that it has large pages however small the zones are.
+    blocks: Column<Block>,
+    /// By a hash of a place, the zone that most likely covers it. Empty if zones are few.
+    hints: Vec<Zone>,
     count: usize,
 }
 
 impl Numbering {
     /// There must be fewer starts than a [`Node`] can count.
     pub fn new(mut starts: Starts, alignment: u64, header_before: u64) -> Result<Self, HeapError> {
-        let mut count = 0;
-        let zone = |runs: &[Run]| {
-            let first = runs[0].first;
-            let mut blocks = Column::<Block>::zeroed(2 * (runs[runs.len() - 1].end() - first) as usize)?;
+        starts.runs.retain(|run| !run.words.is_empty());
+        let by_zone = || starts.runs.chunk_by(|one, next| next.first - one.end() < ZONE_GAP);
+        let length = |runs: &[Run]| 2 * (runs[runs.len() - 1].end() - runs[0].first) as usize;
+        let mut blocks = Column::<Block>::zeroed(by_zone().map(length).sum())?;
+        let (mut zones, mut first_block, mut count) = (Vec::new(), 0, 0);
+        for runs in by_zone() {
             for run in runs {
                 let halves = bytemuck::cast_slice::<u64, u32>(&run.words);
-                let places = &mut blocks[2 * (run.first - first) as usize..];
+                let places = &mut blocks[first_block + 2 * (run.first - runs[0].first) as usize..];
                 places.iter_mut().zip(halves).for_each(|(block, &starts)| block.starts = starts);
             }
-            for block in blocks.iter_mut() {
-                block.before = count;
-                count += block.starts.count_ones();
-            }
-            Ok(Zone { first: first * 64, blocks })
-        };
-        starts.runs.retain(|run| !run.words.is_empty());
-        let zones = starts.runs.chunk_by(|one, next| next.first - one.end() < ZONE_GAP);
-        let zones = zones.map(zone).collect::<Result<Vec<_>, HeapError>>()?;
-        Ok(Self {
-            shift: alignment.trailing_zeros(),
-            header_before,
-            hints: hints(&zones),
-            zones,
-            count: count as usize,
-        })
+            zones.push(Zone { first: runs[0].first * 64, first_block, blocks: length(runs) });
+            first_block += length(runs);
+        }
+        for block in blocks.iter_mut() {
+            block.before = count;
+            count += block.starts.count_ones();
+        }
+        let (shift, hints) = (alignment.trailing_zeros(), hints(&zones));
+        Ok(Self { shift, header_before, zones, blocks, hints, count: count as usize })
     }
 
     pub fn len(&self) -> usize {
@@ -111,13 +120,17 @@ impl Numbering {
     fn rank(&self, address: Address) -> (Node, bool) {
         let start = (address - self.header_before).0;
         let place = start >> self.shift;
-        let hinted = self.hints.get(hint_index(place, self.hints.len())).map(|&index| &self.zones[index as usize]);
-        let search = || self.zones[..self.zones.partition_point(|zone| zone.first <= place)].last();
-        let Some(zone) = hinted.filter(|zone| zone.places().contains(&place)).or_else(search) else {
-            return (0, false);
-        };
-        let Some(block) = zone.blocks.get(((place - zone.first) / 32) as usize) else {
-            return (zone.blocks.last().map_or(0, |last| last.before + last.starts.count_ones()), false);
+        let hinted = self.hints.get(hint_index(place, self.hints.len())).and_then(|zone| zone.block_of(place));
+        let block = match hinted {
+            Some(index) => self.blocks[index],
+            None => {
+                let later = self.zones.partition_point(|zone| zone.first <= place);
+                let Some(index) = self.zones[..later].last().and_then(|zone| zone.block_of(place)) else {
+                    let next = self.zones.get(later).map(|zone| self.blocks[zone.first_block].before);
+                    return (next.unwrap_or(self.count as Node), false);
+                };
+                self.blocks[index]
+            }
         };
         let bit = 1 << (place % 32);
         let (below, here) = (block.before + (block.starts & (bit - 1)).count_ones(), block.starts & bit != 0);
@@ -144,24 +157,23 @@ impl Numbering {
     /// It needs no search if `node` is a little after the last one that `cursor` was used for.
     #[inline]
     pub fn address_near(&self, node: Node, cursor: &mut Cursor) -> Address {
-        let blocks = &self.zones[cursor.zone].blocks[cursor.block..];
         let holds = |block: &Block| node.wrapping_sub(block.before) < block.starts.count_ones();
-        match blocks.iter().take(NEAR_BLOCKS).position(holds) {
+        match self.blocks[cursor.block..].iter().take(NEAR_BLOCKS).position(holds) {
             Some(steps) => cursor.block += steps,
-            None => {
-                cursor.zone = self.zones.partition_point(|zone| zone.blocks[0].before <= node) - 1;
-                cursor.block = self.zones[cursor.zone].blocks.partition_point(|block| block.before <= node) - 1;
-            }
+            None => cursor.block = self.blocks.partition_point(|block| block.before <= node) - 1,
         }
-        let zone = &self.zones[cursor.zone];
-        let Block { starts, before } = zone.blocks[cursor.block];
-        self.block_addresses(zone, cursor.block, starts).nth((node - before) as usize).expect("a node of this graph")
+        if cursor.block.wrapping_sub(self.zones[cursor.zone].first_block) >= self.zones[cursor.zone].blocks {
+            cursor.zone = self.zones.partition_point(|zone| zone.first_block <= cursor.block) - 1;
+        }
+        let (zone, Block { starts, before }) = (&self.zones[cursor.zone], self.blocks[cursor.block]);
+        let mut addresses = self.block_addresses(zone, cursor.block - zone.first_block, starts);
+        addresses.nth((node - before) as usize).expect("a node of this graph")
     }
 
     /// Every object's address, by number.
     pub fn addresses(&self) -> impl Iterator<Item = Address> {
         self.zones.iter().flat_map(move |zone| {
-            let blocks = zone.blocks.iter().enumerate();
+            let blocks = self.blocks[zone.first_block..][..zone.blocks].iter().enumerate();
             blocks.flat_map(move |(index, block)| self.block_addresses(zone, index, block.starts))
         })
     }

@@ -104,13 +104,12 @@ impl Batch<'_> {
         &mut self,
         each: &mut impl FnMut(usize, &Object, Pointer),
     ) -> Result<(), ReadError> {
-        let (window, shape) = (self.window, self.window.shape);
-        let edge = |decoder: &mut dyn Scanner, slot: &[u8; WIDTH], kind| {
+        let (window, shape, to_decode) = (self.window, self.window.shape, self.decoder.bits_to_decode());
+ let edge = |decoder: &mut dyn Scanner, slot: &[u8; WIDTH], kind| {
             let mut word = [0; 8];
             word[..WIDTH].copy_from_slice(slot);
             match u64::from_le_bytes(word) {
-                word if !BY_DECODER => Some((shape.pointers.decode(word)?, kind)),
-                0 => None,
+                word if !BY_DECODER || word & to_decode == 0 => Some((shape.pointers.decode(word)?, kind)),
                 word => decoder.edge(word, kind),
             }
         };

@@ -26,6 +26,12 @@ pub trait WalkHints {
         false
     }
 
+    /// A word with none of these bits set is as [`Shape::pointers`](crate::Shape::pointers) says, so the walker does not
+    /// ask [`Decoder::edge`] about it.
+    fn bits_to_decode(&self) -> u64 {
+        u64::MAX
+    }
+
     /// The start of a cell at or shortly before `address`, in its extent, if the runtime's own tables know of one.
     fn cell_before(&self, _address: Address) -> Option<Address> {
         None

@@ -20,6 +20,9 @@ const CACHED: usize = 1024;
 /// An `EphemeronHashTable`'s pairs follow its three counts.
 const EPHEMERONS: u64 = ELEMENTS + 24;
 
+/// Set in a weak pointer.
+const WEAK_BIT: u64 = 2;
+
 /// What a map says of its objects.
 pub struct MapInfo {
     kind: Kind,
@@ -234,7 +237,7 @@ impl Decoder for V8Decoder<'_> {
 
     #[inline]
     fn edge(&mut self, word: u64, kind: EdgeKind) -> Option<(Address, EdgeKind)> {
-        Some((pointer(word)?, if word & 2 == 0 { kind } else { EdgeKind::Weak }))
+        Some((pointer(word)?, if word & WEAK_BIT == 0 { kind } else { EdgeKind::Weak }))
     }
 
     /// From Node 24 on, a function has its code in the dispatch table.
@@ -258,7 +261,11 @@ impl WalkHints for V8Decoder<'_> {
         if page_of(start) == self.swept { self.known(head) } else { None }
     }
 
-    fn has_fixed_slots(&mut self, type_id: TypeId) -> bool {
+    fn bits_to_decode(&self) -> u64 {
+ WEAK_BIT
+ }
+
+ fn has_fixed_slots(&mut self, type_id: TypeId) -> bool {
         let it = self.view.catalogue.get(type_id);
         // Strings and arrays of doubles vary in size, and have no slot but their maps.
         it.kind != Kind::WasmObject && it.bits.instance_size() > 0

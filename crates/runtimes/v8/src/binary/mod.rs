@@ -156,6 +156,13 @@ impl Binary {
         self.builtins.get(after).and(self.builtins.get(after.checked_sub(1)?)).map(|(_, name)| &**name)
     }
 
+    /// The bytes from an address to the end of `.rodata`, if it is there. They come from the file: to read them from
+    /// the process would map their pages into it.
+    pub fn read_only(&self, address: Address) -> &[u8] {
+        let section = self.module.range().contains(&address).then(|| self.module.section(".rodata")).flatten();
+        section.and_then(|it| it.data.get(address.0.wrapping_sub(it.address.0) as usize..)).unwrap_or_default()
+    }
+
     /// Whether the C++ function at `pc` allocates objects or changes the heap's pages.
     pub fn allocates_at(&self, pc: Address) -> bool {
         holding(&self.allocating, pc, |range| range).is_some()
@@ -163,10 +170,10 @@ impl Binary {
 
     /// The first of some boolean flags that is set. Node 20 has none of those that are asked for.
     pub fn first_set_flag<'n>(&self, memory: &dyn Memory, names: &[&'n str]) -> Result<Option<&'n str>, HeapError> {
-        let (Some(flags), Some(strings)) = (&self.flags, self.module.section(".rodata")) else { return Ok(None) };
+        let Some(flags) = &self.flags else { return Ok(None) };
         // A flag's name is followed by the address of its value.
         for pair in memory.words(flags.start, ((flags.end - flags.start) / 8).min(1 << 16) as usize)?.windows(2) {
-            let text = strings.data.get(pair[0].wrapping_sub(strings.address.0) as usize..).unwrap_or_default();
+            let text = self.read_only(Address(pair[0]));
             let named = names
                 .iter()
                 .find(|name| text.strip_prefix(name.as_bytes()).is_some_and(|rest| rest.first() == Some(&0)));

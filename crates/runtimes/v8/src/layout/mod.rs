@@ -80,12 +80,10 @@ pub struct Layout {
 impl Layout {
     /// `None` if no isolate has a heap yet.
     pub fn derive(binary: &Arc<Binary>, memory: &dyn Memory, isolates: &[Address]) -> Result<Option<Self>, HeapError> {
-        let (table, strings) = (&binary.root_names, binary.module.section(".rodata"));
+        let table = &binary.root_names;
         let name = |pointer: u64| {
-            let text = strings.and_then(|strings| strings.data.get(pointer.wrapping_sub(strings.address.0) as usize..));
-            text.and_then(|text| std::ffi::CStr::from_bytes_until_nul(text).ok()?.to_str().ok())
-                .unwrap_or_default()
-                .into()
+            let text = std::ffi::CStr::from_bytes_until_nul(binary.read_only(Address(pointer)));
+            text.ok().and_then(|text| text.to_str().ok()).unwrap_or_default().into()
         };
         let count = ((table.end - table.start) / 8).min(4096) as usize;
         let root_names: Vec<Box<str>> = memory.words(table.start, count)?.into_iter().map(name).collect();

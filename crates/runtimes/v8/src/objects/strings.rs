@@ -1,5 +1,6 @@
 //! The characters of sequential, cons, external, sliced and thin strings.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use tospace_heap::HeapError;
@@ -91,8 +92,12 @@ impl Objects<'_> {
             };
             let width = if string.bits.instance_type() & ONE_BYTE == 0 { 2 } else { 1 };
             for first in range.clone().step_by(1 << 16) {
-                let bytes =
-                    self.memory.bytes(start + width * first, (width * (range.end - first).min(1 << 16)) as usize)?;
+                let (address, length) = (start + width * first, (width * (range.end - first).min(1 << 16)) as usize);
+                // The source of Node's own modules is there.
+                let bytes = match self.layout.binary.read_only(address).get(..length) {
+                    Some(bytes) => Cow::Borrowed(bytes),
+                    None => Cow::Owned(self.memory.bytes(address, length)?),
+                };
                 each(if width == 1 { Characters::Latin1(&bytes) } else { Characters::Utf16(bytes.as_chunks().0) });
             }
         }

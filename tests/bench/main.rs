@@ -34,6 +34,7 @@ const GROUPS: &[(&str, fn())] = &[
     ("pause-scale", pauses::scale),
     ("hprof-file", heap_files::hprof),
     ("node", node::retained),
+    ("heapsnapshot-file", node::heap_snapshot),
     ("million-handles", handles::million),
     ("soak", handles::soak),
     ("native", native::run),

@@ -45,7 +45,7 @@ fn cost(subject: &mut Subject, rate: f64, runs: usize, command: &mut Command) ->
 }
 
 /// Under a filter, as in a container.
-fn denied(command: Command) -> Command {
+pub fn denied(command: Command) -> Command {
     let mut confined = Command::new(cc("test-vms/safety/deny.c", &[]));
     confined.arg("perf").arg(command.get_program()).args(command.get_args());
     confined

@@ -172,6 +172,9 @@ const commands = {
     while (!(await Promise.race([entries, new Promise((resolve) => setImmediate(resolve))]))) ring.push(new Array(300_000).fill(0));
   },
   attach: () => void attachments.set((keys[0] = new Key()), Object.assign(new Attachment(), { key: keys[0], data: new Array(5000).fill(0) })),
+  repeat(count) {
+    while (keys.length < +count) keys.push(["the same", "text"].join(" "));
+  },
   detach: () => void keys.pop(),
   busy: (kept) => void setImmediate(stayBusy, +kept),
   thrash: () => void setImmediate(thrash),

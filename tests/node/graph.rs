@@ -16,6 +16,8 @@ fn paths_and_retained_sizes_follow_the_program(build: &str) {
     let why = shop.server.call("heap.pathToRoot", json!({ "address": receipt }));
     assert_eq!(why["complete"], true, "{why}");
     assert_eq!(why["expression"], r#"module shop.cjs → sessions["abc"].onClose → captured buffer"#);
+    let named = run(["find", &shop.subject.arg(), "--root", r#"sessions["abc"].onClose"#, "--json"]).json();
+    assert_eq!(named["addresses"], json!([shop.subject.ask("sample closure")]));
     let name = field(&shop.sample("customer"), "late")["value"].clone();
     let why = shop.server.call("heap.pathToRoot", json!({ "address": name }));
     assert_eq!(why["expression"], "module shop.cjs → samples.customer.late");
@@ -48,10 +50,25 @@ fn retained_sizes_agree_with_another_tool(build: &str) {
     assert_eq!((&dumped["format"], &dumped["complete"]), (&json!("heapsnapshot"), &json!(true)));
     let read = oracle(&exported, &["Chain"]);
     assert_eq!((&read["retained"], &read["counts"]["Order"][0]), (&ours["objects"][0]["retained"], &json!(301)));
+    let by_memlab = output_of(node("22", &[], "memlab.cjs").arg(&exported).arg("Chain"));
+    assert_eq!(by_memlab.trim(), read["retained"].to_string());
     let has_text = || std::fs::read_to_string(&exported).unwrap().contains("Zoë ☃");
     assert!(has_text());
     run(["dump", &shop.subject.arg(), exported.to_str().unwrap(), "--redact"]).ok();
     assert!(!has_text());
+}
+
+#[test]
+fn waste_is_put_down_to_its_variable_and_a_report_has_it() {
+    let (mut shop, folder) = (Shop::start("22", &[], 1), tempdir().unwrap());
+    shop.tell("repeat 5000, full");
+    let waste = shop.call("heap.waste")["items"][0].take();
+    assert_eq!([&waste["kind"], &waste["count"]], [&json!("duplicate-strings"), &json!(4999)], "{waste}");
+    assert_eq!([&waste["holder"], &waste["example"]], ["shop.cjs → keys", "\"the same text\""]);
+    let page = folder.path().join("report.html");
+    run(["report", &shop.subject.arg(), page.to_str().unwrap()]).ok();
+    let page = std::fs::read_to_string(page).unwrap();
+    assert!(page.contains("shop.cjs → keys") && !page.contains("the same text"));
 }
 
 #[test]

@@ -67,7 +67,9 @@ impl Holders<'_> {
         let declaring = libraries.and_then(|it| it.declaring_type(type_id, &field));
         let declaring = declaring.unwrap_or_else(|| analysis.spelled(analysis.info(type_id).name));
         let is_own = !field.starts_with(['[', '<', '+']) && !libraries.is_some_and(|it| it.is_library(&declaring));
-        let id = if is_own { self.add(Holder::Field(format!("{declaring}.{field}"))) } else { 0 };
+        let module = libraries.and_then(|it| it.module_of(&declaring));
+        let name = module.map_or_else(|| format!("{declaring}.{field}"), |module| format!("{module} → {field}"));
+        let id = if is_own { self.add(Holder::Field(name)) } else { 0 };
         *self.by_field.entry((type_id, offset)).or_insert(id)
     }
 

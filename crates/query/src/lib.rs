@@ -3,6 +3,7 @@
 mod contents;
 mod evaluate;
 mod find;
+mod modules;
 mod names;
 mod operators;
 

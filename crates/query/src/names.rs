@@ -7,6 +7,7 @@ use tospace_job::Job;
 use tospace_protocol::{Address, Completeness};
 
 use crate::Contents;
+use crate::modules::{Variables, variables};
 
 /// How many rivals an error lists.
 const MOST_RIVALS: usize = 8;
@@ -74,7 +75,8 @@ impl Globals {
         Ok(())
     }
 
-    /// Looks for the root that each name starts with, unless its start is known. Gives what the list of roots lacks.
+    /// Looks for the root, or else the module's variable, that each name starts with, unless its start is known.
+    /// Gives what the search lacks.
     pub fn add_roots(
         &mut self,
         contents: &Contents<'_>,
@@ -90,8 +92,17 @@ impl Globals {
                 continue;
             }
             let roots = contents.view.roots()?.roots;
+            let root = starts(name).rfind(|start| roots.iter().any(|root| *root.name == **start));
+            if let Some(first) = starts(name).next().filter(|_| root.is_none()) {
+                let Variables { values, completeness: searched } = variables(contents, first, job)?;
+                if !values.is_empty() {
+                    completeness = completeness.and(searched);
+                    self.add(first, values)?;
+                    continue;
+                }
+            }
             // If none fits, the error for the whole name suggests those that are like it.
-            let start = starts(name).rfind(|start| roots.iter().any(|root| *root.name == **start)).unwrap_or(name);
+            let start = root.unwrap_or(name);
             let found = tospace_heap::find_root(contents.view, table, start, job)?;
             completeness = completeness.and(found.completeness);
             self.add_root(start, &found.addresses)?;

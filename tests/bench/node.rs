@@ -59,7 +59,8 @@ pub fn heap_snapshot() {
         let path = folder.path().join("own.heapsnapshot").display().to_string();
         shop(orders).ask(&format!("snapshot {path}"));
         let mut retained = String::new();
-        let memlab = seconds(|| retained = output_of(node("--max-old-space-size=8000", "memlab.cjs").args([&path, "Chain"])));
+        let memlab =
+            seconds(|| retained = output_of(node("--max-old-space-size=8000", "memlab.cjs").args([&path, "Chain"])));
         let ours = run(["retained", &path, "--type", "Chain", "--json"]).json()["objects"][0]["retained"].to_string();
         assert_eq!(retained.trim(), ours);
         let megabytes = std::fs::metadata(&path).unwrap().len() / 1_000_000;

@@ -35,7 +35,10 @@ fn an_editor_attaches_to_a_jvm_sees_an_object_move_and_catches_a_write() {
 fn an_editor_attaches_to_node_and_sees_javascripts_names() {
     let (program, script) = (runtime("node-24").join("bin/node"), repo("test-vms/node/leaks.cjs"));
     // An editor's pause does not wait for a collection to end, so none may start on a timer.
-    node("dap-node.js", json!({ "subject": [program, "--no-memory-reducer", "--min-semi-space-size=16", script, "map", "50"] }));
+    node(
+        "dap-node.js",
+        json!({ "subject": [program, "--no-memory-reducer", "--min-semi-space-size=16", script, "map", "50"] }),
+    );
 }
 
 #[test]

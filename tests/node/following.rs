@@ -32,8 +32,9 @@ impl Held {
     /// Gives how many dropped orders are not yet found dead.
     #[track_caller]
     fn check(&self, shop: &mut Shop) -> usize {
-        let (truth, refs) =
-            between_collections(shop, self.prefix, |server, _| server.call("ref.get", json!({ "handles": self.handles })));
+        let (truth, refs) = between_collections(shop, self.prefix, |server, _| {
+            server.call("ref.get", json!({ "handles": self.handles }))
+        });
         let mut lingering = 0;
         for (found, truth) in items(&refs["refs"]).iter().zip(truth.split(' ')) {
             match (truth, found["status"].as_str().unwrap()) {

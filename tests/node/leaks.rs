@@ -56,6 +56,7 @@ fn an_es_modules_variables_have_their_names(build: &str) {
     let holders = Vec::from_iter(items(&leaks["suspects"]).iter().map(|it| &it["holder"]));
     assert_eq!(holders, ["exports.mjs → cache", "exports.mjs → hidden"], "{leaks}");
     let mut server = Server::attached(subject.pid());
-    let sum = server.call("object.evaluate", json!({ "expression": "cache.size + hidden.length + cache[7].data.length" }));
+    let sum =
+        server.call("object.evaluate", json!({ "expression": "cache.size + hidden.length + cache[7].data.length" }));
     assert_eq!(sum["value"]["value"], 1500 + 1000 + 500, "{sum}");
 }

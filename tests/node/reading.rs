@@ -100,7 +100,7 @@ fn unswept_orders(build: &str) -> usize {
     let statuses = shop.server.call("heap.statusAt", json!({ "addresses": before }));
     let unswept =
         items(&statuses["statuses"]).iter().step_by(2).filter(|it| it["object"] == "dead" && it["memory"] == "dead");
-    
+
     assert!(items(&statuses["statuses"]).iter().skip(1).step_by(2).all(|it| it["type"] == "Order"));
     assert_sound(&shop.call("heap.verify"));
     unswept.count()

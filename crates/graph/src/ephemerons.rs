@@ -85,7 +85,7 @@ impl Ephemerons {
                     let target = &mut graph.targets[self.edges[index].0 as usize];
                     *target &= !WEAK;
                     marker.mark(*target);
- unfollowed -= 1;
+                    unfollowed -= 1;
                 }
             }
         }

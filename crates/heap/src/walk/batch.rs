@@ -105,7 +105,7 @@ impl Batch<'_> {
         each: &mut impl FnMut(usize, &Object, Pointer),
     ) -> Result<(), ReadError> {
         let (window, shape, to_decode) = (self.window, self.window.shape, self.decoder.bits_to_decode());
- let edge = |decoder: &mut dyn Scanner, slot: &[u8; WIDTH], kind| {
+        let edge = |decoder: &mut dyn Scanner, slot: &[u8; WIDTH], kind| {
             let mut word = [0; 8];
             word[..WIDTH].copy_from_slice(slot);
             match u64::from_le_bytes(word) {

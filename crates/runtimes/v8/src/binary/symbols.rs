@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use rustc_hash::{FxHashSet, FxHashMap};
+use rustc_hash::{FxHashMap, FxHashSet};
 use tospace_heap::HeapError;
 use tospace_symbols::{Module, Symbol};
 use tospace_target::Address;
@@ -87,14 +87,13 @@ impl<'m> Symbols<'m> {
     pub fn of(module: &'m Module) -> Self {
         let (members, spaces, constants, builtins, allocating) = Default::default();
         let [looked_up, allocators] = [LOOKED_UP, ALLOCATING].map(|list| FxHashSet::from_iter(list.iter().copied()));
- let mut it = Self { module, members, spaces, constants, builtins, allocating };
+        let mut it = Self { module, members, spaces, constants, builtins, allocating };
         for symbol in module.symbols_starting_with(&[&MEMBER_OF[..], &[VTABLE_OF, CONSTANT, BUILTIN]].concat()) {
             let name = symbol.name;
             if let Some(member) = MEMBER_OF.iter().find_map(|prefix| name.strip_prefix(prefix)) {
                 let class = identifier(member).unwrap_or_default().0;
                 it.allocating.extend(allocators.contains(class).then(|| extent(&symbol)));
-                it.members
-                    .extend(looked_up.contains(class).then_some((member, symbol)));
+                it.members.extend(looked_up.contains(class).then_some((member, symbol)));
             } else if let Some((class, "E")) = name.strip_prefix(VTABLE_OF).and_then(identifier) {
                 // An object points past the offset to its top and its type info.
                 it.spaces.extend(class.ends_with("Space").then(|| (symbol.address.0 + 16, class.into())));
@@ -142,6 +141,5 @@ mod tests {
     fn identifiers_are_split_by_their_lengths() {
         assert_eq!(identifier("4Heap12IterateRootsEv"), Some(("Heap", "12IterateRootsEv")));
         assert_eq!([identifier("9Heap"), identifier("L5flags"), identifier("")], [None; 3]);
-        
     }
 }

@@ -11,7 +11,6 @@ const CODE_OFFSETS: [u64; 3] = [56, 64, 72];
 /// Of a generator.
 const FUNCTION: u64 = 24;
 
-
 pub struct EsModule<'a> {
     /// The offset of its code, which its arrays of exported and of imported cells follow.
     pub code: u64,
@@ -44,7 +43,9 @@ impl<'a> Objects<'a> {
         let Some(cells) = self.field(module.address + code + 8, Kind::FixedArray)? else { return Ok(None) };
         for variable in self.module_variables(module)? {
             let cell = super::smi(self.memory.u64(variable + 8)?).filter(|&cell| cell > 0);
-            if let Some(cell) = cell && self.name_in(variable)?.as_deref() == Some(name) {
+            if let Some(cell) = cell
+                && self.name_in(variable)?.as_deref() == Some(name)
+            {
                 let slot = cells.address + ELEMENTS + 8 * (cell as u64 - 1);
                 return Ok(self.get(self.memory.u64(slot)?)?.map(|cell| cell.address + 8));
             }

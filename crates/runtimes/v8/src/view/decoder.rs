@@ -262,10 +262,10 @@ impl WalkHints for V8Decoder<'_> {
     }
 
     fn bits_to_decode(&self) -> u64 {
- WEAK_BIT
- }
+        WEAK_BIT
+    }
 
- fn has_fixed_slots(&mut self, type_id: TypeId) -> bool {
+    fn has_fixed_slots(&mut self, type_id: TypeId) -> bool {
         let it = self.view.catalogue.get(type_id);
         // Strings and arrays of doubles vary in size, and have no slot but their maps.
         it.kind != Kind::WasmObject && it.bits.instance_size() > 0

@@ -42,7 +42,7 @@ impl<'v> JavaScript<'v> {
             }
             _ if its_type.kind == Kind::Array && name == "length" => Some(object.address + FIRST_OWN_FIELD),
             _ if its_type.kind == Kind::EsModule => objects.exported_slot(objects.at(object.address)?, name)?,
- _ if its_type.is_dictionary => {
+            _ if its_type.is_dictionary => {
                 objects.properties(objects.at(object.address)?)?.iter().find(|it| it.name == name).map(|it| it.slot)
             }
             _ => None,

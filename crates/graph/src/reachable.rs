@@ -1,10 +1,10 @@
 //! The histogram of what is reachable, by type and by the field that holds it.
 
 use rustc_hash::FxHashMap;
-use tospace_heap::{HeapError, tabulate};
+use tospace_heap::{HeapError, TypeKind, tabulate};
 use tospace_protocol::{Grouping, Histogram, OwnerSize, ReachableOwners};
 
-use crate::analysis::Analysis;
+use crate::analysis::{Analysis, TypeInfo};
 use crate::owners::{OwnerTree, TOP};
 use crate::path::Detail;
 
@@ -21,13 +21,13 @@ impl Analysis<'_> {
         let (mut names, mut sums) = (vec![None; tree.owners.len()], FxHashMap::<String, (i64, i64)>::default());
         for id in TOP + 1..tree.owners.len() as u32 {
             let owner = tree.owner(id);
-            if tree.owner(owner.parent).info.is_container() {
+            if is_one_owner(tree.owner(owner.parent).info) {
                 continue;
             }
             let Some(path) = self.path(ownership.tree.node[owner.rank as usize], Detail::Pattern)? else { continue };
             let at = path.outermost(path.steps.len() - 1);
             let is_entry = path.container(at).is_some();
-            if is_entry || !(owner.info.is_container() || owner.cells > 1 || owner.children.is_empty()) {
+            if is_entry || !(is_one_owner(owner.info) || owner.cells > 1 || owner.children.is_empty()) {
                 continue;
             }
             let name = self.holder(&path, at).name;
@@ -45,4 +45,9 @@ impl Analysis<'_> {
         let reachable = Some(ReachableOwners { minimum: tree.minimum, owners });
         Ok(tabulate(self.view, totals, by, reachable, self.graph.completeness()))
     }
+}
+
+/// Whether all its entries count towards its own holder. Those of a thread's map count towards their variables.
+fn is_one_owner(info: TypeInfo) -> bool {
+    info.is_container() && info.kind != TypeKind::ThreadLocalMap
 }

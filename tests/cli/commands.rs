@@ -233,6 +233,24 @@ fn watch_prints_the_writer_and_lets_it_go_on() {
 }
 
 #[test]
+fn padding_is_mentioned_only_where_it_is_counted() {
+    let jvm = Subject::ready(&mut java(17, &["-Xmx32m", "-XX:+UseSerialGC"], "Shop"));
+    assert!(run(["histogram", &jvm.arg()]).ok().contains("padding"));
+    assert!(!run(["histogram", &jvm.arg(), "--reachable"]).ok().contains("padding"));
+}
+
+#[test]
+fn the_statistics_of_a_jvm_that_has_ended_name_its_collector_and_no_spaces() {
+    let jvm = Subject::ready(crate::shop("Serial").arg("1"));
+    let mut follow = Subject::spawn(&mut tospace(["follow", &jvm.arg(), "--type", "Shop$Order"]));
+    follow.skip_to("following");
+    jvm.finish();
+    follow.skip_to("the process exited");
+    let statistics = follow.finish().1.join("\n");
+    assert!(statistics.contains("hotspot Serial: ") && !statistics.contains("SPACE"), "{statistics}");
+}
+
+#[test]
 fn the_manual_and_the_completions_cover_every_command() {
     let help = run(["--help"]).ok();
     let (manual, script) = (run(["man"]).ok(), run(["completions", "bash"]).ok());

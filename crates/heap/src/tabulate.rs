@@ -57,7 +57,8 @@ pub fn tabulate(
     }
     let by = Some(by).filter(|&by| by != Grouping::Type);
     let format_version = Some(if by.is_none() && reachable.is_none() { 1 } else { HISTOGRAM_FORMAT });
-    Histogram { format_version, growth: None, by, types: sum(rows), reachable, notes: view.notes(), completeness }
+    let notes = view.notes().into_iter().chain(view.garbage_note().filter(|_| reachable.is_none())).collect();
+    Histogram { format_version, growth: None, by, types: sum(rows), reachable, notes, completeness }
 }
 
 /// What `now` has more than `earlier`, most growth first. What did not change is left out.

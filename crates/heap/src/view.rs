@@ -156,6 +156,11 @@ pub trait HeapView: Send + Sync {
     fn notes(&self) -> Vec<String> {
         Vec::new()
     }
+
+    /// What a reader must know besides if the counts include objects that nothing reaches.
+    fn garbage_note(&self) -> Option<String> {
+        None
+    }
 }
 
 /// What lets a copy of the process cost less.

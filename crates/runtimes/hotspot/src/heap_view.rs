@@ -130,10 +130,13 @@ impl HeapView for View {
     }
 
     fn notes(&self) -> Vec<String> {
-        if self.heap.family.is_concurrent() {
-            return vec!["under this collector only the objects that the roots lead to are counted".into()];
-        }
+        let note = "under this collector only the objects that the roots lead to are counted";
+        Vec::from_iter(self.heap.family.is_concurrent().then(|| note.into()))
+    }
+
+    fn garbage_note(&self) -> Option<String> {
         let note = "this JDK pads its heap with plain int[] and java.lang.Object, so their counts include that padding";
-        Vec::from_iter((self.heap.vm.major < crate::vm::releases::FIRST_WITH_FILLER_CLASSES).then(|| note.into()))
+        let pads = self.heap.vm.major < crate::vm::releases::FIRST_WITH_FILLER_CLASSES;
+        (pads && !self.heap.family.is_concurrent()).then(|| note.into())
     }
 }

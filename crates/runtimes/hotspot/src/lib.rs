@@ -35,7 +35,8 @@ fn damaged(address: Address, what: impl Into<String>) -> HeapError {
 }
 
 pub fn detect(modules: &Arc<Modules>) -> Result<Option<Arc<dyn Runtime>>> {
-    let hotspot = |library| HotSpot { modules: modules.clone(), library, vm: Arc::default() };
+    let hotspot =
+        |library| HotSpot { modules: modules.clone(), library, vm: Arc::default(), collector: Arc::default() };
     let library =
         modules.named("libjvm.so").filter(|it| it.file_error().is_some() || it.exported(vm::TABLES).is_some());
     Ok(library.map(|library| Arc::new(hotspot(library)) as _))
@@ -47,6 +48,8 @@ struct HotSpot {
     modules: Arc<Modules>,
     library: Arc<Module>,
     vm: Arc<OnceLock<Arc<Vm>>>,
+    /// Kept, because the statistics name it after the process has ended.
+    collector: Arc<OnceLock<&'static str>>,
 }
 
 impl HotSpot {
@@ -67,7 +70,7 @@ impl Runtime for HotSpot {
         Identity {
             runtime: "hotspot".into(),
             version: vm.and_then(|vm| vm.version().ok()).unwrap_or_else(|| "unknown".into()),
-            collector: vm.map_or("unknown", |vm| collectors::name(vm)).into(),
+            collector: vm.map_or("unknown", |vm| self.collector.get_or_init(|| collectors::name(vm))).into(),
         }
     }
 

@@ -183,8 +183,10 @@ pub fn statistics(text: &mut Text, stats: protocol::Stats) {
     let row = |space: &SpaceStats| {
         [space.name.to_string(), size(space.size), size(space.used), share(space.share, 1.0), tally(&space.mapped)]
     };
-    text.blank();
-    text.table(["SPACE", ">SIZE", ">USED", ">", "MAPPED"], stats.spaces.iter().map(row));
+    if !stats.spaces.is_empty() {
+        text.blank();
+        text.table(["SPACE", ">SIZE", ">USED", ">", "MAPPED"], stats.spaces.iter().map(row));
+    }
     if let Some(states) = &stats.states {
         text.blank();
         text.table(["STATE", ">REFERENCES"], states.iter().map(|(state, &number)| [state.to_string(), count(number)]));

@@ -2,15 +2,35 @@
 
 use super::*;
 
+fn blocks(language: &str) -> Vec<String> {
+    let manual = std::fs::read_to_string(repo("docs/heap-leaks.md")).unwrap();
+    manual.split(&format!("```{language}\n")).skip(1).map(|rest| rest.split("```").next().unwrap().into()).collect()
+}
+
+/// The rows that the manual's script prints for each query, with their cells trimmed.
+fn spark(folder: &Path, queries: &[String]) -> Vec<Vec<String>> {
+    std::fs::write(folder.join("query.py"), &blocks("python")[0]).unwrap();
+    // Left to itself, Snappy loads its build for musl wherever musl is installed, as it is for other tests.
+    let script = r#"
+        unzip -qj "$0"/lib/python3.*/site-packages/pyspark/jars/snappy-java-*.jar '*/Linux/x86_64/libsnappyjava.so'
+        PATH=$0/bin:$PATH spark-submit --master 'local[1]' --conf spark.ui.enabled=false \
+            --driver-java-options "-Dorg.xerial.snappy.lib.path=$PWD" query.py heap "$@""#;
+    let mut shell = Command::new("sh");
+    shell.args(["-ec", script]).arg(runtime("spark")).args(queries).current_dir(folder);
+    let printed = output_of(shell.env("JAVA_HOME", runtime("jdk-17")).env("SPARK_LOCAL_IP", "127.0.0.1"));
+    let cells = |line: &str| line.trim_matches('|').split('|').map(|cell| cell.trim().to_owned()).collect();
+    printed.lines().filter(|line| line.starts_with('|')).map(cells).collect()
+}
+
+/// Under `scripts/soak` Spark runs them too.
 #[test]
 fn the_manuals_queries_find_the_largest_owner() {
     let (mut jvm, mut server) = owners(17, &["-XX:+UseG1GC"]);
     let folder = tempdir().unwrap();
     let tables = folder.path().join("heap");
     dump(&mut server, &tables, "parquet", true);
-    let manual = std::fs::read_to_string(repo("docs/heap-leaks.md")).unwrap();
-    let queries = manual.split("```sql").skip(1).map(|rest| rest.split("```").next().unwrap());
-    let [by_type, by_field, by_root] = queries.map(|query| sql(&tables, query)).collect::<Vec<_>>().try_into().unwrap();
+    let [views, queries @ ..] = <[String; 4]>::try_from(blocks("sql")).unwrap();
+    let [by_type, by_field, by_root] = queries.each_ref().map(|query| sql(&tables, &format!("{views}{query}")));
 
     let orders = by_type.iter().find(|row| row["type"] == "Shop$Order").unwrap();
     assert_eq!(orders["objects"], 1000);
@@ -19,9 +39,17 @@ fn the_manuals_queries_find_the_largest_owner() {
         (&json!("Owners$Box"), &json!("cargo"), &json!(10))
     );
     assert_eq!(
-        (&by_root[0]["name"], &by_root[0]["address"]),
+        (&by_root[0]["root"], &by_root[0]["address"]),
         (&json!("Owners.alone"), &json!(static_field(&mut jvm, "alone")))
     );
+    if rounds(0, 1) == 1 {
+        let rows = spark(folder.path(), &queries);
+        let spelled = |cell: &Value| cell.as_str().map_or_else(|| cell.to_string(), String::from);
+        for row in [orders, &by_field[0], &by_root[0]] {
+            let row = Vec::from_iter(row.as_object().unwrap().values().map(spelled));
+            assert!(rows.contains(&row), "{row:?} is not in {rows:?}");
+        }
+    }
 }
 
 #[test]

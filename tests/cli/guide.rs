@@ -5,7 +5,7 @@ use std::process::Command;
 
 use tospace_testkit::*;
 
-use crate::shop;
+use crate::{shop, with_tools};
 
 fn guide() -> String {
     std::fs::read_to_string(repo("docs/protocol.md")).unwrap()
@@ -14,13 +14,6 @@ fn guide() -> String {
 fn blocks(language: &str) -> Vec<String> {
     let fence = format!("```{language}\n");
     guide().split(&fence).skip(1).map(|block| block.split("```").next().unwrap().into()).collect()
-}
-
-/// Puts tospace and the JDK on a command's `PATH`.
-fn with_tools(command: &mut Command) -> &mut Command {
-    let tools = [binary().parent().unwrap().into(), runtime("jdk-21").join("bin")];
-    let usual = std::env::var_os("PATH").unwrap();
-    command.env("PATH", std::env::join_paths(tools.into_iter().chain(std::env::split_paths(&usual))).unwrap())
 }
 
 /// The real address, handle or id that each of the guide's stands for, from where it first appears.

@@ -3,14 +3,16 @@
 mod clients;
 mod commands;
 mod guide;
+mod hunt;
 mod install;
 mod prompt;
 mod serve;
 mod streams;
 
 use std::path::Path;
+use std::process::Command;
 
-use tospace_testkit::{Subject, java, vms};
+use tospace_testkit::{Subject, binary, java, runtime, vms};
 
 /// The semispace VM, once it has run these statements.
 fn vm(statements: &str) -> Subject {
@@ -18,8 +20,15 @@ fn vm(statements: &str) -> Subject {
 }
 
 /// A command for a JVM with a small heap, whose first collection is the test's to cause.
-fn shop(collector: &str) -> std::process::Command {
+fn shop(collector: &str) -> Command {
     java(21, &["-Xmx64m", "-Xmn32m", &format!("-XX:+Use{collector}GC")], "Shop")
+}
+
+/// Puts tospace and the JDK on a command's `PATH`.
+fn with_tools(command: &mut Command) -> &mut Command {
+    let tools = [binary().parent().unwrap().into(), runtime("jdk-21").join("bin")];
+    let usual = std::env::var_os("PATH").unwrap();
+    command.env("PATH", std::env::join_paths(tools.into_iter().chain(std::env::split_paths(&usual))).unwrap())
 }
 
 fn text(path: &Path) -> &str {

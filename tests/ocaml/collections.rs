@@ -6,7 +6,7 @@ use tospace_testkit::{Value, items, json, ocaml, run};
 
 use crate::{Shop, on_each_version};
 
-on_each_version!(entries_equal_what_the_program_prints, a_leak_is_named_by_its_collection);
+on_each_version!(entries_equal_what_the_program_prints, a_leak_is_named_by_its_collection, equal_strings_are_waste);
 
 /// The subject's word for each, and ours.
 const COLLECTIONS: [(&str, &str); 6] = [
@@ -63,4 +63,13 @@ fn a_leak_is_named_by_its_collection(version: &str) {
         assert!(summary.contains(&format!(" in the {name} Stock.(")), "{summary}");
         assert_eq!(json!([suspect["address"], suspect["kind"], leaks["complete"]]), json!([head, "collection", true]));
     }
+}
+
+fn equal_strings_are_waste(version: &str) {
+    let mut shop = stock(version);
+    shop.printed("table 1000");
+    // Each payload has 200 bytes, a word that ends it, and a header.
+    let first = shop.ask("heap.waste")["items"][0].take();
+    assert_eq!(json!([first["kind"], first["count"], first["bytes"]]), json!(["duplicate-strings", 999, 999 * 216]));
+    assert!(first["holder"].as_str().unwrap().starts_with("Stock.("), "{first}");
 }

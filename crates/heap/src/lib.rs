@@ -38,7 +38,7 @@ pub use histogram::{Counted, histogram, histogram_by, instances};
 pub use holders::{Needle, holders};
 pub use libraries::*;
 pub use list::{MOST_LINKS, follow_list, follow_ring};
-pub use locate::{Located, StartTable, locate};
+pub use locate::{Located, StartTable, locate, object_at};
 pub use names::{base_name, object_name, suggest};
 pub use references::{
     Change, Changes, Checkpoint, FateSource, FormerOccupant, FoundObject, HandleFormat, HandleKey, Held, Owner,

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::ControlFlow;
 
 use tospace_heap::{
-    CellKind, CollectionEntry, HeapError, HeapView, Libraries, Object, Scanner, UntypedCollections, Value,
+    CollectionEntry, HeapError, HeapView, Libraries, Object, Scanner, UntypedCollections, Value,
 };
 use tospace_job::Job;
 use tospace_protocol::{self as wire, Address};
@@ -118,18 +118,7 @@ struct Plain<'a> {
 
 impl Libraries for Plain<'_> {
     fn object_at(&self, pointer: Address) -> Option<Object> {
-        let (shape, mut decoder) = (self.view.shape(), self.decoder.borrow_mut());
-        let start = pointer - shape.header_before;
-        self.view.space_at(start)?;
-        let mut head = self.view.memory().bytes_up_to(start, shape.head_bytes);
-        head.resize(shape.head_bytes, 0);
-        let cell = decoder.cell(start, &head).ok()?;
-        let (address, type_id) = match cell.kind {
-            CellKind::Object(type_id) => (pointer, type_id),
-            CellKind::Forwarder(type_id) => (decoder.forwardee(start, &head)?, type_id),
-            CellKind::Filler | CellKind::Garbage => return None,
-        };
-        Some(Object { address, size: cell.size, type_id })
+        tospace_heap::object_at(self.view, &mut **self.decoder.borrow_mut(), pointer)
     }
 
     fn field(&self, object: &Object, name: &str) -> Result<Option<Value>, HeapError> {

@@ -3,6 +3,7 @@
 pub mod decoder;
 pub mod fields;
 pub mod roots;
+mod values;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -322,6 +323,10 @@ impl HeapView for View {
 
     fn text(&self, object: &Object, limit: usize) -> Result<Option<String>, HeapError> {
         fields::text(self, object, limit)
+    }
+
+    fn libraries(&self) -> Option<Box<dyn tospace_heap::Libraries + '_>> {
+        Some(Box::new(values::Values::new(self)))
     }
 
     fn untyped_collections(&self) -> Option<Box<dyn tospace_heap::UntypedCollections + '_>> {

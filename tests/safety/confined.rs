@@ -19,7 +19,8 @@ fn a_confined_target_gets_heap_answers_and_stubs_only_on_trust() {
     let mut vm = Subject::ready(&mut confined(Command::new(&semispace().executable)));
     vm.run("v = nodes(100)");
     let mut server = Server::spawn(&mut confined(tospace(["serve"])));
-    server.call("target.attach", json!({ "pid": vm.pid() }));
+    let can = server.call("target.attach", json!({ "pid": vm.pid() }))["capabilities"].take();
+    assert!(can["follow"] == false && can["missing"]["follow"].as_str().unwrap().contains("--trust-seccomp"), "{can}");
     assert_eq!(items(&server.call("heap.find", json!({ "type": "Node", "limit": 1000 }))["addresses"]).len(), 100);
     let refusal = server.refused("ref.make", json!({ "addresses": [hex(vm.address_of("v[0]"))] }));
     assert!(refusal.message.contains("--trust-seccomp"), "{refusal:?}");
@@ -28,6 +29,7 @@ fn a_confined_target_gets_heap_answers_and_stubs_only_on_trust() {
     assert_eq!(follow.stdout, "");
 
     server.call("target.detach", json!({}));
-    server.call("target.attach", json!({ "pid": vm.pid(), "trustSeccomp": true }));
+    let trusting = server.call("target.attach", json!({ "pid": vm.pid(), "trustSeccomp": true }));
+    assert_eq!(trusting["capabilities"]["follow"], true);
     follows_nodes(&mut server, &mut vm);
 }

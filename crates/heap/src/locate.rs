@@ -156,16 +156,16 @@ impl Seen {
 
 /// The object that a pointer read from the heap leads to, or its copy. It trusts the header there, and walks nothing.
 pub fn object_at(view: &dyn HeapView, decoder: &mut dyn crate::Scanner, pointer: Address) -> Option<Object> {
-        let shape = view.shape();
-        let start = pointer - shape.header_before;
-        view.space_at(start)?;
-        let mut head = view.memory().bytes_up_to(start, shape.head_bytes);
-        head.resize(shape.head_bytes, 0);
-        let cell = decoder.cell(start, &head).ok()?;
-        let (address, type_id) = match cell.kind {
-            CellKind::Object(type_id) => (pointer, type_id),
-            CellKind::Forwarder(type_id) => (decoder.forwardee(start, &head)?, type_id),
-            CellKind::Filler | CellKind::Garbage => return None,
-        };
-        Some(Object { address, size: cell.size, type_id })
+    let shape = view.shape();
+    let start = pointer - shape.header_before;
+    view.space_at(start)?;
+    let mut head = view.memory().bytes_up_to(start, shape.head_bytes);
+    head.resize(shape.head_bytes, 0);
+    let cell = decoder.cell(start, &head).ok()?;
+    let (address, type_id) = match cell.kind {
+        CellKind::Object(type_id) => (pointer, type_id),
+        CellKind::Forwarder(type_id) => (decoder.forwardee(start, &head)?, type_id),
+        CellKind::Filler | CellKind::Garbage => return None,
+    };
+    Some(Object { address, size: cell.size, type_id })
 }

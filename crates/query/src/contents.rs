@@ -3,9 +3,7 @@
 use std::cell::RefCell;
 use std::ops::ControlFlow;
 
-use tospace_heap::{
-    CollectionEntry, HeapError, HeapView, Libraries, Object, Scanner, UntypedCollections, Value,
-};
+use tospace_heap::{CollectionEntry, HeapError, HeapView, Libraries, Object, Scanner, UntypedCollections, Value};
 use tospace_job::Job;
 use tospace_protocol::{self as wire, Address};
 

@@ -137,8 +137,10 @@ pub fn remark(message: impl std::fmt::Display) {
     let mut stderr = io::stderr().lock();
     for (index, line) in message.to_string().lines().enumerate() {
         // A message that the protocol's clients see too may already begin with the name.
-        let line =
-            line.strip_prefix("tospace ").filter(|rest| index == 0 && rest.starts_with(char::is_lowercase)).unwrap_or(line);
+        let line = line
+            .strip_prefix("tospace ")
+            .filter(|rest| index == 0 && rest.starts_with(char::is_lowercase))
+            .unwrap_or(line);
         let _ = writeln!(stderr, "{}{}", if index == 0 { "tospace: " } else { "  " }, Safe(line));
     }
 }

@@ -186,7 +186,8 @@ impl Attached {
         let mut missing = BTreeMap::new();
         let mut note = |name: &str, error: Error| drop(missing.insert(name.into(), error.message));
         let heap = self.tracker().map_err(|error| note("heap", error)).is_ok();
-        let armed = self.arm_error.clone().map_or(Ok(()), Err);
+        let foreseen = || Some(self.tracer.as_ref()?.foreseen_refusal()?.into());
+        let armed = self.arm_error.clone().or_else(foreseen).map_or(Ok(()), Err);
         let follow = self.check_follow().and(armed).map_err(|error| note("follow", error)).is_ok();
         let watchpoints = self.watchpoint_room().map_err(|error| note("watchpoints", error)).unwrap_or(0) as u32;
         let Attachment { target, runtime, .. } = &*self.attachment;

@@ -27,7 +27,10 @@ pub fn attach(request: &Request, params: AttachParams) -> Result<TargetInfo, Err
     let info =
         open(request, Source { origin: Origin::Attach { process, max_pause }, description: params.description })?;
     if params.trust_seccomp {
-        request.scope(|scope| Ok(scope.attached.tracer()?.trust_seccomp(true)))?;
+        return request.scope(|scope| {
+            scope.attached.tracer()?.trust_seccomp(true);
+            Ok(scope.attached.info())
+        });
     }
     Ok(info)
 }

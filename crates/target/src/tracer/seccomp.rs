@@ -123,6 +123,15 @@ impl Tracer {
         self.seccomp(thread, calls) <= Seccomp::Fails
     }
 
+    /// True if a thread, which may be running, has a filter that tospace could not read and does not trust.
+    pub(super) fn has_unknown_filter(&self, thread: ThreadId) -> bool {
+        const CAP_SYS_ADMIN: u64 = 1 << 21;
+        let has_filter = |status: &Status| matches!(status.number("Seccomp"), libc::SECCOMP_MODE_FILTER);
+        let can_read =
+            Status::of("thread-self").is_ok_and(|it| !has_filter(&it) && it.mask("CapEff") & CAP_SYS_ADMIN != 0);
+        !can_read && !self.seccomp.trusts_all && Status::of(thread).is_ok_and(|it| has_filter(&it))
+    }
+
     /// Takes the user's word that filters that cannot be read allow our calls. Gives the setting that it replaces.
     pub fn trust_seccomp(&mut self, trusts: bool) -> bool {
         std::mem::replace(&mut self.seccomp.trusts_all, trusts)

@@ -19,6 +19,7 @@ use crate::{Address, Mapping, Memory, PAGE, ProcessError, Target, Thread, Thread
 const FUNCTION_BYTES: u64 = 16 << 10;
 /// How often a thread is let run to get it out of the way.
 const MAX_BRIEF_RUNS: usize = 20;
+const ACTION: &str = "set a breakpoint without perf_event_open";
 
 #[derive(Default)]
 pub(super) struct Stubs {
@@ -53,6 +54,13 @@ impl Stubs {
 }
 
 impl Tracer {
+    /// The refusal that the first breakpoint would meet under seccomp, where that can be told with no thread stopped.
+    pub fn foreseen_refusal(&self) -> Option<ProcessError> {
+        let needs_stub = self.child.is_none() && !self.stubs.any_patched() && self.watchpoints().is_err();
+        (needs_stub && self.has_unknown_filter(self.main_thread()))
+            .then_some(ProcessError::Seccomp { action: ACTION, answer: super::seccomp::Seccomp::Unknown })
+    }
+
     /// Makes the stubs stop at `traps`, whose threads are traced, and at nothing else.
     ///
     /// After being `idle`, with no thread traced, another tospace may have taken a jump out.
@@ -97,8 +105,7 @@ impl Tracer {
             self.stubs.signal = self.chooser.choose_ignored(injector);
         }
         // Each thread has filters of its own, and any thread that passes the site runs the stub.
-        let action = "set a breakpoint without perf_event_open";
-        self.ids().into_iter().try_for_each(|thread| self.require_syscalls(thread, &stub::SYSCALLS, action))?;
+        self.ids().into_iter().try_for_each(|thread| self.require_syscalls(thread, &stub::SYSCALLS, ACTION))?;
         let detour = self.make_detour(site, JUMP_LENGTH, injector)?;
         if self.may_branch_under_jump(&detour) {
             return Err(refuse("a branch may lead into the five bytes that a jump would take"));

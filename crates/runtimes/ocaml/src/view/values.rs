@@ -45,7 +45,9 @@ impl Libraries for Values<'_> {
             names::STRING => fields::text(self.view, object, limit)?.map(Value::Text),
             names::FLOAT => Some(Value::Float(f64::from_bits(self.view.memory().u64(object.address)?))),
             // An `int32`, an `int64` or a `nativeint`, less its suffix.
-            _ => fields::text(self.view, object, limit)?.and_then(|it| it[..it.len() - 1].parse().ok()).map(Value::Integer),
+            _ => fields::text(self.view, object, limit)?
+                .and_then(|it| it[..it.len() - 1].parse().ok())
+                .map(Value::Integer),
         })
     }
 

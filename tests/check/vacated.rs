@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use tospace_testkit::{cc, items, output_of, repo};
+use tospace_testkit::{cc, items, output_of, repo, run};
 
 use crate::Checked;
 
@@ -40,6 +40,16 @@ fn a_read_is_named_with_its_function_and_line() {
 #[test]
 fn the_allocator_and_the_kernel_can_use_what_was_vacated() {
     check(&["sound", "fork", "sound"]).clean();
+}
+
+#[test]
+fn a_vm_that_a_script_starts_is_described_by_its_name() {
+    let (vm, description) = (cc(SOURCE, &[]), repo(SOURCE).with_extension("tospace.toml"));
+    let (script, description) = (format!("'{}' after_minor; true", vm.display()), description.to_str().unwrap());
+    let refused = run(["check", "--description", description, "--", "sh", "-c", &script]);
+    assert!(refused.status == Some(2) && refused.stderr.contains("name that with --only"), "{refused:#?}");
+    let flags = ["--description", description, "--only", vm.to_str().unwrap()];
+    assert_eq!(Checked::of(Command::new("sh").args(["-c", &script]), &flags).each("function"), ["after_minor"]);
 }
 
 #[test]

@@ -139,9 +139,12 @@ impl Checker {
         }
     }
 
+    fn wants_verification(&self) -> bool {
+        self.probes.as_ref().is_none_or(|probes| probes.wants_verification())
+    }
+
     fn resume(&mut self, tracer: &mut Tracer) -> Result<(), Error> {
-        let wanted = self.probes.as_ref().is_none_or(|probes| probes.wants_verification());
-        self.phase_traps = self.tracker.traps(wanted || self.tracker.cycle().in_collection())?;
+        self.phase_traps = self.tracker.traps(self.wants_verification() || self.tracker.cycle().in_collection())?;
         let mut traps: Vec<_> = self.probes.iter().flat_map(|probes| probes.stops()).map(execute).collect();
         let own: Vec<_> = self.phase_traps.iter().filter(|trap| !traps.contains(trap)).copied().collect();
         traps.extend(own);
@@ -152,7 +155,9 @@ impl Checker {
     fn on_hit(&mut self, tracer: &mut Tracer, thread: &Thread, trap: Trap, job: &Job) -> Result<(), Error> {
         if self.phase_traps.contains(&trap) {
             let before = self.tracker.cycle().in_collection();
-            if self.tracker.hit(thread)?.in_collection() != before {
+            // Probes ration the verifications, and most damage shows before a collection.
+            let is_wanted = !before || self.wants_verification();
+            if self.tracker.hit(thread)?.in_collection() != before && is_wanted {
                 self.verify(tracer, thread, before, job)?;
             }
         }

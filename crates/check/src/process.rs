@@ -125,9 +125,14 @@ impl<'a> Process<'a> {
     }
 
     /// A description is that of the programs which were named, or else of the launched one.
-    fn startup(&self) -> Box<Startup> {
+    fn is_described_by_default(&self) -> bool {
         let (params, own) = (&self.run.params, self.own.lock());
-        let is_described = !params.only.is_empty() || own.program == own.launched;
+        params.description.is_some() && params.only.is_empty() && own.program == own.launched
+    }
+
+    fn startup(&self) -> Box<Startup> {
+        let params = &self.run.params;
+        let is_described = !params.only.is_empty() || self.is_described_by_default();
         Box::new(Startup::new(&self.tracer, params.description.as_deref().filter(|_| is_described)))
     }
 
@@ -201,6 +206,10 @@ impl<'a> Process<'a> {
             }
             Ok(None) => {}
             Err(why) if why.kind == ErrorKind::Unsupported => self.run.results.lock().refuse(&self.name(), why),
+            Err(error) if error.kind == ErrorKind::BadDescription && self.is_described_by_default() => {
+                let hint = format!("if {} only starts the VM, name that with --only", self.name());
+                return Err(Error::new(error.kind, format!("{error}; {hint}")));
+            }
             Err(error) => return Err(error),
         }
         self.tracer.set_traps(&[])?;

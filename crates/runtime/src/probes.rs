@@ -24,7 +24,7 @@ pub trait Probes {
     fn fault(&mut self, subject: &mut dyn Subject, thread: &Thread, address: Address)
     -> Result<Option<Finding>, Error>;
 
-    /// Whether the next collection is to be verified.
+    /// Whether the heap is to be verified where the next collection begins, or where the one under way ends.
     fn wants_verification(&self) -> bool;
 
     /// This many objects have been verified.

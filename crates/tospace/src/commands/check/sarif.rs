@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::env;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use serde_json::{Value, json};
@@ -69,9 +69,8 @@ fn finding(root: &Path, found: &DistinctFinding, is_suppressed: bool) -> Value {
 
 fn crash(root: &Path, crash: &Crash) -> Value {
     let frames = &crash.backtrace.frames;
-    let is_source = |file: PathBuf| file.is_relative() && root.join(file).is_file();
     let is_in_project =
-        |frame: &&Frame| frame.file.as_ref().is_some_and(|file| is_source(in_project(root, file.as_ref())));
+        |frame: &&Frame| frame.file.as_ref().is_some_and(|file| is_source(root, &in_project(root, file.as_ref())));
     let frame = frames.iter().find(is_in_project).or(frames.first()).cloned().unwrap_or_default();
     let mut result = result(root, "crash", &text::crash(crash), (&frame, &crash.program), Some(&crash.backtrace));
     result["suppressions"] = json!([]);
@@ -100,7 +99,7 @@ fn location(root: &Path, frame: &Frame, program: Option<&Path>) -> Value {
     if let Some(file) = frame.file.as_deref().map(Path::new).or(program) {
         let file = in_project(root, file);
         location["physicalLocation"] = json!({ "artifactLocation": { "uri": encoded(&file) } });
-        if file.is_relative() {
+        if is_source(root, &file) {
             location["physicalLocation"]["artifactLocation"]["uriBaseId"] = ROOT_ID.into();
         }
         if let Some(line) = frame.line.filter(|&line| line > 0 && frame.file.is_some()) {
@@ -116,6 +115,7 @@ fn location(root: &Path, frame: &Frame, program: Option<&Path>) -> Value {
 /// Relative for a file under `root`. dune compiles copies of the sources, under `_build/CONTEXT`, and from version 3 on
 /// calls that folder `/workspace_root`.
 fn in_project(root: &Path, file: &Path) -> PathBuf {
+    let file = &without_dots(file);
     let parts: Vec<_> = file.iter().collect();
     let source: PathBuf = match parts.iter().position(|&part| part == "_build") {
         Some(build) if build + 2 < parts.len() => parts[..build].iter().chain(&parts[build + 2..]).collect(),
@@ -123,6 +123,28 @@ fn in_project(root: &Path, file: &Path) -> PathBuf {
     };
     let file = if root.join(&source).is_file() { &source } else { file };
     file.strip_prefix(root).unwrap_or(file).into()
+}
+
+/// The debug information of the system's libraries has relative paths too.
+fn is_source(root: &Path, file: &Path) -> bool {
+    file.is_relative() && root.join(file).is_file()
+}
+
+/// SARIF has `..` resolved through symbolic links, which is possible only for a file that is there.
+fn without_dots(file: &Path) -> PathBuf {
+    if file.components().any(|part| part == Component::ParentDir)
+        && let Ok(real) = file.canonicalize()
+    {
+        return real;
+    }
+    file.components().fold(PathBuf::new(), |mut path, part| {
+        match part {
+            Component::CurDir => {}
+            Component::ParentDir => _ = path.pop(),
+            _ => path.push(part),
+        }
+        path
+    })
 }
 
 fn encoded(file: &Path) -> String {
@@ -142,7 +164,7 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         std::fs::write(root.path().join("my stubs.c"), "").unwrap();
         let uri = |file: &str| encoded(&in_project(root.path(), &root.path().join(file)));
-        for file in ["my stubs.c", "_build/default/my stubs.c", "/workspace_root/my stubs.c"] {
+        for file in ["my stubs.c", "build/../my stubs.c", "_build/default/my stubs.c", "/workspace_root/my stubs.c"] {
             assert_eq!(uri(file), "my%20stubs.c");
         }
         assert_eq!(uri("_build/default/generated.c"), "_build/default/generated.c");

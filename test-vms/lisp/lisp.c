@@ -18,6 +18,7 @@
  *   thread      keep a new string in a new thread's `current`, and print the thread's id and the address
  *   work        make garbage, until a line comes
  *   forget      from now on, leave the static variable out of collections
+ *   peek        print the first closure's id, through a pointer from before a collection
  *   retag       have the second closure point to the first as if that were a pair
  */
 #define _GNU_SOURCE
@@ -225,6 +226,12 @@ static void *hold(void *argument) {
 
 static void answer(value v) { printf("%p\n", (void *)AS(pair, v)); }
 
+__attribute__((noipa)) static void peek(void) {
+    struct closure *first = AS(closure, *order(0));
+    collect();
+    printf("%lu\n", first->id >> 2);
+}
+
 static bool is(const char *command, const char *name) { return !strncmp(command, name, strlen(name)); }
 
 /* False if it has printed nothing. */
@@ -244,6 +251,8 @@ static bool obey(const char *command) {
         while (!poll(&(struct pollfd){.events = POLLIN}, 1, 0)) make_lists(3000);
     } else if (is(command, "forget")) {
         forgets = true;
+    } else if (is(command, "peek")) {
+        return peek(), true;
     } else if (is(command, "retag")) {
         AS(closure, *order(1))->environment = *order(0) | PAIR;
     } else if (is(command, "addresses")) {

@@ -166,6 +166,16 @@ fn check_passes_it_and_names_a_forgotten_root() {
 }
 
 #[test]
+fn check_names_the_function_that_reads_through_a_stale_pointer() {
+    for vm in [lisp(), lisp_with(&["-DOWN_THREAD"])] {
+        let checked = check(&vm, &["orders 100", "thread", "peek", "lists 20000", "lists 3000", "peek"]);
+        let [found] = items(&checked["findings"]) else { panic!("{checked}") };
+        let seen = json!([found["kind"], found["function"], found["count"], checked["exit"]["status"]]);
+        assert_eq!(seen, json!(["stale-pointer", "peek", 2, 0]));
+    }
+}
+
+#[test]
 fn a_pointer_with_the_wrong_tag_is_named() {
     let mut vm = lisp().start(&["orders 3", "retag"]);
     let (found, orders) = (findings(&mut Server::attached(vm.pid())), orders(&mut vm));

@@ -61,16 +61,9 @@ impl Injector {
         if let Some(why) = sandbox::lack_of_address_space(&**modules.target()) {
             return Err(refusal(&modules, &why));
         }
-        let find = || {
-            let (text, address) = (libc.section(".text")?, |name| Some(libc.exported(name)?.address));
-            CallStubs::find(
-                &**modules.target(),
-                (text.address, text.data),
-                address("__errno_location")?,
-                address("wmemcpy")?,
-            )
-        };
-        let stubs = find().ok_or_else(|| refusal(&modules, "its C library lacks the code that a safe call needs"))?;
+        let stubs = libc
+            .call_stubs(&**modules.target())
+            .ok_or_else(|| refusal(&modules, "its C library lacks the code that a safe call needs"))?;
         let allocator = replacement(&modules.all(), false).map(|(_, module)| module);
         Ok(Self { modules, frames, detect, params, libc, allocator, stubs })
     }

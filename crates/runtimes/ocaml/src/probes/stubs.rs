@@ -18,9 +18,9 @@ const LATER_CALLS: u64 = 2;
 /// program's own would be most of the cost of a check, so only so many of their calls are probed, and no later ones.
 const SHIPPED_CALLS: u64 = 4;
 #[rustfmt::skip]
-const SHIPPED: [&str; 10] = [
+const SHIPPED: [&str; 11] = [
     "unix_", "caml_unix_", "caml_thread_", "caml_mutex_", "caml_condition_", "re_string_match", "re_partial_match",
-    "re_search_forward", "re_search_backward", "re_replacement_text",
+    "re_search_forward", "re_search_backward", "re_replacement_text", "caml_wait_signal",
 ];
 /// In words: a minor heap of the usual size.
 const TICK: u64 = 256 << 10;

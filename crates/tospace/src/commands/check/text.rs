@@ -1,5 +1,6 @@
 //! Findings, and the result of `check`, for people.
 
+use std::env;
 use std::path::Path;
 
 use tospace_protocol::*;
@@ -12,7 +13,13 @@ use crate::text::{BAD, GOOD, Text, WARNING, count, counted, or_blank, source};
 const FINDING_FRAMES: usize = 8;
 const CRASH_FRAMES: usize = 40;
 
-pub fn name(program: &Path) -> String {
+/// Relative, if it is under the working directory.
+fn short_path(program: &Path) -> String {
+    let relative = env::current_dir().ok().and_then(|here| program.strip_prefix(here).ok());
+    relative.unwrap_or(program).display().to_string()
+}
+
+fn name(program: &Path) -> String {
     program.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
@@ -32,7 +39,7 @@ pub fn checked(text: &mut Text, checked: &Checked) {
     let has_several = checked.programs.len() > 1;
     for found in &checked.findings {
         let more = [
-            ("program", has_several.then(|| found.program.display().to_string())),
+            ("program", has_several.then(|| short_path(&found.program))),
             ("seen", (found.count > 1).then(|| counted(found.count, "time"))),
             ("suppress", Some(found.suppression.clone())),
         ];
@@ -47,8 +54,8 @@ pub fn checked(text: &mut Text, checked: &Checked) {
     }
     if has_several || checked.programs.iter().any(|program| program.processes > 1) {
         let each = |it: &CheckedProgram| match it.processes {
-            1 => name(&it.program),
-            processes => format!("{} ({} processes)", name(&it.program), count(processes)),
+            1 => short_path(&it.program),
+            processes => format!("{} ({} processes)", short_path(&it.program), count(processes)),
         };
         list(text, "checked", "program", checked.programs.iter().map(each).collect());
     }

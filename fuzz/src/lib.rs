@@ -55,6 +55,7 @@ pub fn harness(name: &str) -> Box<dyn Harness> {
         "malloc" => Box::new(overlay::Overwrites::new(specimen::books(), malloc::questions)),
         "described" => Box::new(overlay::Overwrites::new(specimen::described(), heap::described_questions)),
         "ocaml" => Box::new(overlay::Overwrites::new(specimen::ocaml(), heap::questions)),
+        "ghc" => Box::new(overlay::Overwrites::new(specimen::ghc(), heap::questions)),
         "hotspot" => Box::new(overlay::Overwrites::new(specimen::hotspot(), heap::questions)),
         _ => panic!("there is no fuzz target {name:?}"),
     }

@@ -8,7 +8,7 @@ use tospace_protocol::methods::TargetOpenCore;
 use tospace_protocol::{Client, OpenCoreParams};
 use tospace_session::Session;
 use tospace_testkit::vms::{self, Vm};
-use tospace_testkit::{Subject, built, cc, java, ocaml, run};
+use tospace_testkit::{Subject, built, cc, ghc, java, ocaml, run};
 
 const HEAP: &str = r#"v = nodes(8); gc(); v[2].data = pair("some text", 1.5); p = pair(v, vector(3))"#;
 
@@ -42,6 +42,11 @@ pub fn described() -> Vec<PathBuf> {
 pub fn ocaml() -> Vec<PathBuf> {
     let orders = ["make", "drop 2", "thin", "compact", "threads 1", "keep", "nest", "stock zoo", "restock 1 5"];
     ocaml::VERSIONS.map(|version| core_after(&orders, Command::new(ocaml::shop(version)))).into()
+}
+
+pub fn ghc() -> Vec<PathBuf> {
+    let orders = ["tokens", "shrink", "thunks 20", "park", "pin 50 2", "catalog 5", "minor", "tree 5"];
+    [false, true].map(|is_threaded| core_after(&orders, ghc::shop(is_threaded, &["-A128k"]))).into()
 }
 
 pub fn hotspot() -> Vec<PathBuf> {

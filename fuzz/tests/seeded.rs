@@ -44,5 +44,6 @@ exercises! {
     malloc: 300, 10_000;
     described: 128, 10_000;
     ocaml: 60, 4000;
+    ghc: 60, 4000;
     hotspot: 24, 1000;
 }

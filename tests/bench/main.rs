@@ -5,6 +5,7 @@ mod check;
 mod contents;
 mod cores;
 mod frontends;
+mod ghc;
 mod graph;
 mod handles;
 mod heap_files;
@@ -19,6 +20,7 @@ const GROUPS: &[(&str, fn())] = &[
     // Keep these in the order of the manual's tables.
     ("histogram", analysis::histogram),
     ("described-histogram", analysis::described_histogram),
+    ("ghc", ghc::histogram),
     ("core-histogram", analysis::core_histogram),
     ("dump", cores::dump),
     ("verify", analysis::verify),

@@ -6,6 +6,7 @@ pub mod bench;
 mod build;
 mod cli;
 mod cores;
+pub mod ghc;
 pub mod ocaml;
 mod server;
 pub mod services;

@@ -32,6 +32,8 @@ pub struct TraceRoots {
 pub struct Trace {
     /// The cells that were reached. One that does not parse is among them, so that a walk reports it.
     pub marks: Marks,
+    /// Those of them that only an uncertain root, or a reference that is not strong, leads to. They are sorted.
+    pub uncertain: Vec<Address>,
     pub completeness: Completeness,
 }
 
@@ -82,14 +84,16 @@ pub fn trace<D: Decoder + Send>(
         uncertain.append(&mut worker.uncertain);
         completeness.merge(std::mem::replace(&mut worker.completeness, Completeness::COMPLETE));
     }
+    let mut reached = Vec::new();
     while !uncertain.is_empty() {
         uncertain.sort_unstable();
         uncertain.dedup();
-        uncertain.into_iter().for_each(|root| workers[0].try_from(root - shape.header_before));
+        reached.extend(uncertain.into_iter().flat_map(|root| workers[0].try_from(root - shape.header_before)));
         uncertain = std::mem::take(&mut workers[0].uncertain);
     }
     drop(workers);
-    Trace { marks, completeness }
+    reached.sort_unstable();
+    Trace { marks, uncertain: reached, completeness }
 }
 
 struct Worker<'a, D> {
@@ -129,10 +133,10 @@ impl<D: Decoder> Worker<'_, D> {
         }
     }
 
-    /// Marks all that a cell leads to, or nothing.
-    fn try_from(&mut self, start: Address) {
+    /// Marks all that a cell leads to, or nothing, and gives the cells that it marked.
+    fn try_from(&mut self, start: Address) -> Vec<Address> {
         if !self.marks.chunk_at(start).is_some_and(|chunk| chunk.mark(start)) {
-            return;
+            return Vec::new();
         }
         let (mut marked, uncertain) = (vec![start], self.uncertain.len());
         self.stack.push(start);
@@ -140,9 +144,11 @@ impl<D: Decoder> Worker<'_, D> {
             if self.scan_if_sound(cell, &mut marked).is_none() {
                 marked.iter().for_each(|&cell| self.marks.unmark(cell));
                 self.uncertain.truncate(uncertain);
-                return self.stack.clear();
+                self.stack.clear();
+                return Vec::new();
             }
         }
+        marked
     }
 
     fn scan_if_sound(&mut self, cell: Address, marked: &mut Vec<Address>) -> Option<()> {

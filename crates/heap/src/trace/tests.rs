@@ -8,13 +8,15 @@ use crate::{CellKind, HeapView, Role};
 fn traced(toy: &Toy, certain: &[Address], uncertain: &[Address]) -> BTreeSet<Address> {
     let ranges = Vec::from_iter(toy.extents.iter().map(|extent| extent.range.clone()));
     let roots = TraceRoots { certain: certain.to_vec(), uncertain: uncertain.to_vec() };
-    let Trace { marks, completeness } = trace(&toy.memory, toy.shape(), &ranges, roots, || Parser);
+    let Trace { marks, uncertain: doubtful, completeness } = trace(&toy.memory, toy.shape(), &ranges, roots, || Parser);
     assert!(completeness.is_complete());
     let starts = |range: &Range<Address>| {
         let (marks, end) = (&marks, range.end);
         std::iter::successors(marks.next(range.clone()), move |&start| marks.next(start + 1..end))
     };
     let starts = BTreeSet::from_iter(ranges.iter().flat_map(starts));
+    assert!(doubtful.is_sorted() && certain.iter().all(|&root| !doubtful.contains(&(root - 8))));
+    assert!(!certain.is_empty() || starts.iter().eq(&doubtful));
     for address in ranges.iter().flat_map(|range| (range.start.0..range.end.0).step_by(200)).map(Address) {
         let floor = marks.range_at(address).unwrap().start;
         assert_eq!(marks.at_or_before(address), starts.range(floor..=address).next_back().copied());

@@ -19,8 +19,13 @@ use tospace_symbols::Modules;
 type Detector = fn(&Arc<Modules>) -> Result<Option<Arc<dyn Runtime>>, HeapError>;
 
 /// The runtimes that are recognised with no description.
-const DETECTORS: &[Detector] =
-    &[tospace_hotspot::detect, tospace_ocaml::detect, tospace_v8::detect, tospace_described::detect_bundled];
+const DETECTORS: &[Detector] = &[
+    tospace_hotspot::detect,
+    tospace_ocaml::detect,
+    tospace_v8::detect,
+    tospace_ghc::detect,
+    tospace_described::detect_bundled,
+];
 
 /// The heap files that can be targets.
 const FORMATS: &[FileFormat] = &[tospace_hprof::FORMAT, tospace_heapsnapshot::FORMAT];

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use tospace_testkit::vms::semispace;
-use tospace_testkit::{Run, Subject, eventually, items, json, ocaml, output_of, tempdir, tospace};
+use tospace_testkit::{Run, Subject, eventually, items, json, ocaml, output_of, rounds, tempdir, tospace};
 
 use crate::Checked;
 use crate::stubs::build;
@@ -56,6 +56,15 @@ fn the_first_finding_of_a_child_ends_them_all_if_asked() {
     let checked = Checked::of(&script(r#"sleep 1000 & "$1" pair 1; wait"#), &["--fail-fast"]);
     assert_eq!(checked.each("function"), ["stub_pair"]);
     assert!(checked.result["exit"].is_null(), "{checked:#?}");
+}
+
+#[test]
+fn a_child_that_is_killed_at_any_moment_raises_no_false_alarm() {
+    let kills = format!(
+        r#"for n in $(seq {}); do "$0" pair,owned,put 1000000 & sleep 0.$(printf %03d $((n * 37 % 200))); kill -9 $!; wait; done; "$0" pair 1"#,
+        rounds(6, 300)
+    );
+    Checked::of(Command::new("sh").args(["-c", &kills]).arg(build("4.13", "sound.c", "-O2")), &[]).clean();
 }
 
 #[test]

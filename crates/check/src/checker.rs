@@ -10,7 +10,7 @@ use tospace_protocol::{Address, Backtrace, Crash, Culprit, Error, Exited, Findin
 use tospace_runtime::{Probes, Runtime, Subject};
 use tospace_runtimes::Startup;
 use tospace_symbols::{Modules, unwind};
-use tospace_target::{Event, Snapshot, Thread, Tracer, Trap, TrapKind};
+use tospace_target::{Event, Memory, Snapshot, Thread, Tracer, Trap, TrapKind};
 
 use crate::run::Run;
 use crate::vacated::{KEEP_IN_ROOT, Pages, Vacated};
@@ -163,6 +163,7 @@ impl Checker {
         }
         if let Some(probes) = &mut self.probes {
             for finding in probes.hit(&mut Child { tracer, tracker: &mut self.tracker }, thread)? {
+                require_memory(tracer, thread)?;
                 self.run.report(&self.program, finding, || None);
             }
         }
@@ -180,6 +181,7 @@ impl Checker {
         };
         if finding.is_some() || is_vacated && signal == libc::SIGSEGV {
             if let Some(finding) = finding {
+                require_memory(tracer, thread)?;
                 self.run.report(&self.program, finding, || Some(self.backtrace(thread)));
             }
             return Ok(tracer.dismiss_fault(thread.id)?);
@@ -213,6 +215,7 @@ impl Checker {
         }
         let view = Child { tracer, tracker: &mut self.tracker }.view()?;
         let verified = verify(&*view, job)?;
+        require_memory(tracer, thread)?;
         let collection = self.tracker.cycle().started;
         match &mut self.vacated {
             Some(vacated) if after => vacated.protect(tracer, thread.id, &*view, collection)?,
@@ -237,6 +240,11 @@ impl Checker {
         }
         Ok(())
     }
+}
+
+/// A process that is killed while it is stopped loses its memory, and what was read in part looks like damage.
+fn require_memory(tracer: &Tracer, thread: &Thread) -> Result<(), Error> {
+    Ok(tracer.process().u64(thread.registers.sp()).map(drop)?)
 }
 
 fn execute(address: Address) -> Trap {

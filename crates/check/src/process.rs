@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, fs, mem};
 
 use parking_lot::Mutex;
@@ -16,8 +16,8 @@ use crate::checker::Checker;
 use crate::run::{Run, file_name};
 use crate::vacated::{Pages, make_accessible};
 
-/// How long after a failed step the program may take to report that it has ended.
-const EXIT_TIMEOUT: Duration = Duration::from_millis(100);
+/// How long after a failed step the program may take to report that it has ended. A large one on a busy machine is slow.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 enum State {
     /// Only its children and its next exec are of interest.
@@ -97,6 +97,10 @@ impl<'a> Process<'a> {
 
     /// The run is over, or this process cannot be followed.
     fn end_early(&mut self, error: Error) {
+        // Only its parent needs to learn how a child has ended.
+        if self.request.is_none() && error.kind == ErrorKind::TargetExited {
+            return;
+        }
         if self.run.job.check().is_ok() || error.kind != ErrorKind::Cancelled {
             self.run.results.lock().fail(error);
             self.run.abort();
@@ -242,11 +246,17 @@ impl<'a> Process<'a> {
     /// Says whether the process is still to be waited for after a step.
     fn settle(&mut self, step: Result<(), Error>) -> Result<ControlFlow<()>, Error> {
         if let Err(error) = step {
-            // Another thread may end the program, or replace it, while one is held. The next event tells how.
-            return match self.tracer.wait(Some(EXIT_TIMEOUT)) {
-                Ok(Some(event @ (Event::Exited(_) | Event::Exec))) => self.on_event(Ok(event)),
-                _ => Err(error),
-            };
+            // Another thread may end the program, or replace it, while one is held. An event tells how.
+            let is_users = matches!(error.kind, ErrorKind::Cancelled | ErrorKind::BadDescription);
+            let deadline = Instant::now() + if is_users { Duration::ZERO } else { EXIT_TIMEOUT };
+            while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+                match self.tracer.wait(Some(left)) {
+                    Ok(Some(event @ (Event::Exited(_) | Event::Exec))) => return self.on_event(Ok(event)),
+                    Ok(_) => {}
+                    Err(_) => break,
+                }
+            }
+            return Err(error);
         }
         Ok(if self.exit.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
     }

@@ -1,8 +1,8 @@
 //! The objects of ZGC and Shenandoah, which only a trace finds: a dead one may have lost its class, and its fields are
 //! never brought up to date.
 
-use tospace_heap::{Extent, HeapView, Parse, Role, Trace, TraceRoots, trace, vet_extents};
-use tospace_protocol::{Address, Completeness};
+use tospace_heap::{Extent, HeapView, Parse, Role, Trace, TraceRoots, holding, trace, vet_extents};
+use tospace_protocol::{Address, Completeness, Root};
 
 use super::View;
 use super::decoder::CellDecoder;
@@ -19,7 +19,15 @@ impl View {
         let extents = vet_extents(&**self.heap.vm.modules.target(), self.areas.iter().map(extent).collect())?;
         if self.trace.get().is_none() {
             let (listed, mut roots) = (self.read_roots()?, TraceRoots::default());
-            for root in listed.roots {
+            // Pages are reused without being cleared, so a stale word may lead to an old copy that still parses there.
+            let buffers = self
+                .java_threads()?
+                .iter()
+                .filter(|java| !java.tlab.start.is_null() && java.tlab.start <= java.tlab.end);
+            let mut unused = Vec::from_iter(buffers.map(|java| java.tlab.end..java.tlab_end));
+            unused.sort_unstable_by_key(|range| range.start);
+            let is_stale = |root: &Root| root.conservative && holding(&unused, root.address, |it| it).is_some();
+            for root in listed.roots.into_iter().filter(|root| !is_stale(root)) {
                 if root.conservative || root.weak { &mut roots.uncertain } else { &mut roots.certain }
                     .push(root.address);
             }

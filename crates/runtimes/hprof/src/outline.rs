@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
+use tospace_java::hprof::tag;
 use tospace_java::java_name;
 use tospace_job::Job;
 use tospace_protocol::{Completeness, Error, ErrorKind, Frame};
@@ -13,16 +14,6 @@ use crate::bad_file;
 use crate::records::Cursor;
 
 pub const MAGIC: &[u8] = b"JAVA PROFILE ";
-
-pub mod tag {
-    pub const UTF8: u8 = 0x01;
-    pub const LOAD_CLASS: u8 = 0x02;
-    pub const FRAME: u8 = 0x04;
-    pub const TRACE: u8 = 0x05;
-    pub const HEAP_DUMP: u8 = 0x0c;
-    pub const HEAP_DUMP_SEGMENT: u8 = 0x1c;
-    pub const HEAP_DUMP_END: u8 = 0x2c;
-}
 
 /// The most that a class file allows a name.
 const LONGEST_NAME: usize = u16::MAX as usize;

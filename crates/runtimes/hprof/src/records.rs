@@ -1,25 +1,7 @@
 //! The records within a heap dump segment. Numbers are big-endian, and an id has 4 or 8 bytes.
 
 use tospace_java::Basic;
-
-pub mod tag {
-    pub const ROOT_JNI_GLOBAL: u8 = 0x01;
-    pub const ROOT_JNI_LOCAL: u8 = 0x02;
-    pub const ROOT_JAVA_FRAME: u8 = 0x03;
-    pub const ROOT_NATIVE_STACK: u8 = 0x04;
-    pub const ROOT_STICKY_CLASS: u8 = 0x05;
-    pub const ROOT_THREAD_BLOCK: u8 = 0x06;
-    pub const ROOT_MONITOR_USED: u8 = 0x07;
-    pub const ROOT_THREAD_OBJECT: u8 = 0x08;
-    pub const CLASS: u8 = 0x20;
-    pub const INSTANCE: u8 = 0x21;
-    pub const OBJECT_ARRAY: u8 = 0x22;
-    pub const PRIMITIVE_ARRAY: u8 = 0x23;
-    pub const ROOT_UNKNOWN: u8 = 0xff;
-}
-
-/// The type tag of a reference. Those of primitives are the JVM's own.
-const REFERENCE: u8 = 2;
+use tospace_java::hprof::{basic_of, dump};
 
 /// The bytes that are yet to be read. Each method gives `None` if they run out, or make no sense.
 #[derive(Clone, Copy)]
@@ -117,7 +99,7 @@ impl<'a> Cursor<'a> {
     }
 
     fn basic(&mut self) -> Option<Basic> {
-        self.u1().and_then(|tag| if tag == REFERENCE { Some(Basic::Reference) } else { Basic::of_tag(tag) })
+        self.u1().and_then(basic_of)
     }
 
     fn value(&mut self) -> Option<(Basic, u64)> {
@@ -131,12 +113,12 @@ impl<'a> Cursor<'a> {
         let mut next = *self;
         let (tag, id, _trace) = (next.u1()?, next.id()?, next.u4()?);
         let (of, length, bytes) = match tag {
-            tag::INSTANCE => (Of::Instance(next.id()?), 0, next.u4()? as usize),
-            tag::OBJECT_ARRAY => {
+            dump::INSTANCE => (Of::Instance(next.id()?), 0, next.u4()? as usize),
+            dump::OBJECT_ARRAY => {
                 let length = next.u4()? as usize;
                 (Of::ObjectArray(next.id()?), length, length * self.id_size)
             }
-            tag::PRIMITIVE_ARRAY => {
+            dump::PRIMITIVE_ARRAY => {
                 let (length, tag) = (next.u4()? as usize, next.u1()?);
                 // The low bits of the tag are the logarithm of the size.
                 let element = Basic::of_tag(tag).filter(|&basic| basic != Basic::Reference)?;
@@ -153,7 +135,7 @@ impl<'a> Cursor<'a> {
     pub fn other(&mut self, classes: &mut Vec<ClassRecord>, roots: &mut Vec<RootRecord>) -> Option<()> {
         let mut next = *self;
         match (next.u1()?, next.id()?) {
-            (tag::CLASS, id) => classes.push(next.class(id)?),
+            (dump::CLASS, id) => classes.push(next.class(id)?),
             (tag, id) => roots.push(next.root(tag, id)?),
         }
         *self = next;
@@ -162,10 +144,10 @@ impl<'a> Cursor<'a> {
 
     fn root(&mut self, tag: u8, id: u64) -> Option<RootRecord> {
         let (thread, place) = match tag {
-            tag::ROOT_UNKNOWN | tag::ROOT_STICKY_CLASS | tag::ROOT_MONITOR_USED => (None, None),
-            tag::ROOT_JNI_GLOBAL => self.id().map(|_handle| (None, None))?,
-            tag::ROOT_NATIVE_STACK | tag::ROOT_THREAD_BLOCK => (Some(self.u4()?), None),
-            tag::ROOT_JNI_LOCAL | tag::ROOT_JAVA_FRAME | tag::ROOT_THREAD_OBJECT => {
+            dump::ROOT_UNKNOWN | dump::ROOT_STICKY_CLASS | dump::ROOT_MONITOR_USED => (None, None),
+            dump::ROOT_JNI_GLOBAL => self.id().map(|_handle| (None, None))?,
+            dump::ROOT_NATIVE_STACK | dump::ROOT_THREAD_BLOCK => (Some(self.u4()?), None),
+            dump::ROOT_JNI_LOCAL | dump::ROOT_JAVA_FRAME | dump::ROOT_THREAD_OBJECT => {
                 (Some(self.u4()?), Some(self.u4()?))
             }
             _ => return None,

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use tospace_heap::RootSet;
+use tospace_java::hprof::dump;
 use tospace_java::{Basic, quoted};
 use tospace_protocol::{Address, Completeness, Frame, Root};
 
 use crate::heap::Heap;
-use crate::records::{RootRecord, tag};
+use crate::records::RootRecord;
 use crate::threads::Thread;
 
 const LONGEST_NAME: usize = 100;
@@ -41,7 +42,7 @@ impl Heap {
         };
         let threads = self.threads_listed().into_iter().map(named).collect();
         let is_new = |record: &&RootRecord| {
-            let class = self.schema.classes.with_id(record.id).filter(|_| record.tag == tag::ROOT_STICKY_CLASS);
+            let class = self.schema.classes.with_id(record.id).filter(|_| record.tag == dump::ROOT_STICKY_CLASS);
             class.is_none_or(|class| self.unloadable[class.0 as usize].is_some())
         };
         let listed = self.roots.iter().filter(is_new).map(|record| self.listed_root(record, &threads));
@@ -53,19 +54,19 @@ impl Heap {
 
     fn listed_root(&self, record: &RootRecord, threads: &FxHashMap<u32, (String, Thread)>) -> Root {
         let (kind, name) = match record.tag {
-            tag::ROOT_THREAD_OBJECT => ("thread", "a thread"),
-            tag::ROOT_JAVA_FRAME | tag::ROOT_NATIVE_STACK => ("stack", "a thread"),
-            tag::ROOT_JNI_LOCAL => ("jni-local", "a thread"),
-            tag::ROOT_JNI_GLOBAL => ("jni", "JNI Global"),
-            tag::ROOT_STICKY_CLASS => ("class", "the JVM"),
-            tag::ROOT_MONITOR_USED => ("vm", "a monitor in use"),
+            dump::ROOT_THREAD_OBJECT => ("thread", "a thread"),
+            dump::ROOT_JAVA_FRAME | dump::ROOT_NATIVE_STACK => ("stack", "a thread"),
+            dump::ROOT_JNI_LOCAL => ("jni-local", "a thread"),
+            dump::ROOT_JNI_GLOBAL => ("jni", "JNI Global"),
+            dump::ROOT_STICKY_CLASS => ("class", "the JVM"),
+            dump::ROOT_MONITOR_USED => ("vm", "a monitor in use"),
             _ => ("vm", "the JVM"),
         };
         let address = self.index.address(record.id);
         let Some((name, thread)) = record.thread.and_then(|serial| threads.get(&serial)) else {
             return root(kind, name.into(), address);
         };
-        let frame = record.place.filter(|_| record.tag != tag::ROOT_THREAD_OBJECT);
+        let frame = record.place.filter(|_| record.tag != dump::ROOT_THREAD_OBJECT);
         let name = match frame.and_then(|index| self.frame_of(thread, index as usize)) {
             Some(Frame { function: Some(function), file, line, .. }) => {
                 let line = line.map(|line| format!(":{line}")).unwrap_or_default();

@@ -4,12 +4,10 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::FileExt;
 
 use tospace_heap::{HeapView, StartTable, histogram, instances, read_object};
+use tospace_java::hprof::{dump, tag};
 use tospace_job::Job;
 use tospace_protocol::{Address, Error, ErrorKind};
 use tospace_target::MappedFile;
-
-use crate::outline::tag;
-use crate::records::tag as dump;
 
 const CLASSES: [&str; 4] = ["java/lang/Object", "Node", "[LNode;", "java/lang/Class"];
 const HEAP: u64 = 0x10_0000;

@@ -2,12 +2,13 @@
 
 use rustc_hash::FxHashMap;
 use tospace_heap::{HeapError, Object, instances};
+use tospace_java::hprof::dump;
 use tospace_java::{OWNABLE_SYNCHRONIZER, Objects, VIRTUAL_THREAD};
 use tospace_job::Job;
 use tospace_protocol::{Backtrace, Frame, FrameObject, LockKind, ThreadDetail, ThreadInfo, Threads};
 
 use crate::heap::Heap;
-use crate::records::{RootRecord, tag, uint};
+use crate::records::{RootRecord, uint};
 
 /// Characters of the text of an object in a frame.
 const SHORT_TEXT: usize = 80;
@@ -32,7 +33,7 @@ impl Heap {
             let virtual_id = virtual_id.and_then(|object| Some(java.describe_thread(None, &object).ok()?.id));
             Some(Thread { serial, id: virtual_id.unwrap_or(serial), object, trace: record.place })
         };
-        self.roots.iter().filter(|record| record.tag == tag::ROOT_THREAD_OBJECT).filter_map(thread).collect()
+        self.roots.iter().filter(|record| record.tag == dump::ROOT_THREAD_OBJECT).filter_map(thread).collect()
     }
 
     fn frame_ids(&self, thread: &Thread) -> Option<&[u8]> {
@@ -88,7 +89,7 @@ impl Heap {
 
     /// By the serial number of their thread.
     fn frame_objects(&self) -> FxHashMap<u32, Vec<FrameObject>> {
-        let is_local = |it: &&RootRecord| matches!(it.tag, tag::ROOT_JAVA_FRAME | tag::ROOT_JNI_LOCAL);
+        let is_local = |it: &&RootRecord| matches!(it.tag, dump::ROOT_JAVA_FRAME | dump::ROOT_JNI_LOCAL);
         let place = |it: &RootRecord| Some((it.thread?, it.place.filter(|&frame| frame as i32 >= 0)?, it.id));
         let mut locals = Vec::from_iter(self.roots.iter().filter(is_local).filter_map(place));
         locals.sort_unstable();

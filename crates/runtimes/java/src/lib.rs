@@ -5,6 +5,7 @@
 
 mod class;
 mod collections;
+pub mod hprof;
 mod libraries;
 mod objects;
 mod reader;

@@ -5,37 +5,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
 
+pub use tospace_java::hprof::{dump, tag, type_tag};
 use tospace_protocol::{Error, ErrorKind};
-
-use crate::layout::fields::Basic;
-
-/// Top-level records.
-pub mod tag {
-    pub const UTF8: u8 = 0x01;
-    pub const LOAD_CLASS: u8 = 0x02;
-    pub const FRAME: u8 = 0x04;
-    pub const TRACE: u8 = 0x05;
-    pub const HEAP_DUMP_SEGMENT: u8 = 0x1c;
-    pub const HEAP_DUMP_END: u8 = 0x2c;
-}
-
-/// Records within a segment.
-pub mod dump {
-    pub const ROOT_JNI_GLOBAL: u8 = 0x01;
-    pub const ROOT_JNI_LOCAL: u8 = 0x02;
-    pub const ROOT_JAVA_FRAME: u8 = 0x03;
-    pub const ROOT_STICKY_CLASS: u8 = 0x05;
-    pub const ROOT_THREAD_OBJECT: u8 = 0x08;
-    pub const CLASS: u8 = 0x20;
-    pub const INSTANCE: u8 = 0x21;
-    pub const OBJECT_ARRAY: u8 = 0x22;
-    pub const PRIMITIVE_ARRAY: u8 = 0x23;
-    pub const ROOT_UNKNOWN: u8 = 0xff;
-}
-
-pub fn type_tag(basic: Basic) -> u8 {
-    if basic == Basic::Reference { 2 } else { basic as u8 + 4 }
-}
 
 #[derive(Default)]
 pub struct Buffer(pub Vec<u8>);

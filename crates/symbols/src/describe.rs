@@ -62,6 +62,21 @@ impl Modules {
         self.describe_inlined(pc).swap_remove(0)
     }
 
+    /// A module's first name loads its debug information, so several modules do that side by side.
+    fn prepare(&self, sites: impl Iterator<Item = Address>) {
+        let mut firsts = Vec::from_iter(sites.filter_map(|pc| Some((self.at(pc).filter(|it| !it.has_names())?, pc))));
+        firsts.sort_by_key(|(module, _)| module.range().start);
+        firsts.dedup_by_key(|(module, _)| module.range().start);
+        let Some(((first, pc), others)) = firsts.split_first() else { return };
+        std::thread::scope(|scope| {
+            for (module, pc) in others {
+                // Where no thread can be had, the module loads it when it is next asked.
+                let _ = std::thread::Builder::new().spawn_scoped(scope, || module.describe(*pc));
+            }
+            first.describe(*pc);
+        });
+    }
+
     /// The function at `pc`, after those inlined into it there. Never empty.
     pub fn describe_inlined(&self, pc: Address) -> Vec<Frame> {
         self.at(pc).map_or_else(|| vec![Frame { pc: Some(pc), ..Frame::default() }], |module| module.describe(pc))
@@ -80,6 +95,8 @@ impl Stack {
     ) -> impl FnOnce() -> Backtrace + use<'a> {
         let named: Vec<_> = self.frames.iter().map(|frame| managed?.describe(frame)).collect();
         move || {
+            let native = self.frames.iter().zip(&named).filter(|(_, named)| named.is_none());
+            modules.prepare(native.map(|(frame, _)| frame.site()));
             let frames = self.frames.iter().zip(named).flat_map(|(frame, named)| {
                 let named = named.unwrap_or_else(|| modules.describe_inlined(frame.site()));
                 named.into_iter().map(|named| Frame { pc: Some(frame.pc), ..named })

@@ -18,6 +18,9 @@ use crate::elf::{Elf, Reader};
 
 type Context = addr2line::Context<Reader>;
 
+/// A `.debug_info` that is smaller, and that cannot be decompressed in part, is quicker to index whole.
+const LARGE: u64 = 4 << 20;
+
 /// The forms by which an entry refers to what another unit or another file has.
 const OUTWARD: [constants::DwForm; 7] = [
     constants::DW_FORM_ref_addr,
@@ -103,7 +106,7 @@ impl Info {
     fn of(file: &Elf) -> Option<Self> {
         let stored = file.stored(".debug_info")?;
         if stored.format != CompressionFormat::Zlib {
-            return file.reader(".debug_info").map(Self::Whole);
+            return (stored.uncompressed_size >= LARGE).then(|| file.reader(".debug_info").map(Self::Whole))?;
         }
         let decoder = ZlibDecoder::new(Cursor::new(file.0.slice(stored.offset, stored.compressed_size)?));
         Some(Self::Partial(Vec::new(), Box::new(decoder.take(stored.uncompressed_size))))

@@ -215,6 +215,11 @@ impl Module {
         self.names.lock().get_or_insert_with(|| Names::new(self)).at(self, pc)
     }
 
+    /// Whether [`describe`](Self::describe) has been called.
+    pub(crate) fn has_names(&self) -> bool {
+        self.names.try_lock().is_none_or(|names| names.is_some())
+    }
+
     /// `None` if no call frame information covers the frame's code.
     pub(crate) fn unwind(&self, memory: &dyn Memory, frame: &StackFrame) -> Option<Unwound> {
         let site = frame.site().0.wrapping_sub(self.bias);

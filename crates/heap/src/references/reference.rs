@@ -90,6 +90,7 @@ impl Reference {
     }
 
     /// Brings it into the processor's cache. It may lie across two lines.
+    #[inline]
     pub fn prefetch(&self) {
         std::hint::black_box((self.address.get(), self.state.get(), self.handles.get()));
     }
@@ -104,6 +105,7 @@ impl Reference {
     }
 
     /// Leaves its address for `to`, which is null at the object's end. `depth` bounds the addresses before `previous`.
+    #[inline]
     pub fn leave_for(&self, to: Address, gc: u64, depth: usize) {
         let displaced = (self.previous_since.replace(self.since.get()), self.previous.replace(self.address.get()));
         self.address.set(to);

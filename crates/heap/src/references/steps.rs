@@ -15,6 +15,9 @@ use crate::{Fate, Generations, Step};
 /// With more handles than this, each object's history is only its last move, so that memory stays small.
 const LONG_HISTORIES: usize = 100_000;
 
+/// References that are fetched together: few enough that they stay in the first-level cache, and their pages in the TLB.
+const PREFETCHED: usize = 128;
+
 /// What a collection did to a held object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
@@ -175,18 +178,17 @@ impl References {
         // The survivors of one generation keep their places in `entries`. Most often that is all of them.
         let (first, mut others) = (generations.iter().next().map(FinalFate::In), <[Entries; 8]>::default());
         let (mut rest, sole_owner) = (&mut entries[..], self.handles.sole_owner());
-        let (mut moves, mut any_moved) = (Vec::new(), false);
+        let (mut references, mut moves, mut any_moved) = (Vec::new(), Vec::new(), false);
         let wants_moves = sole_owner.is_some_and(|owner| !self.behind.contains(&owner));
         moves.reserve_exact(if wants_moves { rest.len() } else { 0 });
-        for FateBatch { fates, why } in &batches {
+        for (fates, why) in batches.iter().flat_map(|it| it.fates.chunks(PREFETCHED).map(|fates| (fates, &it.why))) {
             let batch = rest.split_off_mut(..fates.len()).expect("every entry has a fate");
             // In loops of their own, the processor waits for many scattered references and handles at once.
-            let references = Vec::from_iter(batch.iter().map(|(_, reference)| reference.upgrade()));
-            match sole_owner {
-                Some(_) => references.iter().flatten().for_each(|reference| reference.prefetch()),
-                None => references.iter().flatten().for_each(|reference| self.handles.prefetch(reference)),
+            references.extend(batch.iter().map(|(_, reference)| reference.upgrade().inspect(|it| it.prefetch())));
+            if sole_owner.is_none() {
+                references.iter().flatten().for_each(|reference| self.handles.prefetch(reference));
             }
-            for ((entry, reference), &ending) in batch.iter_mut().zip(references).zip(fates) {
+            for ((entry, reference), &ending) in batch.iter_mut().zip(references.drain(..)).zip(fates) {
                 let Some(reference) = reference else { continue };
                 match ending {
                     FinalFate::In(generation) => {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tospace_heap::{Extent, Generation, Generations, HeapError, Parse, Role, Space};
 use tospace_protocol::Phase;
-use tospace_target::Address;
+use tospace_target::{Address, holding};
 
 use crate::description::{Description, PERMANENT, SpaceRule};
 use crate::expression::Context;
@@ -147,8 +147,7 @@ impl Areas {
     }
 
     pub fn at(&self, address: Address) -> Option<&Area> {
-        let after = self.list.partition_point(|area| area.range.start <= address);
-        self.list[..after].last().filter(|area| area.range.contains(&address))
+        holding(&self.list, address, |area| &area.range)
     }
 
     /// The spaces that hold objects, and that the collection under way leaves where they are.

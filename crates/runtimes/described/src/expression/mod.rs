@@ -324,22 +324,20 @@ impl<'a, 'm> Context<'a, 'm> {
         self.locals[local as usize] = value;
     }
 
-    #[inline]
+    #[inline(always)]
     fn head_bytes(&mut self, offset: usize, width: usize) -> Result<u64, Fault> {
         self.reach = self.reach.max(offset + width);
-        match self.head.get(offset..offset + width) {
-            Some(bytes) => Ok(little_endian(bytes)),
-            None => Ok(self.pages.uint(self.cell + offset as u64, width)?),
+        match self.head.get(offset..).and_then(<[u8]>::first_chunk) {
+            Some(&word) => Ok(u64::from_le_bytes(word) & u64::MAX.unbounded_shr(64 - 8 * width as u32)),
+            None => self.bytes_near_end(offset, width),
         }
     }
-}
 
-/// The number in at most 8 bytes.
-#[inline]
-fn little_endian(bytes: &[u8]) -> u64 {
-    match *bytes {
-        [a, b, c, d, e, f, g, h] => u64::from_le_bytes([a, b, c, d, e, f, g, h]),
-        [a, b, c, d] => u32::from_le_bytes([a, b, c, d]).into(),
-        _ => bytes.iter().rfold(0, |number, &byte| number << 8 | u64::from(byte)),
+    #[inline(never)]
+    fn bytes_near_end(&mut self, offset: usize, width: usize) -> Result<u64, Fault> {
+        match self.head.get(offset..offset + width) {
+            Some(bytes) => Ok(bytes.iter().rfold(0, |number, &byte| number << 8 | u64::from(byte))),
+            None => Ok(self.pages.uint(self.cell + offset as u64, width)?),
+        }
     }
 }

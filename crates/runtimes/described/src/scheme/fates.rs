@@ -14,7 +14,9 @@ impl Scheme {
         let (objects, memory) = (&self.description.objects, self.memory());
         let condemned = addresses.iter().filter(|&&address| self.is_condemned(areas, address));
         let cells: Vec<_> = condemned.map(|&address| address - objects.header_before).collect();
-        let width = objects.forwarded.node.reach().max(objects.forwardee.node.reach()).max(1);
+        let reach = objects.forwarded.node.reach().max(objects.forwardee.node.reach());
+        // Whole words are quicker to read from, and a cell has them.
+        let width = reach.max(1).next_multiple_of(objects.alignment.min(8) as usize);
         let mut heads = vec![0; cells.len() * width];
         memory.gather(&cells, width, &mut heads)?;
 

@@ -40,6 +40,10 @@ impl Ephemerons {
         self.weak_slots.extend(later.weak_slots.into_iter().map(|(slot, edge)| (slot, first_edge + edge)));
     }
 
+    pub fn weak_edges(&self) -> impl Iterator<Item = u32> {
+        self.weak_slots.iter().map(|&(_, edge)| edge)
+    }
+
     /// Marks from the roots as a collector does, and makes weak the edges that it never gets to follow.
     /// It ends once it has followed them all, and else costs one pass over the reachable graph.
     pub fn resolve(mut self, graph: &mut Graph) -> Result<(), HeapError> {

@@ -18,6 +18,7 @@ mod merged;
 mod named;
 mod numbering;
 mod owners;
+mod part;
 mod path;
 
 mod reachable;
@@ -78,10 +79,11 @@ impl Label {
 struct Stride;
 
 impl Stride {
+    const BITS: u32 = 7;
     /// The offset is kept aside.
-    const FAR: u8 = 254;
+    const FAR: u8 = 126;
     /// The edge has no slot.
-    const IMPLICIT: u8 = 255;
+    const IMPLICIT: u8 = 127;
 }
 
 /// A static field that is no root, as it lies in a class object that can be unloaded.

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::{Address, Error, ErrorKind, FindParams, Found, Handle, answers, params, results, words};
+use crate::{Address, Error, ErrorKind, FindParams, Found, Handle, OffHeapTotal, answers, params, results, words};
 
 params! {
     /// One object, by one of the first four members. With the last three, it is found in the pause that copies the graph.
@@ -118,6 +118,7 @@ answers! {
         pub tree: Vec<RetainedRow>,
         /// Bytes that the roots keep alive.
         pub reachable: u64,
+        pub off_heap: Option<OffHeapTotal>,
     }
 }
 
@@ -203,6 +204,8 @@ results! {
         pub field: Option<String>,
         pub count: u64,
         pub retained: u64,
+        /// The native memory that would be freed too, if there is any.
+        pub off_heap: Option<u64>,
         /// The one that retains most.
         pub address: Address,
         /// At the top: the `expression` of its path, or the root that all of them have.
@@ -218,6 +221,8 @@ results! {
         pub size: u64,
         /// The bytes that would be freed with this object.
         pub retained: u64,
+        /// The native memory that would be freed too, if there is any.
+        pub off_heap: Option<u64>,
         /// The nearest object of this list that dominates this one, which makes the list a tree.
         pub owner: Option<Address>,
         /// With no addresses asked: why an object that has no `owner` is alive.
@@ -230,5 +235,7 @@ results! {
         pub count: u64,
         pub bytes: u64,
         pub retained: u64,
+        /// The native memory that the instances own themselves, if there is any.
+        pub off_heap: Option<u64>,
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Address, Link, Root, TypeCount, answers, params, results, words};
+use crate::{Address, Link, OffHeapTotal, Root, TypeCount, answers, params, results, words};
 
 /// What answers call the runtime's own class loader, which is no object.
 pub const BUILT_IN_LOADER: &str = "the boot loader";
@@ -40,6 +40,7 @@ answers! {
         pub suspects: Vec<Suspect>,
         /// Bytes that the roots keep alive.
         pub reachable: u64,
+        pub off_heap: Option<OffHeapTotal>,
     }
 
     pub struct Loaders {
@@ -57,6 +58,8 @@ results! {
         pub retained: u64,
         /// Of the reachable bytes, from 0 to 1.
         pub share: f64,
+        /// The native memory that it owns, if there is any.
+        pub off_heap: Option<u64>,
         /// The collection, loader or other object; the largest, if there are several.
         pub address: Address,
         #[serde(rename = "type")]

@@ -138,6 +138,8 @@ protocol! {
         SessionStats "session.stats" (StatsParams) -> Stats;
         /// Splits the resident set into categories.
         NativeSnapshot "native.snapshot" (SnapshotParams) -> Census;
+        /// Gives native memory by the managed objects that own it, and the fields that hold those.
+        NativeOwners "native.owners" (Empty) -> At<OffHeapOwners>;
         /// Puts the recorder into the target, changes its mode, or switches it off.
         NativeTrack "native.track" (TrackParams) -> Tracking;
         /// Freezes a snapshot, under a name or in a file.

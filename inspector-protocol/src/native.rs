@@ -1,6 +1,7 @@
 //! Native memory. Figures are signed, because a diff has the shape of a snapshot.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use crate::{Address, Frame, params, results, words};
 
@@ -19,6 +20,8 @@ words! {
         Symbol,
         /// A part of a program or library that no symbol covers.
         Module,
+        /// A slot through which native code refers to an object, such as a JNI handle.
+        Handle,
     }
 
     pub enum ProfileFormat {
@@ -135,7 +138,7 @@ results! {
     /// What an address outside the managed heap lies in.
     pub struct NativeLocation {
         pub kind: NativeKind,
-        /// The allocator, thread, symbol or module.
+        /// The allocator, thread, symbol or module, or the kind of handle.
         pub name: Option<String>,
         pub start: Address,
         pub offset: u64,
@@ -143,8 +146,14 @@ results! {
         pub size: u64,
         /// For a malloc block. A freed block may have been merged with its free neighbours.
         pub free: Option<bool>,
-        /// For a stack, unless its thread has ended.
+        /// For a stack, unless its thread has ended, and for a local handle.
         pub thread: Option<u32>,
+        /// For a handle. False if it was deleted, or its call has returned, and the slot has not been used again.
+        pub valid: Option<bool>,
+        /// For a valid handle, unless it is weak and its object has been collected.
+        pub object: Option<Address>,
+        #[serde(rename = "type")]
+        pub type_name: Option<Arc<str>>,
     }
 
     /// Blocks whose size, with its header, is from `min` to `max`.

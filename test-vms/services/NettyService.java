@@ -1,5 +1,6 @@
 import io.netty.bootstrap.ServerBootstrap;
 import io.netty.buffer.ByteBuf;
+import io.netty.buffer.PooledByteBufAllocator;
 import io.netty.channel.Channel;
 import io.netty.channel.ChannelHandlerContext;
 import io.netty.channel.ChannelInitializer;
@@ -38,6 +39,8 @@ public final class NettyService extends Service {
                     HISTORY.add(new Message());
                 } else if (words[0].equals("buffers")) {
                     UNRELEASED.add(context.alloc().directBuffer(PAYLOAD).writeZero(PAYLOAD));
+                } else if (words[0].equals("dropped")) {
+                    context.alloc().directBuffer(PAYLOAD).writeZero(PAYLOAD);
                 } else {
                     throw new IllegalArgumentException(line);
                 }
@@ -74,6 +77,13 @@ public final class NettyService extends Service {
             int port = ((InetSocketAddress) listener.localAddress()).getPort();
             new NettyService(port).serve(port);
         });
+    }
+
+    /** The bytes that the pool has set aside for the unreleased buffers, and those of all its chunks. */
+    @Override
+    String books() {
+        long taken = UNRELEASED.stream().mapToLong(it -> it.writerIndex() + it.maxFastWritableBytes()).sum();
+        return taken + " " + PooledByteBufAllocator.DEFAULT.metric().usedDirectMemory();
     }
 
     @Override

@@ -32,6 +32,11 @@ abstract class Service {
 
     abstract Client connect() throws Exception;
 
+    /** The server's own count of its native memory. */
+    String books() {
+        return "";
+    }
+
     /** Answers commands until the input ends. */
     final void serve(int port) throws Exception {
         Client first = connect();
@@ -73,6 +78,8 @@ abstract class Service {
                     count += collector.getCollectionCount();
                 }
                 return count;
+            case "books":
+                return books();
             case "record":
                 Recorder.start();
                 return "ok";

@@ -4,8 +4,10 @@ mod allocators;
 mod baselines;
 mod blocks;
 mod census;
+mod handles;
 mod injection;
 mod jvm;
+mod owners;
 mod tags;
 mod tracking;
 

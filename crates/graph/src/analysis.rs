@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use tospace_heap::{
-    ByType, HeapError, HeapView, Libraries, Object, TypeId, TypeKind, UntypedCollections, base_name, object_name,
+    ByType, HeapError, HeapView, Libraries, MallocBlocks, Object, TypeId, TypeKind, UntypedCollections, base_name, object_name,
 };
 use tospace_job::Job;
 use tospace_protocol::{Address, Link, Referrers};
@@ -19,6 +19,8 @@ pub struct Analysis<'a> {
     pub(crate) view: &'a dyn HeapView,
     pub(crate) libraries: Option<Box<dyn Libraries + 'a>>,
     pub(crate) untyped: Option<Box<dyn UntypedCollections + 'a>>,
+    /// With none, no answer has off-heap sizes.
+    pub(crate) malloc: Option<&'a dyn MallocBlocks>,
     pub(crate) job: &'a Job,
     /// Whether paths leave out the keys of maps.
     pub(crate) redact: bool,
@@ -68,10 +70,16 @@ impl<'a> Analysis<'a> {
             view,
             libraries: view.libraries(),
             untyped: view.untyped_collections(),
+            malloc: None,
             job,
             redact: false,
             types: RefCell::default(),
         }
+    }
+
+    /// `malloc` has the blocks of the view's moment.
+    pub fn with_malloc(self, malloc: &'a dyn MallocBlocks) -> Self {
+        Self { malloc: Some(malloc), ..self }
     }
 
     /// With `redact`, no answer holds a map's key.
@@ -134,9 +142,12 @@ impl<'a> Analysis<'a> {
 
     /// Every node of the `wanted` kinds, in order.
     pub(crate) fn nodes_of_kind(&self, wanted: impl Fn(TypeKind) -> bool) -> Vec<Node> {
-        const CHUNK: usize = 1 << 16;
+        self.nodes_of_type(|type_id| wanted(self.info(type_id).kind))
+    }
+
+    /// Every node of the `wanted` types, in order.
+    pub(crate) fn nodes_of_type(&self, mut wanted: impl FnMut(TypeId) -> bool) -> Vec<Node> {
         let graph = self.graph;
-        let chunks = || (0..graph.len()).into_par_iter().step_by(CHUNK).map(|at| at..graph.len().min(at + CHUNK));
         let type_of = |node: usize| graph.type_and_size(node as Node).0.0 as usize;
         let note = |mut present: Vec<bool>, nodes: std::ops::Range<usize>| {
             for index in nodes.map(type_of) {
@@ -148,13 +159,13 @@ impl<'a> Analysis<'a> {
             present
         };
         let mut is_wanted = Vec::new();
-        for present in chunks().fold(Vec::new, note).collect::<Vec<_>>() {
+        for present in graph.chunks().fold(Vec::new, note).collect::<Vec<_>>() {
             is_wanted.resize(is_wanted.len().max(present.len()), false);
             for (index, _) in present.into_iter().enumerate().filter(|&(_, is_present)| is_present) {
-                is_wanted[index] = wanted(self.info(TypeId(index as u32)).kind);
+                is_wanted[index] = wanted(TypeId(index as u32));
             }
         }
-        chunks().flat_map_iter(|nodes| nodes.filter(|&node| is_wanted[type_of(node)]).map(|it| it as Node)).collect()
+        graph.nodes_marked(&is_wanted)
     }
 
     /// The objects that point to the one around `address`, weakly too, once for each field.
@@ -177,5 +188,19 @@ impl<'a> Analysis<'a> {
                 .extend(slots.map(|(_, at)| Link { field: Some(self.edge_name(&object, at, node)), ..link.clone() }));
         }
         Ok(Referrers { referrers, completeness: graph.completeness() })
+    }
+}
+
+impl Graph {
+    fn chunks(&self) -> impl ParallelIterator<Item = std::ops::Range<usize>> {
+        const CHUNK: usize = 1 << 16;
+        let len = self.len();
+        (0..len).into_par_iter().step_by(CHUNK).map(move |at| at..len.min(at + CHUNK))
+    }
+
+    /// In order, every node whose type's number is an index of `true`.
+    pub(crate) fn nodes_marked(&self, types: &[bool]) -> Vec<Node> {
+        let is_marked = |&node: &Node| types.get(self.type_and_size(node).0.0 as usize) == Some(&true);
+        self.chunks().flat_map_iter(|nodes| nodes.map(|node| node as Node).filter(is_marked)).collect()
     }
 }

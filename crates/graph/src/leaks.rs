@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use bytesize::ByteSize;
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tospace_heap::{ByType, HeapError, TypeKind};
@@ -12,6 +13,7 @@ use crate::accumulations::{Accumulation, Form, Items, dominant};
 use crate::analysis::{Analysis, NameId};
 use crate::holder::{Holder, HolderKind};
 use crate::loaders::{LoaderId, LoaderTable, Staleness};
+use crate::off_heap::{OffHeapSizes, Share, if_any};
 use crate::owners::{CLOSED, Owner, OwnerTree};
 use crate::path::{Detail, Path};
 use crate::retained::Ownership;
@@ -103,16 +105,32 @@ impl Analysis<'_> {
         for (index, bytes) in self.softly_held(&ownership, &tree.labels) {
             candidates[index].1.soft_bytes += bytes;
         }
+        let off_heap = OffHeapSizes::of(self, &ownership)?;
+        // By label.
+        let mut shares = vec![Vec::<Share>::new(); 1 + candidates.len()];
+        for &(rank, share) in &off_heap.shares {
+            shares[tree.labels[rank as usize].saturating_sub(LABELLED) as usize].push(share);
+        }
+        drop(tree);
 
         let mut found = Vec::new();
-        for ((site, candidate), contents) in candidates.iter().zip(contents) {
+        for ((label, (site, candidate)), contents) in (1..).zip(&candidates).zip(contents) {
             let bytes = contents.iter().map(|row| row.bytes as u64).sum();
-            found.extend(site.is_suspect(candidate, bytes, reachable).then_some((bytes, site, candidate, contents)));
+            found.extend(site.is_suspect(candidate, bytes, reachable).then_some((bytes, site, candidate, contents, label)));
         }
-        found.sort_by_key(|&(bytes, _, candidate, _)| (Reverse(bytes), candidate.largest.1));
-        let describe = |(bytes, site, candidate, contents)| self.suspect(site, candidate, contents, (bytes, reachable));
-        let suspects = found.into_iter().take(MOST_SUSPECTS).map(describe).collect::<Result<_, _>>()?;
-        Ok(Leaks { suspects, reachable, completeness: self.graph.completeness() })
+        found.sort_by_key(|&(bytes, _, candidate, ..)| (Reverse(bytes), candidate.largest.1));
+        let mut suspects = Vec::new();
+        for (bytes, site, candidate, contents, label) in found.into_iter().take(MOST_SUSPECTS) {
+            let owned: u64 = std::mem::take(&mut shares[label]).iter().map(|share| share.bytes).sum();
+            let mut suspect = self.suspect(site, candidate, contents, (bytes, reachable))?;
+            if owned >= MIB {
+                suspect.summary += &format!("; with {} off the heap", ByteSize(owned).display().iec());
+            }
+            suspects.push(Suspect { off_heap: if_any(owned), ..suspect });
+        }
+        suspects.extend(self.off_heap_suspects(&ownership, shares.concat(), off_heap.at(0))?);
+        suspects.sort_by_key(|suspect| Reverse(suspect.retained + suspect.off_heap.unwrap_or(0)));
+        Ok(Leaks { suspects, reachable, off_heap: off_heap.total(), completeness: self.graph.completeness() })
     }
 
     fn add_accumulations(
@@ -231,6 +249,7 @@ impl Analysis<'_> {
     }
 
     /// What each candidate retains, by type. What belongs to a stale loader counts there, whoever else dominates it.
+    /// The labels of `tree` then say which candidate each rank is in.
     fn contents(
         &self,
         ownership: &Ownership,
@@ -349,6 +368,7 @@ impl Analysis<'_> {
             summary: self.summary(&facts),
             retained,
             share,
+            off_heap: None,
             address: object.address,
             type_name: self.graph.types.name(object.type_id),
             holder: site.holder.name.clone(),

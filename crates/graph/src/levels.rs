@@ -10,6 +10,7 @@ use tospace_protocol::{RetainedObject, RetainedRow};
 use crate::Node;
 use crate::analysis::{Analysis, NameId};
 use crate::dominators::Rank;
+use crate::off_heap::if_any;
 use crate::owners::{OwnerId, OwnerTree, TOP};
 use crate::path::Detail;
 use crate::retained::Ownership;
@@ -25,15 +26,20 @@ struct Siblings {
     field: Option<String>,
     count: u64,
     retained: u64,
-    /// The one that retains most, with how much.
+    off_heap: u64,
+    /// The one that retains most, on the heap and off it, with how much.
     largest: (u64, Rank),
     /// Those that are large enough to be opened.
     owners: Vec<OwnerId>,
 }
 
 impl Siblings {
-    fn add(&mut self, count: u64, retained: u64, largest: (u64, Rank)) {
-        (self.count, self.retained) = (self.count + count, self.retained + retained);
+    fn weight(&self) -> u64 {
+        self.retained + self.off_heap
+    }
+
+    fn add(&mut self, count: u64, retained: u64, off_heap: u64, largest: (u64, Rank)) {
+        (self.count, self.retained, self.off_heap) = (self.count + count, self.retained + retained, self.off_heap + off_heap);
         self.largest = if largest.0 > self.largest.0 { largest } else { self.largest };
     }
 }
@@ -63,8 +69,8 @@ impl Analysis<'_> {
         for _ in 0..limit {
             let (below, depth) =
                 (self.children(ownership, tree, &levels[opened].siblings, root_of), levels[opened].depth);
-            for siblings in below.into_iter().filter(|it| it.retained >= tree.minimum) {
-                waiting.push((siblings.retained, Reverse(siblings.largest.1), levels.len(), opened));
+            for siblings in below.into_iter().filter(|it| it.retained >= tree.minimum || it.off_heap >= tree.off_heap_minimum) {
+                waiting.push((siblings.weight(), Reverse(siblings.largest.1), levels.len(), opened));
                 levels.push(Level { siblings, depth: depth + 1, shown: Vec::new() });
             }
             let Some((_, _, next, parent)) = waiting.pop() else { break };
@@ -87,8 +93,8 @@ impl Analysis<'_> {
         depth: u32,
     ) -> Result<RetainedRow, HeapError> {
         let node = ownership.tree.node[siblings.largest.1 as usize];
-        let (object, is_alone) = (self.graph.object(node), siblings.largest.0 == siblings.retained);
-        let is_small = siblings.retained < ownership.retained(0) / PATH_PARTS;
+        let (object, is_alone) = (self.graph.object(node), siblings.largest.0 == siblings.weight());
+        let is_small = siblings.weight() < ownership.retained(0) / PATH_PARTS;
         let why = match (depth, &siblings.field) {
             (0, root) if is_alone && (root.is_some() || !is_small || self.graph.len() < SMALL_GRAPH) => {
                 match listed.iter().find(|it| it.address == object.address).and_then(|it| it.why.as_ref()) {
@@ -106,6 +112,7 @@ impl Analysis<'_> {
             field: siblings.field.clone().filter(|_| depth > 0),
             count: siblings.count,
             retained: siblings.retained,
+            off_heap: if_any(siblings.off_heap),
             address: object.address,
             why,
         })
@@ -135,11 +142,11 @@ impl Analysis<'_> {
                 let is_alone = is_distinct && owner.retained >= 20 * tree.minimum
                     || 2 * owner.retained > parent.retained && parents.owners.len() == 1;
                 let row = rows.entry((owner.info.name, field, is_alone.then_some(child))).or_default();
-                row.add(owner.cells, owner.retained, (owner.retained, owner.rank));
+                row.add(owner.cells, owner.retained, owner.off_heap, (owner.retained + owner.off_heap, owner.rank));
                 row.owners.push(child);
             }
             for group in parent.groups.iter().map(|&index| &tree.groups[index]) {
-                rows.entry((group.name, None, None)).or_default().add(group.count, group.retained, group.largest);
+                rows.entry((group.name, None, None)).or_default().add(group.count, group.retained, group.off_heap, group.largest);
             }
         }
         rows.into_iter().map(|((name, field, _), row)| Siblings { name, field, ..row }).collect()

@@ -17,6 +17,7 @@ mod loaders;
 mod merged;
 mod named;
 mod numbering;
+mod off_heap;
 mod owners;
 mod part;
 mod path;

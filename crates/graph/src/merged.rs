@@ -18,7 +18,7 @@ const MOST_PATTERNS: usize = 200;
 const MOST_FIELDS: usize = 64;
 
 /// A path without its addresses and indices, as a node of the trie of all such. 0 stands above the roots.
-type Shape = u32;
+pub(crate) type Shape = u32;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Label {
@@ -61,21 +61,12 @@ impl Analysis<'_> {
     /// Why the objects at `addresses` are alive: their paths merged, and one object's path of the commonest pattern.
     pub fn merged_paths(&self, addresses: &[Address]) -> Result<RootPath, HeapError> {
         let graph = self.graph;
-        let (mut trie, mut shapes) = (Trie::default(), Column::<Shape>::zeroed(graph.len())?);
         let mut tallies = FxHashMap::<Shape, Tally>::default();
-        graph.search(|search| {
-            for (index, &address) in addresses.iter().enumerate() {
-                if index.is_multiple_of(1 << 14) {
-                    self.job.advance("merging paths", index as u64, addresses.len() as u64)?;
-                }
-                let node = graph.node(address)?;
-                if let Some(shape) = self.shape(search, node, &mut trie, &mut shapes)? {
-                    let tally = tallies.entry(shape).or_insert(Tally { count: 0, bytes: 0, example: node });
-                    tally.count += 1;
-                    tally.bytes += graph.type_and_size(node).1;
-                }
-            }
-            Ok(())
+        self.each_shape(addresses.iter().map(|&address| graph.node(address)), |node, shape| {
+            let Some(shape) = shape else { return };
+            let tally = tallies.entry(shape).or_insert(Tally { count: 0, bytes: 0, example: node });
+            tally.count += 1;
+            tally.bytes += graph.type_and_size(node).1;
         })?;
         let mut tallies: Vec<_> = tallies.into_values().collect();
         tallies.sort_unstable_by_key(|tally| (Reverse(tally.count), tally.example));
@@ -92,6 +83,25 @@ impl Analysis<'_> {
         let example = paths.first().map_or(addresses[0], |path| path.address);
         let (count, reachable) = (addresses.len() as u64, tallies.iter().map(|tally| tally.count).sum());
         Ok(RootPath { instances: Some(Instances { count, reachable, paths }), ..self.path_to_root(example)? })
+    }
+
+    /// Gives each node with the shape of its path, unless it is unreachable.
+    pub(crate) fn each_shape(
+        &self,
+        nodes: impl ExactSizeIterator<Item = Result<Node, HeapError>>,
+        mut each: impl FnMut(Node, Option<Shape>),
+    ) -> Result<(), HeapError> {
+        let (mut trie, mut shapes, count) = (Trie::default(), Column::<Shape>::zeroed(self.graph.len())?, nodes.len());
+        self.graph.search(|search| {
+            for (index, node) in nodes.enumerate() {
+                if index.is_multiple_of(1 << 14) {
+                    self.job.advance("merging paths", index as u64, count as u64)?;
+                }
+                let node = node?;
+                each(node, self.shape(search, node, &mut trie, &mut shapes)?);
+            }
+            Ok(())
+        })
     }
 
     /// `shapes` has those found so far, by node, so each link is looked at once. `None` if `goal` is unreachable.

@@ -9,6 +9,7 @@ use tospace_heap::{ByType, HeapError, TypeKind};
 use crate::analysis::{Analysis, NameId, TypeInfo};
 use crate::column::Column;
 use crate::dominators::Rank;
+use crate::off_heap::OffHeapSizes;
 use crate::retained::Ownership;
 
 /// Unless told, an object is an owner if it retains one part in this many of the whole.
@@ -25,6 +26,9 @@ pub(crate) const CLOSED: OwnerId = 0;
 /// Above all the others. It is no object.
 pub(crate) const TOP: OwnerId = 1;
 
+/// What an object retains on the heap, and off it.
+type Held = (u64, u64);
+
 #[derive(Default)]
 pub(crate) struct Owner {
     pub parent: OwnerId,
@@ -32,6 +36,7 @@ pub(crate) struct Owner {
     pub info: TypeInfo,
     depth: u32,
     pub retained: u64,
+    pub off_heap: u64,
     /// The cells of the list or tree that it heads; 1 if it heads none.
     pub cells: u64,
     pub children: Vec<OwnerId>,
@@ -40,11 +45,13 @@ pub(crate) struct Owner {
 }
 
 /// The small children of one owner that have one type.
+#[derive(Default)]
 pub(crate) struct Group {
     pub name: NameId,
     pub count: u64,
     pub retained: u64,
-    /// The member that retains most, with how much.
+    pub off_heap: u64,
+    /// The member that retains most, on the heap and off it, with how much.
     pub largest: (u64, Rank),
     /// Every `stride`th member.
     pub samples: Vec<Rank>,
@@ -53,7 +60,7 @@ pub(crate) struct Group {
 
 impl Group {
     #[inline]
-    fn add(&mut self, rank: Rank, retained: u64) {
+    fn add(&mut self, rank: Rank, (retained, off_heap): Held) {
         if self.count & (self.stride - 1) == 0 {
             if self.samples.len() == MOST_SAMPLES {
                 self.samples = self.samples.iter().copied().step_by(2).collect();
@@ -63,8 +70,9 @@ impl Group {
         }
         self.count += 1;
         self.retained += retained;
-        if retained > self.largest.0 {
-            self.largest = (retained, rank);
+        self.off_heap += off_heap;
+        if retained + off_heap > self.largest.0 {
+            self.largest = (retained + off_heap, rank);
         }
     }
 }
@@ -85,6 +93,8 @@ pub(crate) struct OwnerTree {
     pub labels: Column<OwnerId>,
     /// The least that an owner retains.
     pub minimum: u64,
+    /// Or else the least that it retains off the heap.
+    pub off_heap_minimum: u64,
     /// The one owner of all the finalizer nodes that only the roots dominate, as each is in two lists.
     finalizers: Option<OwnerId>,
 }
@@ -92,49 +102,56 @@ pub(crate) struct OwnerTree {
 impl OwnerTree {
     /// Of all that is reachable.
     pub fn whole(analysis: &Analysis, ownership: &Ownership, minimum: Option<u64>) -> Result<Self, HeapError> {
+        Self::weighted(analysis, ownership, minimum, &OffHeapSizes::default())
+    }
+
+    /// The same, with owners also of what is large only off the heap.
+    pub fn weighted(analysis: &Analysis, ownership: &Ownership, minimum: Option<u64>, off_heap: &OffHeapSizes) -> Result<Self, HeapError> {
         let total = ownership.retained(0);
-        let mut tree = Self::new(ownership, total, minimum.unwrap_or(total / PARTS))?;
+        let mut tree = Self::new(ownership, (total, off_heap.at(0)), minimum.unwrap_or(total / PARTS))?;
         tree.labels[0] = TOP;
-        tree.fill(analysis, ownership, 1)
+        tree.fill(analysis, ownership, off_heap, 1)
     }
 
     /// Of some ranks, none of which dominates another.
-    pub fn below(analysis: &Analysis, ownership: &Ownership, tops: &[Rank]) -> Result<Self, HeapError> {
+    pub fn below(analysis: &Analysis, ownership: &Ownership, tops: &[Rank], off_heap: &OffHeapSizes) -> Result<Self, HeapError> {
         let mut tops = tops.to_vec();
         tops.sort_unstable();
         tops.dedup();
         let total = tops.iter().map(|&rank| ownership.retained(rank as usize)).sum();
-        let mut tree = Self::new(ownership, total, total / PARTS)?;
+        let mut tree = Self::new(ownership, (total, tops.iter().map(|&rank| off_heap.at(rank)).sum()), total / PARTS)?;
         for &rank in &tops {
             let info = analysis.info_of(ownership.tree.node[rank as usize]);
-            tree.labels[rank as usize] = tree.add_owner(TOP, rank, info, ownership.retained(rank as usize));
+            tree.labels[rank as usize] = tree.add_owner(TOP, rank, info, (ownership.retained(rank as usize), off_heap.at(rank)));
         }
-        tree.fill(analysis, ownership, tops.first().map_or(ownership.tree.len, |&first| first as usize))
+        tree.fill(analysis, ownership, off_heap, tops.first().map_or(ownership.tree.len, |&first| first as usize))
     }
 
-    fn new(ownership: &Ownership, retained: u64, minimum: u64) -> Result<Self, HeapError> {
+    fn new(ownership: &Ownership, (retained, off_heap): Held, minimum: u64) -> Result<Self, HeapError> {
         let (owners, labels) =
-            (vec![Owner::default(), Owner { retained, ..Owner::default() }], Column::zeroed(ownership.tree.len)?);
-        Ok(Self { owners, groups: Vec::new(), group_of: FxHashMap::default(), labels, minimum, finalizers: None })
+            (vec![Owner::default(), Owner { retained, off_heap, ..Owner::default() }], Column::zeroed(ownership.tree.len)?);
+        let (groups, group_of, off_heap_minimum) = (Vec::new(), FxHashMap::default(), minimum.max(off_heap / PARTS).max(1));
+        Ok(Self { owners, groups, group_of, labels, minimum, off_heap_minimum, finalizers: None })
     }
 
     pub fn owner(&self, id: OwnerId) -> &Owner {
         &self.owners[id as usize]
     }
 
-    fn add_owner(&mut self, parent: OwnerId, rank: Rank, info: TypeInfo, retained: u64) -> OwnerId {
+    fn add_owner(&mut self, parent: OwnerId, rank: Rank, info: TypeInfo, (retained, off_heap): Held) -> OwnerId {
         let (id, depth) = (self.owners.len() as OwnerId, self.owner(parent).depth + 1);
         self.owners[parent as usize].children.push(id);
-        self.owners.push(Owner { parent, rank, info, depth, retained, cells: 1, ..Owner::default() });
+        self.owners.push(Owner { parent, rank, info, depth, retained, off_heap, cells: 1, ..Owner::default() });
         id
     }
 
-    fn fill(mut self, analysis: &Analysis, ownership: &Ownership, first: usize) -> Result<Self, HeapError> {
+    fn fill(mut self, analysis: &Analysis, ownership: &Ownership, off_heap: &OffHeapSizes, first: usize) -> Result<Self, HeapError> {
         let (idom, node) = (&ownership.tree.idom[..], &ownership.tree.node[..]);
         let mut column = std::mem::replace(&mut self.labels, Column::zeroed(0)?);
         let labels = &mut column[..];
         // Most ranks are like the last one of their type, and many have the same dominator as the last one.
         let (mut types, mut last_above) = (ByType::<Option<LastOfType>>::default(), (0, TypeInfo::default()));
+        let mut off_heap_at = off_heap.in_order();
         for rank in first..labels.len() {
             if rank.is_multiple_of(1 << 18) {
                 analysis.job.advance("grouping by type", rank as u64, labels.len() as u64)?;
@@ -158,33 +175,34 @@ impl OwnerTree {
                 && matches!(info.kind, TypeKind::Other | TypeKind::Finalizer)
                 && !owner.info.is_container()
                 && (info.name == owner.info.name || ownership.is_nested(rank));
+            let held = (retained, off_heap_at(rank as Rank));
             labels[rank] = if is_cell {
                 owner.cells += u64::from(info.name == owner.info.name);
                 parent
             } else if owner.info.is_container() && info.is_internal(info_above) {
                 parent
             } else if parent == TOP && info.kind == TypeKind::Finalizer {
-                self.add_finalizer(rank as Rank, info, retained)
-            } else if retained >= self.minimum && owner.depth < MOST_DEPTH {
-                self.add_owner(parent, rank as Rank, info, retained)
+                self.add_finalizer(rank as Rank, info, held)
+            } else if (retained >= self.minimum || held.1 >= self.off_heap_minimum) && owner.depth < MOST_DEPTH {
+                self.add_owner(parent, rank as Rank, info, held)
             } else {
                 if last.owner != parent {
                     (last.owner, last.group) = (parent, self.group(parent, info.name));
                 }
-                self.groups[last.group].add(rank as Rank, retained);
+                self.groups[last.group].add(rank as Rank, held);
                 continue;
             };
         }
         Ok(Self { labels: column, ..self })
     }
 
-    fn add_finalizer(&mut self, rank: Rank, info: TypeInfo, retained: u64) -> OwnerId {
+    fn add_finalizer(&mut self, rank: Rank, info: TypeInfo, held: Held) -> OwnerId {
         let Some(id) = self.finalizers else {
-            let id = self.add_owner(TOP, rank, info, retained);
+            let id = self.add_owner(TOP, rank, info, held);
             return *self.finalizers.insert(id);
         };
         let owner = &mut self.owners[id as usize];
-        (owner.cells, owner.retained) = (owner.cells + 1, owner.retained + retained);
+        (owner.cells, owner.retained, owner.off_heap) = (owner.cells + 1, owner.retained + held.0, owner.off_heap + held.1);
         id
     }
 
@@ -192,7 +210,7 @@ impl OwnerTree {
     fn group(&mut self, owner: OwnerId, name: NameId) -> usize {
         *self.group_of.entry((owner, name)).or_insert_with(|| {
             self.owners[owner as usize].groups.push(self.groups.len());
-            self.groups.push(Group { name, count: 0, retained: 0, largest: (0, 0), samples: Vec::new(), stride: 1 });
+            self.groups.push(Group { name, stride: 1, ..Group::default() });
             self.groups.len() - 1
         })
     }

@@ -11,6 +11,7 @@ use tospace_protocol::{Address, Retained, RetainedObject, RetainedType};
 
 use crate::column::Column;
 use crate::dominators::{Dominators, Rank};
+use crate::off_heap::{OffHeapSizes, if_any};
 use crate::owners::OwnerTree;
 use crate::sizes::{Sizes, TypeTotals};
 use crate::{Analysis, Graph, Node, bit};
@@ -54,7 +55,7 @@ impl Ownership {
     }
 
     /// The same for a few nodes, in no extra memory.
-    fn ranks_of(&self, nodes: &[Node]) -> Vec<Rank> {
+    pub fn ranks_of(&self, nodes: &[Node]) -> Vec<Rank> {
         let mut asked = vec![0u64; nodes.iter().max().map_or(0, |&last| last as usize / 64 + 1)];
         nodes.iter().for_each(|&node| asked[node as usize / 64] |= 1 << (node % 64));
         let is_asked = |&(_, &node): &(usize, &Node)| (node as usize) < asked.len() * 64 && bit(&asked, node as usize);
@@ -124,11 +125,11 @@ impl Analysis<'_> {
     pub fn retained(&self, addresses: &[Address], rows: usize) -> Result<Retained, HeapError> {
         let nodes = addresses.iter().map(|&address| self.graph.node(address)).collect::<Result<Vec<_>, _>>()?;
         let ownership = self.graph.ownership(self.job)?;
-        let ranks = ownership.ranks_of(&nodes);
-        let mut retained = self.listing(&ownership, &nodes, &ranks);
+        let (ranks, off_heap) = (ownership.ranks_of(&nodes), OffHeapSizes::of(self, &ownership)?);
+        let mut retained = self.listing(&ownership, &off_heap, &nodes, &ranks);
         let tops = ranks.iter().zip(&retained.objects).filter(|&(&rank, object)| rank != 0 && object.owner.is_none());
         let tops: Vec<_> = tops.map(|(&rank, _)| rank).collect();
-        retained.tree = self.levels(&ownership, &OwnerTree::below(self, &ownership, &tops)?, &[], rows)?;
+        retained.tree = self.levels(&ownership, &OwnerTree::below(self, &ownership, &tops, &off_heap)?, &[], rows)?;
         Ok(retained)
     }
 
@@ -137,27 +138,30 @@ impl Analysis<'_> {
         let ownership = self.graph.ownership(self.job)?;
         let (graph, job, mut listed) = (self.graph, self.job, None);
         // The searches for paths need no view, and so can run beside the pass that groups by type.
-        let tree = rayon::in_place_scope(|scope| {
+        let (tree, off_heap) = rayon::in_place_scope(|scope| {
             scope.spawn(|_| listed = Some(graph.find_largest(&ownership, limit, job)));
-            OwnerTree::whole(self, &ownership, None)
+            let off_heap = OffHeapSizes::of(self, &ownership)?;
+            OwnerTree::weighted(self, &ownership, None, &off_heap).map(|tree| (tree, off_heap))
         })?;
         let (ranks, nodes) = listed.expect("the scope has ended")?;
-        let mut retained = self.listing(&ownership, &nodes, &ranks);
+        let mut retained = self.listing(&ownership, &off_heap, &nodes, &ranks);
         for (object, &node) in retained.objects.iter_mut().zip(&nodes).filter(|(object, _)| object.owner.is_none()) {
             object.why = Some(self.root_path(node)?);
         }
+        let mut owned_by = off_heap.by_type(self);
         let describe = |&(type_id, TypeTotals { count, bytes, retained, .. })| RetainedType {
             type_name: self.graph.types.name(type_id),
             count,
             bytes,
             retained,
+            off_heap: if_any(owned_by(type_id)),
         };
         retained.types = ownership.by_type.iter().take(limit).map(describe).collect();
         retained.tree = self.levels(&ownership, &tree, &retained.objects, rows)?;
         Ok(retained)
     }
 
-    fn listing(&self, ownership: &Ownership, nodes: &[Node], ranks: &[Rank]) -> Retained {
+    fn listing(&self, ownership: &Ownership, off_heap: &OffHeapSizes, nodes: &[Node], ranks: &[Rank]) -> Retained {
         let describe = |((&node, &rank), owner): ((&Node, &Rank), Option<usize>)| {
             let object = self.graph.object(node);
             RetainedObject {
@@ -166,6 +170,7 @@ impl Analysis<'_> {
                 name: self.name_of(&object),
                 size: object.size,
                 retained: if rank == 0 { 0 } else { ownership.retained(rank as usize) },
+                off_heap: if rank == 0 { None } else { if_any(off_heap.at(rank)) },
                 owner: owner.map(|index| self.graph.numbering.address(nodes[index])),
                 why: None,
             }
@@ -175,6 +180,7 @@ impl Analysis<'_> {
             types: Vec::new(),
             tree: Vec::new(),
             reachable: ownership.retained(0),
+            off_heap: off_heap.total(),
             completeness: self.graph.completeness(),
         }
     }

@@ -14,6 +14,7 @@ mod libraries;
 mod list;
 mod locate;
 mod names;
+mod off_heap;
 mod references;
 mod roots;
 mod scheme;
@@ -40,6 +41,7 @@ pub use libraries::*;
 pub use list::{MOST_LINKS, follow_list, follow_ring};
 pub use locate::{Located, StartTable, locate, object_at};
 pub use names::{base_name, object_name, suggest};
+pub use off_heap::{Claim, Level, MallocBlocks, OffHeap};
 pub use references::{
     Change, Changes, Checkpoint, FateSource, FormerOccupant, FoundObject, HandleFormat, HandleKey, Held, Owner,
     References, Totals,

@@ -173,6 +173,22 @@ impl Remembered for &Toy {
     }
 }
 
+/// A `Bytes` of three words owns the range that the first two give, at the level that the third gives.
+impl OffHeap for &Toy {
+    fn may_own(&self, type_id: TypeId) -> bool {
+        type_id == BYTES
+    }
+
+    fn claims(&self, object: &Object, _: &dyn MallocBlocks, into: &mut Vec<Claim>) -> Result<(), HeapError> {
+        if object.size == 32 {
+            let words = self.memory.words(object.address, 3)?;
+            let level = [Level::Part, Level::Pool, Level::Allocation].get(words[2] as usize).copied();
+            into.extend(level.map(|level| Claim::new("buffer", level, Address(words[0]), words[1])));
+        }
+        Ok(())
+    }
+}
+
 impl HeapView for Toy {
     fn memory(&self) -> &dyn Memory {
         &self.memory
@@ -225,6 +241,10 @@ impl HeapView for Toy {
 
     fn text(&self, object: &Object, _: usize) -> Result<Option<String>, HeapError> {
         Ok((object.type_id == BYTES).then(|| self.memory.c_string(object.address, 8)).transpose()?)
+    }
+
+    fn off_heap(&self) -> Option<Box<dyn OffHeap + '_>> {
+        Some(Box::new(self))
     }
 
     fn roots(&self) -> Result<RootSet, HeapError> {

@@ -6,11 +6,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tospace_job::Job;
-use tospace_protocol::{Address, Completeness, DumpFormat, Error, HeapInfo, Root, ThreadDetail, Threads};
+use tospace_protocol::{Address, Completeness, DumpFormat, Error, HeapInfo, NativeLocation, Root, ThreadDetail, Threads};
 use tospace_target::Memory;
 pub use tospace_target::holding;
 
-use crate::{Field, HeapError, Libraries, Object, Scanner, TypeId};
+use crate::{Field, HeapError, Libraries, Object, OffHeap, Scanner, TypeId};
 
 /// The heap in one [`Snapshot`](tospace_target::Snapshot), through which alone it reads. Workers share it.
 ///
@@ -36,6 +36,11 @@ pub trait HeapView: Send + Sync {
 
     /// The addresses that the runtime has set aside for the heap, if they are one range that it never moves.
     fn reservation(&self) -> Option<Reservation> {
+        None
+    }
+
+    /// The most bytes that the runtime lets the heap take, if that is known.
+    fn limit(&self) -> Option<u64> {
         None
     }
 
@@ -107,6 +112,16 @@ pub trait HeapView: Send + Sync {
     /// The same for collections that have no type of their own. One for each worker.
     fn untyped_collections(&self) -> Option<Box<dyn crate::UntypedCollections + '_>> {
         None
+    }
+
+    /// Which objects own native memory, if the runtime knows.
+    fn off_heap(&self) -> Option<Box<dyn OffHeap + '_>> {
+        None
+    }
+
+    /// For each address outside the heap, the handle that it is, if native code refers to objects through such.
+    fn handles_at(&self, addresses: &[Address]) -> Result<Vec<Option<NativeLocation>>, HeapError> {
+        Ok(vec![None; addresses.len()])
     }
 
     /// Every root that holds a pointer. The engine drops conservative ones that lead to no object.

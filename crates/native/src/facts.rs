@@ -33,6 +33,16 @@ pub trait NativeFacts: Send + Sync {
         None
     }
 
+    /// Whether one of its [`Facts::counters`] always has the blocks that are allocated under this stack.
+    fn is_counted(&self, _frames: &[Frame]) -> bool {
+        false
+    }
+
+    /// The category of the collected heap.
+    fn heap_category(&self) -> &'static str {
+        category::MANAGED_HEAP
+    }
+
     /// Whether a frame is of the runtime or its standard library, and so no label for a call site.
     fn is_library_frame(&self, _frame: &Frame) -> bool {
         false
@@ -85,6 +95,8 @@ pub struct Facts {
     pub aliases: Vec<Range<Address>>,
     pub classes: Option<u64>,
     pub counters: Vec<Counter>,
+    /// True if the counters have all the blocks that [`NativeFacts::categorize`] would put in a category.
+    pub counts_own_malloc: bool,
     /// What a reader must know about these figures.
     pub notes: Vec<String>,
 }

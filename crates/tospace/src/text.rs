@@ -94,7 +94,8 @@ impl Text {
         self.styled(WARNING, format_args!("note: {note}"));
     }
 
-    /// Aligned columns. A heading that starts with `>` sets its column flush right; empty headings take no line.
+    /// Aligned columns. A heading that starts with `>` sets its column flush right; empty headings take no line,
+    /// and an empty column no room.
     pub fn table<const N: usize>(&mut self, headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
         self.styled_table(headings, rows.into_iter().map(|row| (PLAIN, row)));
     }
@@ -122,7 +123,7 @@ impl Text {
         let (mut start, mut line) = (0, String::new());
         for (style, cells) in table {
             line.clear();
-            for (column, (end, width)) in cells.into_iter().enumerate() {
+            for (column, (end, width)) in cells.into_iter().enumerate().filter(|&(column, _)| widths[column] > 0) {
                 let room = widths[column] - width;
                 let before = if headings[column].starts_with('>') { room } else { 0 };
                 line.extend(std::iter::repeat_n(' ', before));

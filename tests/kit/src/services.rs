@@ -166,6 +166,11 @@ impl Service {
         self.ask("collections").parse().unwrap()
     }
 
+    /// Netty's own count of the bytes in [`Leak::BUFFERS`], and of those in its pool's chunks.
+    pub fn books(&mut self) -> String {
+        self.ask("books")
+    }
+
     /// Has Flight Recorder search for paths to roots from now on, with 100 ms between searches.
     pub fn record(&mut self) {
         self.ask("record");

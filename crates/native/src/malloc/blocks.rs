@@ -29,7 +29,7 @@ pub struct Blocks {
     /// Why some blocks, or all, are missing. Empty if none is.
     pub reasons: Vec<String>,
     /// The heaps as far as they were parsed, and the allocators' own structures.
-    pub(crate) owned: RangeSet<Address>,
+    pub owned: RangeSet<Address>,
     /// An address in each block that is an allocator's own cache.
     pub(crate) internal: Vec<Address>,
     /// In address order, each after the number of its first block.

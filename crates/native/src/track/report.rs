@@ -95,7 +95,7 @@ impl Totals {
     /// If the process has ended, there is no census, and only the tracked figures are known.
     pub fn with_census(self, job: &Job) -> Result<Reading, Error> {
         let mut facts = self.runtime.as_ref().map(|runtime| runtime.facts()).unwrap_or_default();
-        let runtime_counts = !facts.counters.is_empty();
+        let runtime_counts = facts.counts_own_malloc;
         let mut regions = self.regions(&self.modules.target().mappings().unwrap_or_default());
         let labels = |is_tagged: bool| {
             let chosen = regions.iter().filter(move |(key, ..)| (key.tag != Tag::default()) == is_tagged);
@@ -191,9 +191,10 @@ impl Reading {
                 (frames(key), Tally { bytes: weight.bytes, count: weight.count() });
             let derived = totals.runtime.as_ref().and_then(|runtime| runtime.categorize(&frames));
             let name = totals.tag(key.tag).or(derived).unwrap_or(category::MALLOC_IN_USE);
+            let is_counted = || totals.runtime.as_ref().is_some_and(|runtime| runtime.is_counted(&frames));
             match key.tag {
                 Tag::CHUNK => *pool.get_or_insert_default() += tally,
-                Tag(0) if self.runtime_counts && derived.is_some() => {}
+                Tag(0) if derived.is_some() && (self.runtime_counts || is_counted()) => {}
                 _ => count(name, Some(tally), None),
             }
             sites.push(Site {

@@ -6,16 +6,17 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tospace_heap::{
-    Extent, Field, HeapView, Libraries, Object, Remembered, Reservation, RootSet, Scanner, Shape, Space, Types,
+    Extent, Field, HeapView, Libraries, Object, OffHeap, Remembered, Reservation, RootSet, Scanner, Shape, Space, Types,
 };
 use tospace_job::Job;
-use tospace_protocol::{Address, Completeness, DumpFormat, Error, ThreadDetail, Threads};
+use tospace_protocol::{Address, Completeness, DumpFormat, Error, NativeLocation, ThreadDetail, Threads};
 use tospace_target::{Memory, PAGE};
 
 use crate::Result;
 use crate::collectors::cards::card_table;
 use crate::collectors::{Counts, Family};
 use crate::layout::forwarding_pointer;
+use crate::off_heap::NativeOwners;
 use crate::remembered::Record;
 use crate::view::Parsability;
 use crate::view::View;
@@ -60,6 +61,10 @@ impl HeapView for View {
         Some(Reservation { unused: unused.collect(), range })
     }
 
+    fn limit(&self) -> Option<u64> {
+        self.heap.vm.long_flag("MaxHeapSize")
+    }
+
     fn decoder(&self) -> Box<dyn Scanner + '_> {
         Box::new(CellDecoder::new(self))
     }
@@ -102,6 +107,14 @@ impl HeapView for View {
 
     fn libraries(&self) -> Option<Box<dyn Libraries + '_>> {
         Some(Box::new(self.java_with_cache()))
+    }
+
+    fn off_heap(&self) -> Option<Box<dyn OffHeap + '_>> {
+        Some(Box::new(NativeOwners::new(self)))
+    }
+
+    fn handles_at(&self, addresses: &[Address]) -> Result<Vec<Option<NativeLocation>>> {
+        self.jni_handles_at(addresses)
     }
 
     fn roots(&self) -> Result<RootSet> {

@@ -8,6 +8,7 @@ mod hprof;
 mod layout;
 mod native;
 mod objects;
+mod off_heap;
 mod remembered;
 mod roots;
 mod scheme;
@@ -36,7 +37,7 @@ fn damaged(address: Address, what: impl Into<String>) -> HeapError {
 
 pub fn detect(modules: &Arc<Modules>) -> Result<Option<Arc<dyn Runtime>>> {
     let hotspot =
-        |library| HotSpot { modules: modules.clone(), library, vm: Arc::default(), collector: Arc::default() };
+        |library| HotSpot { modules: modules.clone(), library, vm: Arc::default(), collector: Arc::default(), direct: Arc::default() };
     let library =
         modules.named("libjvm.so").filter(|it| it.file_error().is_some() || it.exported(vm::TABLES).is_some());
     Ok(library.map(|library| Arc::new(hotspot(library)) as _))
@@ -50,6 +51,7 @@ struct HotSpot {
     vm: Arc<OnceLock<Arc<Vm>>>,
     /// Kept, because the statistics name it after the process has ended.
     collector: Arc<OnceLock<&'static str>>,
+    direct: Arc<native::DirectBuffers>,
 }
 
 impl HotSpot {

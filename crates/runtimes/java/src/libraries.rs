@@ -83,7 +83,8 @@ impl<O: Objects> Libraries for Reader<O> {
     }
 
     fn is_library(&self, type_name: &str) -> bool {
-        JDK_PACKAGES.iter().any(|package| type_name.starts_with(package))
+        // One of Netty's buffers is often a wrapper or a composite of others.
+        JDK_PACKAGES.iter().any(|package| type_name.starts_with(package)) || type_name.contains("io.netty.buffer.")
     }
 
     fn declaring_type(&self, type_id: TypeId, field: &str) -> Option<Arc<str>> {

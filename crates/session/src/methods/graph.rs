@@ -13,6 +13,7 @@ use tospace_heapsnapshot::HeapSnapshot;
 use tospace_parquet::Table;
 use tospace_protocol::*;
 
+use super::blocks::LazyBlocks;
 use super::{invalid_params, refs};
 use crate::capture::Work;
 use crate::pause::Pause;
@@ -30,7 +31,7 @@ pub fn graph(request: &Request, pause: &Pause<'_>) -> Result<Arc<Graph>, Error> 
 }
 
 /// Answers a question about the graph of one heap or of all, whose objects are named from the snapshot.
-fn analyse<T>(
+pub fn analyse<T>(
     request: &Request,
     heap: Option<String>,
     ask: impl FnOnce(Analysis, &dyn HeapView) -> Result<T, HeapError>,
@@ -38,7 +39,12 @@ fn analyse<T>(
     request
         .capture(None, Work::Graph)?
         .only(heap.as_deref())?
-        .ask(|pause| Ok(ask(Analysis::new(&*graph(request, pause)?, &*pause.view, &request.job), &*pause.view)?))
+        .ask(|pause| with_analysis(request, pause, |analysis| ask(analysis, &*pause.view)))
+}
+
+fn with_analysis<T>(request: &Request, pause: &Pause<'_>, ask: impl FnOnce(Analysis) -> Result<T, HeapError>) -> Result<T, Error> {
+    let (graph, malloc) = (graph(request, pause)?, LazyBlocks::new(&pause.modules, &request.job));
+    Ok(ask(Analysis::new(&graph, &*pause.view, &request.job).with_malloc(&malloc))?)
 }
 
 /// The addresses of the objects that the params name. `held` are those of their handles.
@@ -81,8 +87,8 @@ fn ask<T>(
         None => (request.capture(params.gc, Work::Graph)?, Vec::new()),
     };
     pause.only(params.heap.as_deref())?.ask(|pause| {
-        let (addresses, graph) = (pick(request, pause, params, held)?, graph(request, pause)?);
-        Ok(ask(Analysis::new(&graph, &*pause.view, &request.job).redacting(redact), &addresses)?)
+        let addresses = pick(request, pause, params, held)?;
+        with_analysis(request, pause, |analysis| ask(analysis.redacting(redact), &addresses))
     })
 }
 
@@ -126,6 +132,10 @@ pub fn leaks(request: &Request, LeaksParams { redact, heap }: LeaksParams) -> Re
 
 pub fn loaders(request: &Request, LeaksParams { redact, heap }: LeaksParams) -> Result<At<Loaders>, Error> {
     analyse(request, heap, |graph, _| graph.redacting(redact).loaders())
+}
+
+pub fn native_owners(request: &Request, _: Empty) -> Result<At<OffHeapOwners>, Error> {
+    analyse(request, None, |analysis, _| analysis.native_owners(true))
 }
 
 pub fn histogram(

@@ -1,6 +1,6 @@
 //! Questions that read the heap in a pause.
 
-use tospace_heap::mapping_name;
+use tospace_heap::{HeapView, mapping_name};
 use tospace_job::Job;
 use tospace_protocol::*;
 use tospace_query::Search;
@@ -40,6 +40,7 @@ pub fn status_at(request: &Request, AddressesParams { addresses, gc }: Addresses
         let (starts, target) = (&pause.starts, &*pause.snapshot);
         let mut statuses = tospace_heap::status_at(&*pause.view, starts, target, &addresses, &request.job)?;
         add_native(&mut statuses, pause, &request.job)?;
+        add_handles(&mut statuses, &*pause.view);
         let occupants = refs::former_occupants(request, pause, &addresses)?;
         for status in &mut statuses.statuses {
             status.was = occupants.get(&status.address).map(|(was, _)| was.clone());
@@ -89,6 +90,20 @@ fn add_native(answer: &mut Statuses, pause: &TargetState, job: &Job) -> Result<(
     outside.into_iter().zip(locations.found).for_each(|(status, native)| status.native = native);
     locations.reasons.into_iter().for_each(|reason| answer.completeness.lack(reason));
     Ok(())
+}
+
+/// A runtime keeps its handles in malloc blocks.
+fn add_handles(answer: &mut Statuses, view: &dyn HeapView) {
+    let may_be_handle = |it: &&mut AddressStatus| match &it.native {
+        Some(native) => native.free == Some(false),
+        None => it.memory == MemoryStatus::None && it.space.is_some(),
+    };
+    let (addresses, statuses): (Vec<_>, Vec<_>) = answer.statuses.iter_mut().filter(may_be_handle).map(|it| (it.address, it)).unzip();
+    match (!addresses.is_empty()).then(|| view.handles_at(&addresses)) {
+        Some(Ok(handles)) => statuses.into_iter().zip(handles).for_each(|(it, handle)| it.native = handle.or(it.native.take())),
+        Some(Err(error)) => answer.completeness.lack(format_args!("handles are not told from other native memory: {error}")),
+        None => {}
+    }
 }
 
 pub fn find(request: &Request, params: FindParams) -> Result<At<Found>, Error> {

@@ -125,7 +125,7 @@ impl<'a> Native<'a> {
                     holder.kind = HolderKind::Global;
                     holder.name = if offset == 0 { name } else { format!("{name}+{offset:#x}") };
                 }
-                NativeKind::Malloc | NativeKind::Stack => {}
+                NativeKind::Malloc | NativeKind::Stack | NativeKind::Handle => {}
             }
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! The one method table. Every frontend comes through here.
 
+mod blocks;
 mod check;
 mod compare;
 mod dump;
@@ -81,6 +82,7 @@ pub fn call(request: &Request, id: &Value, method: &str, params: Option<Box<RawV
         CheckRun => check::run,
 
         NativeSnapshot => native::snapshot,
+        NativeOwners => graph::native_owners,
         NativeTrack => native::track,
         NativeBaseline => native::baseline,
         NativeDiff => native::diff,

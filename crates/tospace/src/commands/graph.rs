@@ -2,7 +2,8 @@
 
 use tospace_protocol::{self as protocol, *};
 
-use super::heap::{gaps, paused};
+use super::heap::gaps;
+use super::owners::reachable;
 use super::pick::{Pick, PickOne};
 use super::{Command, OneHeap, Rows, first};
 use crate::context::{Context, Result};
@@ -100,37 +101,36 @@ impl Command for Retained {
         }
         cx.show(&answer, |text, retained| {
             let part = |bytes| share(bytes as f64, retained.reachable as f64);
+            let off_heap_heading = if retained.off_heap.is_some() { ">OFF HEAP" } else { "" };
+            let off_heap = |bytes: Option<u64>| or_blank(bytes.map(size));
             let row = |it: &RetainedRow| {
                 let depth = it.depth as usize;
                 let branch = if depth == 0 { String::new() } else { "  ".repeat(depth.min(20) - 1) + "└ " };
                 let field = or_blank(it.field.as_ref().map(|field| format!("{field}: ")));
                 let why = or_blank(it.why.as_ref().map(|why| format!("  ← {why}")));
                 let name = format!("{branch}{field}{}{why}", named(&it.type_name, it.name.as_deref()));
-                [size(it.retained), part(it.retained), count(it.count), at(it.address, retained.gc), name]
+                [size(it.retained), part(it.retained), off_heap(it.off_heap), count(it.count), at(it.address, retained.gc), name]
             };
             if retained.types.is_empty() && (retained.objects.len() > 1 || retained.tree.is_empty()) {
                 let row = |it: &RetainedObject| {
                     let name = named(&it.type_name, it.name.as_deref());
-                    [size(it.retained), part(it.retained), size(it.size), at(it.address, retained.gc), name]
+                    [size(it.retained), part(it.retained), off_heap(it.off_heap), size(it.size), at(it.address, retained.gc), name]
                 };
-                text.table([">RETAINED", ">", ">OWN", "ADDRESS", "OBJECT"], retained.objects.iter().map(row));
+                text.table([">RETAINED", ">", off_heap_heading, ">OWN", "ADDRESS", "OBJECT"], retained.objects.iter().map(row));
                 text.blank();
             }
             if !retained.tree.is_empty() {
-                text.table([">RETAINED", ">", ">COUNT", "LARGEST", "OBJECT"], retained.tree.iter().map(row));
+                text.table([">RETAINED", ">", off_heap_heading, ">COUNT", "LARGEST", "OBJECT"], retained.tree.iter().map(row));
             }
             if !retained.types.is_empty() {
                 let row = |it: &RetainedType| {
-                    [size(it.retained), part(it.retained), size(it.bytes), count(it.count), it.type_name.to_string()]
+                    [size(it.retained), part(it.retained), off_heap(it.off_heap), size(it.bytes), count(it.count), it.type_name.to_string()]
                 };
                 let types = retained.types.iter().take(limit.unwrap_or(10) as usize);
                 text.blank();
-                text.table([">RETAINED", ">", ">OWN", ">COUNT", "TYPE"], types.map(row));
+                text.table([">RETAINED", ">", off_heap_heading, ">OWN", ">COUNT", "TYPE"], types.map(row));
             }
-            text.styled(
-                DIM,
-                format_args!("{} reachable{}", size(retained.reachable), paused(retained.paused_ms, &retained.capture)),
-            );
+            reachable(text, &retained, retained.reachable, &retained.off_heap);
             gaps(text, &retained.completeness);
         })
     }

@@ -4,6 +4,7 @@ use tospace_protocol::{self as protocol, *};
 
 use super::graph::links;
 use super::heap::{gaps, paused};
+use super::owners::reachable;
 use super::{Command, OneHeap, Rows, first};
 use crate::context::{Context, Result};
 use crate::text::{BOLD, DIM, PLAIN, WARNING, at, count, counted, or_blank, share, size};
@@ -49,10 +50,7 @@ impl Command for Leaks {
                     "no suspects: nothing in {heap} stands out. `compare` finds a leak that is still small"
                 ));
             }
-            text.styled(
-                DIM,
-                format_args!("{} reachable{}", size(leaks.reachable), paused(leaks.paused_ms, &leaks.capture)),
-            );
+            reachable(text, &leaks, leaks.reachable, &leaks.off_heap);
             gaps(text, &leaks.completeness);
         })
     }

@@ -14,6 +14,7 @@ mod manual;
 mod native;
 mod native_text;
 pub mod objects;
+mod owners;
 pub mod pick;
 pub mod process;
 mod steer;
@@ -85,6 +86,7 @@ const TABLE: &[(&str, &[Entry])] = &[
     ]),
     ("Find what takes native memory", &[
         entry::<native::Summary>("native summary", ANY),
+        entry::<owners::Owners>("native owners", ANY),
         entry::<native::Baseline>("native baseline", ANY),
         entry::<native::Diff>("native diff", ANY),
         Entry { define: native::Track::define, ..entry::<native::Track>("native track", Scope::Shell) },

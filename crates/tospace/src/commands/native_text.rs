@@ -152,12 +152,21 @@ fn unreachable(text: &mut Text, blocks: &Unreachable, layout: Layout) {
 }
 
 /// What a native address lies in.
-pub fn location(&NativeLocation { kind, ref name, start, offset, size, free, thread }: &NativeLocation) -> String {
+pub fn location(location: &NativeLocation, gc: u64) -> String {
+    let &NativeLocation { kind, ref name, start, offset, size, free, thread, valid, object, ref type_name } = location;
     let (name, bytes) = (or_blank(name.as_ref()), text::count(size));
     let within = |what: String| if offset == 0 { what } else { format!("+{offset} in {what} at {start}") };
     match (kind, thread) {
         (NativeKind::Malloc, _) if free == Some(true) => within(format!("a free {name} malloc block of {bytes} bytes")),
         (NativeKind::Malloc, _) => within(format!("a {name} malloc block of {bytes} bytes")) + ", in use",
+        (NativeKind::Handle, _) => {
+            let handle = format!("a {name} handle{}", or_blank(thread.map(|thread| format!(" of thread {thread}"))));
+            match object {
+                Some(object) => format!("{handle}, valid: {} at {}", type_name.as_deref().unwrap_or("?"), text::at(object, gc)),
+                None if valid == Some(true) => format!("{handle}, valid, whose object has been collected"),
+                None => format!("{handle}, no longer valid"),
+            }
+        }
         (NativeKind::Stack, Some(thread)) => format!("the stack of thread {thread} {name}").trim_end().into(),
         (NativeKind::Stack, None) => "the stack of a thread that has ended".into(),
         (NativeKind::Symbol | NativeKind::Module, _) if offset == 0 => name,

@@ -63,7 +63,7 @@ fn describe(status: &AddressStatus, gc: u64, names: &crate::names::Names) -> Str
     let parts = [
         status.decoded_to.map(|to| format!("a coloured pointer to {}", at(to, gc))),
         object,
-        status.native.as_ref().map(super::native_text::location),
+        status.native.as_ref().map(|it| super::native_text::location(it, gc)),
         status.forwarded_to.map(|to| format!("moved to {}", at(to, gc))),
         status.forwarding_word_to.map(|to| format!("as a forwarding word, leads to {}", at(to, gc))),
         status.stale_forwarding_to.map(|to| match status.stale_offset {

@@ -38,6 +38,7 @@ impl Command for Report {
                 part::<methods::HeapHistogram>(cx, &mut data, "histogram", HistogramParams::default())?;
                 owners(cx, &mut data, !self.contents)?;
                 if target.file.is_none() {
+                    part::<methods::NativeOwners>(cx, &mut data, "owners", Empty {})?;
                     let verified = part::<methods::HeapVerify>(cx, &mut data, "verified", Empty {})?;
                     cx.faults |= verified.is_some_and(|verified| !verified.findings.is_empty());
                 }

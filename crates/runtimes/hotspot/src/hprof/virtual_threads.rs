@@ -30,7 +30,7 @@ pub fn roots(view: &View, threads: &[Address]) -> Result<Vec<ThreadRoots>> {
                 .extend(held_by_frames(view, &mut decoder, &chunk, &head)?.into_iter().map(|it| root(kind::STACK, it)));
         }
         if roots.len() > 1 {
-            found.push(ThreadRoots { object: Some(thread), scopes, roots });
+            found.push(ThreadRoots { object: Some(thread), scopes, roots, handle_chains: Vec::new() });
         }
     }
     Ok(found)

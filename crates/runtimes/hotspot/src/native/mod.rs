@@ -1,22 +1,25 @@
 //! The JVM's native memory, named without NMT. The categories are NMT's.
 
 mod collector;
+mod direct;
 mod nmt;
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use tospace_heap::follow_list;
-use tospace_native::{Facts, GeneratedCode, Label, NativeFacts, category};
+use tospace_native::{Counter, Facts, GeneratedCode, Label, NativeFacts, category};
 use tospace_protocol::{Address, Frame};
 use tospace_target::PAGE;
 
+pub use self::direct::DirectBuffers;
 use crate::frames::{CodeCache, Recorded};
 use crate::layout::classes::Classes;
 use crate::vm::Vm;
 use crate::{HotSpot, Result};
 
 const JAVA_HEAP: &str = "Java heap";
+const DIRECT_MEMORY: &str = "direct memory";
 const METASPACE: &str = "metaspace";
 const SHARED_CLASSES: &str = "shared class space";
 /// The class space follows the archive, at an alignment of at most this.
@@ -89,7 +92,21 @@ impl NativeFacts for Native {
                 facts.notes.push(format!("{what} could not be read: {why}"));
             }
         }
+        facts.counts_own_malloc = !facts.counters.is_empty();
+        match self.hotspot.direct.tally(vm) {
+            Ok(None) => {}
+            Ok(malloc) => facts.counters.push(Counter { category: DIRECT_MEMORY.into(), malloc, arena: None }),
+            Err(error) => facts.notes.push(format!("direct memory could not be read: {error}")),
+        }
         facts
+    }
+
+    fn heap_category(&self) -> &'static str {
+        JAVA_HEAP
+    }
+
+    fn is_counted(&self, frames: &[Frame]) -> bool {
+        frames.iter().any(|frame| frame.function.as_deref() == Some("java.nio.DirectByteBuffer.<init>"))
     }
 
     fn categorize(&self, frames: &[Frame]) -> Option<&'static str> {
@@ -101,7 +118,7 @@ impl NativeFacts for Native {
             is_unsafe(name, "jdk.internal.misc.Unsafe.", "allocateMemory0")
                 || is_unsafe(name, "sun.misc.Unsafe.", "allocateMemory")
         }) {
-            return Some("direct memory");
+            return Some(DIRECT_MEMORY);
         }
         frames[..in_jvm].iter().filter_map(|frame| frame.function.as_deref()).find_map(|function| {
             ALLOCATORS.iter().find(|(starts, _)| starts.iter().any(|start| function.starts_with(start))).map(|it| it.1)

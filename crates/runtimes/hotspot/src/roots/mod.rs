@@ -1,5 +1,6 @@
 //! The references that keep objects alive from outside the heap.
 
+mod handles;
 mod stacks;
 mod statics;
 
@@ -9,10 +10,9 @@ use tospace_heap::{HeapError, RootSet};
 use tospace_protocol::{Address, Completeness, Root};
 
 pub use self::stacks::ThreadRoots;
-use crate::layout::WORD;
 use crate::layout::fields::Basic;
 use crate::view::{Parsability, View};
-use crate::{Result, damaged};
+use crate::Result;
 
 /// The `kind` of each root.
 pub mod kind {
@@ -29,9 +29,6 @@ const STORAGES: &str = "_ZN13OopStorageSet9_storagesE";
 /// The strong storages come first in the JVM's list of them.
 const STRONG_STORAGES: usize = 5;
 const WEAK_STORAGES: usize = 10;
-/// A storage's block has this many slots, and then a bit for each that is in use.
-const BLOCK_SLOTS: usize = 64;
-const MOST_BLOCKS: u64 = 1 << 24;
 
 fn root(kind: &str, name: &Arc<str>, address: Address, slot: Option<Address>) -> Root {
     Root { kind: kind.into(), name: name.clone(), address, slot, ..Root::default() }
@@ -109,24 +106,6 @@ impl View {
         Ok(doubt)
     }
 
-    /// Each slot that is in use in a chain of `JNIHandleBlock`s, with the word in it.
-    fn jni_handles(&self, mut block: Address) -> Result<Vec<(Address, Address)>> {
-        let (vm, mut blocks, mut handles) = (&self.heap.vm, 0..1 << 20, Vec::new());
-        let capacity = vm.constant("JNIHandleBlock::block_size_in_oops")?;
-        while !block.is_null() && blocks.next().is_some() {
-            let used = vm.int(block, "JNIHandleBlock::_top")?.min(capacity);
-            let slots = (block.0..).step_by(8).zip(vm.memory().words(block, used as usize)?);
-            // A deleted handle is null, or a link in the list of free ones.
-            handles.extend(
-                slots
-                    .map(|(slot, word)| (Address(slot), Address(word)))
-                    .filter(|it| self.heap.reserved.contains(&it.1)),
-            );
-            block = if used < capacity { Address::NULL } else { vm.pointer(block, "JNIHandleBlock::_next")? };
-        }
-        Ok(handles)
-    }
-
     /// The objects in the JVM's weak handles, such as interned strings. They keep nothing alive, and are no roots.
     pub fn weak_handles(&self) -> Result<Vec<Address>> {
         let (vm, mut handles) = (&self.heap.vm, Vec::new());
@@ -138,27 +117,10 @@ impl View {
         Ok(handles.into_iter().map(|handle| handle.address).collect())
     }
 
-    /// An `OopStorage`, whose layout is not exported: its name, and then its array of blocks.
     fn add_storage(&self, kind: &str, storage: Address, roots: &mut Vec<Root>) -> Result<()> {
-        let memory = self.heap.vm.memory();
-        let (name, array) = (memory.c_string(memory.pointer(storage)?, 64)?.into(), memory.pointer(storage + WORD)?);
-        let count = memory.u64(array + WORD)?;
-        let unknown = || damaged(storage, format!("the handles of {name} are not where tospace expects them"));
-        if count > MOST_BLOCKS {
-            return Err(unknown());
-        }
-        for block in memory.words(array + 3 * WORD, count as usize)?.into_iter().map(Address) {
-            let words = memory.words(block, BLOCK_SLOTS + 2)?;
-            let (in_use, owner) = (words[BLOCK_SLOTS], words[BLOCK_SLOTS + 1]);
-            if owner != storage.0 {
-                return Err(unknown());
-            }
-            let handle = |index: usize| {
-                let object = self.heap.classes.resolve(words[index])?;
-                Some(root(kind, &name, object, Some(block + index as u64 * WORD)))
-            };
-            roots.extend((0..BLOCK_SLOTS).filter(|&index| in_use >> index & 1 == 1).filter_map(handle));
-        }
-        Ok(())
+        self.storage_slots(storage, &mut |name, slot| {
+            let object = slot.is_taken.then(|| self.heap.classes.resolve(slot.word.0)).flatten();
+            roots.extend(object.map(|object| root(kind, name, object, Some(slot.address))));
+        })
     }
 }

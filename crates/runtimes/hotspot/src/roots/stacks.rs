@@ -38,6 +38,8 @@ pub struct ThreadRoots {
     pub scopes: Vec<Scope>,
     /// Each with the index of its scope, if it lies in a frame.
     pub roots: Vec<(Option<usize>, Root)>,
+    /// The first `JNIHandleBlock` of each of its calls into native code.
+    pub handle_chains: Vec<Address>,
 }
 
 impl View {
@@ -170,6 +172,7 @@ impl<'a> Reader<'a> {
     }
 
     fn add_jni_handles(&mut self, block: Address, conservative: bool) -> Result<()> {
+        self.found.handle_chains.push(block);
         for (slot, value) in self.view.jni_handles(block)? {
             self.add(kind::JNI_LOCAL, value, Some(slot), conservative);
         }

@@ -1,5 +1,6 @@
 //! An OCaml heap in one snapshot.
 
+mod bigarrays;
 pub mod decoder;
 pub mod fields;
 pub mod roots;
@@ -11,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tospace_heap::{
-    Encoding, Extent, Field, HeapError, HeapView, Object, Parse, Remembered, Role, RootSet, Scanner, Shape, Space,
+    Encoding, Extent, Field, HeapError, HeapView, Object, OffHeap, Parse, Remembered, Role, RootSet, Scanner, Shape, Space,
     TypeId, Types,
 };
 use tospace_protocol::Phase;
@@ -331,6 +332,10 @@ impl HeapView for View {
 
     fn untyped_collections(&self) -> Option<Box<dyn tospace_heap::UntypedCollections + '_>> {
         Some(Box::new(crate::collections::Collections::new(self.memory())))
+    }
+
+    fn off_heap(&self) -> Option<Box<dyn OffHeap + '_>> {
+        Some(Box::new(bigarrays::Bigarrays(self)))
     }
 
     fn roots(&self) -> Result<RootSet, HeapError> {

@@ -12,6 +12,7 @@ pub struct Fields {
     pub shared_name: u64,
     pub shared_script: u64,
     pub descriptors_start: u64,
+    pub buffer_store: u64,
     pub buffer_length: u64,
     pub view_length: u64,
     /// Of a `ScopeInfo`.
@@ -55,6 +56,7 @@ impl Constants {
             shared_name: get("class_SharedFunctionInfo__name_or_scope_info__")?,
             shared_script: get("class_SharedFunctionInfo__script")?,
             descriptors_start: get("class_DescriptorArray__header_size__")?,
+            buffer_store: get("class_JSArrayBuffer__backing_store__")?,
             buffer_length: get("class_JSArrayBuffer__byte_length__")?,
             view_length: get("class_JSArrayBufferView__byte_length__")?,
             scope_variables: 8 + 8 * get("scopeinfo_idx_first_vars")?,

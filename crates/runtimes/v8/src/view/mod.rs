@@ -1,5 +1,6 @@
 //! The heaps of all isolates in one snapshot.
 
+mod array_buffers;
 mod decoder;
 mod fields;
 mod libraries;
@@ -15,7 +16,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 use tospace_heap::{
-    Decoder, Encoding, Extent, Field, HeapError, HeapView, Libraries, Object, RootSet, Scanner, Shape, Space, TypeId,
+    Decoder, Encoding, Extent, Field, HeapError, HeapView, Libraries, Object, OffHeap, RootSet, Scanner, Shape, Space, TypeId,
     Types, vet_extents,
 };
 use tospace_protocol::{Completeness, HeapInfo};
@@ -181,6 +182,10 @@ impl HeapView for View {
 
     fn libraries(&self) -> Option<Box<dyn Libraries + '_>> {
         Some(Box::new(JavaScript::new(self)))
+    }
+
+    fn off_heap(&self) -> Option<Box<dyn OffHeap + '_>> {
+        Some(Box::new(array_buffers::ArrayBuffers(self)))
     }
 
     fn roots(&self) -> Result<RootSet, HeapError> {

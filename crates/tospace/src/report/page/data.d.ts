@@ -10,8 +10,8 @@ interface Space { name: string; start: string; top: string; end: string; used: n
 interface HeapState extends Partly { phase: string; gcCompleted: number; spaces: Space[] }
 interface TypeCount { type: string; count: number; bytes: number; loaderName?: string }
 interface Histogram extends Partly { types: TypeCount[] }
-interface Row { depth: number; type: string; name?: string; field?: string; count: number; retained: number; address: string; why?: string }
-interface Retained extends Partly { tree: Row[]; types: { type: string; retained: number }[]; reachable: number; gc: number }
+interface Row { depth: number; type: string; name?: string; field?: string; count: number; retained: number; offHeap?: number; address: string; why?: string }
+interface Retained extends Partly { tree: Row[]; types: { type: string; retained: number }[]; reachable: number; offHeap?: { bytes: number }; gc: number }
 
 interface Link { type: string; name?: string; field: string | null; key?: string; internal?: boolean; repeats?: number }
 interface Suspect {
@@ -19,12 +19,15 @@ interface Suspect {
   summary: string;
   retained: number;
   share: number;
+  offHeap?: number;
   root: { name: string };
   path: Link[];
   expression: string;
   contents: TypeCount[];
 }
 interface Leaks extends Partly { suspects: Suspect[]; reachable: number }
+interface NativeOwner { type: string; holder: string; kind: string; count: number; bytes: number; likely: boolean }
+interface Owners extends Partly { owners: NativeOwner[] }
 interface Waste extends Partly { items: { kind: string; bytes: number; count: number; holder: string }[]; bytes: number }
 interface Loader { type?: string; name?: string; classes: number; instances: number; retained: number; closed: boolean; reachable: boolean; why?: string }
 interface Loaders extends Partly { loaders: Loader[]; reachable: number }
@@ -64,6 +67,7 @@ interface Data {
   histogram?: Histogram;
   retained?: Retained;
   leaks?: Leaks;
+  owners?: Owners;
   waste?: Waste;
   loaders?: Loaders;
   threads?: Threads;

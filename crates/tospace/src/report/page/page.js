@@ -1,7 +1,7 @@
 // Draws the page from its data.
 
 import { bar, count, counted, flameGraph, h, notes, palette, percent, searchBox, signed, size, styled, sum, swatch, table, tip, withTip } from "./draw.js";
-import { leaksPart, loadersPart, retainedPart, threadsPart, wastePart } from "./verdict.js";
+import { leaksPart, loadersPart, ownersPart, retainedPart, threadsPart, wastePart } from "./verdict.js";
 
 /** @type {Data} */
 const data = JSON.parse(document.getElementById("data")?.textContent ?? "");
@@ -145,7 +145,7 @@ function categoriesPart({ categories }) {
 
 /**
  * A section, or why it is absent.
- * @template {"leaks" | "waste" | "loaders" | "threads" | "state" | "histogram" | "retained" | "verified" | "native" | "growth"} K
+ * @template {"leaks" | "owners" | "waste" | "loaders" | "threads" | "state" | "histogram" | "retained" | "verified" | "native" | "growth"} K
  * @param {string} title @param {K} name @param {(answer: NonNullable<Data[K]>) => Content[]} draw
  */
 function section(title, name, draw) {
@@ -163,6 +163,7 @@ function tiles() {
     tile("resident", native?.rss),
     tile("heap in use", state && sum(state.spaces.map((space) => space.used))),
     tile("reachable", retained?.reachable),
+    tile("owned off the heap", retained?.offHeap?.bytes),
     tile("objects", histogram && sum(histogram.types.map((it) => it.count)), count),
     tile("collections", state?.gcCompleted, count),
     tile("verifier findings", verified?.findings.length, count, verified?.findings.length ? "b.bad" : "b"),
@@ -174,8 +175,8 @@ function tiles() {
 
 /** What any part lacks, with the reason. Parts often share one. */
 function incompleteness() {
-  const { leaks, waste, loaders, threads, histogram, retained, verified, state } = data;
-  const gaps = [leaks, waste, loaders, threads, histogram, retained, verified, state].flatMap((it) => it?.gaps ?? []);
+  const { leaks, owners, waste, loaders, threads, histogram, retained, verified, state } = data;
+  const gaps = [leaks, owners, waste, loaders, threads, histogram, retained, verified, state].flatMap((it) => it?.gaps ?? []);
   const reasons = [...new Set([
     ...gaps.map((gap) => (gap.bytes ? `${size(gap.bytes)} at ${gap.start} left out: ${gap.reason}` : gap.reason)),
     ...Object.values(data.missing),
@@ -201,6 +202,7 @@ document.body.append(tip, h("main",
   section("Class loaders", "loaders", loadersPart),
   section("Threads", "threads", threadsPart),
   section("Retained sizes", "retained", retainedPart),
+  data.owners?.owners.length !== 0 && section("Native memory by owner", "owners", ownersPart),
   section("Types", "histogram", typesPart),
   section("Where the memory is", "native", nativePart),
   !isDamaged && damage,

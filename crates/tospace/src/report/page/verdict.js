@@ -21,12 +21,12 @@ const ADVICE = {
 };
 
 /** @param {Suspect} suspect @param {number} index */
-function suspectCard({ kind, summary, retained, share, contents, expression, root, path }, index) {
+function suspectCard({ kind, summary, retained, share, offHeap, contents, expression, root, path }, index) {
   const links = path.filter((link) => !link.internal).map((link) => h("div",
     h("code", named(link)), " ", h("code.path", link.key ?? link.field, link.repeats !== undefined && !link.key && ` (and ${count(link.repeats)} more like it)`)));
   const types = table(["It retains", ">Objects", ">Bytes", ""], contents, (it) => [h("code", it.type), count(it.count), size(it.bytes), bar(it.bytes, retained)], 4);
   return h("div.suspect",
-    h("div.share", h("b", percent(share, 1)), h("span", size(retained)), h("small", kind)),
+    h("div.share", h("b", percent(share, 1)), h("span", size(retained)), offHeap !== undefined && h("span", `${size(offHeap)} off the heap`), h("small", kind)),
     h("div",
       Object.assign(h("h3", summary.replaceAll(/\b([a-z]\w*\.){2,}(?=[A-Z])/g, "")), { title: summary }),
       ADVICE[kind] && h("p", ADVICE[kind]),
@@ -39,7 +39,17 @@ export function leaksPart({ suspects, reachable, complete }) {
     return [h(complete ? "p.verdict.good" : "p.verdict", `None: nothing in the ${size(reachable)} that is ${complete ? "" : "known to be "}reachable stands out.`)];
   }
   const held = sum(suspects.map((it) => it.retained));
-  return [h("p", `${counted(suspects.length, "place")} ${suspects.length > 1 ? "hold" : "holds"} ${percent(held, reachable)} of the ${size(reachable)} that is reachable.`), ...suspects.map(suspectCard)];
+  const owned = sum(suspects.map((it) => it.offHeap ?? 0));
+  const lead = `${counted(suspects.length, "place")} ${suspects.length > 1 ? "hold" : "holds"} ${percent(held, reachable)} of the ${size(reachable)} that is reachable`;
+  return [h("p", lead, owned > 0 && `, and ${size(owned)} off the heap`, "."), ...suspects.map(suspectCard)];
+}
+
+/** @param {Owners} answer */
+export function ownersPart({ owners }) {
+  const rows = table(["Owner", "Held by", "Kind", ">Objects", ">Off the heap", ""], owners, (it) => [
+    h("code", it.type), h("code.path", it.holder), it.likely ? `${it.kind}, likely` : it.kind, count(it.count), size(it.bytes), bar(it.bytes, owners[0].bytes),
+  ], 6);
+  return [h("p", `Objects own ${size(sum(owners.map((it) => it.bytes)))} of native memory. A likely owner only has a word that points to a malloc block.`), rows];
 }
 
 /** @param {Waste} waste */
@@ -82,7 +92,7 @@ export function threadsPart({ threads, deadlocks }) {
 }
 
 /** @param {Retained} retained */
-export function retainedPart({ tree, reachable, gc }) {
+export function retainedPart({ tree, reachable, offHeap, gc }) {
   const hue = palette();
   /** @type {Tree} */
   const root = { name: "All reachable objects", bytes: reachable, detail: ["The bare part has smaller owners."], hue: 0, children: [] };
@@ -90,13 +100,13 @@ export function retainedPart({ tree, reachable, gc }) {
   const title = (/** @type {Row} */ row) => (row.count > 1 ? `${count(row.count)} × ${named(row)}` : named(row));
   for (const row of tree) {
     const holder = row.field ?? row.why?.replace(/^(static|global) /, "");
-    const detail = [`${row.count > 1 ? "the largest is " : ""}${row.address}@${gc}`, row.why ?? row.field ?? ""].filter(Boolean);
+    const detail = [`${row.count > 1 ? "the largest is " : ""}${row.address}@${gc}`, row.why ?? row.field ?? "", row.offHeap ? `${size(row.offHeap)} off the heap` : ""].filter(Boolean);
     const label = unqualified([title(row), holder].filter(Boolean).join(" · "));
     above[row.depth + 1] = { name: title(row), label, bytes: row.retained, detail, hue: hue(row.type), children: [] };
     above[row.depth].children.push(above[row.depth + 1]);
   }
-  const rows = table(["Owner", "Kept alive by", ">Retained", ">Share"], tree.filter((row) => row.depth === 0), (it) => [
-    h("code", title(it)), h("code.path", it.why ?? "several owners"), size(it.retained), percent(it.retained, reachable),
+  const rows = table(["Owner", "Kept alive by", ">Retained", ">Share", offHeap ? ">Off the heap" : ">"], tree.filter((row) => row.depth === 0), (it) => [
+    h("code", title(it)), h("code.path", it.why ?? "several owners"), size(it.retained), percent(it.retained, reachable), it.offHeap !== undefined && size(it.offHeap),
   ], 8);
   const lead = h("p", "A box's area is what would be freed with its objects. Boxes within it are what they own, by type. Click one to zoom.");
   return [lead, reachable > 0 && treemap(root), rows];

@@ -152,6 +152,12 @@ protocol! {
         NativeDrop "native.drop" (NameParams) -> Done;
         /// Writes the tracked call sites as a pprof profile or as folded stacks.
         NativeExport "native.export" (ExportParams) -> Exported;
+        /// Subscribes this client to samples of the target's memory, in place of any earlier subscription.
+        MonitorStart "monitor.start" (MonitorParams) -> Done;
+        /// Says what grows in the samples so far. It works after the target has ended, too.
+        MonitorTrends "monitor.trends" (TrendsParams) -> Trends;
+        /// Ends the subscription, and says what grows.
+        MonitorStop "monitor.stop" (TrendsParams) -> Trends;
         /// Runs a program under the verifier, apart from the session's target.
         CheckRun "check.run" (CheckParams) -> Checked;
     }
@@ -164,6 +170,10 @@ protocol! {
         "heap.collected" (Collected);
         /// A watchpoint ended with its object.
         "watch.ended" (WatchEnded);
+        /// The monitor has taken a sample.
+        "monitor.sample" (Sample);
+        /// A threshold of the monitor was passed. It comes once for each.
+        "monitor.passed" (ThresholdPassed);
         /// A long request is under way.
         "$/progress" (Progress);
         /// From the client: cancels a request, which then fails with the kind `cancelled`.

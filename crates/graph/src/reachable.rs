@@ -13,6 +13,10 @@ const MINIMUM: u64 = 16 << 10;
 const PARTS: u64 = 1 << 14;
 
 impl Analysis<'_> {
+    pub fn reachable_bytes(&self) -> Result<u64, HeapError> {
+        Ok(self.graph.ownership(self.job)?.retained(0))
+    }
+
     /// `minimum` is that of an earlier histogram, so that an object which has not changed counts in both or in neither.
     pub fn histogram(&self, by: Grouping, minimum: Option<u64>) -> Result<Histogram, HeapError> {
         let ownership = self.graph.ownership(self.job)?;

@@ -10,9 +10,10 @@ use tospace_protocol::{Error, ErrorKind};
 use crate::Session;
 use crate::attachment::{Attachment, TargetState};
 use crate::engine::{Engine, Scope};
+use crate::methods::Monitor;
 use crate::outbox::Outbox;
 
-/// A connected client. Dropping it ends its pauses, handles and watchpoints.
+/// A connected client. Dropping it ends its pauses, handles, watchpoints and monitor.
 pub struct Peer {
     session: Session,
     owner: Owner,
@@ -23,6 +24,8 @@ pub struct Peer {
     /// False while it cannot have a handle.
     pub made_handles: Cell<bool>,
     pub snapshot: RefCell<Option<ClientSnapshot>>,
+    pub outbox: Arc<Outbox>,
+    pub monitor: RefCell<Option<Monitor>>,
 }
 
 /// A copy of the target that answers all of one client's questions, in place of the target.
@@ -34,9 +37,17 @@ pub struct ClientSnapshot {
 
 impl Peer {
     pub fn join(session: &Session, outbox: Arc<Outbox>) -> Result<Self, Error> {
-        let owner = session.engine.call(move |engine| Ok(engine.join(outbox)))?;
-        let (own_pause, last_gc, made_handles, snapshot) = Default::default();
-        Ok(Self { session: session.clone(), owner, own_pause, last_gc, made_handles, snapshot })
+        let joining = outbox.clone();
+        let owner = session.engine.call(move |engine| Ok(engine.join(joining)))?;
+        let (own_pause, last_gc, made_handles, snapshot, monitor) = Default::default();
+        Ok(Self { session: session.clone(), owner, own_pause, last_gc, made_handles, snapshot, outbox, monitor })
+    }
+
+    /// Another client of the same session, for work on another thread. It is sent nothing.
+    pub fn another(&self) -> Result<Self, Error> {
+        let outbox = Outbox::new(Box::new(std::io::sink()));
+        outbox.close();
+        Self::join(&self.session, Arc::new(outbox))
     }
 
     /// Runs on the engine thread, even while the client has a snapshot.

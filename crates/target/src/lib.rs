@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod arch;
+mod cgroup;
 mod copy;
 mod core;
 mod dump;
@@ -21,6 +22,7 @@ mod target;
 mod tracer;
 
 pub use arch::{PAGE, Prologue, Registers};
+pub use cgroup::Cgroup;
 pub use copy::{Copier, ProcessCopy, Rates, Remainder, WriteTracker};
 pub use core::{Core, CoreError, Flaw, open_expanded};
 pub use dump::{CarriedModule, Dump, DumpError, Written};

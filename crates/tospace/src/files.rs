@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use nix::unistd::{dup2_stdin, dup2_stdout};
@@ -20,13 +21,25 @@ pub fn absolute(text: &str) -> io::Result<PathBuf> {
 
 /// Writes a file that only its owner can read. A failure leaves the old file whole.
 pub fn write(path: &Path, bytes: &[u8]) -> Result<(), Error> {
+    write_with_mode(path, bytes, None)
+}
+
+/// The same, for a file that any user can read.
+pub fn write_public(path: &Path, bytes: &[u8]) -> Result<(), Error> {
+    write_with_mode(path, bytes, Some(0o644))
+}
+
+fn write_with_mode(path: &Path, bytes: &[u8], mode: Option<u32>) -> Result<(), Error> {
     let failed = || cannot(format!("write {}", path.display()));
     // A pipe or a device, such as /dev/stderr, cannot be replaced.
     if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
         return fs::write(path, bytes).map_err(failed());
     }
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.into());
-    tospace_session::write_private(&path, |file| file.write_all(bytes).map_err(failed()))
+    tospace_session::write_private(&path, |file| {
+        let permitted = mode.map_or(Ok(()), |mode| file.set_permissions(fs::Permissions::from_mode(mode)));
+        permitted.and_then(|()| file.write_all(bytes)).map_err(failed())
+    })
 }
 
 /// Refuses a path that [`write`] would, before long work is spent on it.

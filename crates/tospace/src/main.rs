@@ -8,6 +8,7 @@ mod dap;
 mod demo;
 mod events;
 mod files;
+mod monitor;
 mod names;
 mod object_arg;
 mod output;

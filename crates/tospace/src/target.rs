@@ -57,13 +57,13 @@ pub enum Target {
     Socket(PathBuf),
 }
 
-/// Parses `50ms`, `1.5s`, or a bare number of milliseconds.
+/// Parses `50ms`, `1.5s`, `10m`, `2h`, `1d`, or a bare number of milliseconds.
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let text = text.trim().to_ascii_lowercase();
-    let units = [("ms", 1e-3), ("s", 1.0), ("", 1e-3)];
+    let units = [("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("min", 60.0), ("h", 3600.0), ("d", 86400.0), ("", 1e-3)];
     let seconds =
         units.iter().find_map(|(unit, scale)| Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * scale));
-    seconds.and_then(|it| Duration::try_from_secs_f64(it).ok()).ok_or("write a time such as 50ms or 1.5s")
+    seconds.and_then(|it| Duration::try_from_secs_f64(it).ok()).ok_or("write a time such as 50ms, 1.5s, 10m or 2h")
 }
 
 pub fn invalid(message: impl ToString) -> Error {
@@ -112,10 +112,10 @@ mod tests {
 
     #[test]
     fn times_have_units() {
-        for (text, millis) in [("50", 50), ("50ms", 50), ("1.5s", 1500), ("2 S", 2000)] {
+        for (text, millis) in [("50", 50), ("50ms", 50), ("1.5s", 1500), ("2 S", 2000), ("5m", 300_000), ("1h", 3_600_000)] {
             assert_eq!(duration(text), Ok(Duration::from_millis(millis)));
         }
-        for text in ["", "-1", "5m", "nan"] {
+        for text in ["", "-1", "5y", "nan"] {
             assert!(duration(text).is_err(), "{text}");
         }
     }

@@ -31,7 +31,7 @@ pub fn graph(request: &Request, pause: &Pause<'_>) -> Result<Arc<Graph>, Error> 
 }
 
 /// Answers a question about the graph of one heap or of all, whose objects are named from the snapshot.
-pub fn analyse<T>(
+fn analyse<T>(
     request: &Request,
     heap: Option<String>,
     ask: impl FnOnce(Analysis, &dyn HeapView) -> Result<T, HeapError>,
@@ -42,7 +42,7 @@ pub fn analyse<T>(
         .ask(|pause| with_analysis(request, pause, |analysis| ask(analysis, &*pause.view)))
 }
 
-fn with_analysis<T>(request: &Request, pause: &Pause<'_>, ask: impl FnOnce(Analysis) -> Result<T, HeapError>) -> Result<T, Error> {
+pub fn with_analysis<T>(request: &Request, pause: &Pause<'_>, ask: impl FnOnce(Analysis) -> Result<T, HeapError>) -> Result<T, Error> {
     let (graph, malloc) = (graph(request, pause)?, LazyBlocks::new(&pause.modules, &request.job));
     Ok(ask(Analysis::new(&graph, &*pause.view, &request.job).with_malloc(&malloc))?)
 }

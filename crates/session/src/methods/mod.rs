@@ -7,6 +7,7 @@ mod dump;
 mod graph;
 mod heap;
 mod holders;
+mod monitor;
 mod native;
 mod params;
 mod paths;
@@ -24,6 +25,7 @@ use tospace_protocol::methods::*;
 use tospace_protocol::{Error, ErrorKind, message};
 use tospace_target::own_memory::keep_reserve;
 
+pub use self::monitor::Monitor;
 use crate::request::Request;
 use crate::resources::start_pool;
 
@@ -89,6 +91,10 @@ pub fn call(request: &Request, id: &Value, method: &str, params: Option<Box<RawV
         NativeBaselines => native::baselines,
         NativeDrop => native::drop_baseline,
         NativeExport => native::export,
+
+        MonitorStart => monitor::start,
+        MonitorTrends => monitor::trends,
+        MonitorStop => monitor::stop,
     }
 }
 

@@ -9,7 +9,7 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use parking_lot::Mutex;
 use procfs::{Current, Meminfo};
 
-use super::cgroup;
+use crate::Cgroup;
 
 /// This much is always allowed, so that a small question reads no limits and makes no file.
 pub(super) const FLOOR: usize = 4 << 20;
@@ -80,7 +80,7 @@ fn measure() {
     let Ok(status) = procfs::process::Process::myself().and_then(|process| process.status()) else { return };
     let (charged, resident) = (CHARGED.load(Relaxed) as u64, status.rssanon.unwrap_or(0) << 10);
     let machine = Meminfo::current().ok().and_then(|info| info.mem_available);
-    let free = machine.into_iter().chain(cgroup::free_bytes()).min().unwrap_or(u64::MAX);
+    let free = machine.into_iter().chain(Cgroup::own().free_bytes()).min().unwrap_or(u64::MAX);
     // Half of what would be free without tospace's buffers is left for the target to grow into.
     let share = free.saturating_add(resident.min(charged)) / 2;
     let asked = MAX_MEMORY.load(Relaxed).saturating_sub(resident.saturating_sub(charged));

@@ -4,7 +4,6 @@
 
 mod allocator;
 mod budget;
-mod cgroup;
 mod oom_score;
 mod rlimits;
 mod scratch;

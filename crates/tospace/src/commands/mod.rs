@@ -74,6 +74,7 @@ const TABLE: &[(&str, &[Entry])] = &[
         entry::<crate::demo::Demo>("demo", Scope::Shell),
         entry::<heap::Info>("info", ANY),
         entry::<crate::report::Report>("report", ANY),
+        Entry { define: crate::monitor::Monitor::define, ..entry::<crate::monitor::Monitor>("monitor", Scope::Shell) },
     ]),
     ("Find what fills the heap", &[
         entry::<leaks::Leaks>("leaks", ANY),

@@ -29,14 +29,22 @@ pub struct Report {
 
 impl Command for Report {
     fn run(self, cx: &mut Context) -> Result {
-        files::check_writable(&self.path)?;
+        let missing = write_report(cx, &self.path, self.contents)?;
+        let written = Answer::of(&json!({ "path": self.path.to_string_lossy(), "missing": missing }))?;
+        cx.show(&written, |text, _| text.line(format_args!("wrote {}", self.path.display())))
+    }
+}
+
+/// Gives the parts that the page lacks, each with the reason.
+pub fn write_report(cx: &mut Context, path: &Path, with_contents: bool) -> Result<Value> {
+        files::check_writable(path)?;
         let target = target_info(cx)?;
         let mut data = heading(&target, "Memory report");
         if target.capabilities.heap {
             cx.in_snapshot(|cx| {
                 part::<methods::HeapGetState>(cx, &mut data, "state", Empty {})?;
                 part::<methods::HeapHistogram>(cx, &mut data, "histogram", HistogramParams::default())?;
-                owners(cx, &mut data, !self.contents)?;
+                owners(cx, &mut data, !with_contents)?;
                 if target.file.is_none() {
                     part::<methods::NativeOwners>(cx, &mut data, "owners", Empty {})?;
                     let verified = part::<methods::HeapVerify>(cx, &mut data, "verified", Empty {})?;
@@ -48,10 +56,8 @@ impl Command for Report {
         if target.file.is_none() {
             part::<methods::NativeSnapshot>(cx, &mut data, "native", SnapshotParams::default())?;
         }
-        files::write(&self.path, page(&data).as_bytes())?;
-        let written = Answer::of(&json!({ "path": self.path.to_string_lossy(), "missing": data["missing"] }))?;
-        cx.show(&written, |text, _| text.line(format_args!("wrote {}", self.path.display())))
-    }
+        files::write(path, page(&data).as_bytes())?;
+        Ok(data["missing"].take())
 }
 
 /// Adds the parts that come from the graph.
@@ -110,6 +116,13 @@ pub fn write_growth(path: &Path, target: &TargetInfo, growth: &Census) -> Result
     files::write(path, page(&data).as_bytes())
 }
 
+/// Writes the monitor's page, with charts over time.
+pub fn write_trends(path: &Path, target: &TargetInfo, trends: &Trends) -> Result {
+    let mut data = heading(target, "Memory over time");
+    data["trends"] = json!(trends);
+    files::write(path, page(&data).as_bytes())
+}
+
 fn heading(target: &TargetInfo, title: &str) -> Value {
     let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
     json!({ "title": title, "headline": headline(target), "target": target, "time": time, "version": env!("CARGO_PKG_VERSION"), "missing": {} })
@@ -119,7 +132,7 @@ fn page(data: &Value) -> String {
     // With no `<` in it, nothing in the data can end its element.
     let data = data.to_string().replace('<', "\\u003c");
     // The modules become one, which has nothing left to import.
-    let modules = [include_str!("page/draw.js"), include_str!("page/verdict.js"), include_str!("page/page.js")];
+    let modules = [include_str!("page/draw.js"), include_str!("page/verdict.js"), include_str!("page/trends.js"), include_str!("page/page.js")];
     let lines = modules.iter().flat_map(|module| module.split_inclusive('\n'));
     let script: String = lines.filter(|line| !line.starts_with("import ")).collect();
     format!(include_str!("page/page.html"), style = include_str!("page/page.css"), data = data, script = script)

@@ -55,6 +55,10 @@ interface Census {
   notes: string[];
 }
 
+interface Trend { name: string; kind: string; bytesPerHour: number; bytes: number; seconds: number }
+interface Series { name: string; kind: string; points: { seconds: number; low: number; high: number }[] }
+interface Trends { growing: Trend[]; seconds: number; samples: number; heapSamples: number; series?: Series[]; notes: string[] }
+
 interface Data {
   title: string;
   headline: string;
@@ -74,6 +78,7 @@ interface Data {
   verified?: Verified;
   native?: Census;
   growth?: Census;
+  trends?: Trends;
 }
 
 /** A node of a treemap or a flame graph. Its children's bytes add up to at most its own. */

@@ -1,6 +1,7 @@
 // Draws the page from its data.
 
 import { bar, count, counted, flameGraph, h, notes, palette, percent, searchBox, signed, size, styled, sum, swatch, table, tip, withTip } from "./draw.js";
+import { trendSections } from "./trends.js";
 import { leaksPart, loadersPart, ownersPart, retainedPart, threadsPart, wastePart } from "./verdict.js";
 
 /** @type {Data} */
@@ -196,6 +197,7 @@ document.body.append(tip, h("main",
   tiles(),
   noHeap && h("p.note", `The heap is not shown: ${noHeap}`),
   ...(data.growth ? nativeCaveats(data.growth) : []),
+  ...(data.trends ? trendSections(data.trends) : []),
   isDamaged && damage,
   section("Suspects", "leaks", leaksPart),
   section("Waste", "waste", wastePart),

@@ -1,0 +1,24 @@
+//! When work that costs the target something is next due.
+
+use std::time::{Duration, Instant};
+
+pub struct Pace {
+    every: Duration,
+    /// The time from one start to the next is at least this many times the work's own.
+    factor: u32,
+    last_cost: Option<Duration>,
+    pub due: Instant,
+}
+
+impl Pace {
+    /// It is due at once.
+    pub fn new(every: Duration, factor: u32) -> Self {
+        Self { every, factor, last_cost: None, due: Instant::now() }
+    }
+
+    /// The lesser of the last two costs counts, so that one long wait for the target leaves no long gap.
+    pub fn done(&mut self, start: Instant, cost: Duration) {
+        let usual = self.last_cost.replace(cost).map_or(cost, |last| last.min(cost));
+        self.due = start + self.every.max(usual * self.factor);
+    }
+}

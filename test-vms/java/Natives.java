@@ -32,8 +32,8 @@ public final class Natives {
     static final class Guest {}
 
     static final Cache CACHE = new Cache();
-    /** Views own nothing. */
-    static final List<ByteBuffer> VIEWS = new ArrayList<>();
+    /** A view keeps the buffer that it was made from. */
+    static final List<java.nio.IntBuffer> VIEWS = new ArrayList<>();
     static final List<Stream> OPEN = new ArrayList<>();
     static final List<Stream> ENDED = new ArrayList<>();
     static final List<Table> TABLES = new ArrayList<>();
@@ -58,7 +58,9 @@ public final class Natives {
         if (what.equals("pages")) {
             ByteBuffer page = ByteBuffer.allocateDirect(bytes);
             CACHE.pages.put(CACHE.pages.size(), page);
-            VIEWS.add(page.slice());
+            CACHE.pages.put(CACHE.pages.size(), page.slice());
+        } else if (what.equals("views")) {
+            VIEWS.add(ByteBuffer.allocateDirect(bytes).asIntBuffer());
         } else if (what.equals("garbage")) {
             last = ByteBuffer.allocateDirect(bytes);
             last = null;
@@ -91,7 +93,8 @@ public final class Natives {
                 }
                 return "ok";
             case "books":
-                BufferPoolMXBean direct = ManagementFactory.getPlatformMXBeans(BufferPoolMXBean.class).get(0);
+                BufferPoolMXBean direct = ManagementFactory.getPlatformMXBeans(BufferPoolMXBean.class).stream()
+                        .filter(pool -> pool.getName().equals("direct")).findAny().get();
                 return direct.getMemoryUsed() + " " + direct.getCount();
             case "gc":
                 System.gc();

@@ -11,6 +11,7 @@ mod handles;
 mod heap_files;
 mod hotspot;
 mod methods;
+mod monitor;
 mod native;
 mod node;
 mod pauses;
@@ -40,6 +41,8 @@ const GROUPS: &[(&str, fn())] = &[
     ("million-handles", handles::million),
     ("soak", handles::soak),
     ("native", native::run),
+    ("native-owners", monitor::owners),
+    ("monitor", monitor::cost),
     ("stops", stops::stops),
     ("hotspot", hotspot::run),
     ("check", check::run),

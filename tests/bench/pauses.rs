@@ -18,12 +18,12 @@ struct Cost {
     lost: f64,
 }
 
-fn batches(subject: &mut Subject) -> f64 {
+pub fn batches(subject: &mut Subject) -> f64 {
     subject.ask("work").parse().unwrap()
 }
 
 /// Sets the worker's pace, and gives its batches in a second.
-fn set_pace(subject: &mut Subject, pace: &str) -> f64 {
+pub fn set_pace(subject: &mut Subject, pace: &str) -> f64 {
     subject.ask(pace);
     std::thread::sleep(Duration::from_millis(300));
     let before = batches(subject);

@@ -51,11 +51,17 @@ fn an_editor_launches_a_program_and_opens_a_core() {
 fn pages_render_with_no_complaint_and_markup_in_a_name_stays_text() {
     const NAME: &str = "</script><!--<img src=x onerror=alert(1)>";
     let folder = tempdir().unwrap();
-    let [report, plain, growth] =
-        ["report", "plain", "growth"].map(|name| folder.path().join(name).with_extension("html"));
+    let [report, plain, growth, trends] =
+        ["report", "plain", "growth", "trends"].map(|name| folder.path().join(name).with_extension("html"));
     let vm = crate::vm("long = list(15000); short = list(5000); p = pair(nil, nil); poke(p, 16, 4096)");
     let description = description_naming_nodes(folder.path(), NAME);
     assert_eq!(run(["report", &vm.arg(), text(&report), "--description", text(&description)]).status, Some(1));
+
+    let mut monitor = tospace(["monitor", &vm.arg(), "--every", "100ms", "--json", "--html", text(&trends)]);
+    let mut monitor = Subject::spawn(monitor.args(["--description", text(&description)]));
+    (0..2).for_each(|_| drop(monitor.line()));
+    drop(vm);
+    assert!(monitor.finish().0.success());
 
     let mut cat = Subject::spawn(&mut Command::new("cat"));
     cat.ask("ready");
@@ -65,6 +71,6 @@ fn pages_render_with_no_complaint_and_markup_in_a_name_stays_text() {
     Run::of(&mut tospace(["native", "track", "--exact", "--html", text(&growth), "--", text(&program)])).ok();
     node(
         "pages.js",
-        json!({ "report": report, "plain": plain, "growth": growth, "type": NAME, "grower": "semispace::main" }),
+        json!({ "report": report, "plain": plain, "growth": growth, "trends": trends, "type": NAME, "grower": "semispace::main" }),
     );
 }

@@ -11,10 +11,14 @@ fn prometheus_reads_the_figures_and_the_growth() {
     let file = folder.path().join("shop.prom");
     let pace = ["--every", "100ms", "--heap-every", "100ms"];
     let monitor = Subject::spawn(monitor(&subject, &pace).arg("--prometheus").arg(&file));
-    let growth = format!(r#"tospace_growth_bytes_per_second{{pid="{}",kind="owner",name="Drip.RECEIPTS"}} "#, subject.pid());
+    let growth =
+        format!(r#"tospace_growth_bytes_per_second{{pid="{}",kind="owner",name="Drip.RECEIPTS"}} "#, subject.pid());
     let text = eventually("the growth", || fs::read_to_string(&file).ok().filter(|text| text.contains(&growth)));
     interrupt(monitor);
-    assert_eq!((fs::metadata(&file).unwrap().permissions().mode() & 0o777, fs::read_dir(&folder).unwrap().count()), (0o644, 1));
+    assert_eq!(
+        (fs::metadata(&file).unwrap().permissions().mode() & 0o777, fs::read_dir(&folder).unwrap().count()),
+        (0o644, 1)
+    );
     let script = "import json, sys\nfrom prometheus_client.parser import text_string_to_metric_families as parse\n\
         rows = [row for family in parse(sys.argv[1]) for row in family.samples]\n\
         print(json.dumps({' '.join([row.name, *list(row.labels.values())[1:]]): row.value for row in rows}))";
@@ -22,7 +26,10 @@ fn prometheus_reads_the_figures_and_the_growth() {
     assert_eq!(read["tospace_heap_limit_bytes"], 200.0 * MIB as f64);
     let cached = read["tospace_live_owner_bytes Drip.CACHE"].as_f64().unwrap();
     assert!((4_096_000.0..4_200_000.0).contains(&cached), "{text}");
-    assert!(read["tospace_resident_bytes Java heap"].as_f64() > Some(cached) && read["tospace_collections_total"].is_number());
+    assert!(
+        read["tospace_resident_bytes Java heap"].as_f64() > Some(cached)
+            && read["tospace_collections_total"].is_number()
+    );
 }
 
 #[test]

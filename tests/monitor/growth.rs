@@ -33,7 +33,11 @@ fn a_leak_is_named_by_its_owner_and_type_on_the_heap_and_off_it() {
     });
     let growing = items(&trends["growing"]);
     assert!(growing.is_sorted_by_key(|it| -it["bytesPerHour"].as_i64().unwrap()));
-    assert!(!growing.iter().any(|it| ["Drip.CACHE", "Drip.RECENT", "byte[]", "Java heap"].iter().any(|name| it["name"] == *name)));
+    assert!(
+        !growing
+            .iter()
+            .any(|it| ["Drip.CACHE", "Drip.RECENT", "byte[]", "Java heap"].iter().any(|name| it["name"] == *name))
+    );
 }
 
 #[test]
@@ -88,10 +92,13 @@ fn its_own_memory_and_descriptors_stay_flat() {
         let look = || {
             next(&mut monitor);
             let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-            let anonymous = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok());
+            let anonymous =
+                status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok());
             (anonymous.unwrap(), std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count())
         };
-        std::iter::repeat_with(look).take(10).fold((u64::MAX, usize::MAX), |least, it| (least.0.min(it.0), least.1.min(it.1)))
+        std::iter::repeat_with(look)
+            .take(10)
+            .fold((u64::MAX, usize::MAX), |least, it| (least.0.min(it.0), least.1.min(it.1)))
     };
     // A day has 8,640 samples.
     let (early, late) = (after(rounds(10, 500)), after(rounds(40, 8640)));
@@ -106,7 +113,10 @@ fn it_ends_with_the_process_and_needs_no_runtime() {
     let own: f64 = subject.ask("in-use").parse().unwrap();
     let mut monitor = Subject::spawn(&mut monitor(&subject, &["--every", "50ms"]));
     let sample = next(&mut monitor);
-    assert!((sample["mallocInUse"].as_f64().unwrap() / own - 1.0).abs() < 0.02 && sample["pausedMs"] == 0.0, "{sample}");
+    assert!(
+        (sample["mallocInUse"].as_f64().unwrap() / own - 1.0).abs() < 0.02 && sample["pausedMs"] == 0.0,
+        "{sample}"
+    );
     let resident: i64 = sample["categories"].as_object().unwrap().values().map(|it| it.as_i64().unwrap()).sum();
     assert_eq!((&sample["rss"], &sample["notes"]), (&json!(resident), &json!([])));
     drop(subject);

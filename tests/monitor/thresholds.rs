@@ -39,15 +39,20 @@ fn the_containers_threshold_is_of_the_limit_that_the_target_sees() {
         fs::write(files.path().join("draft"), text).unwrap();
         fs::rename(files.path().join("draft"), files.path().join(name)).unwrap();
     };
-    for (name, text) in [("memory.max", "1000000"), ("memory.current", "990000"), ("memory.stat", "inactive_file 200000")] {
+    for (name, text) in
+        [("memory.max", "1000000"), ("memory.current", "990000"), ("memory.stat", "inactive_file 200000")]
+    {
         set(name, text);
     }
     // Only in the subject's own mount namespace do these files stand for its cgroup's.
     let script = r#"for group in $(awk '$3 ~ /^cgroup/ { print $2 }' /proc/mounts); do mount --bind "$0" $group; done; exec "$1""#;
     let mut contained = Command::new("unshare");
-    contained.args((!nix::unistd::getuid().is_root()).then_some("--map-root-user")).args(["--mount", "sh", "-ec", script]);
+    contained
+        .args((!nix::unistd::getuid().is_root()).then_some("--map-root-user"))
+        .args(["--mount", "sh", "-ec", script]);
     let subject = Subject::ready(contained.arg(files.path()).arg(keeper().get_program()));
-    let mut monitor = Subject::spawn(monitor(&subject, &["--every", "100ms", "--dump-at-memory", "90%"]).current_dir(&folder));
+    let mut monitor =
+        Subject::spawn(monitor(&subject, &["--every", "100ms", "--dump-at-memory", "90%"]).current_dir(&folder));
     (0..3).for_each(|_| assert_eq!(next(&mut monitor)["container"], json!({ "used": 790_000, "limit": 1_000_000 })));
     assert_eq!(files_in(&folder), 0);
     set("memory.stat", "inactive_file 10000");

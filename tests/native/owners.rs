@@ -38,18 +38,24 @@ const INFLATER: i64 = 39 << 10;
 
 #[test]
 fn the_jdks_buffers_and_streams_have_their_holders() {
-    for (version, collector) in [(8, "Parallel"), (11, "G1"), (17, "Serial"), (21, "Shenandoah"), (25, "G1"), (25, "Z")] {
+    for (version, collector) in [(8, "Parallel"), (11, "G1"), (17, "Serial"), (21, "Shenandoah"), (25, "G1"), (25, "Z")]
+    {
         let folder = tempdir().unwrap();
         let map = format!("map {} 7000000", folder.path().join("file").display());
-        let orders = ["pages 190 100000", "streams 20 5000", "tables 30 50000", &map, "gc", "garbage 3 1000"];
+        let orders =
+            ["pages 190 100000", "views 5 4000", "streams 20 5000", "tables 30 50000", &map, "gc", "garbage 3 1000"];
         let mut subject = natives(version, collector, &orders);
         let [bytes, count] = numbers(&subject.ask("books"));
         live_and_dumped(&subject, |target| {
             let (found, jvm) = (owners(target), format!("{version} {collector}"));
             let held_by = |holder: &str| sum(&found, json!({ "holder": holder, "likely": false }));
             assert_eq!(held_by("Natives$Cache.pages"), [190, 19_000_000], "{jvm}: {found:#}");
-            assert_eq!(sum(&found, json!({ "holder": "Natives.VIEWS" })), [0, 0], "{jvm}");
-            assert_eq!(sum(&found, json!({ "holder": "Natives.mapped", "kind": "mapped file" })), [1, 7_000_000], "{jvm}");
+            assert_eq!(sum(&found, json!({ "holder": "Natives.VIEWS" })), [5, 20_000], "{jvm}");
+            assert_eq!(
+                sum(&found, json!({ "holder": "Natives.mapped", "kind": "mapped file" })),
+                [1, 7_000_000],
+                "{jvm}"
+            );
             for (holder, each) in [("Natives$Stream.deflater", DEFLATER), ("Natives$Stream.inflater", INFLATER)] {
                 assert_eq!(held_by(holder)[0], 20, "{jvm}: {found:#}");
                 assert_within(2, held_by(holder)[1], 20 * each, holder);
@@ -63,7 +69,11 @@ fn the_jdks_buffers_and_streams_have_their_holders() {
                 assert_eq!(sum(&found, buffers), [count, bytes], "{jvm}: {found:#}");
                 assert_eq!(sum(&found, json!({ "kind": "direct buffer", "reachable": false })), [3, 3000], "{jvm}");
                 let census = run(["native", "summary", target, "--json"]).json();
-                assert_eq!(category(&census, "direct memory")["malloc"], json!({ "bytes": bytes, "count": count }), "{jvm}");
+                assert_eq!(
+                    category(&census, "direct memory")["malloc"],
+                    json!({ "bytes": bytes, "count": count }),
+                    "{jvm}"
+                );
             }
         });
     }
@@ -71,12 +81,13 @@ fn the_jdks_buffers_and_streams_have_their_holders() {
 
 #[test]
 fn direct_memory_is_a_category_under_the_concurrent_collectors_too() {
-    for (version, collector) in [(17, "Z"), (25, "Z"), (21, "Shenandoah")] {
+    for (version, collector) in [(25, "Z"), (21, "Shenandoah")] {
         let mut subject = natives(version, collector, &["pages 19 100000", "gc"]);
         let [bytes, count] = numbers(&subject.ask("books"));
         // A counter that moves while it is read is left out of that census.
         let has_it = |it: &Value| !notes(it).contains("direct memory");
-        let census = tospace_testkit::eventually("a census between collections", || Some(summary(&subject)).filter(has_it));
+        let census =
+            tospace_testkit::eventually("a census between collections", || Some(summary(&subject)).filter(has_it));
         assert_eq!(category(&census, "direct memory")["malloc"], json!({ "bytes": bytes, "count": count }));
     }
 }
@@ -84,10 +95,10 @@ fn direct_memory_is_a_category_under_the_concurrent_collectors_too() {
 #[test]
 fn retained_leaks_and_the_page_have_off_heap_bytes() {
     let (subject, folder) = (natives(25, "G1", &["pages 300 100000", "streams 100 5000", "gc"]), tempdir().unwrap());
-    let retained = |root| run(["retained", &subject.arg(), "--root", root, "--json"]).json()["objects"][0]["offHeap"].take();
+    let retained =
+        |root| run(["retained", &subject.arg(), "--root", root, "--json"]).json()["objects"][0]["offHeap"].take();
     assert_within(2, number(&retained("Natives.OPEN")), 100 * (DEFLATER + INFLATER), "streams");
-    // The views keep the pages too.
-    assert_eq!([retained("Natives.CACHE"), retained("Natives.ENDED")], [Value::Null, Value::Null]);
+    assert_eq!([retained("Natives.CACHE"), retained("Natives.ENDED")], [json!(30_000_000), Value::Null]);
     let leaks = run(["leaks", &subject.arg(), "--json"]).json();
     let [first, second] = [0, 1].map(|index| &leaks["suspects"][index]);
     assert_eq!((&first["holder"], &first["offHeap"]), (&json!("Natives$Cache.pages"), &json!(30_000_000)), "{leaks:#}");
@@ -96,14 +107,19 @@ fn retained_leaks_and_the_page_have_off_heap_bytes() {
     assert!(text.contains("OFF HEAP") && text.contains("28.6 MiB"), "{text}");
     let page = folder.path().join("page.html");
     run(["report", &subject.arg(), page.to_str().unwrap()]).ok();
-    assert!(fs::read_to_string(page).unwrap().contains(r#""holder":"Natives$Cache.pages","count":300,"bytes":30000000"#));
+    assert!(
+        fs::read_to_string(page).unwrap().contains(r#""holder":"Natives$Cache.pages","count":300,"bytes":30000000"#)
+    );
 }
 
 #[test]
 fn nettys_buffers_and_chunks_equal_its_own_books() {
     // With the property, Netty takes its chunks from `Unsafe`, and they have no cleaners.
-    for (version, flag) in [(25, "-Dio.netty.tryReflectionSetAccessible=false"), (11, "-Dio.netty.tryReflectionSetAccessible=true")] {
-        let mut netty = Service::start(Program::Netty, version, &["-Xmx128m", "-Dio.netty.leakDetection.level=simple", flag]);
+    for (version, flag) in
+        [(25, "-Dio.netty.tryReflectionSetAccessible=false"), (11, "-Dio.netty.tryReflectionSetAccessible=true")]
+    {
+        let mut netty =
+            Service::start(Program::Netty, version, &["-Xmx128m", "-Dio.netty.leakDetection.level=simple", flag]);
         netty.plant(Leak::BUFFERS, 5000);
         netty.collect();
         let [taken, chunks] = numbers(&netty.books());
@@ -111,7 +127,8 @@ fn nettys_buffers_and_chunks_equal_its_own_books() {
             let found = owners(target);
             let leak = json!({ "holder": Leak::BUFFERS.holder, "type": Leak::BUFFERS.item, "likely": false });
             assert_eq!((sum(&found, leak), &found["owners"][0]["bytes"]), ([5000, taken], &json!(taken)), "{found:#}");
-            let pooled: i64 = ["pool", "pooled buffer"].map(|kind| sum(&found, json!({ "kind": kind }))[1]).iter().sum();
+            let pooled: i64 =
+                ["pool", "pooled buffer"].map(|kind| sum(&found, json!({ "kind": kind }))[1]).iter().sum();
             assert_eq!(pooled, chunks, "{found:#}");
             let suspect = run(["leaks", target, "--json"]).json()["suspects"][0].take();
             assert_eq!((&suspect["holder"], &suspect["offHeap"]), (&json!(Leak::BUFFERS.holder), &json!(taken)));
@@ -152,7 +169,8 @@ fn bigarrays_have_their_holders() {
 fn nodes_buffers_equal_its_own_count() {
     for build in ["20", "22", "24", "26"] {
         let mut node = Command::new(runtime(&format!("node-{build}")).join("bin/node"));
-        let mut subject = Subject::spawn(node.arg("--expose-gc").arg(repo("test-vms/node/uploads.cjs")).env_remove("NODE_OPTIONS"));
+        let mut subject =
+            Subject::spawn(node.arg("--expose-gc").arg(repo("test-vms/node/uploads.cjs")).env_remove("NODE_OPTIONS"));
         let [uploads, all] = numbers(&subject.line());
         live_and_dumped(&subject, |target| {
             let found = owners(target);

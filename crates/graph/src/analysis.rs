@@ -6,7 +6,8 @@ use std::sync::Arc;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use tospace_heap::{
-    ByType, HeapError, HeapView, Libraries, MallocBlocks, Object, TypeId, TypeKind, UntypedCollections, base_name, object_name,
+    ByType, HeapError, HeapView, Libraries, MallocBlocks, Object, TypeId, TypeKind, UntypedCollections, base_name,
+    object_name,
 };
 use tospace_job::Job;
 use tospace_protocol::{Address, Link, Referrers};

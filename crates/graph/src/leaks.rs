@@ -116,7 +116,9 @@ impl Analysis<'_> {
         let mut found = Vec::new();
         for ((label, (site, candidate)), contents) in (1..).zip(&candidates).zip(contents) {
             let bytes = contents.iter().map(|row| row.bytes as u64).sum();
-            found.extend(site.is_suspect(candidate, bytes, reachable).then_some((bytes, site, candidate, contents, label)));
+            found.extend(
+                site.is_suspect(candidate, bytes, reachable).then_some((bytes, site, candidate, contents, label)),
+            );
         }
         found.sort_by_key(|&(bytes, _, candidate, ..)| (Reverse(bytes), candidate.largest.1));
         let mut suspects = Vec::new();

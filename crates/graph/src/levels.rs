@@ -39,7 +39,8 @@ impl Siblings {
     }
 
     fn add(&mut self, count: u64, retained: u64, off_heap: u64, largest: (u64, Rank)) {
-        (self.count, self.retained, self.off_heap) = (self.count + count, self.retained + retained, self.off_heap + off_heap);
+        (self.count, self.retained, self.off_heap) =
+            (self.count + count, self.retained + retained, self.off_heap + off_heap);
         self.largest = if largest.0 > self.largest.0 { largest } else { self.largest };
     }
 }
@@ -69,7 +70,9 @@ impl Analysis<'_> {
         for _ in 0..limit {
             let (below, depth) =
                 (self.children(ownership, tree, &levels[opened].siblings, root_of), levels[opened].depth);
-            for siblings in below.into_iter().filter(|it| it.retained >= tree.minimum || it.off_heap >= tree.off_heap_minimum) {
+            for siblings in
+                below.into_iter().filter(|it| it.retained >= tree.minimum || it.off_heap >= tree.off_heap_minimum)
+            {
                 waiting.push((siblings.weight(), Reverse(siblings.largest.1), levels.len(), opened));
                 levels.push(Level { siblings, depth: depth + 1, shown: Vec::new() });
             }
@@ -146,7 +149,12 @@ impl Analysis<'_> {
                 row.owners.push(child);
             }
             for group in parent.groups.iter().map(|&index| &tree.groups[index]) {
-                rows.entry((group.name, None, None)).or_default().add(group.count, group.retained, group.off_heap, group.largest);
+                rows.entry((group.name, None, None)).or_default().add(
+                    group.count,
+                    group.retained,
+                    group.off_heap,
+                    group.largest,
+                );
             }
         }
         rows.into_iter().map(|((name, field, _), row)| Siblings { name, field, ..row }).collect()

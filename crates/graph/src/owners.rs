@@ -106,7 +106,12 @@ impl OwnerTree {
     }
 
     /// The same, with owners also of what is large only off the heap.
-    pub fn weighted(analysis: &Analysis, ownership: &Ownership, minimum: Option<u64>, off_heap: &OffHeapSizes) -> Result<Self, HeapError> {
+    pub fn weighted(
+        analysis: &Analysis,
+        ownership: &Ownership,
+        minimum: Option<u64>,
+        off_heap: &OffHeapSizes,
+    ) -> Result<Self, HeapError> {
         let total = ownership.retained(0);
         let mut tree = Self::new(ownership, (total, off_heap.at(0)), minimum.unwrap_or(total / PARTS))?;
         tree.labels[0] = TOP;
@@ -114,7 +119,12 @@ impl OwnerTree {
     }
 
     /// Of some ranks, none of which dominates another.
-    pub fn below(analysis: &Analysis, ownership: &Ownership, tops: &[Rank], off_heap: &OffHeapSizes) -> Result<Self, HeapError> {
+    pub fn below(
+        analysis: &Analysis,
+        ownership: &Ownership,
+        tops: &[Rank],
+        off_heap: &OffHeapSizes,
+    ) -> Result<Self, HeapError> {
         let mut tops = tops.to_vec();
         tops.sort_unstable();
         tops.dedup();
@@ -122,15 +132,19 @@ impl OwnerTree {
         let mut tree = Self::new(ownership, (total, tops.iter().map(|&rank| off_heap.at(rank)).sum()), total / PARTS)?;
         for &rank in &tops {
             let info = analysis.info_of(ownership.tree.node[rank as usize]);
-            tree.labels[rank as usize] = tree.add_owner(TOP, rank, info, (ownership.retained(rank as usize), off_heap.at(rank)));
+            tree.labels[rank as usize] =
+                tree.add_owner(TOP, rank, info, (ownership.retained(rank as usize), off_heap.at(rank)));
         }
         tree.fill(analysis, ownership, off_heap, tops.first().map_or(ownership.tree.len, |&first| first as usize))
     }
 
     fn new(ownership: &Ownership, (retained, off_heap): Held, minimum: u64) -> Result<Self, HeapError> {
-        let (owners, labels) =
-            (vec![Owner::default(), Owner { retained, off_heap, ..Owner::default() }], Column::zeroed(ownership.tree.len)?);
-        let (groups, group_of, off_heap_minimum) = (Vec::new(), FxHashMap::default(), minimum.max(off_heap / PARTS).max(1));
+        let (owners, labels) = (
+            vec![Owner::default(), Owner { retained, off_heap, ..Owner::default() }],
+            Column::zeroed(ownership.tree.len)?,
+        );
+        let (groups, group_of, off_heap_minimum) =
+            (Vec::new(), FxHashMap::default(), minimum.max(off_heap / PARTS).max(1));
         Ok(Self { owners, groups, group_of, labels, minimum, off_heap_minimum, finalizers: None })
     }
 
@@ -145,7 +159,13 @@ impl OwnerTree {
         id
     }
 
-    fn fill(mut self, analysis: &Analysis, ownership: &Ownership, off_heap: &OffHeapSizes, first: usize) -> Result<Self, HeapError> {
+    fn fill(
+        mut self,
+        analysis: &Analysis,
+        ownership: &Ownership,
+        off_heap: &OffHeapSizes,
+        first: usize,
+    ) -> Result<Self, HeapError> {
         let (idom, node) = (&ownership.tree.idom[..], &ownership.tree.node[..]);
         let mut column = std::mem::replace(&mut self.labels, Column::zeroed(0)?);
         let labels = &mut column[..];
@@ -202,7 +222,8 @@ impl OwnerTree {
             return *self.finalizers.insert(id);
         };
         let owner = &mut self.owners[id as usize];
-        (owner.cells, owner.retained, owner.off_heap) = (owner.cells + 1, owner.retained + held.0, owner.off_heap + held.1);
+        (owner.cells, owner.retained, owner.off_heap) =
+            (owner.cells + 1, owner.retained + held.0, owner.off_heap + held.1);
         id
     }
 

@@ -69,7 +69,9 @@ pub trait MallocBlocks: Sync {
     fn expect_block(&self, address: Address) -> Result<Range<Address>, HeapError> {
         self.in_use_at(address).ok_or_else(|| match self.reasons().into_iter().next() {
             Some(reason) => HeapError::Unsupported(reason),
-            None => HeapError::Damaged { address, what: "an object owns a malloc block here, and none is in use".into() },
+            None => {
+                HeapError::Damaged { address, what: "an object owns a malloc block here, and none is in use".into() }
+            }
         })
     }
 }

@@ -6,7 +6,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tospace_job::Job;
-use tospace_protocol::{Address, Completeness, DumpFormat, Error, HeapInfo, NativeLocation, Root, ThreadDetail, Threads};
+use tospace_protocol::{
+    Address, Completeness, DumpFormat, Error, HeapInfo, NativeLocation, Root, ThreadDetail, Threads,
+};
 use tospace_target::Memory;
 pub use tospace_target::holding;
 

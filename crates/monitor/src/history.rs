@@ -85,8 +85,12 @@ impl History {
         let (mut growing, mut unsteady) = (Vec::new(), Vec::new());
         for (&kind, figures) in self.kinds.iter().filter(|(kind, _)| **kind != SeriesKind::Total) {
             for (name, figure) in figures.iter().filter(|(name, _)| is_judged(kind, name)) {
-                let trend = |Rate { per_second, seconds }| {
-                    Trend { name: name.clone(), kind, bytes_per_hour: (per_second * 3600.0) as i64, bytes: figure.latest, seconds }
+                let trend = |Rate { per_second, seconds }| Trend {
+                    name: name.clone(),
+                    kind,
+                    bytes_per_hour: (per_second * 3600.0) as i64,
+                    bytes: figure.latest,
+                    seconds,
                 };
                 match growth(&figure.points, least_growth(kind)) {
                     Some(rate) => growing.push(trend(rate)),

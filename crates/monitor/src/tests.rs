@@ -4,6 +4,8 @@ use tospace_protocol::SeriesKind;
 
 use crate::{History, Pace};
 
+type Shape<'a> = &'a dyn Fn(f64, &mut fastrand::Rng) -> f64;
+
 const MIB: f64 = 1048576.0;
 /// A MiB in a minute.
 const LEAK: f64 = MIB / 60.0;
@@ -30,7 +32,7 @@ fn a_leak_is_found_under_garbage_after_a_warm_up_and_when_it_starts_late() {
         assert_leaks(judged(8, seed, |time, random| LEAK * time + 20_000.0 * random.f64()));
         assert_leaks(judged(2000, seed, |time, random| LEAK * time + 100.0 * MIB * random.f64()));
         assert_leaks(judged(100, seed, |time, _| LEAK * time + 300.0 * MIB * (time / 400.0).min(1.0)));
-        assert_leaks(judged(DAY, seed, |time, _| LEAK * (time - 70_000.0).max(0.0)));
+        assert_leaks(judged(DAY, seed, |time, _| LEAK * (time - 3700.0 * seed as f64).max(0.0)));
         assert_leaks(judged(300, seed, |time, _| MIB * (time / 60.0).floor()));
     }
 }
@@ -40,7 +42,7 @@ fn garbage_warm_up_a_step_and_a_cache_that_is_emptied_are_no_growth() {
     for seed in 0..300 {
         let samples = [8, 12, 30, 100, 1000][seed as usize % 5];
         let end = 10.0 * samples as f64;
-        let shapes: [&dyn Fn(f64, &mut fastrand::Rng) -> f64; 7] = [
+        let shapes: [Shape; 7] = [
             &|_, random| random.f64(),
             &|time, _| 1.0 - (-2.0 * time / end).exp(),
             &|time, _| (1.0 + time).ln(),

@@ -40,7 +40,8 @@ impl Floors {
 
     /// By Theil and Sen's estimator, the median over all pairs.
     fn slope(&self) -> f64 {
-        let pairs = self.0.iter().enumerate().flat_map(|(index, to)| self.0[..index].iter().map(move |from| rate(from, to)));
+        let pairs =
+            self.0.iter().enumerate().flat_map(|(index, to)| self.0[..index].iter().map(move |from| rate(from, to)));
         quantile(pairs, 0.5)
     }
 
@@ -78,7 +79,7 @@ pub(crate) fn growth(points: &[Point], least: i64) -> Option<Rate> {
             let usual_top = quantile(earlier.iter().map(|point| point.low as f64), 0.9);
             floors.ends()[1].low as f64 - usual_top >= rate.per_second * rate.seconds / 2.0
         };
-        let is_new = || 2.0 * Floors::of(&earlier[earlier.len() - length..]).slope() < rate.per_second;
+        let is_new = || 2.0 * Floors::of(earlier).slope() < rate.per_second;
         let holds = match halvings {
             0 => last >= 0.5 * first,
             1 => last >= 0.7 * first && is_higher(),
@@ -92,5 +93,6 @@ pub(crate) fn growth(points: &[Point], least: i64) -> Option<Rate> {
 pub(crate) fn rise(points: &[Point], least: i64) -> Option<Rate> {
     let floors = (points.len() > 1).then(|| Floors::of(points))?;
     let [first, last] = floors.ends();
-    (last.low - first.low >= least).then(|| Rate { per_second: rate(first, last), seconds: last.seconds - first.seconds })
+    (last.low - first.low >= least)
+        .then(|| Rate { per_second: rate(first, last), seconds: last.seconds - first.seconds })
 }

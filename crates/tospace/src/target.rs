@@ -112,7 +112,9 @@ mod tests {
 
     #[test]
     fn times_have_units() {
-        for (text, millis) in [("50", 50), ("50ms", 50), ("1.5s", 1500), ("2 S", 2000), ("5m", 300_000), ("1h", 3_600_000)] {
+        for (text, millis) in
+            [("50", 50), ("50ms", 50), ("1.5s", 1500), ("2 S", 2000), ("5m", 300_000), ("1h", 3_600_000)]
+        {
             assert_eq!(duration(text), Ok(Duration::from_millis(millis)));
         }
         for text in ["", "-1", "5y", "nan"] {

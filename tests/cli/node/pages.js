@@ -51,5 +51,10 @@ assert.deepEqual((await open(given.growth)).slice(0, 2), ["Malloc", "Mappings"])
 await section("Malloc").locator(".cell", { hasText: given.grower }).first().click();
 assert.match(await section("Malloc").locator(".trail button").last().textContent(), new RegExp(given.grower));
 
+assert.deepEqual((await open(given.trends)).slice(0, 3), ["What grows", "Totals", "Resident, by category"]);
+assert.deepEqual(await section("Live heap, by type").locator(".legend code").allTextContents(), [given.type]);
+await section("Live heap, by type").locator(".plot").hover();
+assert.ok((await page.locator(".tip").textContent()).endsWith(`iB ${given.type}`));
+
 assert.deepEqual(complaints, []);
 await browser.close();

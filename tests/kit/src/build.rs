@@ -74,7 +74,8 @@ pub fn jdk_tool(version: u32, tool: &str) -> Command {
 /// A command that runs a class of `test-vms/java`. Add the program's own arguments to it.
 pub fn java(version: u32, flags: &[&str], class: &str) -> Command {
     /// The programs that are written in Java 8.
-    const PORTABLE: [&str; 9] = ["Addresses", "Contents", "Extras", "Hung", "Natives", "Owners", "Shop", "Wasteful", "Zip"];
+    const PORTABLE: [&str; 9] =
+        ["Addresses", "Contents", "Extras", "Hung", "Natives", "Owners", "Shop", "Wasteful", "Zip"];
     let compiler = if version < 17 { 8 } else { 17 };
     let mut sources: Vec<_> = files_beside(&repo("test-vms/java/any"), "java").collect();
     sources.retain(|source| compiler == 17 || PORTABLE.iter().any(|name| source.file_stem().unwrap() == *name));

@@ -37,7 +37,14 @@ impl Shares {
         let bytes: u64 = self.taken.gaps(&range).map(|Range { start, end }| end - start).sum();
         if bytes > 0 {
             self.taken.insert(range);
-            self.all.push(Share { node, kind, level, is_reachable, bytes: bytes + elsewhere, unused: unused.min(bytes) });
+            self.all.push(Share {
+                node,
+                kind,
+                level,
+                is_reachable,
+                bytes: bytes + elsewhere,
+                unused: unused.min(bytes),
+            });
         }
     }
 }

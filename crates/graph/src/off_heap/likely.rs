@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use rangemap::RangeSet;
 use rayon::prelude::*;
+use rustc_hash::FxHashSet;
 use tospace_heap::{Claim, HeapError, Level, MallocBlocks, OffHeap};
 use tospace_protocol::Address;
 use tospace_target::words_in;
@@ -72,7 +73,8 @@ impl Analysis<'_> {
             {
                 return found;
             }
-            for (index, word) in words_in(bytes).enumerate().filter(|&(_, word)| filter.may_hold(word) && word % 8 == 0) {
+            for (index, word) in words_in(bytes).enumerate().filter(|&(_, word)| filter.may_hold(word) && word % 8 == 0)
+            {
                 if let Some(block) = malloc.in_use_at(Address(word))
                     && word - block.start.0 <= MOST_OFFSET
                     && !excluded.overlaps(&block)
@@ -88,7 +90,9 @@ impl Analysis<'_> {
             pieces.par_iter().enumerate().with_min_len(16).map_init(buffer, search).flatten_iter().collect();
         job.check()?;
         found.sort_unstable_by_key(|&(offset, node, _)| (offset, node));
-        for (_, node, range) in found {
+        // What else a known owner points to is its runtime's record of that memory.
+        let known = FxHashSet::from_iter(shares.all.iter().map(|share| share.node));
+        for (_, node, range) in found.into_iter().filter(|(_, node, _)| !known.contains(node)) {
             if !runtime.is_some_and(|it| it.borrows(&graph.object(node))) && self.is_reachable(node)? {
                 shares.take(node, true, Claim::new(KIND, Level::Allocation, range.start, range.end - range.start));
             }

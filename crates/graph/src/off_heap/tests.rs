@@ -61,8 +61,12 @@ fn a_byte_goes_to_the_innermost_claim_and_a_block_that_is_left_to_a_likely_owner
     let blocks = [0..1000, 0x1000..0x1020, 0x2000..0x2040, 0x3000..0x3040];
     let owners = ask(&toy, &blocks, |it| it.native_owners(true).unwrap().owners);
     let rows = Vec::from_iter(owners.iter().map(|it| (&*it.holder, it.count, it.bytes, it.likely)));
-    let expected =
-        [("(its allocator)", 1, 800, false), ("parts", 2, 200, false), ("handle", 1, 64, true), ("(garbage)", 1, 30, false)];
+    let expected = [
+        ("(its allocator)", 1, 800, false),
+        ("parts", 2, 200, false),
+        ("handle", 1, 64, true),
+        ("(garbage)", 1, 30, false),
+    ];
     assert_eq!(rows, expected);
 }
 

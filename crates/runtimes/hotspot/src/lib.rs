@@ -36,8 +36,13 @@ fn damaged(address: Address, what: impl Into<String>) -> HeapError {
 }
 
 pub fn detect(modules: &Arc<Modules>) -> Result<Option<Arc<dyn Runtime>>> {
-    let hotspot =
-        |library| HotSpot { modules: modules.clone(), library, vm: Arc::default(), collector: Arc::default(), direct: Arc::default() };
+    let hotspot = |library| HotSpot {
+        modules: modules.clone(),
+        library,
+        vm: Arc::default(),
+        collector: Arc::default(),
+        direct: Arc::default(),
+    };
     let library =
         modules.named("libjvm.so").filter(|it| it.file_error().is_some() || it.exported(vm::TABLES).is_some());
     Ok(library.map(|library| Arc::new(hotspot(library)) as _))

@@ -42,7 +42,11 @@ fn analyse<T>(
         .ask(|pause| with_analysis(request, pause, |analysis| ask(analysis, &*pause.view)))
 }
 
-pub fn with_analysis<T>(request: &Request, pause: &Pause<'_>, ask: impl FnOnce(Analysis) -> Result<T, HeapError>) -> Result<T, Error> {
+pub fn with_analysis<T>(
+    request: &Request,
+    pause: &Pause<'_>,
+    ask: impl FnOnce(Analysis) -> Result<T, HeapError>,
+) -> Result<T, Error> {
     let (graph, malloc) = (graph(request, pause)?, LazyBlocks::new(&pause.modules, &request.job));
     Ok(ask(Analysis::new(&graph, &*pause.view, &request.job).with_malloc(&malloc))?)
 }

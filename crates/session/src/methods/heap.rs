@@ -98,10 +98,15 @@ fn add_handles(answer: &mut Statuses, view: &dyn HeapView) {
         Some(native) => native.free == Some(false),
         None => it.memory == MemoryStatus::None && it.space.is_some(),
     };
-    let (addresses, statuses): (Vec<_>, Vec<_>) = answer.statuses.iter_mut().filter(may_be_handle).map(|it| (it.address, it)).unzip();
+    let (addresses, statuses): (Vec<_>, Vec<_>) =
+        answer.statuses.iter_mut().filter(may_be_handle).map(|it| (it.address, it)).unzip();
     match (!addresses.is_empty()).then(|| view.handles_at(&addresses)) {
-        Some(Ok(handles)) => statuses.into_iter().zip(handles).for_each(|(it, handle)| it.native = handle.or(it.native.take())),
-        Some(Err(error)) => answer.completeness.lack(format_args!("handles are not told from other native memory: {error}")),
+        Some(Ok(handles)) => {
+            statuses.into_iter().zip(handles).for_each(|(it, handle)| it.native = handle.or(it.native.take()))
+        }
+        Some(Err(error)) => {
+            answer.completeness.lack(format_args!("handles are not told from other native memory: {error}"))
+        }
         None => {}
     }
 }

@@ -109,22 +109,49 @@ impl Command for Retained {
                 let field = or_blank(it.field.as_ref().map(|field| format!("{field}: ")));
                 let why = or_blank(it.why.as_ref().map(|why| format!("  ← {why}")));
                 let name = format!("{branch}{field}{}{why}", named(&it.type_name, it.name.as_deref()));
-                [size(it.retained), part(it.retained), off_heap(it.off_heap), count(it.count), at(it.address, retained.gc), name]
+                [
+                    size(it.retained),
+                    part(it.retained),
+                    off_heap(it.off_heap),
+                    count(it.count),
+                    at(it.address, retained.gc),
+                    name,
+                ]
             };
             if retained.types.is_empty() && (retained.objects.len() > 1 || retained.tree.is_empty()) {
                 let row = |it: &RetainedObject| {
                     let name = named(&it.type_name, it.name.as_deref());
-                    [size(it.retained), part(it.retained), off_heap(it.off_heap), size(it.size), at(it.address, retained.gc), name]
+                    [
+                        size(it.retained),
+                        part(it.retained),
+                        off_heap(it.off_heap),
+                        size(it.size),
+                        at(it.address, retained.gc),
+                        name,
+                    ]
                 };
-                text.table([">RETAINED", ">", off_heap_heading, ">OWN", "ADDRESS", "OBJECT"], retained.objects.iter().map(row));
+                text.table(
+                    [">RETAINED", ">", off_heap_heading, ">OWN", "ADDRESS", "OBJECT"],
+                    retained.objects.iter().map(row),
+                );
                 text.blank();
             }
             if !retained.tree.is_empty() {
-                text.table([">RETAINED", ">", off_heap_heading, ">COUNT", "LARGEST", "OBJECT"], retained.tree.iter().map(row));
+                text.table(
+                    [">RETAINED", ">", off_heap_heading, ">COUNT", "LARGEST", "OBJECT"],
+                    retained.tree.iter().map(row),
+                );
             }
             if !retained.types.is_empty() {
                 let row = |it: &RetainedType| {
-                    [size(it.retained), part(it.retained), off_heap(it.off_heap), size(it.bytes), count(it.count), it.type_name.to_string()]
+                    [
+                        size(it.retained),
+                        part(it.retained),
+                        off_heap(it.off_heap),
+                        size(it.bytes),
+                        count(it.count),
+                        it.type_name.to_string(),
+                    ]
                 };
                 let types = retained.types.iter().take(limit.unwrap_or(10) as usize);
                 text.blank();

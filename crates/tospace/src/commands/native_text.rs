@@ -162,7 +162,9 @@ pub fn location(location: &NativeLocation, gc: u64) -> String {
         (NativeKind::Handle, _) => {
             let handle = format!("a {name} handle{}", or_blank(thread.map(|thread| format!(" of thread {thread}"))));
             match object {
-                Some(object) => format!("{handle}, valid: {} at {}", type_name.as_deref().unwrap_or("?"), text::at(object, gc)),
+                Some(object) => {
+                    format!("{handle}, valid: {} at {}", type_name.as_deref().unwrap_or("?"), text::at(object, gc))
+                }
                 None if valid == Some(true) => format!("{handle}, valid, whose object has been collected"),
                 None => format!("{handle}, no longer valid"),
             }

@@ -32,7 +32,8 @@ impl Command for Owners {
                     text.styled_table([">OFF HEAP", ">COUNT", "KIND", "LARGEST", "OWNER"], owners.iter().map(row));
                 });
             }
-            let sum = |likely| size(found.owners.iter().filter(|it| it.likely == likely).map(|it| it.bytes).sum::<u64>());
+            let sum =
+                |likely| size(found.owners.iter().filter(|it| it.likely == likely).map(|it| it.bytes).sum::<u64>());
             let paused = paused(found.paused_ms, &found.capture);
             text.styled(DIM, format_args!("{} has a known owner, and {} a likely one{paused}", sum(false), sum(true)));
             gaps(text, &found.completeness);

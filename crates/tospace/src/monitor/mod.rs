@@ -71,7 +71,9 @@ fn threshold(text: &str) -> std::result::Result<Threshold, &'static str> {
         None if text.parse::<f64>().is_ok() => None,
         None => text.parse::<ByteSize>().ok().map(|size| (Some(size.as_u64()), None)),
     };
-    parsed.map(|(bytes, percent)| Threshold { bytes, percent }).ok_or("write a percentage such as 90%, or a size such as 2GiB")
+    parsed
+        .map(|(bytes, percent)| Threshold { bytes, percent })
+        .ok_or("write a percentage such as 90%, or a size such as 2GiB")
 }
 
 /// The last line of `--json`.
@@ -119,14 +121,23 @@ impl State {
 
 impl Command for Monitor {
     fn run(self, cx: &mut Context) -> Result {
-        let folder = self.dump_to.clone().map_or_else(|| absolute(".").map_err(files::cannot("find the working directory")), Ok)?;
+        let folder = self
+            .dump_to
+            .clone()
+            .map_or_else(|| absolute(".").map_err(files::cannot("find the working directory")), Ok)?;
         let dump = self.dump_at_heap.or(self.dump_at_memory).map(|_| folder.join("tospace.core"));
         [&self.prometheus, &self.html, &dump].into_iter().flatten().try_for_each(|it| files::check_writable(it))?;
         cx.open(&self.target)?;
-        let [every_ms, heap_every_ms, for_ms] =
-            [self.every, self.heap_every, self.length].map(|time| time.map(|it| it.as_millis().min(u64::MAX.into()) as u64));
+        let [every_ms, heap_every_ms, for_ms] = [self.every, self.heap_every, self.length]
+            .map(|time| time.map(|it| it.as_millis().min(u64::MAX.into()) as u64));
         let (heap_threshold, memory_threshold) = (self.dump_at_heap, self.dump_at_memory);
-        cx.call::<methods::MonitorStart>(MonitorParams { every_ms, heap_every_ms, for_ms, heap_threshold, memory_threshold })?;
+        cx.call::<methods::MonitorStart>(MonitorParams {
+            every_ms,
+            heap_every_ms,
+            for_ms,
+            heap_threshold,
+            memory_threshold,
+        })?;
 
         let mut state = State::default();
         match self.listen(cx, &folder, &mut state) {
@@ -144,7 +155,8 @@ impl Command for Monitor {
 
 impl Monitor {
     pub fn define(command: clap::Command) -> clap::Command {
-        let command = <Self as clap::Args>::augment_args(command).mut_group("threshold", |group| group.multiple(true));
+        let command =
+            <Self as clap::Args>::augment_args(command).group(clap::ArgGroup::new("threshold").multiple(true));
         live_only(command.mut_arg("target", |target| target.required(true)))
     }
 

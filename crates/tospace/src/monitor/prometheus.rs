@@ -67,7 +67,9 @@ pub fn exposition(pid: u32, sample: &Sample, live: Option<&LiveHeap>, trends: &T
         let owners = off_heap_owners.iter().map(|it| (&*it.holder, it.bytes as i64));
         out.by("off_heap_owner_bytes", "Native memory, by the field that holds its owners.", "holder", owners);
     }
-    let row = |it: &Trend| (label("kind", &it.kind.to_string()) + &label("name", &it.name), it.bytes_per_hour as f64 / 3600.0);
+    let row = |it: &Trend| {
+        (label("kind", &it.kind.to_string()) + &label("name", &it.name), it.bytes_per_hour as f64 / 3600.0)
+    };
     out.rows("growth_bytes_per_second", "What grows steadily.", BTreeMap::from_iter(trends.growing.iter().map(row)));
     out.text
 }
@@ -81,7 +83,8 @@ mod tests {
     #[test]
     fn a_name_stays_in_its_label_and_has_one_row() {
         let types = vec![TypeCount::new("a\"} 1\n\\\x1b".into(), 1, 8); 2];
-        let text = exposition(7, &Sample::default(), Some(&LiveHeap { types, ..LiveHeap::default() }), &Trends::default());
+        let text =
+            exposition(7, &Sample::default(), Some(&LiveHeap { types, ..LiveHeap::default() }), &Trends::default());
         let rows = Vec::from_iter(text.lines().filter(|line| line.starts_with("tospace_live_type")));
         assert_eq!(rows, [r#"tospace_live_type_bytes{pid="7",type="a\"} 1\n\\"} 16"#]);
     }

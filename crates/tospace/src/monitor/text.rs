@@ -23,11 +23,28 @@ pub fn sample(text: &mut Text, sample: &Sample, earlier_notes: Option<&[String]>
     if earlier_notes.is_none() {
         text.styled(BOLD, columns(["ELAPSED", "RESIDENT", "MALLOC", "HEAP", "LIVE", "COLLECTIONS", "PAUSED"]));
     }
-    let sizes = [sample.rss, sample.malloc_in_use, sample.heap.map(|it| it.used as i64), sample.live.as_ref().map(|it| it.bytes)];
+    let sizes = [
+        sample.rss,
+        sample.malloc_in_use,
+        sample.heap.map(|it| it.used as i64),
+        sample.live.as_ref().map(|it| it.bytes),
+    ];
     let [rss, malloc, heap, live] = sizes.map(|bytes| or_blank(bytes.map(size)));
     let paused = or_blank((sample.paused_ms > 0.0).then(|| format!("{:.1} ms", sample.paused_ms)));
-    text.line(columns([&clock(sample.seconds), &rss, &malloc, &heap, &live, &or_blank(sample.collections.map(count)), &paused]));
-    sample.notes.iter().filter(|note| !earlier_notes.unwrap_or_default().contains(note)).for_each(|note| text.note(note));
+    text.line(columns([
+        &clock(sample.seconds),
+        &rss,
+        &malloc,
+        &heap,
+        &live,
+        &or_blank(sample.collections.map(count)),
+        &paused,
+    ]));
+    sample
+        .notes
+        .iter()
+        .filter(|note| !earlier_notes.unwrap_or_default().contains(note))
+        .for_each(|note| text.note(note));
 }
 
 fn what(Trend { name, kind, .. }: &Trend) -> String {
@@ -55,7 +72,8 @@ pub fn trends(text: &mut Text, trends: &Trends) {
         let rise = (trend.bytes_per_hour as f64 * trend.seconds / 3600.0) as i64;
         text.styled(DIM, format_args!("rose by {}, but not steadily: {}", size(rise), what(trend)));
     }
-    let of_heap = or_blank((trends.heap_samples > 0).then(|| format!(", {} with the live heap", count(trends.heap_samples))));
+    let of_heap =
+        or_blank((trends.heap_samples > 0).then(|| format!(", {} with the live heap", count(trends.heap_samples))));
     text.styled(DIM, format_args!("{} in {}{of_heap}", counted(trends.samples, "sample"), clock(trends.seconds)));
     trends.notes.iter().for_each(|note| text.note(note));
 }

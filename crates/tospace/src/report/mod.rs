@@ -37,27 +37,27 @@ impl Command for Report {
 
 /// Gives the parts that the page lacks, each with the reason.
 pub fn write_report(cx: &mut Context, path: &Path, with_contents: bool) -> Result<Value> {
-        files::check_writable(path)?;
-        let target = target_info(cx)?;
-        let mut data = heading(&target, "Memory report");
-        if target.capabilities.heap {
-            cx.in_snapshot(|cx| {
-                part::<methods::HeapGetState>(cx, &mut data, "state", Empty {})?;
-                part::<methods::HeapHistogram>(cx, &mut data, "histogram", HistogramParams::default())?;
-                owners(cx, &mut data, !with_contents)?;
-                if target.file.is_none() {
-                    part::<methods::NativeOwners>(cx, &mut data, "owners", Empty {})?;
-                    let verified = part::<methods::HeapVerify>(cx, &mut data, "verified", Empty {})?;
-                    cx.faults |= verified.is_some_and(|verified| !verified.findings.is_empty());
-                }
-                threads(cx, &mut data)
-            })?;
-        }
-        if target.file.is_none() {
-            part::<methods::NativeSnapshot>(cx, &mut data, "native", SnapshotParams::default())?;
-        }
-        files::write(path, page(&data).as_bytes())?;
-        Ok(data["missing"].take())
+    files::check_writable(path)?;
+    let target = target_info(cx)?;
+    let mut data = heading(&target, "Memory report");
+    if target.capabilities.heap {
+        cx.in_snapshot(|cx| {
+            part::<methods::HeapGetState>(cx, &mut data, "state", Empty {})?;
+            part::<methods::HeapHistogram>(cx, &mut data, "histogram", HistogramParams::default())?;
+            owners(cx, &mut data, !with_contents)?;
+            if target.file.is_none() {
+                part::<methods::NativeOwners>(cx, &mut data, "owners", Empty {})?;
+                let verified = part::<methods::HeapVerify>(cx, &mut data, "verified", Empty {})?;
+                cx.faults |= verified.is_some_and(|verified| !verified.findings.is_empty());
+            }
+            threads(cx, &mut data)
+        })?;
+    }
+    if target.file.is_none() {
+        part::<methods::NativeSnapshot>(cx, &mut data, "native", SnapshotParams::default())?;
+    }
+    files::write(path, page(&data).as_bytes())?;
+    Ok(data["missing"].take())
 }
 
 /// Adds the parts that come from the graph.
@@ -132,7 +132,12 @@ fn page(data: &Value) -> String {
     // With no `<` in it, nothing in the data can end its element.
     let data = data.to_string().replace('<', "\\u003c");
     // The modules become one, which has nothing left to import.
-    let modules = [include_str!("page/draw.js"), include_str!("page/verdict.js"), include_str!("page/trends.js"), include_str!("page/page.js")];
+    let modules = [
+        include_str!("page/draw.js"),
+        include_str!("page/verdict.js"),
+        include_str!("page/trends.js"),
+        include_str!("page/page.js"),
+    ];
     let lines = modules.iter().flat_map(|module| module.split_inclusive('\n'));
     let script: String = lines.filter(|line| !line.starts_with("import ")).collect();
     format!(include_str!("page/page.html"), style = include_str!("page/page.css"), data = data, script = script)

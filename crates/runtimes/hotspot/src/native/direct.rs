@@ -24,8 +24,16 @@ pub struct DirectBuffers {
 }
 
 impl DirectBuffers {
+    /// False where a reference may be stale for long, and tospace does not have the collector's load barrier.
+    pub fn can_be_read(vm: &Vm) -> bool {
+        Family::of(vm).is_ok() || !(vm.flag("UseZGC") || vm.flag("UseShenandoahGC"))
+    }
+
     /// `None` until the program has made one.
     pub fn tally(&self, vm: &Arc<Vm>) -> Result<Option<Tally>> {
+        if !Self::can_be_read(vm) {
+            return Ok(None);
+        }
         let plain = Classes::new(vm)?;
         let found = self.bits.get().map_or_else(|| find_bits(&plain), |&bits| Ok(Some(bits)))?;
         let Some(&bits) = found.map(|bits| self.bits.get_or_init(|| bits)) else { return Ok(None) };
@@ -40,7 +48,8 @@ impl DirectBuffers {
 /// The boot loader is the oldest, and so the last of the list.
 fn find_bits(classes: &Classes) -> Result<Option<Address>> {
     let vm = &classes.vm;
-    let Some(&boot) = classes.list(vm.static_pointer("ClassLoaderDataGraph::_head")?, "ClassLoaderData::_next")?.last() else {
+    let Some(&boot) = classes.list(vm.static_pointer("ClassLoaderDataGraph::_head")?, "ClassLoaderData::_next")?.last()
+    else {
         return Ok(None);
     };
     let klasses = classes.list(vm.pointer(boot, "ClassLoaderData::_klasses")?, "Klass::_next_link")?;
@@ -48,7 +57,8 @@ fn find_bits(classes: &Classes) -> Result<Option<Address>> {
     let names = Vec::from_iter(words_in(&gather(vm.memory(), klasses.iter().map(|&it| it + name), 8)?).map(Address));
     let lengths = gather(vm.memory(), names.iter().map(|&it| it + length), 2)?;
     let is_bits = |&index: &usize| {
-        uint_in(&lengths, 2 * index as u64, 2) == BITS.len() as u64 && classes.symbol(names[index]).is_ok_and(|it| it == BITS)
+        uint_in(&lengths, 2 * index as u64, 2) == BITS.len() as u64
+            && classes.symbol(names[index]).is_ok_and(|it| it == BITS)
     };
     let found = (0..klasses.len()).find(is_bits).map(|index| klasses[index]);
     Ok(found.filter(|&klass| classes.is_loaded(klass).unwrap_or(false)))

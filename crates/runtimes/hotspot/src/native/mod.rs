@@ -107,6 +107,7 @@ impl NativeFacts for Native {
 
     fn is_counted(&self, frames: &[Frame]) -> bool {
         frames.iter().any(|frame| frame.function.as_deref() == Some("java.nio.DirectByteBuffer.<init>"))
+            && self.hotspot.vm().ok().flatten().is_some_and(|vm| DirectBuffers::can_be_read(vm))
     }
 
     fn categorize(&self, frames: &[Frame]) -> Option<&'static str> {

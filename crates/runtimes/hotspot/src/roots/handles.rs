@@ -16,6 +16,7 @@ const BLOCK_SLOTS: usize = 64;
 const MOST_BLOCKS: u64 = 1 << 24;
 /// The low bits of a `jobject` are 1 if it is weak and, since JDK 21, 2 if it is global.
 const LARGEST_TAG: u64 = 2;
+pub const DELETED: &str = "JNIHandles::_deleted_handle";
 
 pub struct Slot {
     pub address: Address,
@@ -41,7 +42,10 @@ impl View {
                 return Err(unknown());
             }
             for (index, &word) in (0..BLOCK_SLOTS as u64).zip(&words) {
-                each(&name, Slot { address: block + index * WORD, word: Address(word), is_taken: in_use >> index & 1 == 1 });
+                each(
+                    &name,
+                    Slot { address: block + index * WORD, word: Address(word), is_taken: in_use >> index & 1 == 1 },
+                );
             }
         }
         Ok(())
@@ -58,7 +62,8 @@ impl View {
             follow_list("a list of JNI handles", chain, |block| -> Result<_> {
                 // The blocks after one that is not full are spare, and keep the counts of an earlier call.
                 used = if used < capacity { 0 } else { vm.int(block, "JNIHandleBlock::_top")?.into() };
-                let slot = |(index, word)| Slot { address: block + index * WORD, word: Address(word), is_taken: index < used };
+                let slot =
+                    |(index, word)| Slot { address: block + index * WORD, word: Address(word), is_taken: index < used };
                 slots.extend((0..capacity).zip(memory.words(block, capacity as usize)?).map(slot));
                 Ok(if used < capacity && !with_spare_blocks { Address::NULL } else { memory.pointer(block + next)? })
             })?;
@@ -66,10 +71,12 @@ impl View {
         Ok(slots)
     }
 
-    /// Each of those that holds an object, with the word in it. A deleted one is null, or a link in the list of free ones.
+    /// Each of those that holds an object, with the word in it. A deleted one is null, or a link in the list of free ones,
+    /// or in JDK 8 has an object that stands for that.
     pub(super) fn jni_handles(&self, first: Address) -> Result<Vec<(Address, Address)>> {
-        let slots = self.chain_slots(first, false)?.into_iter();
-        Ok(slots.filter(|it| it.is_taken && self.heap.reserved.contains(&it.word)).map(|it| (it.address, it.word)).collect())
+        let deleted = self.heap.vm.static_pointer(DELETED).ok();
+        let holds = |it: &Slot| it.is_taken && self.heap.reserved.contains(&it.word) && Some(it.word) != deleted;
+        Ok(self.chain_slots(first, false)?.into_iter().filter(holds).map(|it| (it.address, it.word)).collect())
     }
 
     /// For each address, the JNI handle that it is.
@@ -81,7 +88,17 @@ impl View {
             let object = held.flatten();
             let type_name = object.and_then(|object| self.type_name_at(object));
             let (kind, name, valid) = (NativeKind::Handle, Some(name.into()), Some(held.is_some()));
-            *place = Some(NativeLocation { kind, name, start, size: WORD, thread, valid, object, type_name, ..Default::default() });
+            *place = Some(NativeLocation {
+                kind,
+                name,
+                start,
+                size: WORD,
+                thread,
+                valid,
+                object,
+                type_name,
+                ..Default::default()
+            });
         })?;
         let location = |address: &Address| {
             let location = found[&slot_of(address)?].clone()?;
@@ -100,9 +117,11 @@ impl View {
         let (vm, classes) = (&self.heap.vm, &self.heap.classes);
         for (name, field) in [("JNI global", "_global_handles"), ("JNI weak global", "_weak_global_handles")] {
             let table = vm.static_pointer(&format!("JNIHandles::{field}"))?;
-            let mut report = |slot: Slot, is_valid: bool| each(name, None, slot.address, is_valid.then(|| classes.resolve(slot.word.0)));
-            // JDK 8 puts one object in all that are deleted, until it links them into a list.
-            if let Ok(deleted) = vm.static_pointer("JNIHandles::_deleted_handle") {
+            let mut report = |slot: Slot, is_valid: bool| {
+                each(name, None, slot.address, is_valid.then(|| classes.resolve(slot.word.0)))
+            };
+            // JDK 8 keeps them in chains too.
+            if let Ok(deleted) = vm.static_pointer(DELETED) {
                 for slot in self.chain_slots(table, true)? {
                     let is_reference = slot.word.is_null() || self.heap.reserved.contains(&slot.word);
                     let is_valid = slot.is_taken && slot.word != deleted && is_reference;
@@ -122,7 +141,8 @@ impl View {
             let id = java.thread.map(|thread| thread.id.0);
             // The next field is the thread's list of blocks that it has finished with.
             let finished = self.chain_slots(vm.memory().pointer(owner + spare)?, true).unwrap_or_default();
-            let chains = thread.handle_chains.iter().map(|&first| self.chain_slots(first, true)).collect::<Result<Vec<_>>>()?;
+            let chains =
+                thread.handle_chains.iter().map(|&first| self.chain_slots(first, true)).collect::<Result<Vec<_>>>()?;
             finished.iter().chain(chains.iter().flatten()).for_each(|slot| each("JNI local", id, slot.address, None));
             for (_, root) in thread.roots.iter().filter(|(_, root)| &*root.kind == kind::JNI_LOCAL) {
                 root.slot.into_iter().for_each(|slot| each("JNI local", id, slot, Some(Some(root.address))));

@@ -10,9 +10,9 @@ use tospace_heap::{HeapError, RootSet};
 use tospace_protocol::{Address, Completeness, Root};
 
 pub use self::stacks::ThreadRoots;
+use crate::Result;
 use crate::layout::fields::Basic;
 use crate::view::{Parsability, View};
-use crate::Result;
 
 /// The `kind` of each root.
 pub mod kind {
@@ -77,10 +77,9 @@ impl View {
     pub fn add_handles(&self, roots: &mut Vec<Root>) -> Result<Completeness> {
         let vm = &self.heap.vm;
         let jni = vm.static_pointer("JNIHandles::_global_handles")?;
-        if let Ok(deleted) = vm.static_pointer("JNIHandles::_deleted_handle") {
-            // JDK 8 keeps them in blocks, as it does a thread's, and puts one object in all that are deleted.
-            let (handles, name) =
-                (self.jni_handles(jni)?.into_iter().filter(|it| it.1 != deleted), "JNI Global".into());
+        if vm.static_pointer(handles::DELETED).is_ok() {
+            // JDK 8 keeps them in blocks, as it does a thread's.
+            let (handles, name) = (self.jni_handles(jni)?.into_iter(), "JNI Global".into());
             roots.extend(handles.map(|(slot, object)| root(kind::JNI, &name, object, Some(slot))));
         } else {
             self.add_storage(kind::JNI, jni, roots)?;

@@ -16,9 +16,9 @@ const MAPPED_FILE: u64 = 0x400;
 pub struct Bigarrays<'a>(pub &'a View);
 
 impl OffHeap for Bigarrays<'_> {
-    /// A mapped file has other operations, with the same identifier.
+    /// A mapped file has other operations, which may have the older identifier.
     fn may_own(&self, type_id: TypeId) -> bool {
-        &*self.0.program.types.name(type_id) == "custom _bigarr02"
+        matches!(&*self.0.program.types.name(type_id), "custom _bigarr02" | "custom _bigarray")
     }
 
     /// A `caml_ba_array` follows the pointer to the operations. Arrays that share data have one proxy, and each of them
@@ -38,7 +38,8 @@ impl OffHeap for Bigarrays<'_> {
         };
         if proxy != 0 {
             let (start, mapped) = (memory.pointer(Address(proxy) + WORD)?, memory.u64(Address(proxy) + 2 * WORD)?);
-            claim.range = if claim.level == Level::File { start..start + mapped } else { malloc.expect_block(start)? };
+            claim.range =
+                if claim.level == Level::File { start..start + mapped } else { malloc.expect_block(start)? };
             claim.unused = (claim.range.end - claim.range.start).saturating_sub(used);
         }
         into.push(claim);

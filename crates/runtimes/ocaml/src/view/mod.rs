@@ -12,8 +12,8 @@ use std::sync::{Arc, OnceLock};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use tospace_heap::{
-    Encoding, Extent, Field, HeapError, HeapView, Object, OffHeap, Parse, Remembered, Role, RootSet, Scanner, Shape, Space,
-    TypeId, Types,
+    Encoding, Extent, Field, HeapError, HeapView, Object, OffHeap, Parse, Remembered, Role, RootSet, Scanner, Shape,
+    Space, TypeId, Types,
 };
 use tospace_protocol::Phase;
 use tospace_target::{Address, Mapping, Memory, Snapshot, Target, holding};

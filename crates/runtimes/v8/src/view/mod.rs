@@ -16,8 +16,8 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 use tospace_heap::{
-    Decoder, Encoding, Extent, Field, HeapError, HeapView, Libraries, Object, OffHeap, RootSet, Scanner, Shape, Space, TypeId,
-    Types, vet_extents,
+    Decoder, Encoding, Extent, Field, HeapError, HeapView, Libraries, Object, OffHeap, RootSet, Scanner, Shape, Space,
+    TypeId, Types, vet_extents,
 };
 use tospace_protocol::{Completeness, HeapInfo};
 use tospace_symbols::Modules;

@@ -45,7 +45,8 @@ pub fn start(request: &Request, params: MonitorParams) -> Result<Done, Error> {
     let heap_every = time(params.heap_every_ms, "the time between samples of the heap")?;
     let length = time(params.for_ms, "the time to run for")?;
     let attachment = request.scope(|scope| Ok(scope.attached.attachment.clone()))?;
-    let not_live = || Error::new(ErrorKind::NotLive, "nothing grows in a core: monitor a running process, or `compare` two cores");
+    let not_live =
+        || Error::new(ErrorKind::NotLive, "nothing grows in a core: monitor a running process, or `compare` two cores");
     let directory = attachment.target.proc_dir().ok_or_else(not_live)?;
     let heap = params.heap_threshold.map(|it| thresholds::heap(request, it)).transpose()?;
     let memory = params.memory_threshold.map(|it| thresholds::memory(request, &directory, it)).transpose()?;

@@ -22,8 +22,13 @@ impl Record {
     pub fn add_totals(&mut self, sample: &Sample) {
         let [heap, container] = [sample.heap, sample.container].map(|usage| usage.map(|it| it.used as i64));
         let totals = [("resident set", sample.rss), ("heap in use", heap), ("container", container)];
-        self.history.add(SeriesKind::Total, sample.seconds, totals.into_iter().filter_map(|(name, it)| Some((name, it?))));
-        (self.seconds, self.samples, self.has_heap) = (sample.seconds, self.samples + 1, self.has_heap || heap.is_some());
+        self.history.add(
+            SeriesKind::Total,
+            sample.seconds,
+            totals.into_iter().filter_map(|(name, it)| Some((name, it?))),
+        );
+        (self.seconds, self.samples, self.has_heap) =
+            (sample.seconds, self.samples + 1, self.has_heap || heap.is_some());
         self.notes.clone_from(&sample.notes);
     }
 
@@ -56,9 +61,14 @@ impl Record {
     pub fn trends(&self, with_series: bool) -> Trends {
         // Garbage alone makes ever more of a heap and of the collector's tables resident. Malloc has a finer figure.
         let unjudged = [self.heap_category, category::GC, category::MALLOC_IN_USE];
-        let [growing, unsteady] = self.history.trends(|kind, name| kind != SeriesKind::Category || !unjudged.contains(&name));
+        let [growing, unsteady] =
+            self.history.trends(|kind, name| kind != SeriesKind::Category || !unjudged.contains(&name));
         let &Self { seconds, samples, heap_samples, .. } = self;
-        let too_few = |what, count| format!("{what} is not judged, as that takes {FEWEST_SAMPLES} samples and there are {count}: monitor for longer, or more often");
+        let too_few = |what, count| {
+            format!(
+                "{what} is not judged, as that takes {FEWEST_SAMPLES} samples and there are {count}: monitor for longer, or more often"
+            )
+        };
         let mut notes = self.notes.clone();
         if samples < FEWEST_SAMPLES as u64 {
             notes.push(too_few("growth", samples));

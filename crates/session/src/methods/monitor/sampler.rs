@@ -45,11 +45,18 @@ pub struct Sampler {
 
 /// The heap's bytes in use, and its count of collections.
 pub fn heap_usage(request: &Request) -> Result<At<(Usage, u64)>, Error> {
-    request.with_spaces(|pause| Ok((Usage { used: pause.view.used_bytes(), limit: pause.view.limit() }, pause.cycle().completed)))
+    request.with_spaces(|pause| {
+        Ok((Usage { used: pause.view.used_bytes(), limit: pause.view.limit() }, pause.cycle().completed))
+    })
 }
 
 impl Sampler {
-    pub fn new(request: &Request, directory: &Path, [every, heap_every, length]: [Option<Duration>; 3], record: Arc<Mutex<Record>>) -> Self {
+    pub fn new(
+        request: &Request,
+        directory: &Path,
+        [every, heap_every, length]: [Option<Duration>; 3],
+        record: Arc<Mutex<Record>>,
+    ) -> Self {
         let default = length.map_or(DEFAULT_EVERY, |length| DEFAULT_EVERY.min(length / SAMPLES_IN_A_RUN));
         let pace = every.map_or(Pace::new(default, DEFAULT_FACTOR), |every| Pace::new(every, ASKED_FACTOR));
         let heap_pace = match heap_every {
@@ -82,7 +89,11 @@ impl Sampler {
         outcomes.push(("the heap is not sampled", heap));
         for (what, outcome) in outcomes {
             match outcome {
-                Err(error) if matches!(error.kind, ErrorKind::Cancelled | ErrorKind::TargetExited | ErrorKind::NoTarget) => return None,
+                Err(error)
+                    if matches!(error.kind, ErrorKind::Cancelled | ErrorKind::TargetExited | ErrorKind::NoTarget) =>
+                {
+                    return None;
+                }
                 Err(error) if error.kind != ErrorKind::NoRuntime => sample.notes.push(format!("{what}: {error}")),
                 _ => {}
             }
@@ -98,7 +109,8 @@ impl Sampler {
     fn add_census(&self, request: &Request, sample: &mut Sample) -> Result<(), Error> {
         let census = native::snapshot(request, SnapshotParams { detail: Some(false), unreachable: false })?;
         let facts = request.attachment()?.runtime.get().and_then(|runtime| runtime.native());
-        let resident = census.categories.iter().filter_map(|it| Some((it.name.clone(), it.resident.filter(|&it| it > 0)?)));
+        let resident =
+            census.categories.iter().filter_map(|it| Some((it.name.clone(), it.resident.filter(|&it| it > 0)?)));
         sample.categories = resident.chain(census.unaccounted.map(|bytes| ("unaccounted".into(), bytes))).collect();
         sample.counted = census.categories.iter().filter_map(|it| Some((it.name.clone(), it.malloc?))).collect();
         (sample.rss, sample.swapped, sample.threads) = (census.rss, census.swapped, Some(census.threads));
@@ -111,7 +123,8 @@ impl Sampler {
     fn add_live(&mut self, request: &Request, sample: &mut Sample) -> Result<(), Error> {
         let (pause, seconds) = (request.capture(None, Work::Graph)?, self.start.elapsed().as_secs_f64());
         let count = |it: Analysis| Ok((it.histogram(Grouping::Type, self.minimum)?, it.native_owners(false)?));
-        let At { answer: (histogram, off_heap), paused_ms, .. } = pause.ask(|pause| with_analysis(request, pause, count))?;
+        let At { answer: (histogram, off_heap), paused_ms, .. } =
+            pause.ask(|pause| with_analysis(request, pause, count))?;
         let ReachableOwners { minimum, owners } = histogram.reachable.unwrap_or_default();
         let (bytes, objects) = histogram.types.iter().fold((0, 0), |sum, row| (sum.0 + row.bytes, sum.1 + row.count));
         let off_heap_owners = off_heap.owners.into_iter().filter(|it| it.reachable).collect();

@@ -23,16 +23,21 @@ pub struct Task {
 
 impl Task {
     /// `step` gives the time of the next one, if there is to be one.
-    pub fn spawn(request: &Request, mut step: impl FnMut(&Request) -> Option<Instant> + Send + 'static) -> Result<Self, Error> {
+    pub fn spawn(
+        request: &Request,
+        mut step: impl FnMut(&Request) -> Option<Instant> + Send + 'static,
+    ) -> Result<Self, Error> {
         let (peer, target) = (request.peer.another()?, Arc::downgrade(&request.attachment()?));
         let (job, (wake, woken)) = (Arc::new(Mutex::new(Some(Arc::<Job>::default()))), bounded(1));
         let latest = job.clone();
         let thread = spawn("monitor", move || {
             // A job stays interrupted, so a step that ran out of memory or of pause must not pass its own on.
-            let renew = || latest.lock().as_mut().map(|job| {
-                *job = Arc::default();
-                job.clone()
-            });
+            let renew = || {
+                latest.lock().as_mut().map(|job| {
+                    *job = Arc::default();
+                    job.clone()
+                })
+            };
             while let Some(request) = renew().map(|job| Request::new(&peer, job)) {
                 keep_reserve();
                 let is_same_target = request.attachment().is_ok_and(|now| Arc::as_ptr(&now) == target.as_ptr());

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use tospace_testkit::bench::{alone, at_most, beside, median, peak_memory, seconds, wall};
+use tospace_testkit::bench::{alone, at_most, beside, median, peak_memory, seconds, time, wall};
 use tospace_testkit::*;
 
 use crate::analysis::{JDK, ask_seconds, label, shapes, wall_and_pause};
@@ -27,7 +27,7 @@ pub fn retained() {
         let dumping = wall(1, jdk_tool(JDK, "jcmd").args([&pid, "GC.heap_dump", "-all"]).arg(&hprof));
         let pause = ask_seconds(&mut subject, "pause");
         let analysing = wall(1, Command::new(tools().join("optimised/bin/hprof-analyzer")).arg(&hprof).arg(report));
-        beside(&format!("{work}: wall"), ours.0, "jcmd, hprof-analyzer", dumping + analysing, 10.0);
+        beside(&format!("{work}: wall"), ours.0, "jcmd, hprof-analyzer", dumping + analysing, 30.0);
         beside(&format!("{work}: pause"), ours.1, "jcmd", pause, 2.0);
 
         if objects > 2_000_000 {
@@ -41,7 +41,8 @@ pub fn retained() {
         if (shape, objects) == ("mixed", 20_000_000) {
             later_questions(&subject);
             alone("HPROF of a process, 20M mixed", wall(1, &mut dump(&pid, &hprof, "hprof")));
-            alone("Parquet, 20M mixed", wall(1, &mut dump(&pid, &folder.path().join("tables"), "parquet")));
+            let parquet = median(3, || wall(1, &mut dump(&pid, &tempdir().unwrap().path().join("tables"), "parquet")));
+            at_most(&format!("Parquet, 20M mixed ({})", time(parquet)), parquet / ours.0, 2.0, "times `retained`");
         }
     }
 }

@@ -10,14 +10,14 @@ use crate::pauses::denied;
 /// An order is four objects, and Node has some 50,000 of its own.
 const HEAPS: [(&str, usize); 2] = [("50,000", 0), ("5M", 1_250_000)];
 
-fn node(flag: &str, program: &str) -> Command {
+pub fn node(flag: &str, program: &str) -> Command {
     let mut command = Command::new(runtime("node-22").join("bin/node"));
     command.arg(flag).arg(repo("test-vms/node").join(program));
     command.env("NODE_PATH", runtime("node-packages").join("node_modules"));
     command
 }
 
-fn shop(orders: usize) -> Subject {
+pub fn shop(orders: usize) -> Subject {
     let addon = cc("test-vms/node/addresses.c", &["-shared", "-fPIC"]);
     let mut subject = Subject::ready(node("--expose-gc", "shop.cjs").arg(orders.to_string()).env("ADDON", addon));
     assert_eq!(["chain 1000", "full", "full"].map(|order| subject.ask(order)), ["ok"; 3]);

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
 use parking_lot::RwLock;
+use rayon::prelude::*;
 use tospace_job::Job;
 use tospace_protocol::Address;
 
@@ -18,6 +19,8 @@ const SHEET: u64 = 256;
 const NO_START: u16 = u16::MAX;
 /// Walking this far costs about as much as starting afresh.
 const NEAR: u64 = 4 << 10;
+/// So many addresses are worth another thread.
+const PART: usize = if cfg!(test) { 16 } else { 4096 };
 
 /// What is at an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,18 +68,18 @@ impl StartTable {
         sorted.sort_unstable();
         let extents = view.extents()?;
         let mut answers = vec![Located::Outside; addresses.len()];
-        let (mut spans, decoder) = (Vec::new(), view.decoder());
+        let mut held = Vec::new();
         sorted.retain(|&(address, index)| {
             let extent = holding(extents, address, |extent| &extent.range);
             match (extent, view.space_at(address)) {
-                (Some(extent), _) => self.plan(&*decoder, extent, address, &mut spans),
+                (Some(extent), _) => held.push((extent, address)),
                 (None, Some(space)) if space.role == Role::Vacated => answers[index] = Located::Vacated,
                 (None, Some(_)) => answers[index] = Located::Free,
                 (None, None) => {}
             }
             extent.is_some()
         });
-        drop(decoder);
+        let spans = self.plan(view, &held);
         let walked = walk(view, spans, (job, "finding objects"), Seen::default, |seen, batch| {
             seen.note(batch, &sorted);
             ControlFlow::Continue(())
@@ -92,18 +95,36 @@ impl StartTable {
         Ok(answers)
     }
 
-    /// Makes the spans reach an address, which is not below those that they reach already.
-    fn plan<'a>(&self, decoder: &dyn Scanner, extent: &'a Extent, address: Address, spans: &mut Vec<Span<'a>>) {
-        let open = spans.last_mut().filter(|span| std::ptr::eq(span.extent, extent));
-        let floor = open.as_ref().map_or(extent.range.start, |span| span.until - 1);
-        let mut start = if address - floor > NEAR || open.is_none() { self.before(address, floor) } else { floor };
-        if address - start > NEAR {
-            start = decoder.cell_before(address).filter(|cell| (start..=address).contains(cell)).unwrap_or(start);
+    /// Spans that reach each of some addresses, which are in order.
+    fn plan<'a>(&self, view: &dyn HeapView, addresses: &[(&'a Extent, Address)]) -> Vec<Span<'a>> {
+        // Where to walk from, unless that is the address before. The runtime's table may cost a read for each.
+        let start = |decoder: &mut Box<dyn Scanner + '_>, index: usize| {
+            let (extent, address) = addresses[index];
+            let earlier = addresses[..index].last().filter(|it| std::ptr::eq(it.0, extent)).map(|it| it.1);
+            let floor = earlier.unwrap_or(extent.range.start);
+            let mut start =
+                if address - floor > NEAR || earlier.is_none() { self.before(address, floor) } else { floor };
+            if address - start > NEAR {
+                start = decoder.cell_before(address).filter(|cell| (start..=address).contains(cell)).unwrap_or(start);
+            }
+            (earlier.is_none() || start - floor > NEAR).then_some(start)
+        };
+        let part = |first: usize| {
+            let mut decoder = view.decoder();
+            Vec::from_iter((first..addresses.len().min(first + PART)).map(|index| start(&mut decoder, index)))
+        };
+        let starts = match addresses.len() {
+            ..=PART => part(0),
+            count => (0..count).into_par_iter().step_by(PART).flat_map_iter(part).collect(),
+        };
+        let mut spans = Vec::<Span>::new();
+        for (&(extent, address), start) in addresses.iter().zip(starts) {
+            match start {
+                Some(start) => spans.push(Span { extent, start, until: address + 1 }),
+                None => spans.last_mut().expect("an extent's first address has a start").until = address + 1,
+            }
         }
-        match open {
-            Some(span) if start - floor <= NEAR => span.until = address + 1,
-            _ => spans.push(Span { extent, start, until: address + 1 }),
-        }
+        spans
     }
 
     /// The last start in `floor..=address`, or else `floor`.

@@ -228,7 +228,7 @@ static void answer(value v) { printf("%p\n", (void *)AS(pair, v)); }
 
 __attribute__((noipa)) static void peek(void) {
     struct closure *first = AS(closure, *order(0));
-    collect();
+    for (const char *from = heap.from; heap.from == from;) cons(0, 0);
     printf("%lu\n", first->id >> 2);
 }
 

@@ -172,6 +172,7 @@ fn check_names_the_function_that_reads_through_a_stale_pointer() {
         let [found] = items(&checked["findings"]) else { panic!("{checked}") };
         let seen = json!([found["kind"], found["function"], found["count"], checked["exit"]["status"]]);
         assert_eq!(seen, json!(["stale-pointer", "peek", 2, 0]));
+        assert_eq!(checked["complete"], true, "{checked}");
     }
 }
 

@@ -76,14 +76,17 @@ fn check(leak: Leak, jdk: u32, flags: &[&str]) -> OutOfMemory {
     let (thread, methods) = failing_thread(&crashed.report);
     let backtrace = server.call("target.backtrace", json!({ "thread": thread }));
     let function = |frame: &Value| Some(frame["function"].as_str()?.to_owned());
-    assert_in_order(&methods, &Vec::from_iter(items(&backtrace["frames"]).iter().filter_map(function)));
-
+    let functions = Vec::from_iter(items(&backtrace["frames"]).iter().filter_map(function));
     let hprof = Hprof::dumped(&mut server);
-    let has_methods = |frames: &&Vec<String>| methods.iter().all(|method| frames.contains(method));
-    assert_in_order(
-        &methods,
-        hprof.traces.values().find(has_methods).unwrap_or_else(|| panic!("{case}: {methods:#?}")),
-    );
+    if crashed.report.contains("Java frames:") {
+        assert_in_order(&methods, &functions);
+        let has_methods = |frames: &&Vec<String>| methods.iter().all(|method| frames.contains(method));
+        let trace = hprof.traces.values().find(has_methods);
+        assert_in_order(&methods, trace.unwrap_or_else(|| panic!("{case}: {methods:#?}")));
+    } else {
+        // A compiler that resolves a string may be the first to find the heap full.
+        assert!(functions.iter().any(|it| it.starts_with("report_java_out_of_memory")), "{case}: {functions:#?}");
+    }
     if leak == Leak::RECORDS {
         assert!(hprof.frames_holding(address(&owners[0]["address"])).contains(&leak.holder), "{case}");
     }

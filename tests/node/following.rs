@@ -60,10 +60,13 @@ fn through_scavenges_and_compaction(build: &str) {
     assert_eq!((held.check(&mut shop), stat(&mut shop, "collected")), (0, 77));
     for step in [11, 7, 5, 3, 2] {
         let before = shop.subject.ask("addresses");
-        shop.tell("young 4, churn 20000");
-        held.check(&mut shop);
-        shop.tell("young 6, forget, full");
-        assert_ne!(shop.subject.ask("addresses"), before);
+        // V8 does not compact the page in which it allocates.
+        eventually("a collection that moves them", || {
+            shop.tell("young 4, churn 20000");
+            held.check(&mut shop);
+            shop.tell("young 6, forget, full");
+            (shop.subject.ask("addresses") != before).then_some(())
+        });
         shop.tell(&format!("drop {step}, full"));
         assert_eq!(held.check(&mut shop), 0);
     }

@@ -101,10 +101,9 @@ fn answer_requests(peer: Peer, queue: &Receiver<Task>, outbox: &Outbox) {
                 let call = AssertUnwindSafe(|| {
                     heap_file::check_method(&request, &method)?;
                     heap_file::check_unchanged(&method)?;
-                    // A list has a comma for each item.
-                    check_room_for_items(
-                        params.as_ref().map_or(0, |it| memchr::memchr_iter(b',', it.get().as_bytes()).count()),
-                    )?;
+                    // An address or a handle is a string, and so has two quotes.
+                    let quotes = params.as_ref().map_or(0, |it| memchr::memchr_iter(b'"', it.get().as_bytes()).count());
+                    check_room_for_items(quotes / 2)?;
                     methods::call(&request, id_or_null, &method, params)
                 });
                 let outcome = catch_unwind(call).unwrap_or_else(|_| {

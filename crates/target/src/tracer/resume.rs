@@ -17,13 +17,17 @@ impl Tracer {
     /// Whether a thread has a reason to stay where it stops.
     pub(super) fn must_stay_stopped(&self, thread: ThreadId) -> bool {
         let Some(tracee) = self.tracees.get(&thread) else { return false };
-        let has_event = || self.events.iter().any(|event| event.waiting_thread() == Some(thread));
-        !tracee.hits.is_empty() || (tracee.mode.is_none() && (self.is_paused || tracee.held || has_event()))
+        !tracee.hits.is_empty() || (tracee.mode.is_none() && (self.is_paused || tracee.held || self.has_event(thread)))
+    }
+
+    /// Whether a thread waits at an event that is yet to be reported.
+    fn has_event(&self, thread: ThreadId) -> bool {
+        self.events.iter().any(|event| event.waiting_thread() == Some(thread))
     }
 
     /// Whether a stopped thread would run if it were resumed.
     pub(super) fn can_run(&self, thread: ThreadId) -> bool {
-        let tracee = self.tracees.get(&thread).filter(|tracee| tracee.hits.is_empty());
+        let tracee = self.tracees.get(&thread).filter(|tracee| tracee.hits.is_empty() && !self.has_event(thread));
         tracee.and_then(|tracee| tracee.stop).is_some_and(|stop| !stop.by_job_control)
     }
 

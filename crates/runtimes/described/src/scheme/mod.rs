@@ -20,7 +20,6 @@ use crate::description::{Call, Description, PERMANENT};
 use crate::expression::Context;
 use crate::threads::{Code, DEEPEST, SHALLOW, Stacks, Threads};
 use crate::view::View;
-
 use crate::view::names::TypeNames;
 
 pub(crate) struct Scheme {
@@ -238,7 +237,7 @@ impl Scheme {
         match self.stage {
             Stage::Opening => {}
             Stage::Analyzing => steps.extend(self.areas.is_some().then_some(Step::Decide)),
-            // In any stage but the verdict, the collector gave up before its reclaim stop, and every object stays.
+            // In any stage but `Traced`, the collector gave up before its reclaim stop, and every object stays.
             _ => steps.extend((!std::mem::take(&mut self.condemned).is_empty()).then_some(Step::Reclaim)),
         }
         Ok(steps)
@@ -340,13 +339,15 @@ impl HeapScheme for Scheme {
     fn not_at_safe_point(&mut self, threads: &[Thread]) -> Result<Vec<ThreadId>, HeapError> {
         let stacks = Stacks::new(&self.threads.modules, threads, None);
         let busy = self.under_way(&self.description.collector.busy, &stacks)?;
-        Ok(stacks.running(&busy, SHALLOW).map(|thread| thread.id).collect())
+        // An allocator that has called the collector has left the heap whole for it.
+        let unfinished = stacks.running(&busy, SHALLOW).filter(|&&thread| Some(thread) != self.threads.entered);
+        Ok(unfinished.map(|thread| thread.id).collect())
     }
 
     fn view(&mut self, snapshot: &Arc<Snapshot>) -> Result<Arc<dyn HeapView>, HeapError> {
         let threads = snapshot.threads();
         if self.stage == Stage::Traced {
-            // The verdict's spaces were read for the fates alone, with only one thread at hand.
+            // At the reclaim stop the spaces were read for the fates alone, with only one thread at hand.
             (self.stage, self.areas) = (Stage::Reclaiming, None);
         }
         self.take_threads(threads)?;

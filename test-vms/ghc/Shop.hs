@@ -12,8 +12,10 @@ import Control.Monad
 import Data.Array.IO (IOArray, getElems, newArray, newListArray, readArray, writeArray)
 import qualified Data.ByteString as Bytes
 import Data.IORef
+import qualified Data.IntMap as IntMap
 import Data.List (foldl')
 import qualified Data.Map as Map
+import qualified Data.Set as Set
 import qualified Data.Text as Text
 import Foreign (newStablePtr, nullPtr)
 import Foreign.C (CInt (..), CString, withCString)
@@ -32,6 +34,8 @@ data Item = Item !(IORef Int) String !Int | Dropped
 data Token = Token !Int !Int
 
 data Entry = Entry !Int String
+
+data Index = Index !(Map.Map String (Map.Map Int Token)) !(Set.Set Int) !(IntMap.IntMap Int)
 
 data Tree = Leaf | Node !Tree !Tree !Int
 
@@ -176,6 +180,14 @@ obey shop order = case order of
     ledger <- evaluate (foldl' add Map.empty [1 .. read size])
     _ <- evaluate (foldl' (flip seq) () ledger)
     keep shop ledger
+  "index" : numbers -> do
+    let keys = map read numbers
+    inner <- mapM (\key -> (,) key <$> token key) keys >>= evaluate . Map.fromList
+    let name = "all " ++ show (length keys)
+    _ <- evaluate (foldl' (flip seq) () name)
+    evaluate (Index (Map.fromList [("none", Map.empty), (name, inner)]) (Set.fromList keys) (IntMap.fromList (zip keys keys))) >>= keep shop
+  ["sums", count] -> evaluate (foldl' (\sums n -> Map.insertWith (+) (n `mod` 100) n sums) Map.empty [1 .. read count :: Int]) >>= keep shop
+  ["wait", count] -> newEmptyMVar >>= \gate -> keep shop gate >> replicateM_ (read count) (forkIO (takeMVar gate)) >> yield
   ["region", size] -> compact (tree 0 (read size)) >>= keep shop . getCompact
   ["thunks", count] -> do
     made <- forM [1 .. read count :: Int] (\n -> opaque (length (show n) + n + length order))

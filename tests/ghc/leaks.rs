@@ -27,6 +27,27 @@ fn a_space_leak_is_a_chain_of_thunks_with_its_line_and_its_owner() {
     assert_eq!(items(&run(["leaks", "--json", &tally.arg()]).json()["suspects"]).len(), 0);
 }
 
+/// The sentence of the one suspect that some orders give.
+fn suspect(orders: &[&str]) -> String {
+    let mut shop = Shop::quiet(false, &[]);
+    shop.order(orders);
+    let leaks = shop.ask("heap.leaks");
+    let [suspect] = items(&leaks["suspects"]) else { panic!("{leaks}") };
+    suspect["summary"].as_str().unwrap().into()
+}
+
+#[test]
+fn the_thunks_in_all_values_of_a_map_are_one_suspect() {
+    let summary = suspect(&["sums 100100", "major"]);
+    assert!(summary.starts_with("100,000 THUNK ") && summary.contains("from Main.Box.ptr0[…],"), "{summary}");
+}
+
+#[test]
+fn threads_that_wait_for_ever_are_a_suspect() {
+    let summary = suspect(&["wait 5000", "major"]);
+    assert!(summary.contains(" TSO ") && summary.ends_with("are threads that have not ended"), "{summary}");
+}
+
 fn pinned_blocks_say_how_full_they_are(is_threaded: bool) {
     let mut shop = Shop::start(is_threaded, &[]);
     // An array takes 64 bytes, so a block has 64 of them, and two are kept.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tospace_testkit::{Run, Server, Value, ghc, items, json, tempdir, tospace};
+use tospace_testkit::{Run, Server, Value, ghc, items, json, run, tempdir, tospace};
 
 use crate::{ITEM, QUIET, Shop, count, threaded_or_not};
 
@@ -131,6 +131,23 @@ fn each_kind_of_root_holds_its_value(is_threaded: bool) {
     assert_eq!([&caf["kind"], &caf["name"]], ["static", "Main.catalog"]);
     shop.order(&["major"]);
     assert_eq!(Vec::from_iter(shop.printed("weaks").iter().map(|value| value == "0x0")), [false, true]);
+}
+
+#[test]
+fn maps_and_sets_have_their_entries_in_order() {
+    let mut shop = Shop::quiet(false, &[]);
+    shop.order(&["index 700 -3 12 900 -800 5 41", "major"]);
+    let sorted = [-800, -3, 5, 12, 41, 700, 900].map(|key| key.to_string());
+    let (pid, index) = (shop.subject.arg(), shop.find("Main.Index").remove(0));
+    for (path, column) in [(r#".ptr0["all 7"]"#, "key"), (".ptr1", "value"), (".ptr2", "key")] {
+        let shown = run(["show", "--json", &pid, &format!("{index}{path}")]).json();
+        assert_eq!(shown["length"], 7, "{shown}");
+        let spell = |field: &Value| field["text"].as_str().map_or_else(|| field["value"].to_string(), str::to_owned);
+        assert_eq!(Vec::from_iter(items(&shown["entries"]).iter().map(|it| spell(&it[column]))), sorted, "{shown}");
+    }
+    let token = shop.server.call("heap.find", json!({ "type": "Main.Token", "where": "word0 == 900" }));
+    let why = shop.server.call("heap.pathToRoot", json!({ "address": token["addresses"][0] }));
+    assert!(why["expression"].as_str().unwrap().ends_with(r#".ptr0["all 7"][key 900]"#), "{why}");
 }
 
 fn threads_say_what_they_wait_for(is_threaded: bool) {

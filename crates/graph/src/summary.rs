@@ -117,6 +117,9 @@ impl Analysis<'_> {
                 }
             }
             Place::Linked => format!("{count} {item} {amount} linked from {holder}"),
+            Place::Field if items.count > 1 && &*anchor.kind == "thread" && path.steps.len() == 1 => {
+                format!("{count} {item} {amount} are threads that have not ended")
+            }
             Place::Field if items.count == 1 => format!("One {item} {amount} held by {holder}"),
             Place::Field => format!("{count} {item} {amount} held by {holder}"),
             Place::ThreadMap if held == 1 => format!("{count} {item} {amount} in the thread locals of {anchor}"),

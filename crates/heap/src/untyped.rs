@@ -1,4 +1,4 @@
-//! Collections in a runtime whose objects carry no type, which only their layout tells.
+//! Collections that no type tells: the runtime's objects carry none, or the head of a tree is like its other nodes.
 
 use std::ops::ControlFlow;
 

@@ -196,6 +196,8 @@ pub mod static_ind {
     pub const INDIRECTEE: u64 = 8;
     /// Its two low bits say which major collection last reached the closure.
     pub const LINK: u64 = 16;
+    /// The info pointer that it had as a thunk. The debug runtime has a link there instead.
+    pub const SAVED_INFO: u64 = 24;
 }
 
 /// In a message about a black hole.

@@ -1,5 +1,6 @@
 //! A GHC heap in one snapshot.
 
+mod containers;
 mod decoder;
 mod fields;
 mod libraries;
@@ -13,12 +14,13 @@ use std::sync::{Arc, OnceLock};
 
 use tospace_heap::{
     Extent, Field, HeapError, HeapView, Libraries, Object, Remembered, RootSet, Scanner, Shape, Space, Trace, Types,
-    vet_extents,
+    UntypedCollections, vet_extents,
 };
 use tospace_job::Job;
 use tospace_protocol::{Completeness, ThreadDetail, Threads};
 use tospace_target::{Address, Memory, Snapshot};
 
+use self::containers::Containers;
 use self::decoder::Cells;
 use self::libraries::Haskell;
 use crate::heap::GcState;
@@ -162,6 +164,10 @@ impl HeapView for View {
 
     fn libraries(&self) -> Option<Box<dyn Libraries + '_>> {
         Some(Box::new(Haskell::new(&self.program, self.blocks().ok()?)))
+    }
+
+    fn untyped_collections(&self) -> Option<Box<dyn UntypedCollections + '_>> {
+        Some(Box::new(Containers::new(&self.program)))
     }
 
     fn roots(&self) -> Result<RootSet, HeapError> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use tospace_heap::{RootSet, Trace};
 use tospace_protocol::Root;
-use tospace_target::Registers;
+use tospace_target::{Memory, Registers};
 
 use crate::heap::reach::Heap;
 use crate::heap::roots::{Origin, RootWord};
@@ -41,7 +41,7 @@ pub fn list(heap: Heap, reachable: &Trace) -> RootSet {
             heap.roots.threads.binary_search_by_key(&id, |it| it.id).is_ok_and(|at| heap.roots.threads[at].has_ended)
         };
         let weak = origin == Origin::Spark || matches!(origin, Origin::Thread(id) if has_ended(id));
-        let (kind, name, thread) = names.entry(origin).or_insert_with(|| describe(image, origin)).clone();
+        let (kind, name, thread) = names.entry(origin).or_insert_with(|| describe(image, memory, origin)).clone();
         roots.push(Root { kind, name, address: target, slot, thread, conservative, weak });
     }
     // A CAF that is kept on a list may be reached too.
@@ -50,16 +50,18 @@ pub fn list(heap: Heap, reachable: &Trace) -> RootSet {
     RootSet { roots, completeness: heap.roots.completeness().and(reachable.completeness.clone()) }
 }
 
-fn describe(image: &Image, origin: Origin) -> (Arc<str>, Arc<str>, Option<u32>) {
+fn describe(image: &Image, memory: &dyn Memory, origin: Origin) -> (Arc<str>, Arc<str>, Option<u32>) {
     let (kind, name, thread) = match origin {
-        Origin::Thread(id) => ("thread", format!("thread {id}"), None),
-        Origin::Stack(id, None) => ("stack", format!("thread {id}"), None),
-        Origin::Stack(id, Some(code)) => ("stack", format!("thread {id}, {}", image.code_with_line(code)), None),
+        Origin::Thread(id) => ("thread", format!("thread \"{id}\""), None),
+        Origin::Stack(id, None) => ("stack", format!("thread \"{id}\""), None),
+        Origin::Stack(id, Some(code)) => ("stack", format!("thread \"{id}\", {}", image.code_with_line(code)), None),
         Origin::StablePointer(index) => ("stable-pointer", index.to_string(), None),
         Origin::WeakPointer => ("runtime", "list of weak pointers".into(), None),
         Origin::StaticKey => ("runtime", "weak pointer with a static key".into(), None),
         Origin::Caf(caf) => {
-            ("static", image.name_at(caf).unwrap_or_else(|| format!("CAF {}", image.unbiased(caf))), None)
+            let code = memory.pointer(caf + static_ind::SAVED_INFO).ok().filter(|code| image.text.contains(code));
+            let place = || code.map_or_else(|| image.unbiased(caf).to_string(), |code| image.code_with_line(code));
+            ("static", image.name_at(caf).unwrap_or_else(|| format!("CAF {}", place())), None)
         }
         Origin::Message => ("runtime", "message to a capability".into(), None),
         Origin::Spark => ("runtime", "spark".into(), None),

@@ -30,6 +30,11 @@ impl Root {
         }
     }
 
+    /// Whether its name is one in the program's source, so that a field can follow it.
+    pub fn is_variable(&self) -> bool {
+        self.class() == RootClass::Named && (&*self.kind == "module" || !self.name.contains(' '))
+    }
+
     /// The same root without the quoted part of its name, which is all of it that the program made at run time.
     pub fn anonymous(&self) -> Self {
         let (Some((before, _)), Some((_, after))) = (self.name.split_once('"'), self.name.rsplit_once('"')) else {

@@ -11,10 +11,13 @@ const bus = new EventEmitter().setMaxListeners(0);
 const never = new Promise(() => {});
 /** @type {unknown} */
 let latest = null;
+let log = "";
 
 /** @type {Record<string, (id: number) => unknown>} */
 const leaks = {
   map: (id) => sessions.set(`session ${id}`, { payload: new Payload() }),
+  global: () => (/** @type {any} */ (globalThis).requests ??= []).push(new Payload()),
+  log: (id) => (log += `request ${id} has been served\n`),
   listeners() {
     const payload = new Payload();
     bus.on("update", function onUpdate() {

@@ -39,6 +39,21 @@ fn each_is_put_down_to_its_variable() {
     }
 }
 
+matrix!(a_property_of_the_global_object_is_a_variable);
+fn a_property_of_the_global_object_is_a_variable(build: &str) {
+    let subject = Subject::ready(node(build, &[], "leaks.cjs").args(["global", "1500"]));
+    assert_eq!(suspect(&subject.arg())["holder"], "globalThis → requests");
+    assert_eq!(run(["show", "--json", &subject.arg(), "requests"]).json()["length"], 1500);
+}
+
+#[test]
+fn a_string_that_is_appended_to_is_one_suspect_with_its_pieces_counted() {
+    let subject = Subject::ready(node("22", &[], "leaks.cjs").args(["log", "100000"]));
+    let first = run(["leaks", &subject.arg(), "--json"]).json()["suspects"][0].take();
+    assert!(first["summary"].as_str().unwrap().ends_with("linked from leaks.cjs → log"), "{first}");
+    assert!(first["items"]["count"].as_u64() >= Some(99_999), "{first}");
+}
+
 matrix!(the_core_of_an_abort_for_want_of_memory_names_the_leak);
 fn the_core_of_an_abort_for_want_of_memory_names_the_leak(build: &str) {
     // The abort could catch a sweeper thread as it clears the mark bits of a page, which would be a gap.

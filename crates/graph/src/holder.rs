@@ -64,7 +64,9 @@ impl Path {
         let step = &self.steps[before];
         let is_element = step.link.field.as_ref().is_some_and(|field| field.starts_with('['));
         let container = (is_element || step.link.internal.is_some()).then(|| self.outermost(before))?;
-        (self.steps[container].info.kind != TypeKind::ThreadLocalMap).then_some(container)
+        let Step { info, link, .. } = &self.steps[container];
+        // A part in which an object keeps some of its fields is no container.
+        (info.kind != TypeKind::ThreadLocalMap && link.internal.is_none()).then_some(container)
     }
 }
 
@@ -98,7 +100,9 @@ impl Analysis<'_> {
         let kind = if root.is_frame() { HolderKind::Frame } else { HolderKind::Root };
         let (name, tail) = (root.anonymous(), path.tail(first..end));
         match root.class() {
-            RootClass::Named => Holder::new(kind, name.name.to_string(), tail),
+            RootClass::Named if root.is_variable() || tail.is_empty() || first > 0 => {
+                Holder::new(kind, name.name.to_string(), tail)
+            }
             _ if tail.is_empty() => Holder::new(kind, name.to_string(), tail),
             _ => {
                 let tail = format!(": {}{tail}", path.steps[0].link.object());

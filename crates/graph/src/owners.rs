@@ -192,7 +192,7 @@ impl OwnerTree {
                 last_above.1
             };
             let is_cell = parent != TOP
-                && matches!(info.kind, TypeKind::Other | TypeKind::Finalizer)
+                && matches!(info.kind, TypeKind::Other | TypeKind::String | TypeKind::Finalizer)
                 && !owner.info.is_container()
                 && (info.name == owner.info.name || ownership.is_nested(rank));
             let held = (retained, off_heap_at(rank as Rank));

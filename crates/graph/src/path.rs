@@ -3,7 +3,7 @@
 use std::ops::{ControlFlow, Range};
 
 use tospace_heap::{CollectionEntry, CollectionKind, HeapError, Object, TypeKind, Value};
-use tospace_protocol::{Address, Link, Root, RootClass, RootPath};
+use tospace_protocol::{Address, Link, Root, RootPath};
 
 use crate::analysis::{Analysis, TypeInfo};
 use crate::search::Route;
@@ -74,9 +74,7 @@ impl Path {
     /// A root that has no name in the program's source is followed by the object that it holds.
     fn start(&self, label: String) -> String {
         match (self.anchor(), &self.steps[..]) {
-            ((_, 0), [first, _, ..])
-                if self.root.class() != RootClass::Named && first.info.kind != TypeKind::Thread =>
-            {
+            ((_, 0), [first, _, ..]) if !self.root.is_variable() && first.info.kind != TypeKind::Thread => {
                 format!("{label}: {}", first.link.object())
             }
             _ => label,

@@ -87,7 +87,7 @@ impl Libraries for JavaScript<'_> {
     }
 
     fn module_of(&self, type_name: &str) -> Option<String> {
-        type_name.strip_prefix("module ").map(Into::into)
+        type_name.strip_prefix("module ").or((type_name == "global").then_some("globalThis")).map(Into::into)
     }
 
     fn field_through(&self, owner: &Object, field: &str, part: &Object, onward: &str) -> Option<String> {

@@ -18,6 +18,8 @@ fn paths_and_retained_sizes_follow_the_program(build: &str) {
     assert_eq!(why["expression"], r#"module shop.cjs → sessions["abc"].onClose → captured buffer"#);
     let named = run(["find", &shop.subject.arg(), "--root", r#"sessions["abc"].onClose"#, "--json"]).json();
     assert_eq!(named["addresses"], json!([shop.subject.ask("sample closure")]));
+    let captured = run(["show", &shop.subject.arg(), r#"sessions["abc"].onClose.buffer"#, "--json"]).json();
+    assert_eq!(captured["type"], "Receipt");
     let name = field(&shop.sample("customer"), "late")["value"].clone();
     let why = shop.server.call("heap.pathToRoot", json!({ "address": name }));
     assert_eq!(why["expression"], "module shop.cjs → samples.customer.late");

@@ -28,6 +28,14 @@ impl View {
         })
     }
 
+    /// The names and slots of the variables in a closure's innermost scope.
+    pub(super) fn captured(&self, function: Address) -> Result<Vec<(String, Address)>, HeapError> {
+        let (objects, slot) = (self.objects(), function + self.layout.binary.constants.fields.function_context);
+        let Some(context) = objects.field(slot, Kind::Context)? else { return Ok(Vec::new()) };
+        let Some(scope) = objects.scope_in(context.address + ELEMENTS)? else { return Ok(Vec::new()) };
+        Ok(objects.variables(&scope)?.into_iter().map(|(offset, name)| (name, context.address + offset)).collect())
+    }
+
     /// An object of JavaScript has its properties, and a closure its captured variables. Then come the slots that V8 alone sees.
     pub(super) fn fields_of(&self, object: &Object, indices: Range<u64>) -> Result<(Vec<Field>, u64), HeapError> {
         let (objects, its_type) = (self.objects(), self.catalogue.get(object.type_id));
@@ -47,17 +55,8 @@ impl View {
                 objects.properties(it)?.into_iter().filter(|it| !is_native(it.slot)).map(|it| (it.name, it.slot)),
             );
         }
-        if it.kind() == Kind::Function
-            && let Some(context) =
-                objects.field(it.address + self.layout.binary.constants.fields.function_context, Kind::Context)?
-            && let Some(scope) = objects.scope_in(context.address + ELEMENTS)?
-        {
-            named.extend(
-                objects
-                    .variables(&scope)?
-                    .into_iter()
-                    .map(|(offset, name)| (format!("captured {name}"), context.address + offset)),
-            );
+        if it.kind() == Kind::Function {
+            named.extend(self.captured(it.address)?.into_iter().map(|(name, slot)| (format!("captured {name}"), slot)));
         }
 
         let (mut runs, mut head) = (Vec::new(), self.snapshot.bytes_up_to(object.address, HEAD_BYTES));

@@ -35,7 +35,7 @@ impl<'v> JavaScript<'v> {
             };
             fields.iter().find(|(_, field)| is_it(field)).map(|(offset, _)| *offset)
         };
-        Ok(match (offset(&its_type.fields), offset(&its_type.out_of_object)) {
+        let own = match (offset(&its_type.fields), offset(&its_type.out_of_object)) {
             (Some(offset), _) => Some(object.address + offset),
             (_, Some(offset)) => {
                 pointer(objects.memory.u64(object.address + PROPERTIES_FIELD)?).map(|array| array + offset)
@@ -46,7 +46,11 @@ impl<'v> JavaScript<'v> {
                 objects.properties(objects.at(object.address)?)?.iter().find(|it| it.name == name).map(|it| it.slot)
             }
             _ => None,
-        })
+        };
+        if own.is_some() || its_type.kind != Kind::Function {
+            return Ok(own);
+        }
+        Ok(self.view.captured(object.address)?.into_iter().find(|(it, _)| it == name).map(|(_, slot)| slot))
     }
 }
 

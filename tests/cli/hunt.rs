@@ -1,4 +1,4 @@
-//! Runs `docs/jvm-hunt.md` as its reader does.
+//! Runs the hunts of `docs/jvm-hunt.md` and `docs/node.md` as their readers do.
 
 use std::process::Command;
 
@@ -56,4 +56,24 @@ fn the_jvm_hunt_prints_what_its_page_and_the_readme_show() {
     }
     let (_, example) = readme.split_once("$ tospace leaks 4242\n").unwrap();
     assert_shows(example.split_once("\n$ ").unwrap().0, &printed);
+}
+
+#[test]
+fn the_node_hunt_prints_what_its_page_shows() {
+    let page = std::fs::read_to_string(repo("docs/node.md")).unwrap();
+    let mut node = Command::new(runtime("node-22").join("bin/node"));
+    let mut service = Subject::spawn(node.arg(repo("test-vms/node/orders.cjs")).env_remove("NODE_OPTIONS"));
+    let (url, folder) = (service.line(), tempdir().unwrap());
+
+    let mut printed = String::new();
+    for step in page.split("```console").skip(1).flat_map(|it| it.split_once("```").unwrap().0.split("\n$ ").skip(1)) {
+        let (command, shown) = step.split_once('\n').unwrap_or((step, ""));
+        let command = command.replace("4242", &service.arg()).replace("http://127.0.0.1:8080", &url);
+        let output = output_of(with_tools(&mut Command::new("bash")).args(["-ec", &command]).current_dir(&folder));
+        assert_shows(shown, &output);
+        printed += &output;
+    }
+    for planted in ["4,000 function reprice (orders.cjs:11)", "orders.cjs → prices", "captured lines"] {
+        assert!(page.contains(planted) && printed.contains(planted), "{planted}");
+    }
 }

@@ -44,7 +44,9 @@ fn converse(
         None => call("target.openCore", json!({ "path": target })),
     };
     let capabilities = opened["capabilities"].take();
-    let address = call("heap.find", json!({ "type": program.instances[0], "limit": 1000 }))["addresses"][0].take();
+    let found = call("heap.find", json!({ "type": program.instances[0], "limit": 1000 }));
+    // In Node the first may be a subclass's prototype, which lacks the field.
+    let address = items(&found["addresses"]).last().unwrap().clone();
     let held = json!({ "handles": call("ref.make", json!({ "addresses": [address] }))["handles"].take() });
     call("heap.statusAt", json!({ "addresses": [address] }));
     call("heap.compare", json!({ "path": folder.join("histogram") }));

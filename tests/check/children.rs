@@ -53,9 +53,11 @@ fn children_keep_their_signal_masks_and_statuses() {
 
 #[test]
 fn the_first_finding_of_a_child_ends_them_all_if_asked() {
-    let checked = Checked::of(&script(r#"sleep 1000 & "$1" pair 1; wait"#), &["--fail-fast"]);
-    assert_eq!(checked.each("function"), ["stub_pair"]);
-    assert!(checked.result["exit"].is_null(), "{checked:#?}");
+    for _ in 0..rounds(3, 200) {
+        let checked = Checked::of(&script(r#"sleep 1000 & "$1" pair 1; wait"#), &["--fail-fast"]);
+        assert_eq!(checked.each("function"), ["stub_pair"]);
+        assert!(checked.result["exit"].is_null(), "{checked:#?}");
+    }
 }
 
 #[test]

@@ -91,8 +91,10 @@ impl<'a> Process<'a> {
         if let Err(error) = outcome {
             self.end_early(error);
         }
+        // Each process is killed by its own thread, so a parent may first see its children die, and exit because of that.
+        let is_own_exit = !self.run.is_aborted();
         self.stop_checking();
-        self.exit
+        self.exit.filter(|_| is_own_exit)
     }
 
     /// The run is over, or this process cannot be followed.

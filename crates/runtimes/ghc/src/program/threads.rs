@@ -16,8 +16,10 @@ const MOST_NATIVE_FRAMES: usize = 1000;
 const SPILLS: u64 = 512;
 const MOST_SCANNED: u64 = 256 << 10;
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
-/// The starts of the names of the runtime's functions that rewrite a stack or a list of threads.
-const REWRITING: [&str; 7] = [
+/// The starts of the names of the runtime's functions that rewrite a stack, a list of threads or the nursery's bounds.
+const REWRITING: [&str; 8] = [
+    // It makes a block the current one before it empties the block and moves the allocation pointer there.
+    "stg_gc_noregs",
     "threadStack",
     "threadPaused",
     "raiseAsync",

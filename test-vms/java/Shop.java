@@ -274,7 +274,7 @@ public final class Shop {
         churning = true;
         for (int i = 0; i < threads; i++) {
             CHURNERS.add(start(() -> {
-                for (int round = 0; churning; round++) {
+                for (int round = 0; churning; round = (round + 1) & Integer.MAX_VALUE) {
                     Receipt receipt = new Receipt();
                     receipt.total = round;
                     // Now and then an array too large for what is left of the thread's buffer.

@@ -1,6 +1,5 @@
 //! Identity, status, fields and text; and JVMs that can be read only in part.
 
-use nix::sys::signal::Signal;
 use tospace_testkit::*;
 
 use crate::jvm::{Gc, Jvm, jni_library, matrix};
@@ -90,7 +89,7 @@ fn every_address_has_its_status(jdk: u32, gc: Gc) {
 #[test]
 fn a_jvm_that_is_stopped_and_takes_no_attach_is_read_like_any_other() {
     let subject = Subject::ready(&mut java(21, &["-Xmx32m", "-XX:+DisableAttachMechanism", "-XX:+UseG1GC"], "Shop"));
-    subject.signal(Signal::SIGSTOP);
+    subject.suspend_when_idle();
     let found = Server::attached(subject.pid()).call("heap.find", json!({ "type": "Shop$Order" }));
     assert_eq!((items(&found["addresses"]).len(), &found["complete"]), (1000, &json!(true)));
 }

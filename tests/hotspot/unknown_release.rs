@@ -4,7 +4,6 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 use std::process::Command;
 
-use nix::sys::signal::Signal;
 use tospace_testkit::*;
 
 use crate::counting::assert_same_as_jcmd;
@@ -44,9 +43,8 @@ fn a_heap_that_differs_from_the_nearest_release_is_refused() {
         ("_ZN22ThreadLocalAllocBuffer32_reserve_for_allocation_prefetchE", "allocation buffer"),
     ];
     for (symbol, reason) in differences {
-        let subject = Subject::ready(&mut java(23, &["-Xmx32m", "-XX:+UseSerialGC"], "Shop"));
-        subject.signal(Signal::SIGSTOP);
-        eventually("the stop", || is_suspended(subject.pid()).then_some(()));
+        let subject = Subject::ready(&mut java(23, &["-Xmx32m", "-Xint", "-XX:+UseSerialGC"], "Shop"));
+        subject.suspend_when_idle();
         let (pid, address) = (subject.pid(), static_address(subject.pid(), symbol));
         let memory = fs::File::options().write(true).open(format!("/proc/{pid}/mem")).unwrap();
         memory.write_all_at(&(word_at(pid, address) + 8).to_le_bytes(), address).unwrap();

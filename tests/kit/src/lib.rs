@@ -24,7 +24,7 @@ pub use serde_json::{Value, json};
 pub use server::{RpcError, Server};
 pub use subject::Subject;
 pub use tempfile::{TempDir, tempdir};
-pub use threads::{is_paused, is_suspended, thread_statuses, traced_threads};
+pub use threads::{awaits_input, is_paused, is_suspended, thread_statuses, traced_threads};
 
 /// How long a test waits for anything. It only ends hangs, and measures nothing.
 pub const PATIENCE: Duration = Duration::from_secs(120);

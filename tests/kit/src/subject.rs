@@ -7,7 +7,7 @@ use std::sync::mpsc::{Receiver, channel};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::{PATIENCE, eventually};
+use crate::{PATIENCE, awaits_input, eventually, is_suspended};
 
 /// It is killed when dropped.
 pub struct Subject {
@@ -39,6 +39,13 @@ impl Subject {
     /// The process id, as a command-line argument.
     pub fn arg(&self) -> String {
         self.pid().to_string()
+    }
+
+    /// Stops it with a signal once it waits for a command. It prints its answer to the last one before that.
+    pub fn suspend_when_idle(&self) {
+        eventually("a wait for input", || awaits_input(self.pid()).then_some(()));
+        self.signal(Signal::SIGSTOP);
+        eventually("the stop", || is_suspended(self.pid()).then_some(()));
     }
 
     pub fn send(&mut self, line: &str) {

@@ -23,3 +23,10 @@ pub fn is_paused(pid: u32) -> bool {
 pub fn is_suspended(pid: u32) -> bool {
     thread_statuses(pid, "State").iter().all(|state| state.starts_with('T'))
 }
+
+/// Whether a thread is waiting in a `read` of standard input.
+pub fn awaits_input(pid: u32) -> bool {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task")).expect("the process is gone");
+    let mut calls = tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("syscall")).ok());
+    calls.any(|call| call.starts_with("0 0x0 "))
+}

@@ -1,6 +1,7 @@
 /* Changes its memory in every way that it can, until its input ends. It moves money between accounts that are spread
    over many pages, and prints where they are. Their sum is zero, but for one transfer that may be half made.
-   With an argument, the accounts are in huge pages. Each line of input is answered with the sum. */
+   With `huge`, the accounts are in huge pages. With `revert`, it does little but drop its changes to a file's pages
+   and make them again. Each line of input is answered with the sum. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <pthread.h>
@@ -62,17 +63,31 @@ static void *remap(void *unused) {
     return unused;
 }
 
+static void *revert(void *unused) {
+    int file = fileno(tmpfile());
+    if (ftruncate(file, 1536 * PAGE)) abort();
+    volatile char *pages = checked(mmap(NULL, 1536 * PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE, file, 0));
+    for (unsigned round = 0;; round++) {
+        volatile char *page = pages + round % 1536 * PAGE;
+        madvise((void *)page, PAGE, MADV_DONTNEED);
+        *page = 1;
+        for (volatile int wait = 0; wait < 1000; wait++) {}
+    }
+    return unused;
+}
+
 int main(int count, char **arguments) {
-    (void)arguments;
+    const char *mode = count > 1 ? arguments[1] : "";
     pthread_t thread;
     char line[16];
     prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
     setvbuf(stdout, NULL, _IOLBF, 0);
     accounts = (long *)(((unsigned long)map(NULL, ACCOUNTS * PAGE + HUGE, MAP_PRIVATE) + HUGE - 1) & -(long)HUGE);
-    madvise((void *)accounts, ACCOUNTS * PAGE, count > 1 ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+    madvise((void *)accounts, ACCOUNTS * PAGE, strcmp(mode, "huge") ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
     memset((void *)accounts, 0, ACCOUNTS * PAGE);
     noise = open("/dev/urandom", O_RDONLY);
-    if (pthread_create(&thread, NULL, transfer, NULL) || pthread_create(&thread, NULL, remap, NULL)) abort();
+    if (pthread_create(&thread, NULL, transfer, NULL)) abort();
+    if (pthread_create(&thread, NULL, strcmp(mode, "revert") ? remap : revert, NULL)) abort();
     printf("ready\n%p %#x\n", (void *)accounts, ACCOUNTS);
     while (fgets(line, sizeof line, stdin)) {
         long sum = 0;

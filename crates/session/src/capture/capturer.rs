@@ -174,11 +174,11 @@ impl<'a> Capturer<'a> {
             copier.catch_up(tracker, &self.request.job)?;
             let pause = stop(self.request, self.work)?;
             let remainder = self.remainder_at(&mut copier, &pause)?;
-            let bytes = remainder.bytes();
+            let (bytes, avoidable) = (remainder.bytes(), remainder.avoidable_bytes());
             // The rate was measured into memory that had yet to be faulted in.
             let needed = Duration::try_from_secs_f64(bytes as f64 / rate / 2.0).unwrap_or_default();
             let is_over_budget = self.max_pause.is_some_and(|budget| needed > budget);
-            let may_shrink = bytes > LARGE_REMAINDER && bytes < last / 4 * 3;
+            let may_shrink = avoidable > LARGE_REMAINDER && avoidable < last / 4 * 3;
             if pass == MAX_PASSES && is_over_budget {
                 return Err(self.refusal(needed, "the program writes faster than its memory can be copied"));
             }
@@ -187,7 +187,7 @@ impl<'a> Capturer<'a> {
             }
             copier.track(tracker, Some(remainder))?;
             self.resume(pause)?;
-            last = bytes;
+            last = avoidable;
         }
         unreachable!("the last pass returns")
     }

@@ -53,11 +53,18 @@ pub struct Remainder {
     stale: Vec<Range<Address>>,
     /// The mappings that are known to be registered.
     registered: RangeSet<Address>,
+    /// The bytes of private mappings of files, which every pause has to copy.
+    in_files: u64,
 }
 
 impl Remainder {
     pub fn bytes(&self) -> u64 {
         total(&self.stale)
+    }
+
+    /// The part that another pass could copy ahead.
+    pub fn avoidable_bytes(&self) -> u64 {
+        self.bytes().saturating_sub(self.in_files)
     }
 }
 
@@ -262,7 +269,7 @@ impl Copier {
         };
 
         let (mut in_use, mut stale, mut registered) = (RangeSet::new(), Vec::new(), RangeSet::new());
-        let mut runs = runs?.concat().into_iter().peekable();
+        let (mut runs, mut in_files) = (runs?.concat().into_iter().peekable(), 0);
         for source in sources.iter().filter(|source| source.mapping.readable) {
             let Range { start, end } = source.mapping.range;
             // A run may span mappings, and those that cannot be read may have pages too.
@@ -272,7 +279,11 @@ impl Copier {
                     let is_protected = states & (PAGE_IS_WPALLOWED | PAGE_IS_WRITTEN) == PAGE_IS_WPALLOWED;
                     // A file's page that was dropped leaves a marker, which looks like a protected page in swap.
                     let may_be_marker = source.mapping.path.is_some() && states & PAGE_IS_SWAPPED != 0;
-                    if is_protected && source.is_trackable && !may_be_marker {
+                    // In a private mapping, a write to such a page first faults in a copy of the file's page, which
+                    // takes the marker's protection. The pause may come before the write is tried again.
+                    let may_be_reverted = source.pages == Pages::Changed;
+                    in_files += if may_be_reverted { part.end - part.start } else { 0 };
+                    if is_protected && source.is_trackable && !may_be_marker && !may_be_reverted {
                         stale.extend(self.current.gaps(&part));
                     } else {
                         stale.push(part.clone());
@@ -294,7 +305,7 @@ impl Copier {
         }
         stale.sort_unstable_by_key(|range| range.start);
         let stale = stale.iter().flat_map(|range| self.unused.gaps(range)).collect();
-        Ok(Remainder { sources, in_use: in_use.into_iter().collect(), stale, registered })
+        Ok(Remainder { sources, in_use: in_use.into_iter().collect(), stale, registered, in_files })
     }
 
     /// The pages of a range that are in use, with their states if the kernel tells those.

@@ -95,6 +95,17 @@ fn a_pre_copy_equals_the_stopped_process() {
 }
 
 #[test]
+fn a_page_that_has_gone_back_to_its_file_is_not_taken_for_unchanged() {
+    let writer = Writer::start(Command::new("env"), &["revert"]);
+    let mut tracer = writer.tracer();
+    for _ in 0..rounds(40, 400) {
+        let (copy, _, _tracker) = pre_copy(&mut tracer, 1);
+        assert_same(&copy, tracer.process(), false);
+        tracer.resume().unwrap();
+    }
+}
+
+#[test]
 fn a_copy_in_the_pause_equals_the_process_and_outlives_it() {
     fn test() {
         let writer = Writer::start(Command::new("env"), &[]);

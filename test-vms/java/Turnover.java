@@ -21,6 +21,7 @@ final class Turnover {
     }
 
     private static volatile boolean running;
+    private static volatile long napNanos = 20_000_000;
     private static Thread worker;
 
     private Turnover() {}
@@ -69,6 +70,12 @@ final class Turnover {
         return "ok";
     }
 
+    /** Sets how long that thread sleeps. With 0 it is always running, and brings its own frames up to date. */
+    static String nap(String nanos) {
+        napNanos = Long.parseLong(nanos);
+        return "ok";
+    }
+
     private static Local hold(int depth, CountDownLatch arrived) {
         Local own = new Local(null);
         if (depth > 1) {
@@ -77,7 +84,7 @@ final class Turnover {
         synchronized (own) {
             arrived.countDown();
             while (!Thread.interrupted()) {
-                LockSupport.parkNanos(20_000_000);
+                LockSupport.parkNanos(napNanos);
             }
         }
         return own;

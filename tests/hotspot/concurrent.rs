@@ -145,6 +145,19 @@ fn a_jvm_that_allocates_flat_out_and_unloads_classes_is_counted_exactly(jdk: u32
     }
 }
 
+collectors!(stale_words_of_a_running_thread_add_no_object: z_21 21 Z [], z_25 25 Z [], shenandoah_25 25 Shenandoah []);
+fn stale_words_of_a_running_thread_add_no_object(jdk: u32, gc: Gc, flags: &[&str]) {
+    let mut jvm = eager(jdk, gc, flags);
+    jvm.tell("call Turnover.descend 200, call Turnover.start, churn 1");
+    let expected = jcmd_histogram(&jvm)["Turnover$Local"];
+    for nanos in [0, 1000] {
+        jvm.tell(&format!("call Turnover.nap {nanos}"));
+        for _ in 0..rounds(2, 1500) {
+            assert_eq!(jvm.histogram()["Turnover$Local"], expected);
+        }
+    }
+}
+
 collectors!(a_copy_of_a_busy_heap_is_of_one_moment: z_25 25 Z [], shenandoah_21 21 Shenandoah []);
 fn a_copy_of_a_busy_heap_is_of_one_moment(jdk: u32, gc: Gc, flags: &[&str]) {
     // A heap that starts small has ZGC map more of its memory file as it goes.

@@ -8,7 +8,7 @@ use tospace_symbols::unwind;
 use tospace_target::{Thread, ThreadId, words_in};
 
 use crate::collectors::heap::Heap;
-use crate::frames::{Code, Frames};
+use crate::frames::{Code, CodeCache, Frames};
 use crate::layout::WORD;
 use crate::vm::arch::{self, ALLOCATION_CODE};
 use crate::vm::{Vm, gather, pointer_in, uint_in};
@@ -258,6 +258,14 @@ pub fn waiting(heap: &Heap, threads: &[Thread]) -> Result<Vec<ThreadId>> {
     let mut waiting: Vec<_> = waiting.filter_map(|java| Some(java.thread?.id)).collect();
     waiting.sort_unstable();
     Ok(waiting)
+}
+
+/// The threads whose Java code has called a barrier, or taken a signal. No record leads to their frames, so the whole of
+/// each stack would be scanned, with every stale word in it.
+pub fn in_leaf_calls(heap: &Heap, threads: &[Thread]) -> Result<Vec<ThreadId>> {
+    let code = CodeCache::read(&heap.vm)?;
+    let running = java_threads(heap, threads)?.into_iter().filter(|java| java.state == State::Java);
+    Ok(running.filter_map(|java| java.thread).filter(|it| !code.contains(it.registers.pc())).map(|it| it.id).collect())
 }
 
 /// The threads that must run briefly before the whole heap can be parsed.

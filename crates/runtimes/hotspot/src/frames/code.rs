@@ -113,6 +113,10 @@ impl CodeCache {
         })
     }
 
+    pub fn contains(&self, pc: Address) -> bool {
+        self.heaps.iter().any(|heap| heap.range.contains(&pc))
+    }
+
     /// What each code heap has reserved, and its map of segments.
     pub fn reservations(&self) -> impl Iterator<Item = [Range<Address>; 2]> {
         self.heaps.iter().map(|heap| {

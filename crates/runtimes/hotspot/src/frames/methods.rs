@@ -35,6 +35,8 @@ pub struct Method {
     body: Vec<u8>,
     flags: u64,
     local_count: usize,
+    /// The words that its arguments take on the interpreter's stack.
+    pub argument_words: u64,
     stream_bias: u8,
     locals: OnceLock<Option<Locals>>,
 }
@@ -59,6 +61,7 @@ impl Method {
             false => pool + vm.offset("ConstantPool::_source_file_name_index")?,
         })?;
         let access = vm.int(method, "Method::_access_flags")?;
+        let argument_words = short("ConstMethod::_size_of_parameters")?;
         Ok(Self {
             holder: classes.read(holder)?,
             name: text(short("ConstMethod::_name_index")?)?,
@@ -71,7 +74,8 @@ impl Method {
                 .filter(|&it| it <= body.len())
                 .ok_or_else(no_method)?,
             flags: short("ConstMethod::_flags._flags")?,
-            local_count: short("ConstMethod::_max_locals")?.max(short("ConstMethod::_size_of_parameters")?) as usize,
+            local_count: short("ConstMethod::_max_locals")?.max(argument_words) as usize,
+            argument_words,
             body,
             stream_bias: vm.release.stream_bias,
             locals: OnceLock::new(),

@@ -1,8 +1,9 @@
 //! What each Java thread holds: its frames' references and its JNI handles.
 //!
-//! A thread that has left Java code did so where a collection could happen, so its Java frames are read exactly. The
-//! stack of one in Java code is scanned conservatively, and so is what no map covers: the interpreter's operands, the
-//! frames of some stubs, and those of the JVM's own code while it runs.
+//! A thread that has left Java code did so where a collection could happen, so its Java frames are read exactly. What no
+//! map covers is scanned conservatively: the innermost frame of a thread in Java code, the interpreter's operands, the
+//! frames of some stubs, and those of the JVM's own code while it runs. Each word that is scanned may be stale, and lead
+//! to garbage or to what is left of an object that has moved, so as few are scanned as can be.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -67,6 +68,10 @@ struct Reader<'a> {
     colours: StackColours,
     /// A place in the frame that the one being read has called; null for the innermost. None while frames are not told apart.
     callee: Option<Address>,
+    /// The words of arguments that the frame being read has passed to a compiled method.
+    passed: u64,
+    /// True if the frames were found from the registers of a running thread. None of their roots is then certain.
+    is_interrupted: bool,
     found: ThreadRoots,
 }
 
@@ -88,7 +93,8 @@ impl<'a> Reader<'a> {
             (Address(top)..Address(top) + bytes.len() as u64, ThreadRoots { object, ..Default::default() });
         let (thread_name, colours, callee) =
             (name.clone(), view.heap.classes.stack_colours(owner)?, Some(Address::NULL));
-        Ok(Self { view, frames, id, thread_name, stack, bytes, name, scope: None, stub: None, colours, callee, found })
+        let (scope, stub, passed, is_interrupted) = Default::default();
+        Ok(Self { view, frames, id, thread_name, stack, bytes, name, scope, stub, colours, callee, passed, is_interrupted, found })
     }
 
     fn read(mut self, owner: Address, java: &JavaThread) -> Result<ThreadRoots> {
@@ -100,15 +106,23 @@ impl<'a> Reader<'a> {
         for slot in THREAD_FIELDS.iter().filter_map(|field| Some(owner + vm.offset(field).ok()?)) {
             self.add(kind::VM, vm.memory().pointer(slot)?, Some(slot), true);
         }
-        let innermost =
+        let mut innermost =
             self.frames.anchored(owner + vm.offset("JavaThread::_anchor")?)?.filter(|_| java.state != State::Java);
-        if let Some(thread) = java.thread.filter(|_| matches!(java.state, State::Java | State::Vm)) {
-            for value in thread.registers.general {
+        // The frames of a barrier's code lead to old and unfinished copies, which a trace would take for objects.
+        let is_skipped = innermost.is_some() && self.view.heap.classes.barrier().is_some();
+        if let Some(thread) = java.thread.filter(|_| matches!(java.state, State::Java | State::Vm) && !is_skipped) {
+            let registers = &thread.registers;
+            for value in registers.general {
                 self.add(kind::STACK, Address(value), None, true);
                 self.add(kind::STACK, self.decode(value & 0xffff_ffff, true), None, true);
             }
             self.callee = None;
-            self.scan(self.stack.start..innermost.map_or(self.stack.end, |frame| frame.sp), true);
+            let fp = Address(registers.general[Registers::FRAME_POINTER]);
+            let at = FramePosition { pc: registers.pc(), sp: registers.sp(), fp };
+            match (java.state == State::Java).then(|| self.scan_interrupted(at)).flatten() {
+                Some(caller) => innermost = Some(caller),
+                None => self.scan(self.stack.start..innermost.map_or(self.stack.end, |frame| frame.sp), true),
+            }
         }
         if let Some(innermost) = innermost {
             let unread = self.walk(innermost);
@@ -117,6 +131,25 @@ impl<'a> Reader<'a> {
             self.scan(unread..self.stack.end, true);
         }
         Ok(self.found)
+    }
+
+    /// Scans the frame of a method that was stopped anywhere, and gives its caller, if the frame can be told from the rest.
+    fn scan_interrupted(&mut self, at: FramePosition) -> Option<FramePosition> {
+        let code = self.frames.code_at(at.pc)?;
+        let (scopes, passed) = match &code {
+            // While the interpreter builds a frame, `fp` is that of an outer one, and the scan reaches further.
+            Code::Interpreter if at.fp > at.sp => (vec![self.frames.interpreted(at.fp).ok()?], 0),
+            Code::Compiled(compiled) if compiled.is_framed => {
+                (compiled.scopes.clone(), compiled.scopes.last()?.method.argument_words)
+            }
+            _ => return None,
+        };
+        let caller = self.frames.caller_of_interrupted(&code, at).filter(|it| it.sp > at.sp && self.stack.contains(&it.sp))?;
+        self.enter(&scopes);
+        // Arguments that do not fit in registers lie in the caller's frame, and in no map of the caller's.
+        self.scan(at.sp..caller.sp + passed.saturating_sub(frame::ARGUMENT_REGISTERS) * WORD, true);
+        (self.passed, self.is_interrupted) = (passed, true);
+        Some(caller)
     }
 
     /// Adds a word of the frame being read. If its colour is in doubt, so is each object that it could lead to.
@@ -136,6 +169,7 @@ impl<'a> Reader<'a> {
     }
 
     fn push(&mut self, kind: &str, address: Address, slot: Option<Address>, conservative: bool) {
+        let conservative = conservative || self.is_interrupted;
         // Compiled code keeps the heap's base where a null compressed reference was decoded.
         let is_null = address.is_null() || address.0 == self.view.shape().pointers.base;
         if !is_null && (!conservative || self.view.heap.reserved.contains(&address)) {
@@ -182,7 +216,7 @@ impl<'a> Reader<'a> {
     /// Reads frames from the innermost outwards, and gives the start of the stack that it could not read.
     fn walk(&mut self, innermost: FramePosition) -> Address {
         let (mut next, mut read_to) = (Some(innermost), innermost.sp);
-        self.callee = Some(Address::NULL);
+        self.callee = Some(if self.is_interrupted { innermost.sp - WORD } else { Address::NULL });
         while let Some(at) = next {
             let code = self.frames.code_at(at.pc).filter(|_| self.stack.contains(&at.sp));
             let Some(code) = code else { return read_to };
@@ -201,10 +235,18 @@ impl<'a> Reader<'a> {
         if !matches!(code, Code::Compiled(_)) {
             self.scan_stub();
         }
+        let passed = std::mem::take(&mut self.passed);
         match code {
-            Code::Interpreter => *read_to = self.read_interpreted(at.sp.max(*read_to), at.fp)?,
+            Code::Interpreter => {
+                // A compiled method takes copies of its arguments, and the collector updates only those.
+                let last_call = self.frames.frame_pointer_at(at.fp, frame::LAST_SP)?;
+                let kept = if passed > 0 && last_call < at.fp { last_call + passed * WORD } else { at.sp };
+                *read_to = self.read_interpreted(at.sp.max(kept).max(*read_to), at.fp)?;
+            }
             Code::Compiled(compiled) => {
                 self.read_compiled(compiled, at);
+                let method = compiled.scopes.last().filter(|_| compiled.references.is_some());
+                self.passed = method.map_or(0, |scope| scope.method.argument_words);
                 *read_to = at.sp + compiled.frame_bytes;
             }
             Code::Entry => {

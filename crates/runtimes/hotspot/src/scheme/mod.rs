@@ -221,7 +221,13 @@ impl HeapScheme for Scheme {
     fn not_at_safe_point(&mut self, threads: &[Thread]) -> Result<Vec<ThreadId>> {
         let Some(heap) = self.heap()? else { return Ok(Vec::new()) };
         if let Some(follower) = self.follower.get() {
-            return follower.borrow().not_at_safe_point(threads);
+            let mut found = follower.borrow().not_at_safe_point(threads)?;
+            if heap.family != Family::Epsilon {
+                found.extend(threads::in_leaf_calls(&heap, threads)?);
+            }
+            found.sort_unstable();
+            found.dedup();
+            return Ok(found);
         }
         if self.is_at_last_hit(threads, heap.counts()?) {
             return Ok(Vec::new());

@@ -27,17 +27,32 @@ impl View {
             let mut unused = Vec::from_iter(buffers.map(|java| java.tlab.end..java.tlab_end));
             unused.sort_unstable_by_key(|range| range.start);
             let is_stale = |root: &Root| root.conservative && holding(&unused, root.address, |it| it).is_some();
-            for root in listed.roots.into_iter().filter(|root| !is_stale(root)) {
+            for root in listed.roots.iter().filter(|root| !is_stale(root)) {
                 if root.conservative || root.weak { &mut roots.uncertain } else { &mut roots.certain }
                     .push(root.address);
             }
             roots.uncertain.extend(self.weak_handles()?);
             let mapped = extents.iter().filter(|extent| [Parse::Whole, COMPACTING].contains(&extent.parse));
             let ranges = Vec::from_iter(mapped.map(|extent| extent.range.clone()));
-            let traced = trace(self.memory(), self.shape(), &ranges, roots, || CellDecoder::untraced(self));
+            let mut traced = trace(self.memory(), self.shape(), &ranges, roots, || CellDecoder::untraced(self));
+            if let Some(root) = self.in_doubt(&listed.roots, &traced) {
+                let name = &root.name;
+                traced.completeness.lack(format_args!("objects that {name} holds may be counted before and after their move"));
+            }
             self.trace.get_or_init(|| Trace { completeness: traced.completeness.and(listed.completeness), ..traced });
         }
         Ok(extents)
+    }
+
+    /// A word of a stack whose colour is not known, and that leads to an object under each of two.
+    fn in_doubt<'a>(&self, roots: &'a [Root], traced: &Trace) -> Option<&'a Root> {
+        let is_doubled = |word: &&[Root]| {
+            word.iter().filter(|root| traced.marks.contains(root.address)).count() > 1
+                && word.iter().any(|root| traced.uncertain.binary_search(&root.address).is_ok())
+        };
+        let mut words = roots.chunk_by(|one, other| one.conservative && one.slot.is_some() && one.slot == other.slot);
+        // Compressed references have no colour, and two of them share a word.
+        words.find(is_doubled).filter(|_| self.shape().pointers.width == 8)?.first()
     }
 
     /// Whether an object is one that the trace has left out.

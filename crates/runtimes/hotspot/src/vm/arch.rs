@@ -90,6 +90,8 @@ pub mod frame {
     /// Monitors and then operands lie below this.
     pub const MONITORS: i64 = -9;
     pub const CALL_WRAPPER: i64 = -6;
+    /// Compiled Java code passes so many integers and references in registers.
+    pub const ARGUMENT_REGISTERS: u64 = 6;
     /// `rbp`, as the maps of compiled frames number it.
     pub const FRAME_POINTER_NUMBER: u32 = 10;
 }

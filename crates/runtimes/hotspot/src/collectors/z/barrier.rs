@@ -32,6 +32,16 @@ mod watermark {
     pub const NEWEST: u64 = 0xe0;
 }
 
+impl Zgc {
+    /// The `Thread`s that are bringing the stack of one of these `JavaThread`s up to date.
+    pub fn processing_stacks(&self, threads: &[Address]) -> Result<Vec<Address>> {
+        let memory = self.vm.memory();
+        let records = memory.words_at(&Vec::from_iter(threads.iter().map(|&it| it + self.offsets.watermark)))?;
+        let locks = records.into_iter().filter(|&it| it != 0).map(|record| Address(record) + watermark::LOCK_OWNER);
+        Ok(memory.words_at(&Vec::from_iter(locks))?.into_iter().filter(|&owner| owner != 0).map(Address).collect())
+    }
+}
+
 pub struct Barrier {
     zgc: Zgc,
     /// By generation, the two bits of which a pointer has one if that generation has not relocated since.

@@ -203,7 +203,10 @@ impl Follower for Cycles {
 
     fn not_at_safe_point(&self, threads: &[Thread]) -> Result<Vec<ThreadId>> {
         if !self.zgc.relocations()?.iter().any(|page| page.is_in_place) {
-            return Ok(Vec::new());
+            // Until they are done, each word of those stacks has one of two colours.
+            let owners = self.zgc.processing_stacks(&threads::addresses(&self.heap.vm)?)?;
+            let owners = threads::kernel_threads(&self.heap.vm, &owners, threads)?;
+            return Ok(owners.into_iter().flatten().map(|thread| thread.id).collect());
         }
         let java = threads::java_threads(&self.heap, threads)?.into_iter().filter_map(|java| Some(java.thread?.id));
         let java = FxHashSet::from_iter(java);

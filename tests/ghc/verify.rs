@@ -1,9 +1,12 @@
 //! The verifier: quiet on a healthy program wherever it is stopped, and exact on a damaged one.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
+use std::process::Command;
+use std::time::Duration;
 
-use tospace_testkit::{Value, address, items, json, rounds, unhex};
+use nix::sys::signal::Signal;
+use tospace_testkit::*;
 
 use crate::{ITEM, Shop, count, threaded_or_not};
 
@@ -29,6 +32,35 @@ fn random_stops_raise_no_false_alarm(is_threaded: bool) {
         assert!(stops < rounds(2000, 6000), "of {stops} stops, {mutating} and {analyzing} were complete: {verified}");
         // The answer shows that the program has had a processor.
         shop.order(&["yield"][..usize::from(stops % 20 == 0)]);
+    }
+}
+
+/// A thread that a signal has stopped cannot run on to a safe point, as in a core.
+#[test]
+fn a_thread_that_is_moving_to_its_next_block_raises_no_false_alarm() {
+    let mut shop = Shop::start(false, &["-A256k"]);
+    shop.order(&["make", "toil"]);
+    let pid = shop.subject.pid();
+    let symbols = output_of(Command::new("nm").arg("-S").arg(format!("/proc/{pid}/exe")));
+    let mut numbers = symbols
+        .lines()
+        .find(|line| line.ends_with(" stg_gc_noregs"))
+        .unwrap()
+        .split(' ')
+        .map(|it| u64::from_str_radix(it, 16).unwrap());
+    let (start, size) = (numbers.next().unwrap(), numbers.next().unwrap());
+    for _ in 0..rounds(10, 300) {
+        eventually("a stop in stg_gc_noregs", || {
+            (0..100).find(|_| {
+                shop.subject.signal(Signal::SIGCONT);
+                std::thread::sleep(Duration::from_micros(50));
+                shop.subject.signal(Signal::SIGSTOP);
+                while !is_suspended(pid) {}
+                let place = fs::read_to_string(format!("/proc/{pid}/syscall")).unwrap();
+                (start..start + size).contains(&unhex(place.split_whitespace().last().unwrap()))
+            })
+        });
+        assert_eq!(shop.ask("heap.verify")["findings"], json!([]));
     }
 }
 

@@ -253,6 +253,13 @@ impl Lister<'_> {
             let top = match running.map(|it| it.hp.map(|hp| hp + WORD)) {
                 _ if !is_used => block.start,
                 None => block.free,
+                Some(Some(top)) if running.is_some_and(|it| it.is_changing_blocks) => {
+                    if top <= block.end() {
+                        top
+                    } else {
+                        block.start
+                    }
+                }
                 // A heap check that fails has moved the allocation pointer past the block.
                 Some(top) => top.filter(|&top| top >= block.start).map_or(block.end(), |top| top.max(block.free)),
             };

@@ -128,6 +128,8 @@ pub mod capability {
     pub const CURRENT_TSO: u64 = 896;
     pub const NURSERY: u64 = 904;
     pub const CURRENT_NURSERY: u64 = 912;
+    /// The bytes that a failed heap check has asked for.
+    pub const HP_ALLOC: u64 = 928;
     pub const RUNNING_TASK: u64 = 952;
     pub const IN_HASKELL: u64 = 960;
     pub const MUT_LISTS: u64 = 1016;

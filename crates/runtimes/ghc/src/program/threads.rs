@@ -16,10 +16,10 @@ const MOST_NATIVE_FRAMES: usize = 1000;
 const SPILLS: u64 = 512;
 const MOST_SCANNED: u64 = 256 << 10;
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
+/// Where a failed heap check leads. It makes the next block the current one, and only then empties it.
+const NEXT_BLOCK: &str = "stg_gc_noregs";
 /// The starts of the names of the runtime's functions that rewrite a stack, a list of threads or the nursery's bounds.
-const REWRITING: [&str; 8] = [
-    // It makes a block the current one before it empties the block and moves the allocation pointer there.
-    "stg_gc_noregs",
+const REWRITING: [&str; 7] = [
     "threadStack",
     "threadPaused",
     "raiseAsync",
@@ -36,6 +36,7 @@ pub struct NativeThread {
     last: StackFrame,
     is_in_system_call: bool,
     is_rewriting: bool,
+    has_failed_check: bool,
 }
 
 impl NativeThread {
@@ -48,7 +49,16 @@ impl NativeThread {
             is_rewriting |= symbol.is_some_and(|symbol| REWRITING.iter().any(|start| symbol.name.starts_with(start)));
             (stage, last) = (stage.or(stages.at(frame.pc)), frame);
         }
-        Self { thread: *thread, stage: stage.unwrap_or_default(), last, is_in_system_call, is_rewriting }
+        let innermost = program.image.module().and_then(|module| module.symbol_at(thread.registers.pc()));
+        let has_failed_check = innermost.is_some_and(|symbol| symbol.name == NEXT_BLOCK);
+        Self {
+            thread: *thread,
+            stage: stage.unwrap_or_default(),
+            last,
+            is_in_system_call,
+            is_rewriting,
+            has_failed_check,
+        }
     }
 
     /// Whether it is in the middle of something that is soon over, and that leaves a gap in an answer.
@@ -92,6 +102,8 @@ pub struct Running {
     /// Each is `None` if the native stack could not be unwound to the Haskell code.
     pub sp: Option<Address>,
     pub hp: Option<Address>,
+    /// True if `hp` may still be in the block before `nursery`, whose descriptor may be from before the last collection.
+    pub is_changing_blocks: bool,
 }
 
 pub fn mutators(program: &Program, threads: &[NativeThread]) -> Result<Vec<Mutator>, HeapError> {
@@ -112,6 +124,7 @@ pub fn mutators(program: &Program, threads: &[NativeThread]) -> Result<Vec<Mutat
                     nursery,
                     sp: saved(register::SP),
                     hp: saved(register::HP),
+                    is_changing_blocks: holder.has_failed_check && capability.number::<8>(capability::HP_ALLOC) == 0,
                 }),
             });
         }

@@ -94,7 +94,22 @@ impl<'a> Reader<'a> {
         let (thread_name, colours, callee) =
             (name.clone(), view.heap.classes.stack_colours(owner)?, Some(Address::NULL));
         let (scope, stub, passed, is_interrupted) = Default::default();
-        Ok(Self { view, frames, id, thread_name, stack, bytes, name, scope, stub, colours, callee, passed, is_interrupted, found })
+        Ok(Self {
+            view,
+            frames,
+            id,
+            thread_name,
+            stack,
+            bytes,
+            name,
+            scope,
+            stub,
+            colours,
+            callee,
+            passed,
+            is_interrupted,
+            found,
+        })
     }
 
     fn read(mut self, owner: Address, java: &JavaThread) -> Result<ThreadRoots> {
@@ -144,7 +159,8 @@ impl<'a> Reader<'a> {
             }
             _ => return None,
         };
-        let caller = self.frames.caller_of_interrupted(&code, at).filter(|it| it.sp > at.sp && self.stack.contains(&it.sp))?;
+        let caller =
+            self.frames.caller_of_interrupted(&code, at).filter(|it| it.sp > at.sp && self.stack.contains(&it.sp))?;
         self.enter(&scopes);
         // Arguments that do not fit in registers lie in the caller's frame, and in no map of the caller's.
         self.scan(at.sp..caller.sp + passed.saturating_sub(frame::ARGUMENT_REGISTERS) * WORD, true);

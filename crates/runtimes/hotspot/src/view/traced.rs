@@ -37,7 +37,9 @@ impl View {
             let mut traced = trace(self.memory(), self.shape(), &ranges, roots, || CellDecoder::untraced(self));
             if let Some(root) = self.in_doubt(&listed.roots, &traced) {
                 let name = &root.name;
-                traced.completeness.lack(format_args!("objects that {name} holds may be counted before and after their move"));
+                traced
+                    .completeness
+                    .lack(format_args!("objects that {name} holds may be counted before and after their move"));
             }
             self.trace.get_or_init(|| Trace { completeness: traced.completeness.and(listed.completeness), ..traced });
         }

@@ -83,4 +83,10 @@ fn costly_work_is_spaced_out_and_one_slow_run_is_not() {
         (pace.due - start).as_secs()
     });
     assert_eq!(waits, [10, 10, 200, 200]);
+    let waits = [100, 500, 2000].map(|millis| {
+        let mut pace = Pace::new(Duration::from_secs(10), 200).at_most(Duration::from_secs(40), 50);
+        pace.done(start, Duration::from_millis(millis));
+        (pace.due - start).as_secs()
+    });
+    assert_eq!(waits, [20, 40, 100]);
 }

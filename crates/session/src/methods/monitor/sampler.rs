@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
 use tospace_graph::Analysis;
-use tospace_monitor::Pace;
+use tospace_monitor::{FEWEST_SAMPLES, Pace};
 use tospace_native::category;
 use tospace_protocol::*;
 use tospace_target::Cgroup;
@@ -26,6 +26,8 @@ const SAMPLES_IN_A_RUN: u32 = 24;
 const DEFAULT_FACTOR: u32 = 200;
 const HEAP_FACTOR: u32 = 10;
 const ASKED_FACTOR: u32 = 1;
+/// The least default, for a run of a known length that would else have too few samples to be judged.
+const SHORT_RUN_FACTOR: u32 = 50;
 /// Of each list of a sample.
 const ROWS: usize = 20;
 /// What a sample counts for in a client's backlog.
@@ -63,6 +65,8 @@ impl Sampler {
             Some(every) => Pace::new(every, ASKED_FACTOR),
             None => Pace::new(Duration::ZERO, if every.is_some() { HEAP_FACTOR } else { DEFAULT_FACTOR }),
         };
+        let longest = length.map_or(Duration::MAX, |length| length / (2 * FEWEST_SAMPLES as u32));
+        let [pace, heap_pace] = [pace, heap_pace].map(|pace| pace.at_most(longest, SHORT_RUN_FACTOR));
         let (start, outbox) = (Instant::now(), request.peer.outbox.clone());
         let (end, cgroup) = (length.map(|length| start + length), Cgroup::of(directory));
         Self { start, end, pace, heap_pace, minimum: None, cgroup, record, outbox }

@@ -12,7 +12,8 @@ const HEAPS: [(&str, usize); 2] = [("50,000", 0), ("5M", 1_250_000)];
 
 pub fn node(flag: &str, program: &str) -> Command {
     let mut command = Command::new(runtime("node-22").join("bin/node"));
-    command.arg(flag).arg(repo("test-vms/node").join(program));
+    // An idle Node collects after some seconds, which would move the objects that are being asked about.
+    command.args(["--no-memory-reducer", flag]).arg(repo("test-vms/node").join(program));
     command.env("NODE_PATH", runtime("node-packages").join("node_modules"));
     command
 }

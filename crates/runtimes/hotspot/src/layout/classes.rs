@@ -6,6 +6,7 @@ use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 use tospace_heap::{EdgeKind, Object, Slots, TypeId, Types, follow_list};
 use tospace_protocol::Address;
+use tospace_target::PageCache;
 
 use super::barrier::{LoadBarrier, StackColours};
 use super::fields::{Basic, Declared, Record, descriptor_name, java_name, parse_stream, parse_table};
@@ -196,10 +197,17 @@ impl Classes {
         Ok(text.ok_or_else(|| damaged(symbol, "there is no name here"))?.into_owned())
     }
 
+    /// Every `ClassLoaderData`, newest first. There is one for each hidden class, and they lie close together.
+    pub fn loader_records(&self) -> Result<Vec<Address>> {
+        let (mut cache, next) = (PageCache::new(self.vm.memory()), self.vm.offset("ClassLoaderData::_next")?);
+        let first = self.vm.static_pointer("ClassLoaderDataGraph::_head")?;
+        follow_list("the list of class loaders", first, |node| cache.pointer(node + next))
+    }
+
     /// Every class that is loaded, array classes too.
     pub fn loaded(&self) -> Result<Vec<Address>> {
         let mut klasses = Vec::new();
-        for loader in self.list(self.vm.static_pointer("ClassLoaderDataGraph::_head")?, "ClassLoaderData::_next")? {
+        for loader in self.loader_records()? {
             klasses.extend(self.list(self.vm.pointer(loader, "ClassLoaderData::_klasses")?, "Klass::_next_link")?);
         }
         Ok(klasses)

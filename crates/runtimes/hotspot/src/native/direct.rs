@@ -48,8 +48,7 @@ impl DirectBuffers {
 /// The boot loader is the oldest, and so the last of the list.
 fn find_bits(classes: &Classes) -> Result<Option<Address>> {
     let vm = &classes.vm;
-    let Some(&boot) = classes.list(vm.static_pointer("ClassLoaderDataGraph::_head")?, "ClassLoaderData::_next")?.last()
-    else {
+    let Some(&boot) = classes.loader_records()?.last() else {
         return Ok(None);
     };
     let klasses = classes.list(vm.pointer(boot, "ClassLoaderData::_klasses")?, "Klass::_next_link")?;

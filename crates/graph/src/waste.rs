@@ -10,6 +10,7 @@ use tospace_protocol::{Waste, WasteItem, WasteKind};
 use xxhash_rust::xxh3::{Xxh3, xxh3_128_with_seed};
 
 use crate::analysis::Analysis;
+use crate::column::Column;
 use crate::numbering::Cursor;
 use crate::path::Detail;
 use crate::search::{Origin, Search};
@@ -39,7 +40,7 @@ struct Holders<'a> {
     analysis: &'a Analysis<'a>,
     all: Vec<Holder>,
     /// Zero where it is not known yet.
-    by_node: Vec<HolderId>,
+    by_node: Column<HolderId>,
     /// Zero for a field of the runtime's library.
     by_field: FxHashMap<(TypeId, u64), HolderId>,
     chain: Vec<Node>,
@@ -233,7 +234,7 @@ impl Analysis<'_> {
             return Err(HeapError::Unsupported(why.into()));
         }
         let (graph, (all, by_field, chain)) = (self.graph, Default::default());
-        let mut holders = Holders { analysis: self, all, by_node: vec![0; graph.len()], by_field, chain };
+        let mut holders = Holders { analysis: self, all, by_node: Column::zeroed(graph.len())?, by_field, chain };
         let (candidates, view, job, mut readings) = (self.candidates()?, self.view, self.job, Vec::new());
         // Finding the holders takes one core, and needs nothing that is read.
         let held = rayon::in_place_scope(|scope| {

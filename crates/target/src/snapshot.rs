@@ -17,7 +17,7 @@ pub struct Snapshot {
     source: Arc<dyn Target>,
     threads: Vec<Thread>,
     mappings: OnceLock<Vec<Mapping>>,
-    /// Only for a live source, where a read of a word costs as much as one of a page.
+    /// For a process or a core, where a read is a system call, and one of a word costs about as much as one of a page.
     pages: Option<SharedPages>,
     expired: AtomicBool,
 }
@@ -25,7 +25,7 @@ pub struct Snapshot {
 impl Snapshot {
     /// `threads` are all of the source's, and none of them runs.
     pub fn new(source: Arc<dyn Target>, threads: Vec<Thread>) -> Arc<Self> {
-        let pages = source.is_live().then(SharedPages::default);
+        let pages = (source.is_live() || source.as_core().is_some()).then(SharedPages::default);
         Arc::new(Self { source, threads, mappings: OnceLock::new(), pages, expired: AtomicBool::new(false) })
     }
 

@@ -3,6 +3,7 @@
 mod activation;
 mod chunk;
 mod code;
+mod liveness;
 mod locals;
 mod methods;
 mod oop_maps;
@@ -18,6 +19,7 @@ use tospace_symbols::{ManagedFrames, StackFrame, Step};
 pub use self::activation::Activation;
 pub use self::chunk::{ChunkFrames, ChunkSlot};
 pub use self::code::{Code, CodeCache, Compiled, Location};
+pub use self::liveness::Live;
 pub use self::methods::Method;
 pub use self::recorded::Recorded;
 use crate::Result;

@@ -14,12 +14,12 @@ use tospace_target::Registers;
 
 use super::{kind, root};
 use crate::Result;
-use crate::frames::{Code, Compiled, FramePosition, Frames, Location, Scope};
+use crate::frames::{Code, Compiled, FramePosition, Frames, Live, Location, Scope};
 use crate::layout::WORD;
 use crate::layout::barrier::StackColours;
 use crate::threads::{self, JavaThread, State};
 use crate::view::View;
-use crate::vm::arch::frame;
+use crate::vm::arch::{JAVA_ARGUMENTS, frame};
 use crate::vm::uint_in;
 
 const MOST_STACK_BYTES: u64 = 1 << 30;
@@ -126,18 +126,12 @@ impl<'a> Reader<'a> {
         // The frames of a barrier's code lead to old and unfinished copies, which a trace would take for objects.
         let is_skipped = innermost.is_some() && self.view.heap.classes.barrier().is_some();
         if let Some(thread) = java.thread.filter(|_| matches!(java.state, State::Java | State::Vm) && !is_skipped) {
-            let registers = &thread.registers;
-            for value in registers.general {
-                self.add(kind::STACK, Address(value), None, true);
-                self.add(kind::STACK, self.decode(value & 0xffff_ffff, true), None, true);
+            let caller = (java.state == State::Java).then(|| self.scan_interrupted(&thread.registers)).flatten();
+            if caller.is_none() {
+                self.scan_registers(&thread.registers, None);
+                self.scan(self.stack.start..innermost.map_or(self.stack.end, |frame| frame.sp), true);
             }
-            self.callee = None;
-            let fp = Address(registers.general[Registers::FRAME_POINTER]);
-            let at = FramePosition { pc: registers.pc(), sp: registers.sp(), fp };
-            match (java.state == State::Java).then(|| self.scan_interrupted(at)).flatten() {
-                Some(caller) => innermost = Some(caller),
-                None => self.scan(self.stack.start..innermost.map_or(self.stack.end, |frame| frame.sp), true),
-            }
+            innermost = caller.or(innermost);
         }
         if let Some(innermost) = innermost {
             let unread = self.walk(innermost);
@@ -148,8 +142,20 @@ impl<'a> Reader<'a> {
         Ok(self.found)
     }
 
+    fn scan_registers(&mut self, registers: &Registers, live: Option<&Live>) {
+        for (index, value) in registers.general.into_iter().enumerate() {
+            if live.is_none_or(|live| live.has_register(index)) {
+                self.add(kind::STACK, Address(value), None, true);
+                self.add(kind::STACK, self.decode(value & 0xffff_ffff, true), None, true);
+            }
+        }
+        self.callee = None;
+    }
+
     /// Scans the frame of a method that was stopped anywhere, and gives its caller, if the frame can be told from the rest.
-    fn scan_interrupted(&mut self, at: FramePosition) -> Option<FramePosition> {
+    fn scan_interrupted(&mut self, registers: &Registers) -> Option<FramePosition> {
+        let fp = Address(registers.general[Registers::FRAME_POINTER]);
+        let at = FramePosition { pc: registers.pc(), sp: registers.sp(), fp };
         let code = self.frames.code_at(at.pc)?;
         let (scopes, passed) = match &code {
             // While the interpreter builds a frame, `fp` is that of an outer one, and the scan reaches further.
@@ -161,9 +167,19 @@ impl<'a> Reader<'a> {
         };
         let caller =
             self.frames.caller_of_interrupted(&code, at).filter(|it| it.sp > at.sp && self.stack.contains(&it.sp))?;
+        // A stale word matters most to a trace, which has no other record of where objects are.
+        let is_whole = matches!(&code, Code::Compiled(compiled) if at.sp + compiled.frame_bytes == caller.sp);
+        let live =
+            (is_whole && self.view.heap.classes.barrier().is_some()).then(|| Live::at(self.frames, at.pc)).flatten();
+        self.scan_registers(registers, live.as_ref());
         self.enter(&scopes);
+        for offset in (0..caller.sp - at.sp).step_by(WORD as usize) {
+            if live.as_ref().is_none_or(|live| live.has_slot(offset)) {
+                self.scan(at.sp + offset..at.sp + offset + WORD, true);
+            }
+        }
         // Arguments that do not fit in registers lie in the caller's frame, and in no map of the caller's.
-        self.scan(at.sp..caller.sp + passed.saturating_sub(frame::ARGUMENT_REGISTERS) * WORD, true);
+        self.scan(caller.sp..caller.sp + passed.saturating_sub(JAVA_ARGUMENTS.len() as u64) * WORD, true);
         (self.passed, self.is_interrupted) = (passed, true);
         Some(caller)
     }

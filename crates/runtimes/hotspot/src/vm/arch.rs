@@ -15,9 +15,14 @@ pub const ALLOCATION_CODE: usize = 128;
 /// Holds the current thread in generated code.
 const THREAD: Register = Register::R15;
 /// In the order of their DWARF numbers.
-const GENERAL: [Register; 16] = {
+pub const GENERAL: [Register; 16] = {
     use Register::*;
     [RAX, RDX, RCX, RBX, RSI, RDI, RBP, RSP, R8, R9, R10, R11, R12, R13, R14, R15]
+};
+/// Where compiled Java code passes its first integers and references.
+pub const JAVA_ARGUMENTS: [Register; 6] = {
+    use Register::*;
+    [RSI, RDX, RCX, R8, R9, RDI]
 };
 
 /// Where allocations keep their state.
@@ -90,8 +95,6 @@ pub mod frame {
     /// Monitors and then operands lie below this.
     pub const MONITORS: i64 = -9;
     pub const CALL_WRAPPER: i64 = -6;
-    /// Compiled Java code passes so many integers and references in registers.
-    pub const ARGUMENT_REGISTERS: u64 = 6;
     /// `rbp`, as the maps of compiled frames number it.
     pub const FRAME_POINTER_NUMBER: u32 = 10;
 }

@@ -95,6 +95,17 @@ fn a_jvm_that_is_stopped_and_takes_no_attach_is_read_like_any_other() {
 }
 
 #[test]
+fn an_interpreted_native_method_holds_its_arguments_and_no_stale_word() {
+    let subject = Subject::ready(&mut java(25, &["-Xmx32m", "-Xint", "-XX:+UseG1GC"], "Shop"));
+    subject.suspend_when_idle();
+    let roots = Server::attached(subject.pid()).call("heap.roots", json!({}));
+    let is_reading = |root: &&Value| root["name"].as_str().unwrap().contains("FileInputStream.readBytes(");
+    let is_guess = items(&roots["roots"]).iter().filter(is_reading).map(|root| root["conservative"] == true);
+    // The method's class, the stream and the array.
+    assert_eq!(Vec::from_iter(is_guess), [false; 3]);
+}
+
+#[test]
 fn the_zgc_of_one_generation_is_refused_by_name() {
     for jdk in [17, 21] {
         let (name, flags) = ("ZGC", ["-J-XX:+UseZGC", "-J-Xmx64m"]);

@@ -306,7 +306,10 @@ impl<'a> Reader<'a> {
         let scope = self.frames.interpreted(fp)?;
         self.enter(std::slice::from_ref(&scope));
         let heap = &self.view.heap;
-        self.scan(operands..fp.offset(Frames::slot(&heap.vm, frame::MONITORS) * 8), false);
+        // A native method has no operands, but room for the arguments of a C function, which it may never write.
+        if !scope.method.is_native {
+            self.scan(operands..fp.offset(Frames::slot(&heap.vm, frame::MONITORS) * 8), false);
+        }
         if heap.vm.release.has_mirror_slot {
             self.add_slot(fp.offset(frame::MIRROR * 8), false, false);
         } else if let Some(mirror) = heap.classes.mirror(scope.method.holder.klass)? {

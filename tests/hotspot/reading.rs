@@ -106,6 +106,17 @@ fn an_interpreted_native_method_holds_its_arguments_and_no_stale_word() {
 }
 
 #[test]
+fn a_monitor_in_an_interpreted_frame_holds_its_object_and_no_stale_word() {
+    let subject = Subject::ready(&mut java(25, &["-Xmx32m", "-Xint", "-XX:+UseG1GC"], "Shop"));
+    subject.suspend_when_idle();
+    let roots = Server::attached(subject.pid()).call("heap.roots", json!({}));
+    let is_locking = |root: &&Value| root["name"].as_str().unwrap().contains("StreamDecoder.read(");
+    let is_guess = items(&roots["roots"]).iter().filter(is_locking).map(|root| root["conservative"] == true);
+    // The method's class, the decoder, the array, and the lock in its monitor and in the locals.
+    assert_eq!(Vec::from_iter(is_guess), [false; 5]);
+}
+
+#[test]
 fn the_zgc_of_one_generation_is_refused_by_name() {
     for jdk in [17, 21] {
         let (name, flags) = ("ZGC", ["-J-XX:+UseZGC", "-J-Xmx64m"]);

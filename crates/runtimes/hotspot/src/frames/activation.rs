@@ -93,17 +93,23 @@ impl Frames {
         [remapped, word].into_iter().find(is_locked).unwrap_or(remapped)
     }
 
+    /// Where an interpreted frame's operands end and its monitors start, and the slot of each monitor's object. The other
+    /// word of a monitor is no reference, and with lightweight locking is never written, so it may look like one.
+    pub fn monitor_slots(&self, fp: Address) -> Result<(Address, impl Iterator<Item = Address> + use<>)> {
+        let end = fp.offset(Self::slot(&self.classes.vm, frame::MONITORS) * WORD as i64);
+        let top = self.frame_pointer_at(fp, frame::MONITORS)?;
+        let count = (end - top) / MONITOR_BYTES;
+        if count > MOST_MONITORS {
+            return Err(damaged(fp, "an interpreted frame's monitors have no end"));
+        }
+        Ok((top, (0..count).map(move |index| top + index * MONITOR_BYTES + WORD)))
+    }
+
     /// The objects that one of a frame's scopes has locked or is locking, the latest first.
     pub fn monitors_of(&self, frame: &Activation, callee: Option<&Activation>, scope: usize) -> Result<Vec<Address>> {
         let (fp, vm) = (frame.at.fp, &self.classes.vm);
         let Code::Compiled(compiled) = &frame.code else {
-            let (top, end) =
-                (self.frame_pointer_at(fp, frame::MONITORS)?, fp.offset(Self::slot(vm, frame::MONITORS) * WORD as i64));
-            let count = (end - top) / MONITOR_BYTES;
-            if count > MOST_MONITORS {
-                return Err(damaged(fp, "an interpreted frame's monitors have no end"));
-            }
-            let objects = (0..count).map(|index| self.word(top + index * MONITOR_BYTES, 1));
+            let objects = self.monitor_slots(fp)?.1.map(|slot| self.word(slot, 0));
             return objects.filter_map(|word| word.map(|word| self.decode(frame, word, false)).transpose()).collect();
         };
         let Some(&Some(list)) = compiled.monitors.get(scope) else { return Ok(Vec::new()) };

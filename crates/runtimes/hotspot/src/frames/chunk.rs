@@ -15,7 +15,7 @@ use crate::vm::arch::frame;
 pub enum ChunkSlot {
     Wide(Address),
     Narrow(Address),
-    /// An operand or a monitor's word in an interpreted frame, which no map covers.
+    /// An operand in an interpreted frame, which no map covers.
     Conservative(Address),
 }
 
@@ -73,12 +73,12 @@ impl Frames {
                 Code::Interpreter => {
                     let (scope, first_local) =
                         (self.interpreted(fp).ok()?, self.frame_pointer_at(fp, frame::LOCALS).ok()?);
-                    let operands =
-                        self.frame_pointer_at(fp, frame::LAST_SP).ok()?.max(read_to)..fp.offset(frame::MONITORS * 8);
+                    let (monitors, locked) = self.monitor_slots(fp).ok()?;
+                    let operands = self.frame_pointer_at(fp, frame::LAST_SP).ok()?.max(read_to)..monitors;
                     found.slots.extend(words(operands).map(ChunkSlot::Conservative));
                     let locals = scope.method.references_at(scope.index)?;
                     let locals = locals.into_iter().map(|local| first_local - local as u64 * WORD);
-                    found.slots.extend(locals.chain([fp.offset(frame::MIRROR * 8)]).map(ChunkSlot::Wide));
+                    found.slots.extend(locals.chain(locked).chain([fp.offset(frame::MIRROR * 8)]).map(ChunkSlot::Wide));
                     found.scopes.push(scope);
                     read_to = first_local + WORD;
                 }

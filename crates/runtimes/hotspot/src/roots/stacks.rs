@@ -306,9 +306,12 @@ impl<'a> Reader<'a> {
         let scope = self.frames.interpreted(fp)?;
         self.enter(std::slice::from_ref(&scope));
         let heap = &self.view.heap;
-        // A native method has no operands, but room for the arguments of a C function, which it may never write.
+        // A native method has no operands, but room for the arguments of a C function, which it may never write. What it
+        // locks is among its arguments, or is its class.
         if !scope.method.is_native {
-            self.scan(operands..fp.offset(Frames::slot(&heap.vm, frame::MONITORS) * 8), false);
+            let (monitors, locked) = self.frames.monitor_slots(fp)?;
+            self.scan(operands..monitors, false);
+            locked.for_each(|slot| self.add_slot(slot, false, false));
         }
         if heap.vm.release.has_mirror_slot {
             self.add_slot(fp.offset(frame::MIRROR * 8), false, false);

@@ -166,13 +166,8 @@ impl Tracer {
     }
 
     fn map_arena(&mut self, mappings: &[Mapping], site: Address, injector: ThreadId) -> Result<Address> {
-        // The top of a gap is where the kernel would map too: the bottom may be where the C heap grows.
-        let ends = std::iter::once(Address(1 << 16)).chain(mappings.iter().map(|mapping| mapping.range.end));
-        let gaps = ends.zip(mappings).filter(|(_, above)| above.label.as_deref() != Some("[stack]"));
-        let tops = gaps.filter(|(end, above)| *end + 2 * ARENA <= above.range.start).map(|(_, it)| it.range.start);
-        let arena = tops.map(|top| top - 2 * ARENA).min_by_key(|arena| arena.0.abs_diff(site.0));
         let too_far = ProcessError::NoStub { address: site, why: "no free memory is within reach of it" };
-        let arena = arena.filter(|&arena| is_near(arena, site)).ok_or(too_far)?;
+        let arena = free_place(mappings, site).ok_or(too_far)?;
         let flags = (MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE) as u64;
         for (number, arguments) in [
             (libc::SYS_mmap, [arena.0, 2 * ARENA, (PROT_READ | PROT_EXEC) as u64, flags, u64::MAX, 0]),
@@ -182,6 +177,20 @@ impl Tracer {
         }
         self.mem.write(arena, MAGIC).map(|()| arena)
     }
+}
+
+/// Where a new arena can go without being in the way of anything that grows.
+fn free_place(mappings: &[Mapping], site: Address) -> Option<Address> {
+    let ends = std::iter::once(Address(1 << 16)).chain(mappings.iter().map(|mapping| mapping.range.end));
+    let gaps = ends.zip(mappings).filter(|(end, above)| *end + 2 * ARENA <= above.range.start);
+    // The top of a gap is where the kernel would map too: the bottom may be where the C heap grows. The main stack grows
+    // down, so its gap is used from the bottom, and only if the libraries and the runtime's reservations leave no other.
+    let places = gaps.map(|(end, above)| match above.label.as_deref() {
+        Some("[stack]") => (true, end),
+        _ => (false, above.range.start - 2 * ARENA),
+    });
+    let near = places.filter(|&(_, arena)| is_near(arena, site));
+    near.min_by_key(|&(is_under_stack, arena)| (is_under_stack, arena.0.abs_diff(site.0))).map(|(_, arena)| arena)
 }
 
 fn is_near(arena: Address, site: Address) -> bool {
@@ -195,5 +204,19 @@ mod tests {
     #[test]
     fn the_longest_copy_fits_in_a_slot() {
         assert!(stub::code().len() + 48 + ORIGINAL + 8 <= SLOT);
+    }
+
+    #[test]
+    fn the_stacks_gap_is_used_only_where_there_is_no_other() {
+        let (site, top) = (Address(0x7f00_8000_0000), Address(0x7f00_8200_0000));
+        let mapping = |range| Mapping { range, ..Mapping::default() };
+        let stack = Mapping { label: Some("[stack]".into()), ..mapping(top + (1 << 36)..top + (1 << 37)) };
+        let with_gap = |bytes: u64| {
+            let end = site - REACH / 2;
+            [mapping(site - 2 * REACH..end - bytes), mapping(end..top), stack.clone()]
+        };
+        assert_eq!(free_place(&with_gap(2 * ARENA), site), Some(site - REACH / 2 - 2 * ARENA));
+        assert_eq!(free_place(&with_gap(ARENA), site), Some(top));
+        assert_eq!(free_place(&[mapping(site - 2 * REACH..site + 2 * REACH), stack], site), None);
     }
 }

@@ -5,6 +5,7 @@ mod compare;
 mod damage;
 mod holders;
 mod interior;
+mod promotions;
 mod stops;
 
 use std::fs::File;

@@ -19,6 +19,8 @@ use crate::vm::{Vm, gather, pointer_in, uint_in};
 use crate::{Result, damaged};
 
 const MOST_REGIONS: u64 = 1 << 22;
+/// No `G1Allocator` is larger.
+const ALLOCATOR_WORDS: usize = 48;
 /// Young, full and concurrent pauses, as `jstat` counts them.
 const PAUSES: [&str; 3] =
     ["sun.gc.collector.0.invocations", "sun.gc.collector.1.invocations", "sun.gc.collector.2.invocations"];
@@ -221,6 +223,21 @@ impl Collector for G1 {
             set.has_old |= part == OLD;
         }
         Ok(set)
+    }
+
+    /// The heap points to its allocator, and that has an `OldGCAllocRegion` in it.
+    fn promotion_start(&self) -> Option<Address> {
+        let (memory, methods) = (self.vm.memory(), self.vm.symbol("_ZTV16OldGCAllocRegion").ok()? + 2 * WORD);
+        let within = |allocator: Address| {
+            let index = memory.words(allocator, ALLOCATOR_WORDS).ok()?.iter().position(|&word| word == methods.0)?;
+            Some(allocator + index as u64 * WORD)
+        };
+        let promoter = self.heap_words().ok()?.into_iter().map(Address).find_map(within)?;
+        let region = memory.pointer(promoter + WORD).ok().filter(|region| !region.is_null())?;
+        // Between two regions it has a placeholder, which is not in the table.
+        let index = memory.words(self.table, self.regions as usize).ok()?.iter().position(|&it| it == region.0)?;
+        let used = memory.pointer(promoter + self.vm.release.g1_used_before).ok()?.0;
+        (used >> self.region_shift == 0).then(|| self.range_of(index as u64).start + used)
     }
 
     fn full_marks(&self) -> Result<Option<Bitmap>> {

@@ -196,6 +196,11 @@ pub trait Collector: Send + Sync {
         Ok(CollectionSet::default())
     }
 
+    /// While a young collection copies: where its promotions start, in the area that now takes them.
+    fn promotion_start(&self) -> Option<Address> {
+        None
+    }
+
     /// The bitmap that a full collection marks in; none if it marks in headers.
     fn full_marks(&self) -> Result<Option<Bitmap>> {
         Ok(None)

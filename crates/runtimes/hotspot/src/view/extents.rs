@@ -160,11 +160,17 @@ impl View {
                 (Some(Usage::Spare | Usage::Survivor), _) => extent.range.end = start,
                 // A worker's buffer that holds no copy yet may come before the first.
                 (_, Some(copy)) => (extent.range.end, extent.parse) = (copy, Parse::OpenEnded),
-                (Some(Usage::Old), None) if !is_decided && self.heap.family != Family::G1 => {
-                    extent.parse = Parse::OpenEnded
-                }
+                (Some(Usage::Old), None) if !is_decided => extent.parse = Parse::OpenEnded,
                 _ => {}
             }
+        }
+        // What a worker has taken and put no copy in still has the bytes of earlier objects, which may well parse.
+        if let Some(start) = self.heap.collector.promotion_start().filter(|_| !is_decided)
+            && let Some(extent) = others.iter_mut().find(|extent| extent.range.contains(&start))
+        {
+            let range = start..std::mem::replace(&mut extent.range.end, start);
+            let parse = Parse::Unknown("the collector has taken this memory for copies that it has yet to make");
+            others.push(Extent { range, role: Role::Copies, parse });
         }
         let mut extents = [condemned, others, copies].concat();
         extents.sort_unstable_by_key(|extent| extent.range.start);

@@ -131,6 +131,8 @@ pub struct Release {
     pub g1_archives: &'static [u32],
     /// From a region's top to its pointer to the block offset table.
     pub g1_offset_table: Option<(u64, OffsetTable)>,
+    /// Where an `OldGCAllocRegion` keeps the bytes that its region had in use when it took it.
+    pub g1_used_before: u64,
     pub g1_card_sets: CardSets,
 }
 
@@ -192,7 +194,6 @@ const JDK_8: Release = Release {
     },
     g1_parsable: 128,
     g1_bitmaps: Some([312, 320]),
-
     g1_archives: &[],
     g1_offset_table: None,
     g1_card_sets: CardSets::Tables(CardTables {
@@ -275,6 +276,7 @@ const JDK_17: Release = Release {
     g1_bitmap_lead: 1,
     g1_archives: &[41],
     g1_offset_table: Some((32, OffsetTable::Lagging)),
+    g1_used_before: 24,
     g1_card_sets: CardSets::Tables(CardTables {
         region: 13,
         bitmaps: (9, 5),
@@ -314,6 +316,7 @@ const JDK_25: Release = Release {
     ],
     g1_parsable: 36,
     g1_offset_table: Some((8, OffsetTable::Biased)),
+    g1_used_before: 40,
     g1_card_sets: CardSets::OfGroup,
     ..JDK_21
 };

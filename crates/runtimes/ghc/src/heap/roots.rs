@@ -105,8 +105,9 @@ impl Roots {
 
     /// Whether a closure's words may be yet to be written, or its header ahead of them.
     pub fn is_being_written(&self, address: Address, kind: Kind, is_young: bool) -> bool {
-        (is_young || matches!(kind, Kind::Tso | Kind::Stack | Kind::Indirection | Kind::Primitive | Kind::TrecChunk))
-            && self.in_hand.contains(&address)
+        let is_mutable = is_young || matches!(kind, Kind::Tso | Kind::Stack | Kind::Indirection | Kind::Primitive);
+        // A transaction counts a new entry before it fills it, and meanwhile may point only to the entry.
+        kind == Kind::TrecChunk || is_mutable && self.in_hand.contains(&address)
     }
 }
 

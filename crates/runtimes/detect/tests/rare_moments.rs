@@ -8,10 +8,10 @@ use tospace_heap::{Candidate, CellKind, HandleKey, Owner, Tracker, histogram, ve
 use tospace_job::Job;
 use tospace_protocol::{Address, ObjectStatus, Phase};
 use tospace_runtimes::detect;
-use tospace_symbols::Modules;
+use tospace_symbols::{Module, Modules};
 use tospace_target::{Event, Memory, Process, Snapshot, Thread, Tracer, Trap, TrapKind};
 use tospace_testkit::vms::generational;
-use tospace_testkit::{PATIENCE, Subject, java, ocaml, unhex};
+use tospace_testkit::{PATIENCE, Subject, ghc, java, ocaml, unhex};
 
 fn attach(subject: &Subject) -> (Tracer, Tracker) {
     let process = Process::open(subject.pid()).unwrap();
@@ -105,6 +105,50 @@ fn a_thread_that_is_back_at_a_stop_with_the_same_registers_has_not_hit_it() {
     next_hit(&mut tracer);
     let cycle = tracker.observe_pause(&[first]).unwrap();
     assert_eq!((cycle.phase, cycle.started, cycle.completed), (Phase::Analyzing, 2, 1));
+}
+
+fn trap_at(tracer: &mut Tracer, module: &Module, name: &str) {
+    let symbols = module.symbols_starting_with(&[name]);
+    let address = symbols.iter().find(|symbol| !symbol.name.contains('.')).unwrap().address;
+    tracer.set_traps(&[Trap { address, thread: None, kind: TrapKind::Execute }]).unwrap();
+}
+
+/// The VM thread's innermost frame is then a method of its own class, as it is between collections.
+#[test]
+fn a_collection_is_under_way_while_the_vm_thread_scans_its_own_roots() {
+    for (jdk, order) in [(8, "young 1"), (11, "young 1"), (11, "full")] {
+        let mut shop = Subject::ready(&mut java(jdk, &["-XX:+UseSerialGC", "-Xmx32m"], "Shop"));
+        let (mut tracer, mut tracker) = attach(&shop);
+        let library = Modules::new(tracer.process().clone()).named("libjvm.so").unwrap();
+        trap_at(&mut tracer, &library, "_ZN8VMThread7oops_doE");
+        shop.send(order);
+        next_hit(&mut tracer);
+        let threads = tracer.pause().unwrap();
+        assert_eq!(tracker.observe_pause(&threads).unwrap().phase, Phase::Analyzing, "JDK {jdk}, {order}");
+        let view = tracker.view(&Snapshot::new(tracer.process().clone(), threads)).unwrap();
+        assert_eq!(verify(&*view, &Job::default()).unwrap().findings, []);
+    }
+}
+
+/// GHC counts a transaction's new entry before it fills it, in memory that the nursery has used before.
+#[test]
+fn an_entry_that_a_transaction_has_yet_to_fill_is_no_damage() {
+    let mut shop = Subject::ready(&mut ghc::shop(false, &["-A256k"]));
+    assert_eq!(shop.ask("toil"), "done");
+    let (mut tracer, mut tracker) = attach(&shop);
+    let program = Modules::new(tracer.process().clone()).executable().unwrap();
+    for _ in 0..2 {
+        trap_at(&mut tracer, &program, "stmReadTVar");
+        // The transaction's current chunk, and in that the count of entries.
+        let transaction = Address(next_hit(&mut tracer).registers.argument(1));
+        let count = tracer.process().pointer(transaction + 16).unwrap() + 16;
+        tracer.set_traps(&[Trap { address: count, thread: None, kind: TrapKind::Write { length: 8 } }]).unwrap();
+        next_hit(&mut tracer);
+        let threads = tracer.pause().unwrap();
+        tracker.observe_pause(&threads).unwrap();
+        let view = tracker.view(&Snapshot::new(tracer.process().clone(), threads)).unwrap();
+        assert_eq!(verify(&*view, &Job::default()).unwrap().findings, []);
+    }
 }
 
 /// Holds some of the orders that a pause finds, each with its id.

@@ -388,5 +388,6 @@ pub const GC_STAGES: &[(&str, GcStage)] = &[
     ("_ZN15VM_G1Concurrent4doitE", GcStage::Sweeping),
     ("_ZN15G1CollectedHeap39do_collection_pause_at_safepoint_helperE", GcStage::Edge),
     ("_ZN15G1CollectedHeap32do_collection_pause_at_safepointE", GcStage::Edge),
-    ("_ZN8VMThread", GcStage::Idle),
+    // Not any method of that class: a collection calls one to scan the thread's own roots.
+    ("_ZN8VMThread3runE", GcStage::Idle),
 ];

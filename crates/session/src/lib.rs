@@ -22,7 +22,7 @@ use tospace_protocol::{Client, Error};
 
 use crate::engine::EngineHandle;
 pub use crate::resources::spawn;
-use crate::resources::{check_descriptors, no_descriptor, no_thread};
+use crate::resources::{check_descriptors, check_room_for_thread, no_descriptor, no_thread};
 
 /// The target is detached when the last clone is dropped and the last client has left.
 #[derive(Clone)]
@@ -51,8 +51,11 @@ impl Session {
     pub fn client(&self) -> Result<Client, Error> {
         check_descriptors()?;
         let (near, far) = UnixStream::pair().map_err(no_descriptor)?;
+        // Its thread starts first, as the server's leave room to spare and a request does not.
+        check_room_for_thread()?;
+        let client = Client::over(near).map_err(no_thread)?;
         self.serve(far.try_clone().map_err(no_descriptor)?, far, || {})?;
-        Client::over(near).map_err(no_thread)
+        Ok(client)
     }
 
     /// Detaches from the target now, whoever is connected. Call it before the process exits.

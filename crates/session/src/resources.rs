@@ -8,7 +8,7 @@ use crossbeam_channel::bounded;
 use parking_lot::Mutex;
 use rayon::ThreadBuilder;
 use tospace_protocol::{Error, ErrorKind};
-use tospace_target::own_memory::check_limits;
+use tospace_target::own_memory::{check_limits, has_room_for_thread};
 
 /// Enough to open a target, read its files on several threads, and write a dump.
 const SPARE_DESCRIPTORS: usize = 16;
@@ -30,7 +30,20 @@ pub fn spawn<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<std::thread::JoinHandle<T>, Error> {
-    std::thread::Builder::new().name(name.into()).spawn(work).map_err(no_thread)
+    check_room_for_thread()?;
+    // The caller must not take that room before the thread has used it.
+    let (starting, started) = bounded::<()>(0);
+    let run = move || {
+        drop(starting);
+        work()
+    };
+    let thread = std::thread::Builder::new().name(name.into()).spawn(run).map_err(no_thread)?;
+    let _ = started.recv();
+    Ok(thread)
+}
+
+pub fn check_room_for_thread() -> Result<(), Error> {
+    if has_room_for_thread() { Ok(()) } else { Err(no_thread(io::ErrorKind::OutOfMemory.into())) }
 }
 
 pub fn no_thread(cause: io::Error) -> Error {

@@ -19,6 +19,7 @@ use tospace_job::Interrupted;
 pub use self::allocator::{Allocator, keep_reserve, tune_malloc};
 pub use self::budget::{fits_in_memory, set_max_memory};
 pub use self::oom_score::{raise_oom_score, restore_oom_score};
+pub use self::rlimits::has_room_for_thread;
 
 /// Fails unless so many bytes fit in the budget or in a scratch file.
 pub fn check_room(bytes: usize) -> Result<(), Interrupted> {

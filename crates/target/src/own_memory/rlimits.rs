@@ -40,3 +40,11 @@ pub(super) fn has_address_space(bytes: usize) -> bool {
 pub(super) fn has_data_segment(bytes: usize) -> bool {
     bytes < FLOOR / 16 || left_under(RLIMIT_DATA, |used| used.data).is_none_or(|left| bytes as u64 <= left)
 }
+
+/// Whether a new thread's stack fits, with room to spare. The thread itself goes on to map a stack for signals, and the
+/// standard library aborts if that fails.
+pub fn has_room_for_thread() -> bool {
+    const NEEDED: u64 = (2 << 20) + (512 << 10);
+    let left = [left_under(RLIMIT_AS, |used| used.size), left_under(RLIMIT_DATA, |used| used.data)];
+    left.into_iter().flatten().all(|left| left >= NEEDED)
+}

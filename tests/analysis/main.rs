@@ -28,6 +28,25 @@ fn orders(shop: &mut Subject) -> Vec<u64> {
     shop.ask("addresses").split(' ').map(unhex).collect()
 }
 
+/// Pauses again and again until `find` succeeds while the collector copies, and leaves the target paused there.
+fn pause_while_copying<T>(server: &mut Server, what: &str, find: impl Fn(&mut Server) -> Option<T>) -> T {
+    eventually(what, || {
+        server.call("target.pause", json!({}));
+        let is_copying = server.call("heap.state", json!({}))["phase"] == "analyzing";
+        let found = is_copying.then(|| find(server)).flatten();
+        found.or_else(|| (server.call("target.resume", json!({})), None).1)
+    })
+}
+
+/// What `ref.get` says of the objects at these addresses.
+fn references_to(server: &mut Server, addresses: Value) -> Value {
+    let made = server.call("ref.make", json!({ "addresses": addresses }));
+    let handles = json!({ "handles": Vec::from_iter(items(&made["handles"]).iter().filter(|it| it.is_string())) });
+    let refs = server.call("ref.get", handles.clone())["refs"].take();
+    server.call("ref.release", handles);
+    refs
+}
+
 /// A subject's memory, reached without tospace.
 struct Memory(File);
 

@@ -2,7 +2,7 @@
 
 use tospace_testkit::*;
 
-use crate::{Memory, shop};
+use crate::{Memory, pause_while_copying, references_to, shop};
 
 const REGION: u64 = 1 << 20;
 
@@ -12,14 +12,7 @@ fn its_stale_bytes_add_no_object() {
     for jdk in [25, 8, 11, 17, 21].into_iter().take(rounds(1, 5)) {
         let (mut shop, mut server, top) = eventually("an old region with room", || with_half_a_region(jdk));
         shop.send("young 1000000");
-        eventually("a list that is half copied", || {
-            server.call("target.pause", json!({}));
-            let is_copying = server.call("heap.state", json!({}))["phase"] == "analyzing";
-            (is_copying && is_half_copied(&mut server)).then_some(()).or_else(|| {
-                server.call("target.resume", json!({}));
-                None
-            })
-        });
+        pause_while_copying(&mut server, "a list that is half copied", |it| is_half_copied(it).then_some(()));
         let (state, memory) = (server.call("heap.state", json!({})), Memory::of(&shop));
         let index = (top - address(&state["spaces"][0]["start"])) / REGION;
         let region = memory.word(address(&state["descriptors"]["regionTable"]) + index * 8);
@@ -61,9 +54,6 @@ fn with_half_a_region(jdk: u32) -> Option<(Subject, Server, u64)> {
 /// Whether the collector has copied one parcel and not yet another.
 fn is_half_copied(server: &mut Server) -> bool {
     let parcels = server.call("heap.find", json!({ "type": "Shop$Parcel", "limit": 1_000_000 }))["addresses"].take();
-    let made = server.call("ref.make", json!({ "addresses": Vec::from_iter(items(&parcels).iter().step_by(1000)) }));
-    let handles = json!({ "handles": Vec::from_iter(items(&made["handles"]).iter().filter(|it| it.is_string())) });
-    let refs = server.call("ref.get", handles.clone())["refs"].take();
-    server.call("ref.release", handles);
+    let refs = references_to(server, items(&parcels).iter().step_by(1000).cloned().collect());
     ["to", "from"].iter().all(|state| items(&refs).iter().any(|it| it["state"] == *state))
 }

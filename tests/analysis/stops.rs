@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use tospace_testkit::vms::{generational, semispace};
 use tospace_testkit::*;
 
-use crate::{Memory, columns, shop};
+use crate::{Memory, columns, pause_while_copying, references_to, shop};
 
 /// A class whose instances stay as many, and a pointer field of theirs.
 struct Stable {
@@ -124,12 +124,7 @@ fn a_copy_that_a_worker_of_g1_has_yet_to_make_is_no_damage() {
     shop.run("parcels 100000");
     shop.send("young 1000000");
     let (mut server, memory) = (Server::attached(shop.pid()), Memory::of(&shop));
-    let last_copy = eventually("a copy at the end of a worker's buffer", || {
-        server.call("target.pause", json!({}));
-        let is_copying = server.call("heap.state", json!({}))["phase"] == "analyzing";
-        let found = is_copying.then(|| last_copy(&mut server)).flatten();
-        found.or_else(|| (server.call("target.resume", json!({})), None).1)
-    });
+    let last_copy = pause_while_copying(&mut server, "a copy at the end of a worker's buffer", last_copy);
     let class = memory.set(last_copy + 8, 0);
     // A view keeps its extents for the whole pause, so the question goes to a core.
     let folder = tempdir().unwrap();
@@ -152,9 +147,6 @@ fn last_copy(server: &mut Server) -> Option<u64> {
         server.call("heap.statusAt", json!({ "addresses": ends.map(hex).collect::<Vec<_>>() }))["statuses"].take();
     let free = items(&statuses).iter().filter(|it| it["memory"] == "free");
     let lasts = Vec::from_iter(free.map(|it| hex(address(&it["address"]) - PARCEL)));
-    let made = server.call("ref.make", json!({ "addresses": lasts }));
-    let handles = json!({ "handles": Vec::from_iter(items(&made["handles"]).iter().filter(|it| it.is_string())) });
-    let refs = server.call("ref.get", handles.clone())["refs"].take();
-    server.call("ref.release", handles);
+    let refs = references_to(server, json!(lasts));
     items(&refs).iter().find(|it| it["state"] == "to").map(|it| address(&it["address"]))
 }

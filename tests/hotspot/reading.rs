@@ -94,26 +94,25 @@ fn a_jvm_that_is_stopped_and_takes_no_attach_is_read_like_any_other() {
     assert_eq!((items(&found["addresses"]).len(), &found["complete"]), (1000, &json!(true)));
 }
 
-#[test]
-fn an_interpreted_native_method_holds_its_arguments_and_no_stale_word() {
+/// For each root in one interpreted frame of a thread that waits for input, whether it is conservative.
+fn conservative_in(method: &str) -> Vec<bool> {
     let subject = Subject::ready(&mut java(25, &["-Xmx32m", "-Xint", "-XX:+UseG1GC"], "Shop"));
     subject.suspend_when_idle();
     let roots = Server::attached(subject.pid()).call("heap.roots", json!({}));
-    let is_reading = |root: &&Value| root["name"].as_str().unwrap().contains("FileInputStream.readBytes(");
-    let is_guess = items(&roots["roots"]).iter().filter(is_reading).map(|root| root["conservative"] == true);
+    let is_in_frame = |root: &&Value| root["name"].as_str().unwrap().contains(method);
+    items(&roots["roots"]).iter().filter(is_in_frame).map(|root| root["conservative"] == true).collect()
+}
+
+#[test]
+fn an_interpreted_native_method_holds_its_arguments_and_no_stale_word() {
     // The method's class, the stream and the array.
-    assert_eq!(Vec::from_iter(is_guess), [false; 3]);
+    assert_eq!(conservative_in("FileInputStream.readBytes("), [false; 3]);
 }
 
 #[test]
 fn a_monitor_in_an_interpreted_frame_holds_its_object_and_no_stale_word() {
-    let subject = Subject::ready(&mut java(25, &["-Xmx32m", "-Xint", "-XX:+UseG1GC"], "Shop"));
-    subject.suspend_when_idle();
-    let roots = Server::attached(subject.pid()).call("heap.roots", json!({}));
-    let is_locking = |root: &&Value| root["name"].as_str().unwrap().contains("StreamDecoder.read(");
-    let is_guess = items(&roots["roots"]).iter().filter(is_locking).map(|root| root["conservative"] == true);
     // The method's class, the decoder, the array, and the lock in its monitor and in the locals.
-    assert_eq!(Vec::from_iter(is_guess), [false; 5]);
+    assert_eq!(conservative_in("StreamDecoder.read("), [false; 5]);
 }
 
 #[test]

@@ -107,10 +107,10 @@ fn a_thread_that_is_back_at_a_stop_with_the_same_registers_has_not_hit_it() {
     assert_eq!((cycle.phase, cycle.started, cycle.completed), (Phase::Analyzing, 2, 1));
 }
 
-fn trap_at(tracer: &mut Tracer, module: &Module, name: &str) {
+fn trap_at(module: &Module, name: &str) -> Trap {
     let symbols = module.symbols_starting_with(&[name]);
     let address = symbols.iter().find(|symbol| !symbol.name.contains('.')).unwrap().address;
-    tracer.set_traps(&[Trap { address, thread: None, kind: TrapKind::Execute }]).unwrap();
+    Trap { address, thread: None, kind: TrapKind::Execute }
 }
 
 /// The VM thread's innermost frame is then a method of its own class, as it is between collections.
@@ -120,7 +120,7 @@ fn a_collection_is_under_way_while_the_vm_thread_scans_its_own_roots() {
         let mut shop = Subject::ready(&mut java(jdk, &["-XX:+UseSerialGC", "-Xmx32m"], "Shop"));
         let (mut tracer, mut tracker) = attach(&shop);
         let library = Modules::new(tracer.process().clone()).named("libjvm.so").unwrap();
-        trap_at(&mut tracer, &library, "_ZN8VMThread7oops_doE");
+        tracer.set_traps(&[trap_at(&library, "_ZN8VMThread7oops_doE")]).unwrap();
         shop.send(order);
         next_hit(&mut tracer);
         let threads = tracer.pause().unwrap();
@@ -138,7 +138,7 @@ fn an_entry_that_a_transaction_has_yet_to_fill_is_no_damage() {
     let (mut tracer, mut tracker) = attach(&shop);
     let program = Modules::new(tracer.process().clone()).executable().unwrap();
     for _ in 0..2 {
-        trap_at(&mut tracer, &program, "stmReadTVar");
+        tracer.set_traps(&[trap_at(&program, "stmReadTVar")]).unwrap();
         // The transaction's current chunk, and in that the count of entries.
         let transaction = Address(next_hit(&mut tracer).registers.argument(1));
         let count = tracer.process().pointer(transaction + 16).unwrap() + 16;
@@ -185,11 +185,9 @@ fn no_handle_from_the_last_moments_of_a_failed_promotion_is_lost() {
     let library = Modules::new(tracer.process().clone()).named("libjvm.so").unwrap();
     shop.send("young 1");
     for moment in MOMENTS {
-        let symbols = library.symbols_starting_with(&[moment]);
-        let address = symbols.iter().find(|symbol| !symbol.name.contains('.')).unwrap().address;
-        let trap = Trap { address, thread: None, kind: TrapKind::Execute };
+        let trap = trap_at(&library, moment);
         tracer.set_traps(&[tracker.traps(false).unwrap(), vec![trap]].concat()).unwrap();
-        assert_eq!(next_hit(&mut tracer).registers.pc(), address, "the promotion did not fail");
+        assert_eq!(next_hit(&mut tracer).registers.pc(), trap.address, "the promotion did not fail");
         held.extend(hold_orders(&mut tracer, &mut tracker, owner));
     }
     let answer = std::thread::scope(|scope| {

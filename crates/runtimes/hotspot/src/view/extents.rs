@@ -165,7 +165,8 @@ impl View {
             }
         }
         // What a worker has taken and put no copy in still has the bytes of earlier objects, which may well parse.
-        if let Some(start) = self.heap.collector.promotion_start().filter(|_| !is_decided)
+        if !is_decided
+            && let Some(start) = self.heap.collector.promotion_start()
             && let Some(extent) = others.iter_mut().find(|extent| extent.range.contains(&start))
         {
             let range = start..std::mem::replace(&mut extent.range.end, start);

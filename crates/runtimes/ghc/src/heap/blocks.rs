@@ -285,13 +285,31 @@ impl Lister<'_> {
                 continue;
             }
             let block = self.descriptor(Descriptor::place(start), true)?;
-            let is_sound = self.is_sound(Descriptor::place(start), &block);
-            if is_sound && !block.is_free() {
-                self.add(&block, None, block.end());
-            }
-            start = if is_sound { block.end() } else { start + BLOCK };
+            start = match self.is_head(Descriptor::place(start), &block)? {
+                false => start + BLOCK,
+                // Nothing tells a stale count of free megablocks, so the next one is asked too.
+                true if block.is_free() => block.end().min(Address(start.0.next_multiple_of(MEGABLOCK))),
+                true => {
+                    self.add(&block, None, block.end());
+                    block.end()
+                }
+            };
         }
         self.traces_all = true;
         Ok(())
+    }
+
+    /// Whether a descriptor starts a group now. While the allocator splits a group, its head no longer covers the
+    /// descriptors inside it, which are stale. But the last descriptor of a true group links to its first.
+    fn is_head(&mut self, place: Address, block: &Descriptor) -> Result<bool, HeapError> {
+        if !self.is_sound(place, block) {
+            return Ok(false);
+        }
+        let (offset, bytes) = (block.start.0 % MEGABLOCK, block.blocks * BLOCK);
+        if offset + bytes > MEGABLOCK || bytes == MEGABLOCK - FIRST_BLOCK {
+            return Ok(offset == FIRST_BLOCK && block.end().0.is_multiple_of(MEGABLOCK));
+        }
+        let last = self.descriptor(Descriptor::place(block.end() - BLOCK), true)?;
+        Ok(block.blocks == 1 || last.blocks == 0 && last.link == place)
     }
 }

@@ -10,6 +10,9 @@ pub mod reach;
 pub mod roots;
 pub mod threads;
 
+use tospace_target::Address;
+
+use crate::layout::rts::forwardee;
 use crate::program::stages::Stage;
 use crate::program::threads::Mutator;
 
@@ -21,4 +24,12 @@ pub struct GcState {
     pub oldest: u16,
     pub is_compacting: bool,
     pub mutators: Vec<Mutator>,
+}
+
+impl GcState {
+    /// Where a header says that the copy is. Between collections such a word is a pointer with the tag 1.
+    #[inline]
+    pub fn forwardee(&self, header: u64) -> Option<Address> {
+        forwardee(header).filter(|_| self.stage.changes_lists())
+    }
 }

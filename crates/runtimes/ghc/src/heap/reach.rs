@@ -131,11 +131,16 @@ impl Decoder for Tracer<'_> {
     fn cell(&mut self, start: Address, head: &[u8]) -> Result<Cell, BadCell> {
         let header = number::<8>(head, 0);
         self.last = self.closures.info(header);
+        let group = self.heap.blocks.group(start);
+        // A stale pointer may lead to any word. What is accepted here must be a cell to the walker too.
         let (type_id, size) = match self.last {
-            None => forwardee(header).map(|_| (Default::default(), WORD)).ok_or(BadCell::Header)?,
-            Some(info) => (info.type_id, info.size(head, self.heap.program.image.way).ok_or(BadCell::Size)?),
+            None if self.heap.gc_state.forwardee(header).is_some() => (Default::default(), WORD),
+            Some(info) if group.is_none() || !info.is_static() => {
+                (info.type_id, info.size(head, self.heap.program.image.way).ok_or(BadCell::Size)?)
+            }
+            _ => return Err(BadCell::Header),
         };
-        match self.heap.blocks.group(start) {
+        match group {
             Some(group) if size > group.top - start => Err(BadCell::Size),
             _ => Ok(Cell { size, kind: CellKind::Object(type_id) }),
         }

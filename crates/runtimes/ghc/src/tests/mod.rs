@@ -140,7 +140,11 @@ impl Fake {
     }
 
     fn view(&mut self) -> Arc<dyn HeapView> {
-        self.pause(None);
-        self.scheme.view(&Snapshot::new(self.memory.clone(), Vec::new())).unwrap()
+        self.view_of(Vec::new())
+    }
+
+    fn view_of(&mut self, threads: Vec<Thread>) -> Arc<dyn HeapView> {
+        self.scheme.observe(&Moment { hit: None, threads: &threads }).unwrap();
+        self.scheme.view(&Snapshot::new(self.memory.clone(), threads)).unwrap()
     }
 }

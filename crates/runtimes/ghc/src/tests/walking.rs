@@ -3,10 +3,11 @@
 use tospace_heap::{HeapView, histogram, verify};
 use tospace_job::Job;
 use tospace_protocol::FindingKind;
-use tospace_target::Address;
+use tospace_target::{Address, Target, Thread, ThreadId};
 
 use super::{ARR_WORDS, BLACKHOLE, CONSTR, Fake};
 use crate::layout::rts::{BLOCK, WORD, bdescr, capability, generation};
+use crate::program::state::Descriptor;
 
 fn count(view: &dyn HeapView, name: &str) -> u64 {
     let counted = histogram(view, &Job::default()).unwrap();
@@ -107,4 +108,46 @@ fn a_list_of_blocks_that_goes_round_is_damage() {
     let block = fake.old_block(0, &[]);
     fake.push(fake.generation(1) + generation::BLOCKS, block);
     assert!(fake.view().extents().unwrap_err().to_string().contains("a list of blocks"));
+}
+
+/// The collector takes several blocks at once, and then makes each a group of its own, from the first on.
+#[test]
+fn a_stale_descriptor_in_a_group_that_is_being_split_hides_no_block() {
+    for (stale_free, stale_count) in [(u64::MAX, 3), (u64::MAX, 200), (0, 3)] {
+        let mut fake = Fake::new();
+        let number = fake.info(CONSTR, (0, 1), "Number");
+        let [_done, stale, _last] = [(); 3].map(|()| Descriptor::place(fake.block(0, 0, &[])));
+        fake.memory.write_words(stale + bdescr::FREE, &[stale_free]);
+        fake.memory.write(stale + bdescr::BLOCKS, &[stale_count]);
+        let copy = fake.block(1, bdescr::EVACUATED, &[number, 1]);
+        let original = fake.block(0, 0, &[copy.0 + 1, 1]);
+        fake.hold(&[original]);
+        let view = fake.view_of(vec![fake.thread_at("gcStableNameTable")]);
+        assert_eq!(verify(&*view, &Job::default()).unwrap().findings, []);
+        assert_eq!((count(&*view, "Number"), &*view.space_at(copy).unwrap().name), (1, "gen 1"));
+    }
+}
+
+/// A register leads to a dead closure, and that to a word which only looks like the start of one.
+#[test]
+fn what_a_stale_word_leads_to_is_no_damage() {
+    const THUNK_STATIC: u32 = 21;
+    for (choice, cells) in [2, 0, 0, 0].into_iter().enumerate() {
+        let mut fake = Fake::new();
+        let (cell, pair) = (fake.info(CONSTR, (1, 0), "Cell"), fake.info(CONSTR, (0, 2), "Pair"));
+        let start = fake.free[2];
+        let inner = [
+            fake.info(CONSTR, (0, 1), "Number"),
+            0x0101_0101_0101_0101,
+            start.0 + 1,
+            fake.info(THUNK_STATIC, (0, 0), ""),
+        ][choice];
+        fake.block(0, bdescr::EVACUATED, &[cell, start.0 + 2 * WORD, cell, start.0 + 5 * WORD, pair, inner, 0]);
+        fake.push(fake.generation(0) + generation::BLOCKS, start);
+        let mut thread = Thread { id: ThreadId(fake.memory.pid()), ..Thread::default() };
+        thread.registers.general[0] = start.0;
+        let view = fake.view_of(vec![thread]);
+        assert_eq!(verify(&*view, &Job::default()).unwrap().findings, [], "{inner:#x}");
+        assert_eq!(count(&*view, "Cell"), cells, "{inner:#x}");
+    }
 }

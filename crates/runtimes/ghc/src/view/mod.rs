@@ -141,8 +141,7 @@ impl HeapView for View {
     }
 
     fn forwarding_word(&self, word: u64) -> Option<Address> {
-        // Between collections such a word is a pointer with the tag 1.
-        forwardee(word).filter(|_| self.gc_state.stage.changes_lists())
+        self.gc_state.forwardee(word)
     }
 
     fn stale_forwarding(&self, object: Address) -> Option<Address> {

@@ -130,6 +130,56 @@ fn a_collection_is_under_way_while_the_vm_thread_scans_its_own_roots() {
     }
 }
 
+fn assert_orders_are_sound(tracer: &mut Tracer, tracker: &mut Tracker) {
+    let threads = tracer.pause().unwrap();
+    tracker.observe_pause(&threads).unwrap();
+    let view = tracker.view(&Snapshot::new(tracer.process().clone(), threads)).unwrap();
+    assert_eq!(verify(&*view, &Job::default()).unwrap().findings, []);
+    let counted = histogram(&*view, &Job::default()).unwrap();
+    assert_eq!(counted.types.iter().find(|row| &*row.type_name == "Shop$Order").unwrap().count, 1000);
+}
+
+/// The memory of a new array may still have whole objects of an earlier eden. The test puts them there.
+#[test]
+fn stale_objects_where_an_array_is_being_made_are_no_damage() {
+    const WORD_SIZE: u64 = 24;
+    let mut shop = Subject::ready(&mut java(17, &["-XX:+UseSerialGC", "-Xmx32m", "-Xint"], "Shop"));
+    ["young 1", "churn 1"].into_iter().for_each(|order| shop.run(order));
+    let (mut tracer, mut tracker) = attach(&shop);
+    let process = tracer.process().clone();
+    let library = Modules::new(process.clone()).named("libjvm.so").unwrap();
+    tracer.set_traps(&[trap_at(&library, "_ZNK17ObjArrayAllocator10initializeE")]).unwrap();
+    // A receipt takes three words, and comes just before its array.
+    for words in [4, 6] {
+        let mut hits = std::iter::repeat_with(|| next_hit(&mut tracer).registers);
+        let hit = hits.find(|it| process.u64(Address(it.argument(0)) + WORD_SIZE) == Ok(words)).unwrap();
+        let array = Address(hit.argument(1));
+        let mut receipt = process.bytes(array - 24, 24).unwrap();
+        receipt[12..].fill(4);
+        tracer.write(array, &receipt.repeat(2)[..words as usize * 8]).unwrap();
+        assert_orders_are_sound(&mut tracer, &mut tracker);
+    }
+}
+
+/// After a collection the VM thread takes the memory that was lacking. Nothing else has its address yet.
+#[test]
+fn memory_that_the_vm_thread_has_taken_for_another_is_no_damage() {
+    let mut shop = Subject::ready(&mut java(17, &["-XX:+UseG1GC", "-Xmx32m", "-Xmn3m"], "Shop"));
+    shop.run("full");
+    let process = Process::open(shop.pid()).unwrap();
+    let class = process.u64(Address(unhex(shop.ask("addresses").split(' ').next().unwrap())) + 8).unwrap();
+    shop.run("churn 1");
+    let (mut tracer, mut tracker) = attach(&shop);
+    let library = Modules::new(process.clone()).named("libjvm.so").unwrap();
+    tracer.set_traps(&[trap_at(&library, "_ZN15G1CollectedHeap25satisfy_failed_allocationEmPb")]).unwrap();
+    let caller = process.pointer(next_hit(&mut tracer).registers.sp()).unwrap();
+    tracer.set_traps(&[Trap { address: caller, thread: None, kind: TrapKind::Execute }]).unwrap();
+    let memory = Address(next_hit(&mut tracer).registers.general[0]);
+    // An order that an earlier collection forwarded.
+    tracer.write(memory, [memory.0 | 3, class].map(u64::to_le_bytes).as_flattened()).unwrap();
+    assert_orders_are_sound(&mut tracer, &mut tracker);
+}
+
 /// GHC counts a transaction's new entry before it fills it, in memory that the nursery has used before.
 #[test]
 fn an_entry_that_a_transaction_has_yet_to_fill_is_no_damage() {

@@ -11,10 +11,14 @@ use super::decoder::CellDecoder;
 use super::{Parsability, Progress, View};
 use crate::Result;
 use crate::collectors::{Area, Family, Usage};
-use crate::threads::{JavaThread, State, allocates_in_eden, allocator_words, conservative_words, is_allocating};
+use crate::threads::{
+    JavaThread, State, allocates_in_eden, allocator_words, conservative_words, is_allocating, vm_thread,
+};
 
 /// No array that is scanned in parts is smaller.
 const LONG_ARRAY: u64 = 128;
+/// The bytes of the VM thread's stack in which it may keep the address of memory that it has just taken.
+const ALLOCATION_FRAMES: usize = 512;
 const UNINITIALIZED: Parse =
     Parse::Unknown("a stopped thread has allocated memory here, and has written no header yet");
 
@@ -39,7 +43,19 @@ impl View {
             Some(thread) => conservative_words(&self.heap.vm, &thread, 0),
             None => allocator_words(&self.heap.vm, java),
         };
-        let allocated: Vec<_> = threads.flat_map(words).map(Address).collect();
+        let mut allocated = Vec::new();
+        for java in threads {
+            let own = words(java);
+            // The VM thread allocates for the thread that asked for a collection, and hands it the address later.
+            if java.state == State::AfterCollection
+                && !own.is_empty()
+                && let Ok(Some(thread)) = vm_thread(&self.heap, self.snapshot.threads())
+            {
+                allocated
+                    .extend(conservative_words(&self.heap.vm, &thread, ALLOCATION_FRAMES).into_iter().map(Address));
+            }
+            allocated.extend(own.into_iter().map(Address));
+        }
         for area in self.areas.iter().filter(|area| !area.used().is_empty()) {
             self.add_area(area, &buffers, &allocated, &mut extents)?;
         }
@@ -78,7 +94,9 @@ impl View {
                     if bounds.is_sorted() {
                         add(next..thread.tlab.start, unless_allocated(next..thread.tlab.start, Parse::Whole));
                         let parse = if thread.is_running() { Parse::OpenEnded } else { Parse::Whole };
-                        add(thread.tlab.start..self.initialized_end(thread)?, parse);
+                        let doubtful = self.uninitialized(thread)?;
+                        add(thread.tlab.start..doubtful.start, parse);
+                        add(doubtful, UNINITIALIZED);
                         next = thread.tlab_end;
                     }
                 }
@@ -103,11 +121,12 @@ impl View {
         Ok(())
     }
 
-    /// The end of the objects in a thread's buffer. It falls short of the top if the thread could not be run to a safe point,
-    /// and stale bytes follow an address in its registers or on its stack.
-    fn initialized_end(&self, java: &JavaThread) -> Result<Address> {
+    /// The objects in a thread's buffer end at its start, and in it they cannot be told from stale bytes, which may well
+    /// parse. It starts short of the top only if the thread could not be run to a safe point.
+    fn uninitialized(&self, java: &JavaThread) -> Result<Range<Address>> {
+        let top = java.tlab.end;
         let Some(thread) = java.thread.filter(|_| is_allocating(&self.heap, java) == Ok(true)) else {
-            return Ok(java.tlab.end);
+            return Ok(top..top);
         };
         let (vm, job) = (&self.heap.vm, Job::default());
         let words =
@@ -117,15 +136,18 @@ impl View {
             cells.extend(batch.entries.iter().map(|entry| (entry.start, matches!(entry.kind, CellKind::Forwarder(_)))));
             ControlFlow::Continue(())
         })?;
-        let mut cells =
-            walked.parts.into_iter().flatten().chain(walked.unparsed.iter().map(|it| (it.range.start, true)));
-        let mut last_held = None;
-        let is_stale = cells.any(|(start, is_stale)| {
-            // Only a thread that is known to owe a header can have taken more than the cell that shows it.
-            last_held = words.contains(&start.0).then_some(start).or(last_held.filter(|_| java.state == State::Java));
-            is_stale
-        });
-        Ok(last_held.filter(|_| is_stale).unwrap_or(java.tlab.end))
+        let mut cells = walked.parts.concat();
+        cells.extend(walked.unparsed.iter().map(|it| (it.range.start, true)));
+        let first_stale = cells.iter().position(|&(_, is_stale)| is_stale);
+        cells.truncate(first_stale.map_or(cells.len(), |index| index + 1));
+        let Some(held) = cells.iter().rposition(|(start, _)| words.contains(&start.0)) else { return Ok(top..top) };
+        let (start, is_last) = (cells[held].0, held + 1 == cells.len());
+        Ok(match first_stale {
+            None if is_last => top..top,
+            // A thread that is known to owe a header has taken all of the rest.
+            Some(_) if is_last || java.state == State::Java => start..start,
+            _ => start..top,
+        })
     }
 
     fn has_lost_its_marks(&self, area: &Area) -> bool {

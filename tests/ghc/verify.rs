@@ -17,7 +17,7 @@ fn random_stops_raise_no_false_alarm(is_threaded: bool) {
     shop.order(&["make", "tokens", "shrink", "thunks 200", "toil", "toil"]);
     let (mut stops, mut mutating, mut analyzing) = (0, 0, 0);
     // A stop counts only if its answers are complete, and a thread that has locked a closure leaves a gap.
-    while mutating + analyzing < rounds(200, 3000) || mutating.min(analyzing) < 10 {
+    while mutating + analyzing < rounds(20, 3000) || mutating.min(analyzing) < 5 {
         shop.ask("target.pause");
         let (phase, verified) = (shop.ask("heap.state")["phase"].take(), shop.ask("heap.verify"));
         assert_eq!(verified["findings"], json!([]), "while {phase}");

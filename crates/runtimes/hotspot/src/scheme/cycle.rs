@@ -47,6 +47,8 @@ struct Hit {
 pub struct Cycle {
     pub phase: Phase,
     pub parsability: Parsability,
+    /// True if the last observation was a pause that found the VM thread outside any collection.
+    pub is_idle: bool,
     /// What gives the fates that the last observation's steps ask for.
     pub evidence: Evidence,
     /// What the armed breakpoints serve.
@@ -68,6 +70,7 @@ impl Default for Cycle {
         Self {
             phase: Phase::Starting,
             parsability: Parsability::Normal,
+            is_idle: false,
             evidence: Evidence::Same(Fate::Undecided),
             armed: Interest::default(),
             skips_young: false,
@@ -130,7 +133,7 @@ impl Cycle {
     /// `kind` is none at the points ahead of a collection.
     pub fn at_breakpoint(&mut self, jvm: &Reading, point: Point, kind: Option<Kind>) -> Result<Observation> {
         let (mut steps, counts) = (Vec::new(), jvm.counts);
-        (self.evidence, self.is_imminent) = (Evidence::Same(Fate::Undecided), kind.is_none());
+        (self.evidence, self.is_imminent, self.is_idle) = (Evidence::Same(Fate::Undecided), kind.is_none(), false);
         let Some(kind) = kind else {
             self.account(jvm, &[if point == Point::FullAhead { Kind::Full } else { Kind::Young }], &mut steps);
             self.phase = Phase::Analyzing;
@@ -229,6 +232,7 @@ impl Cycle {
         };
         self.account(jvm, &under_way, &mut steps);
         (self.evidence, self.is_imminent) = (Evidence::Same(Fate::Undecided), is_collecting);
+        self.is_idle = !is_collecting;
         if !is_collecting {
             match self.open {
                 Some(Open { kind: Kind::Young, reached: None }) if self.is_armed() => {

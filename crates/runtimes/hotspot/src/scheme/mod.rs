@@ -248,7 +248,7 @@ impl HeapScheme for Scheme {
     }
 
     fn view(&mut self, snapshot: &Arc<Snapshot>) -> Result<Arc<dyn HeapView>> {
-        let view = View::new(&*self.started_heap()?, self.cycle.parsability, snapshot)?;
+        let view = View::new(&*self.started_heap()?, self.cycle.parsability, self.cycle.is_idle, snapshot)?;
         // In a collection, no object of an unknown JDK is parsed.
         if !self.conforms && !view.heap.vm.is_known() && view.parsability == Parsability::Normal {
             view.check_conformance()?;

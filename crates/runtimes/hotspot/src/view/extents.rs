@@ -49,6 +49,7 @@ impl View {
             // The VM thread allocates for the thread that asked for a collection, and hands it the address later.
             if java.state == State::AfterCollection
                 && !own.is_empty()
+                && self.is_between_collections
                 && let Ok(Some(thread)) = vm_thread(&self.heap, self.snapshot.threads())
             {
                 allocated
@@ -125,9 +126,9 @@ impl View {
     /// parse. It starts short of the top only if the thread could not be run to a safe point.
     fn uninitialized(&self, java: &JavaThread) -> Result<Range<Address>> {
         let top = java.tlab.end;
-        let Some(thread) = java.thread.filter(|_| is_allocating(&self.heap, java) == Ok(true)) else {
-            return Ok(top..top);
-        };
+        // One that waits for its collection has taken nothing, and its stack has the addresses of its last objects.
+        let may_allocate = || java.state != State::AfterCollection && is_allocating(&self.heap, java) == Ok(true);
+        let Some(thread) = java.thread.filter(|_| may_allocate()) else { return Ok(top..top) };
         let (vm, job) = (&self.heap.vm, Job::default());
         let words =
             if java.state == State::Java { conservative_words(vm, &thread, 0) } else { allocator_words(vm, java) };

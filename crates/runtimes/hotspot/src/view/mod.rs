@@ -54,6 +54,8 @@ type MarkedRanges = Option<(Bitmap, Vec<Range<Address>>)>;
 pub struct View {
     pub heap: Arc<Heap>,
     pub parsability: Parsability,
+    /// False at a collection's first and last moments too, when the heap parses as usual.
+    pub is_between_collections: bool,
     pub snapshot: Arc<Snapshot>,
     pub areas: Vec<Area>,
     pub evacuated: CollectionSet,
@@ -74,13 +76,19 @@ pub struct View {
 }
 
 impl View {
-    pub fn new(heap: &Heap, parsability: Parsability, snapshot: &Arc<Snapshot>) -> Result<Self> {
+    pub fn new(
+        heap: &Heap,
+        parsability: Parsability,
+        is_between_collections: bool,
+        snapshot: &Arc<Snapshot>,
+    ) -> Result<Self> {
         let heap = heap.over(snapshot)?;
         let is_copying = matches!(parsability, Parsability::Copying(_));
         let areas = heap.collector.areas()?;
         let mut view = Self {
             heap: heap.clone(),
             parsability,
+            is_between_collections,
             snapshot: snapshot.clone(),
             areas: join_runs(areas.clone()),
             evacuated: if is_copying { heap.collector.collection_set()? } else { CollectionSet::default() },

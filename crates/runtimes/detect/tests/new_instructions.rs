@@ -14,6 +14,8 @@ use tospace_target::{Address, Memory, Process, Snapshot, Thread, Tracer};
 use tospace_testkit::{Subject, ghc, java, ocaml, rounds};
 
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
+/// A step over it would save the trap flag, and the program would die of the `SIGTRAP` after its `popf`.
+const PUSHF: u8 = 0x9c;
 const STEPS_IN_A_PAUSE: usize = 3000;
 /// The bytes of code that count as one place.
 const PLACE: u64 = 16;
@@ -56,7 +58,7 @@ fn step_through(command: &mut Command, orders: &[&str], type_name: &str) {
             if seen.len() == rounds(4, 2000) {
                 return;
             }
-            if is_call(pc) {
+            if is_call(pc) || process.u8(pc) == Ok(PUSHF) {
                 break;
             }
             threads[index] = tracer.step(threads[index].id).unwrap().0;

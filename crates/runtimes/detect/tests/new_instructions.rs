@@ -22,12 +22,14 @@ const PLACE: u64 = 16;
 /// Each subject keeps so many objects of one type.
 const KEPT: usize = 1000;
 
-fn check(view: &dyn HeapView, type_name: &str, place: &str) -> Result<(), HeapError> {
-    assert_eq!(verify(view, &Job::default())?.findings, [], "at {place}");
+/// Whether both answers are complete. Neither may be wrong.
+fn check(view: &dyn HeapView, type_name: &str, place: &str) -> Result<bool, HeapError> {
+    let verified = verify(view, &Job::default())?;
+    assert_eq!(verified.findings, [], "at {place}");
     let counted = histogram(view, &Job::default())?;
     let count = counted.types.iter().find(|row| &*row.type_name == type_name).map_or(0, |row| row.count as usize);
     assert!(count == KEPT || count < KEPT && !counted.completeness.is_complete(), "{count} at {place}");
-    Ok(())
+    Ok(verified.completeness.is_complete() && counted.completeness.is_complete())
 }
 
 fn step_through(command: &mut Command, orders: &[&str], type_name: &str) {
@@ -40,12 +42,13 @@ fn step_through(command: &mut Command, orders: &[&str], type_name: &str) {
     // A step over a system call could wait for ever.
     let is_call = |pc: Address| process.bytes_up_to(pc, SYSCALL.len()) == SYSCALL;
     let is_running = |thread: &Thread| !is_call(thread.registers.pc() - SYSCALL.len() as u64);
+    let mut complete = 0;
     for pause in 0..400 {
         // This only spreads the pauses.
         std::thread::sleep(Duration::from_micros(pause as u64 * 7919 % 1500));
         let mut threads = tracer.pause().unwrap();
         let running = Vec::from_iter((0..threads.len()).filter(|&index| is_running(&threads[index])));
-        let chosen = running.get(pause % running.len().max(1));
+        let (chosen, most_places) = (running.get(pause % running.len().max(1)), seen.len() + rounds(2, 100));
         for &index in chosen.into_iter().cycle().take(STEPS_IN_A_PAUSE) {
             let pc = threads[index].registers.pc();
             if seen.insert(pc.0 / PLACE) {
@@ -53,19 +56,20 @@ fn step_through(command: &mut Command, orders: &[&str], type_name: &str) {
                 tracker.observe_pause(&threads).unwrap();
                 let view = tracker.view(&Snapshot::new(process.clone(), threads.clone()));
                 let outcome = view.and_then(|view| check(&*view, type_name, &place));
-                assert!(matches!(outcome, Ok(()) | Err(HeapError::InCollection(_))), "{outcome:?} at {place}");
+                assert!(matches!(outcome, Ok(_) | Err(HeapError::InCollection(_))), "{outcome:?} at {place}");
+                complete += usize::from(matches!(outcome, Ok(true)));
             }
-            if seen.len() == rounds(4, 2000) {
+            if complete == rounds(3, 1500) {
                 return;
             }
-            if is_call(pc) || process.u8(pc) == Ok(PUSHF) {
+            if seen.len() == most_places || is_call(pc) || process.u8(pc) == Ok(PUSHF) {
                 break;
             }
             threads[index] = tracer.step(threads[index].id).unwrap().0;
         }
         tracer.resume().unwrap();
     }
-    assert!(seen.len() >= 200, "only {} places were reached", seen.len());
+    assert!(complete >= 200, "only {complete} of {} places gave complete answers", seen.len());
 }
 
 /// A timer's signal would take every step into its handler.

@@ -122,8 +122,8 @@ impl View {
         Ok(())
     }
 
-    /// The objects in a thread's buffer end at its start, and in it they cannot be told from stale bytes, which may well
-    /// parse. It starts short of the top only if the thread could not be run to a safe point.
+    /// The part of a thread's buffer in which objects cannot be told from stale bytes, which may well parse. The known
+    /// objects end where it starts, which is short of the top only if the thread could not be run to a safe point.
     fn uninitialized(&self, java: &JavaThread) -> Result<Range<Address>> {
         let top = java.tlab.end;
         // One that waits for its collection has taken nothing, and its stack has the addresses of its last objects.

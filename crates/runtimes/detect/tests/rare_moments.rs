@@ -2,9 +2,10 @@
 
 use std::ops::ControlFlow;
 use std::process::Command;
+use std::sync::Arc;
 
 use tospace_heap::walk::walk;
-use tospace_heap::{Candidate, CellKind, HandleKey, Owner, Tracker, histogram, verify};
+use tospace_heap::{Candidate, CellKind, HandleKey, HeapView, Owner, Tracker, histogram, verify};
 use tospace_job::Job;
 use tospace_protocol::{Address, ObjectStatus, Phase};
 use tospace_runtimes::detect;
@@ -25,6 +26,16 @@ fn next_hit(tracer: &mut Tracer) -> Thread {
     tracer.resume().unwrap();
     let Some(Event::Hit { thread, .. }) = tracer.wait(Some(PATIENCE)).unwrap() else { panic!("no hit") };
     thread
+}
+
+/// Pauses the target, and gives its heap, in which the verifier must find nothing.
+#[track_caller]
+fn sound_view(tracer: &mut Tracer, tracker: &mut Tracker) -> Arc<dyn HeapView> {
+    let threads = tracer.pause().unwrap();
+    tracker.observe_pause(&threads).unwrap();
+    let view = tracker.view(&Snapshot::new(tracer.process().clone(), threads)).unwrap();
+    assert_eq!(verify(&*view, &Job::default()).unwrap().findings, []);
+    view
 }
 
 /// Runs a minor collection of OCaml 5 up to the first write to an item's header.
@@ -123,19 +134,13 @@ fn a_collection_is_under_way_while_the_vm_thread_scans_its_own_roots() {
         tracer.set_traps(&[trap_at(&library, "_ZN8VMThread7oops_doE")]).unwrap();
         shop.send(order);
         next_hit(&mut tracer);
-        let threads = tracer.pause().unwrap();
-        assert_eq!(tracker.observe_pause(&threads).unwrap().phase, Phase::Analyzing, "JDK {jdk}, {order}");
-        let view = tracker.view(&Snapshot::new(tracer.process().clone(), threads)).unwrap();
-        assert_eq!(verify(&*view, &Job::default()).unwrap().findings, []);
+        sound_view(&mut tracer, &mut tracker);
+        assert_eq!(tracker.cycle().phase, Phase::Analyzing, "JDK {jdk}, {order}");
     }
 }
 
 fn assert_orders_are_sound(tracer: &mut Tracer, tracker: &mut Tracker) {
-    let threads = tracer.pause().unwrap();
-    tracker.observe_pause(&threads).unwrap();
-    let view = tracker.view(&Snapshot::new(tracer.process().clone(), threads)).unwrap();
-    assert_eq!(verify(&*view, &Job::default()).unwrap().findings, []);
-    let counted = histogram(&*view, &Job::default()).unwrap();
+    let counted = histogram(&*sound_view(tracer, tracker), &Job::default()).unwrap();
     assert_eq!(counted.types.iter().find(|row| &*row.type_name == "Shop$Order").unwrap().count, 1000);
 }
 
@@ -194,20 +199,14 @@ fn an_entry_that_a_transaction_has_yet_to_fill_is_no_damage() {
         let count = tracer.process().pointer(transaction + 16).unwrap() + 16;
         tracer.set_traps(&[Trap { address: count, thread: None, kind: TrapKind::Write { length: 8 } }]).unwrap();
         next_hit(&mut tracer);
-        let threads = tracer.pause().unwrap();
-        tracker.observe_pause(&threads).unwrap();
-        let view = tracker.view(&Snapshot::new(tracer.process().clone(), threads)).unwrap();
-        assert_eq!(verify(&*view, &Job::default()).unwrap().findings, []);
+        sound_view(&mut tracer, &mut tracker);
     }
 }
 
 /// Holds some of the orders that a pause finds, each with its id.
 fn hold_orders(tracer: &mut Tracer, tracker: &mut Tracker, owner: Owner) -> Vec<(HandleKey, usize)> {
     const ID_OFFSET: u64 = 16;
-    let threads = tracer.pause().unwrap();
-    tracker.observe_pause(&threads).unwrap();
-    let (view, job) = (tracker.view(&Snapshot::new(tracer.process().clone(), threads)).unwrap(), Job::default());
-    assert_eq!(verify(&*view, &job).unwrap().findings, []);
+    let (view, job) = (sound_view(tracer, tracker), Job::default());
     let walked = walk(&*view, view.extents().unwrap(), (&job, ""), Vec::new, |found, batch| {
         let objects = batch.entries.iter().filter(|entry| matches!(entry.kind, CellKind::Object(_))).step_by(97);
         let objects = objects.filter_map(|entry| entry.object(&batch.shape()));
